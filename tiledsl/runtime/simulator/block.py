@@ -1,0 +1,49 @@
+"""The state of the running block."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from .barriers import Flags, Groups, MBarriers, NamedBarriers
+from .clocks import Clocks
+from .flights import Flights
+from .memory import Memory, check_alignment
+from .shadow import Access
+from .values import WARP, Array, Lanes, Registers
+
+
+class Block:
+    def __init__(
+        self, registers: Registers, live: Array, clocks: Clocks, memory: Memory, flags: Flags
+    ) -> None:
+        self.registers = registers
+        self.live = live
+        self.size = len(live)
+        self.clocks = clocks
+        self.memory = memory
+        self.flags = flags
+        self.barriers = NamedBarriers(clocks, live)
+        self.mbarriers = MBarriers(clocks, len(memory.shared.data))
+        self.flights = Flights(clocks)
+        self.groups: defaultdict[str, Groups] = defaultdict(lambda: Groups(len(live)))
+        # The stamp of each thread's last bulk store, as a reader of shared memory.
+        self.bulk_stores: dict[int, int] = {}
+        # Set by whatever may let a waiting thread go on.
+        self.has_news = False
+
+    def access(self, lanes: Lanes, addresses: Array, size: int) -> Access:
+        """An ordinary access by each of `lanes`, which must be aligned to its size."""
+        addresses = addresses[lanes.index]
+        check_alignment(addresses, size, lanes.threads)
+        return Access(addresses, size, lanes.threads, lanes.threads, self.clocks.tick())
+
+    def converged(self, lanes: Lanes, members: Array | None = None) -> Array:
+        """The threads whose warp is all here, but for lanes that exited or are not `members`."""
+        if lanes.everyone or lanes.whole_warps:
+            return lanes.mask
+        absent = np.packbits(self.live & ~lanes.mask, bitorder="little").view(np.uint32)
+        absent = absent.repeat(WARP)
+        ready: Array = (absent if members is None else absent & members) == 0
+        return ready

@@ -1,0 +1,275 @@
+"""Tensor-core instructions, and the loads and stores of their fragments.
+
+All fragments are made of 8x8 matrices in which lane `i` has row `i // 4`, columns `2 * (i % 4)`
+and the next. A warp's 16 rows take two of them, upper then lower, for every 8 columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from .block import Block
+from .clocks import AGENT_BITS, Agent
+from .instruction import Gated, Instruction, Reader, Run, decodes
+from .memory import check_alignment
+from .operands import Register
+from .ops_memory import commit_group, groups_left_pending
+from .reports import Fault, Kind, Unsupported
+from .shadow import Access
+from .tensor_maps import CHUNK, swizzle
+from .values import F32, PRED, TYPES, U32, U64, WARP, WARPGROUP, Array, DType, Lanes
+
+_DEPTH = 16
+_WGMMA_SHAPES = " ".join(f"m64n{columns}k16" for columns in range(8, 257, 8))
+_SWIZZLE_BYTES = (0, 128, 64, 32)
+
+# ldmatrix is one read by the whole warp, so any lane can tell others that it is done.
+_WARP = Agent("warp {}")
+_TENSOR_CORE = Agent("the wgmma of warpgroup {}", is_asynchronous=True, uses_async_proxy=True)
+
+
+def _by_warps(run: Run) -> Gated:
+    def checked(block: Block, lanes: Lanes) -> None:
+        if not lanes.whole_warps:
+            raise Fault(Kind.INVALID, "a lane of the warp has exited", lanes.first)
+        run(block, lanes)
+
+    return Gated(Block.converged, checked)
+
+
+def _by_warpgroups(run: Run) -> Gated:
+    def gate(block: Block, lanes: Lanes) -> Array:
+        ready = np.zeros(block.size, bool)
+        for first in range(0, block.size, WARPGROUP):
+            members = slice(first, first + WARPGROUP)
+            ready[members] = np.count_nonzero(lanes.mask[members]) == WARPGROUP
+        return ready
+
+    return Gated(gate, run)
+
+
+def _warpgroups(lanes: Lanes) -> list[int]:
+    return [thread // WARPGROUP for thread in lanes.threads[::WARPGROUP].tolist()]
+
+
+def _gather(reads: list[Reader], block: Block, lanes: Lanes) -> Array:
+    gathered: Array = np.array([read(block.registers) for read in reads])[:, lanes.index]
+    return np.ascontiguousarray(gathered)
+
+
+def _left_matrix(fragments: Array, dtype: DType) -> Array:
+    """From (register, thread) to (warp, row, depth)."""
+    elements = fragments.view(dtype).astype(np.float32).reshape(2, 2, -1, 8, 8)
+    return elements.transpose(2, 1, 3, 0, 4).reshape(-1, 16, _DEPTH)
+
+
+def _accumulator_fragments(matrix: Array) -> Array:
+    """From (warp, row, column) to (register, thread)."""
+    warps, _, columns = matrix.shape
+    digits = matrix.reshape(warps, 2, 8, columns // 8, 4, 2)
+    return digits.transpose(3, 1, 5, 0, 2, 4).reshape(columns // 2, warps * WARP)
+
+
+def _row_reader(instruction: Instruction, position: int) -> Callable[[Block, Lanes], Access]:
+    """The rows of ldmatrix or stmatrix, whose addresses come from the first lanes of each warp."""
+    count = int(instruction.choice("x1 x2 x4")[1])
+    if len(instruction.vector(1 - position)) != count:
+        raise ValueError(f".x{count} takes {count} registers")
+    address = instruction.address(position, "shared" if instruction.has("shared") else "generic")
+
+    def rows(block: Block, lanes: Lanes) -> Access:
+        threads = lanes.threads.reshape(-1, WARP)[:, : 8 * count].reshape(-1)
+        addresses = address(block.registers)[threads]
+        check_alignment(addresses, CHUNK, threads)
+        return Access(addresses, CHUNK, threads, threads, block.clocks.tick())
+
+    return rows
+
+
+@decodes("ldmatrix", "sync aligned m8n8 x1 x2 x4 trans shared")
+def _load_matrices(instruction: Instruction) -> Gated:
+    writes = [instruction.writer(target, U32) for target in instruction.vector(0)]
+    rows, space = _row_reader(instruction, 1), instruction.choice("shared", "generic")
+    axes = (1, 0, 3, 2) if instruction.has("trans") else (1, 0, 2, 3)
+
+    def run(block: Block, lanes: Lanes) -> None:
+        first_warp = block.clocks.number(_WARP, block.size // WARP)
+        access = rows(block, lanes)
+        loaded = block.memory.load(
+            space, access._replace(agents=first_warp + access.threads // WARP)
+        )
+        block.clocks.observe(lanes.threads, first_warp + lanes.threads // WARP, access.tick)
+        matrices = loaded.view(np.uint16).reshape(-1, len(writes), 8, 8).transpose(axes).copy()
+        fragments = matrices.reshape(len(writes), -1).view(np.uint32)
+        for write, values in zip(writes, lanes.spread(fragments)):
+            write(block.registers, lanes, values)
+
+    return _by_warps(run)
+
+
+@decodes("stmatrix", "sync aligned m8n8 x1 x2 x4 trans shared")
+def _store_matrices(instruction: Instruction) -> Gated:
+    reads = [instruction.reader(source, U32) for source in instruction.vector(1)]
+    rows, space = _row_reader(instruction, 0), instruction.choice("shared", "generic")
+    axes = (1, 0, 3, 2) if instruction.has("trans") else (1, 0, 2, 3)
+
+    def run(block: Block, lanes: Lanes) -> None:
+        matrices = _gather(reads, block, lanes).view(np.uint16).reshape(len(reads), -1, 8, 8)
+        block.memory.store(
+            space, rows(block, lanes), matrices.transpose(axes).copy().reshape(-1, 8)
+        )
+
+    return _by_warps(run)
+
+
+def _factor_dtype(instruction: Instruction) -> DType:
+    result, left, right, *addend = instruction.types
+    is_half = left is right and left in (TYPES["f16"], TYPES["bf16"])
+    if not is_half or any(type_ is not F32 for type_ in (result, *addend)):
+        raise Unsupported
+    return left.dtype
+
+
+@decodes("mma.sync.aligned.m16n8k16.row.col")
+def _mma(instruction: Instruction) -> Gated:
+    dtype = _factor_dtype(instruction)
+    writes = [instruction.writer(target, F32) for target in instruction.vector(0)]
+    lefts, rights, addends = (
+        [instruction.reader(source, type_) for source in instruction.vector(position)]
+        for position, type_ in ((1, U32), (2, U32), (3, F32))
+    )
+    if [len(writes), len(lefts), len(rights), len(addends)] != [4, 4, 2, 4]:
+        raise ValueError("m16n8k16 takes 4, 4, 2 and 4 registers")
+
+    def run(block: Block, lanes: Lanes) -> None:
+        left = _left_matrix(_gather(lefts, block, lanes), dtype)
+        right = _gather(rights, block, lanes).view(dtype).astype(np.float32).reshape(2, -1, 8, 8)
+        product = left @ right.transpose(1, 0, 3, 2).reshape(-1, _DEPTH, 8)
+        total = _accumulator_fragments(product) + _gather(addends, block, lanes)
+        for write, values in zip(writes, lanes.spread(total)):
+            write(block.registers, lanes, values)
+
+    return _by_warps(run)
+
+
+@lru_cache(maxsize=1024)
+def _operand_chunks(descriptor: int, rows: int, is_transposed: bool) -> Array:
+    """The addresses of an operand's chunks, 8 rows at a time.
+
+    Within 8 rows, the chunks go by (row, half of the depth), or by depth if it is transposed.
+    """
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK for shift in (0, 16, 32))
+    span = _SWIZZLE_BYTES[descriptor >> 62]
+    pitch = span or CHUNK
+    eight = np.arange(rows // 8)[:, None]
+    if not is_transposed:
+        row, half = np.divmod(np.arange(16), 2)
+        offsets = eight * stride + row * pitch + half * (CHUNK if span else leading)
+    else:
+        half, depth = np.divmod(np.arange(_DEPTH), 8)
+        spans, within = np.divmod(eight * CHUNK, pitch)
+        across, along = (leading, stride) if span else (stride, leading)
+        offsets = spans * across + within + half * along + depth * pitch
+    return swizzle(start + offsets.reshape(-1), span)
+
+
+def _shared_operand(
+    instruction: Instruction, position: int, rows: int, is_transposed: bool
+) -> Callable[[Block, int, int], Array]:
+    """Reads a warpgroup's operand through its descriptor, as (row, depth)."""
+    descriptors, dtype = instruction.source(position, U64), _factor_dtype(instruction)
+    # Each warp reads its own quarter of the left operand, and the whole of the right one.
+    copies = 1 if position == 1 else WARPGROUP // WARP
+    leaders = np.arange(0, WARPGROUP, WARP).repeat(2 * rows * copies // 4)
+
+    def read(block: Block, warpgroup: int, agent: int) -> Array:
+        first = warpgroup * WARPGROUP
+        own = descriptors(block.registers)[first : first + WARPGROUP]
+        descriptor = int(own[0])
+        if (own != own[0]).any():
+            raise Fault(Kind.INVALID, "the warpgroup's threads give different descriptors", first)
+        if descriptor >> 49 & 7:
+            message = "the simulator does not know descriptors with a base offset"
+            raise Fault(Kind.UNKNOWN_INSTRUCTION, message, first)
+        chunks = np.tile(_operand_chunks(descriptor, rows, is_transposed), copies)
+        agents = np.full(len(chunks), agent)
+        access = Access(chunks, CHUNK, first + leaders, agents, block.clocks.now)
+        elements = block.memory.shared.load(access)[: 2 * rows].view(dtype).astype(np.float32)
+        if is_transposed:
+            elements = elements.reshape(-1, _DEPTH, 8).transpose(0, 2, 1)
+        return elements.reshape(rows, _DEPTH)
+
+    return read
+
+
+def _tensor_core(block: Block, warpgroup: int) -> int:
+    return block.clocks.number(_TENSOR_CORE, block.size // WARPGROUP) + warpgroup
+
+
+@decodes("wgmma.mma_async", f"sync aligned {_WGMMA_SHAPES}")
+def _wgmma(instruction: Instruction) -> Gated:
+    dtype, columns = _factor_dtype(instruction), int(instruction.choice(_WGMMA_SHAPES)[4:-3])
+    # These bypass the readers and writers, as a wgmma may accumulate onto one that is in flight.
+    accumulators = [x.slot for x in instruction.vector(0) if isinstance(x, Register)]
+    if len(accumulators) != columns // 2:
+        raise ValueError(f"{columns} columns take {columns // 2} accumulator registers")
+    if isinstance(instruction.operands[1], tuple):
+        lefts = [instruction.reader(source, U32) for source in instruction.vector(1)]
+        shared_left = None
+    else:
+        lefts, shared_left = [], _shared_operand(instruction, 1, 64, instruction.integer(6) != 0)
+    operands = [x.slot for x in instruction.vector(1) if lefts and isinstance(x, Register)]
+    shared_right = _shared_operand(instruction, 2, columns, instruction.integer(-1) != 0)
+    accumulates = instruction.source(3, PRED)
+    sign = instruction.integer(4) * instruction.integer(5)
+
+    def run(block: Block, lanes: Lanes) -> None:
+        registers = block.registers
+        totals = np.array([registers[slot].view(np.float32) for slot in accumulators])
+        for warpgroup in _warpgroups(lanes):
+            members = slice(warpgroup * WARPGROUP, (warpgroup + 1) * WARPGROUP)
+            if warpgroup not in block.flights.fenced_warpgroups:
+                message = "no wgmma.fence comes before the warpgroup's first wgmma"
+                raise Fault(Kind.IN_FLIGHT, message, members.start)
+            agent, tick = _tensor_core(block, warpgroup), block.clocks.tick()
+            if shared_left is None:
+                left = _left_matrix(np.array([read(registers)[members] for read in lefts]), dtype)
+            else:
+                left = shared_left(block, warpgroup, agent).reshape(-1, 16, _DEPTH)
+            product = _accumulator_fragments(sign * left @ shared_right(block, warpgroup, agent).T)
+            np.add(product, totals[:, members], out=product, where=accumulates(registers)[members])
+            totals[:, members] = product
+            block.flights.start(warpgroup, tick << AGENT_BITS | agent, accumulators, operands)
+        for slot, values in zip(accumulators, totals):
+            registers[slot] = values
+
+    return _by_warpgroups(run)
+
+
+@decodes("wgmma.fence", "sync aligned")
+def _fence(instruction: Instruction) -> Gated:
+    return _by_warpgroups(
+        lambda block, lanes: block.flights.fenced_warpgroups.update(_warpgroups(lanes))
+    )
+
+
+@decodes("wgmma.commit_group", "sync aligned")
+def _commit(instruction: Instruction) -> Gated:
+    return _by_warpgroups(commit_group("wgmma"))
+
+
+@decodes("wgmma.wait_group", "sync aligned")
+def _wait(instruction: Instruction) -> Gated:
+    pending = groups_left_pending(instruction)
+
+    def run(block: Block, lanes: Lanes) -> None:
+        ticks = block.groups["wgmma"].finished(lanes, pending)
+        agents = _tensor_core(block, 0) + lanes.threads // WARPGROUP
+        block.clocks.observe(lanes.threads, agents, ticks)
+        for warpgroup, tick in zip(_warpgroups(lanes), ticks[::WARPGROUP].tolist()):
+            block.flights.finish(warpgroup, tick)
+
+    return _by_warpgroups(run)

@@ -1,0 +1,154 @@
+"""Bulk copies of tensor boxes between global and shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .block import Block
+from .clocks import AGENT_BITS, Agent
+from .instruction import Instruction, Run, decodes
+from .memory import check_alignment
+from .operands import Address
+from .ops_memory import commit_group, groups_left_pending
+from .reports import Fault, Kind, Unsupported
+from .shadow import Access
+from .tensor_maps import CHUNK, MAP_BYTES, TensorMap, decode_tensor_map, swizzle
+from .values import S32, Array, Lanes
+
+
+class _Box(NamedTuple):
+    """The 16-byte chunks of one copy."""
+
+    in_shared: Array
+    in_global: Array
+    lengths: Array  # how many bytes of each lie inside the tensor
+
+
+def _chunks(tensor: TensorMap, origin: list[int], shared_address: int) -> _Box:
+    start, row_bytes = origin[0] * tensor.itemsize, tensor.box[0] * tensor.itemsize
+    offsets = np.arange(start, start + row_bytes, CHUNK)
+    lengths = (tensor.extents[0] * tensor.itemsize - offsets).clip(0, CHUNK) * (offsets >= 0)
+    for axis in range(1, len(origin)):
+        indices = np.arange(origin[axis], origin[axis] + tensor.box[axis])[:, None]
+        offsets = (indices * tensor.byte_strides[axis] + offsets).reshape(-1)
+        lengths = (((indices >= 0) & (indices < tensor.extents[axis])) * lengths).reshape(-1)
+    in_shared = swizzle(shared_address + CHUNK * np.arange(len(offsets)), tensor.swizzle_bytes)
+    return _Box(in_shared, tensor.address + offsets, lengths)
+
+
+def _read_map(block: Block, address: int, thread: int) -> TensorMap:
+    addresses, threads = np.array([address]), np.array([thread])
+    check_alignment(addresses, 64, threads)
+    access = Access(addresses, MAP_BYTES, threads, threads, block.clocks.tick())
+    tensor = decode_tensor_map(block.memory.load("global", access).tobytes())
+    if tensor is None:
+        raise Fault(Kind.INVALID, f"there is no tensor map at address {address:#x}", thread)
+    if tensor.swizzle_bytes not in (0, tensor.box[0] * tensor.itemsize):
+        message = "the simulator does not know the layout of box rows narrower than their swizzle"
+        raise Fault(Kind.UNKNOWN_INSTRUCTION, message, thread)
+    return tensor
+
+
+def _box_reader(instruction: Instruction, is_load: bool) -> Callable[[Block, int], _Box]:
+    map_position, shared_position = (1, 0) if is_load else (0, 1)
+    operand = instruction.operands[map_position]
+    if not isinstance(operand, Address) or not instruction.has(f"{len(operand.coordinates)}d"):
+        raise Unsupported
+    map_address = instruction.address(map_position, "generic")
+    shared_address = instruction.address(shared_position, "shared")
+    coordinates = [instruction.reader(coordinate, S32) for coordinate in operand.coordinates]
+
+    def read_box(block: Block, thread: int) -> _Box:
+        registers = block.registers
+        tensor = _read_map(block, int(map_address(registers)[thread]), thread)
+        origin = [int(read(registers)[thread]) for read in coordinates]
+        if len(origin) != len(tensor.box):
+            message = f"{len(origin)} coordinates for a tensor map of {len(tensor.box)} axes"
+            raise Fault(Kind.INVALID, message, thread)
+        if origin[0] * tensor.itemsize % CHUNK:
+            message = f"the box at {origin} does not start at a multiple of 16 bytes"
+            raise Fault(Kind.MISALIGNED, message, thread)
+        if not is_load and min(origin) < 0:
+            raise Fault(Kind.OUT_OF_BOUNDS, f"a store cannot start at {origin}", thread)
+        start = shared_address(registers)[thread : thread + 1]
+        check_alignment(start, 128, np.array([thread]))
+        return _chunks(tensor, origin, int(start[0]))
+
+    return read_box
+
+
+def _access(addresses: Array, thread: int, agent: int, tick: int) -> Access:
+    count = len(addresses)
+    return Access(addresses, CHUNK, np.full(count, thread), np.full(count, agent), tick)
+
+
+def _store_agents(block: Block, thread: int) -> tuple[int, int]:
+    """A store has two agents, as a thread can wait for its reads without its writes."""
+    agent = Agent(f"the bulk store of thread {thread}", is_asynchronous=True, uses_async_proxy=True)
+    reader = block.clocks.number(agent, count=2)
+    return reader, reader + 1
+
+
+def _load(instruction: Instruction) -> Run:
+    read_box, barrier_address = _box_reader(instruction, True), instruction.address(2, "shared")
+
+    def run(block: Block, lanes: Lanes) -> None:
+        for address, group in lanes.split_by(barrier_address(block.registers)):
+            barrier = block.mbarriers.find(address, group)
+            agent = block.clocks.number(barrier.agent)
+            for thread in group.threads.tolist():
+                box, tick = read_box(block, thread), block.clocks.tick()
+                source = _access(box.in_global, thread, agent, tick)
+                values = block.memory.load_padded(source, box.lengths)
+                block.memory.shared.store(source._replace(addresses=box.in_shared), values)
+                barrier.copies.append((tick, values.size))
+                barrier.last_copy = tick << AGENT_BITS | agent
+
+    return run
+
+
+def _store(instruction: Instruction) -> Run:
+    read_box = _box_reader(instruction, False)
+
+    def run(block: Block, lanes: Lanes) -> None:
+        for thread in lanes.threads.tolist():
+            box, tick = read_box(block, thread), block.clocks.tick()
+            reader, writer = _store_agents(block, thread)
+            block.bulk_stores[thread] = tick << AGENT_BITS | reader
+            # The hardware writes the whole of a chunk that the tensor's last column cuts.
+            inside = box.lengths > 0
+            if inside.any():
+                source = _access(box.in_shared[inside], thread, reader, tick)
+                target = _access(box.in_global[inside], thread, writer, tick)
+                block.memory.store("global", target, block.memory.shared.load(source))
+
+    return run
+
+
+@decodes(
+    "cp.async.bulk.tensor",
+    "1d 2d 3d 4d 5d shared global tile mbarrier::complete_tx::bytes bulk_group L2::cache_hint",
+)
+def _copy(instruction: Instruction) -> Run:
+    return _store(instruction) if instruction.has("bulk_group") else _load(instruction)
+
+
+@decodes("cp.async.bulk.commit_group")
+def _commit(instruction: Instruction) -> Run:
+    return commit_group("bulk")
+
+
+@decodes("cp.async.bulk.wait_group", "read")
+def _wait(instruction: Instruction) -> Run:
+    pending, reads_only = groups_left_pending(instruction), instruction.has("read")
+
+    def run(block: Block, lanes: Lanes) -> None:
+        ticks = lanes.spread(block.groups["bulk"].finished(lanes, pending))
+        for thread in block.bulk_stores:
+            agents = np.array(_store_agents(block, thread)[: 1 if reads_only else 2])
+            block.clocks.observe(np.array([thread]), agents, ticks[thread])
+
+    return run

@@ -1,0 +1,109 @@
+"""A PTX module that is ready to launch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from random import Random
+
+import numpy as np
+
+from tiledsl.errors import LaunchError
+
+# Importing these registers their decoders.
+from . import (  # noqa: F401
+    ops_control,
+    ops_convert,
+    ops_float,
+    ops_integer,
+    ops_matrix,
+    ops_memory,
+    ops_sync,
+    ops_tma,
+    ops_warp,
+)
+from .barriers import Flags
+from .block import Block
+from .clocks import Clocks
+from .flow import basic_blocks
+from .instruction import decode
+from .linker import Linked
+from .memory import Buffer, Memory
+from .schedule import Schedule
+from .scheduler import Scheduler
+from .special_registers import Geometry, is_special, special_value
+from .syntax import parse
+
+_MOST_THREADS = 1024
+_DEFAULT_SCHEDULE = Schedule()
+
+
+class Program:
+    """A module with one entry, parsed and decoded once for any number of launches."""
+
+    def __init__(self, ptx: str) -> None:
+        self._linked = linked = Linked(parse(ptx))
+        self.name = linked.entry.name
+        self._code = basic_blocks([decode(instruction) for instruction in linked.instructions])
+        self._has_async_proxy = any(
+            instruction.name == "wgmma" or instruction.has("bulk")
+            for instruction in linked.instructions
+        )
+
+    def launch(
+        self,
+        *,
+        grid: tuple[int, int, int],
+        threads: int,
+        shared_bytes: int,
+        parameters: Sequence[bytes],
+        buffers: Sequence[Buffer],
+        schedule: Schedule = _DEFAULT_SCHEDULE,
+    ) -> None:
+        """Runs the blocks one after another, and raises `SimulationError` at the first fault."""
+        self._check_threads(threads)
+        linked, geometry = self._linked, Geometry(grid, threads, shared_bytes)
+        size = geometry.padded_threads
+        clocks = Clocks(size, self._has_async_proxy)
+        memory = Memory([*buffers, *self._own_buffers(parameters)], clocks)
+        flags, random = Flags(clocks), Random(schedule.seed)
+        initial_registers = linked.slots.initial_registers(size)
+
+        # A GPU raises no floating-point exceptions, and inactive threads compute on garbage.
+        with np.errstate(all="ignore"):
+            for z, y, x in itertools.product(*map(range, reversed(grid))):
+                clocks.start_block((x, y, z))
+                memory.start_block(linked.shared_bytes(shared_bytes), linked.local_bytes, size)
+                flags.start_block()
+                registers = initial_registers.copy()
+                for name, register in linked.slots.specials.items():
+                    if is_special(name):
+                        registers[register.slot] = special_value(name, (x, y, z), geometry)
+                block = Block(registers, np.arange(size) < threads, clocks, memory, flags)
+                Scheduler(self._code, block, schedule, random).run()
+
+    def _check_threads(self, threads: int) -> None:
+        tunings = self._linked.entry.tunings
+        most = min(math.prod(tunings.get("maxntid", [_MOST_THREADS])), _MOST_THREADS)
+        required = math.prod(tunings.get("reqntid", [threads]))
+        if threads != required:
+            raise LaunchError(f"{self.name} takes exactly {required} threads, not {threads}")
+        if not 1 <= threads <= most:
+            raise LaunchError(f"{self.name} takes 1 to {most} threads, not {threads}")
+
+    def _own_buffers(self, parameters: Sequence[bytes]) -> list[Buffer]:
+        """The parameters, and a fresh copy of the module's variables."""
+        declared = self._linked.parameters
+        if len(parameters) != len(declared):
+            raise LaunchError(f"{self.name} has {len(declared)} parameters, not {len(parameters)}")
+        buffers = []
+        for place, value in zip(declared, parameters):
+            if len(value) < place.size:
+                raise LaunchError(f"{place.name} takes {place.size} bytes, not {len(value)}")
+            data = np.frombuffer(value, np.uint8, place.size)
+            buffers.append(Buffer(place.name, place.address, data, writable=False))
+        for place in self._linked.variables:
+            data = np.frombuffer(bytearray(place.initial.ljust(place.size, b"\0")), np.uint8)
+            buffers.append(Buffer(place.name, place.address, data, place.writable))
+        return buffers

@@ -1,0 +1,156 @@
+"""Runs one block to its end, with all the threads that are at one instruction together."""
+
+from __future__ import annotations
+
+from random import Random
+
+from .block import Block
+from .flow import BasicBlock, Rank
+from .instruction import Step
+from .reports import Fault, Kind, Party, SimulationError
+from .schedule import Schedule
+from .values import Lanes
+
+
+class Scheduler:
+    def __init__(
+        self, code: dict[int, BasicBlock], block: Block, schedule: Schedule, random: Random
+    ) -> None:
+        self._code = code
+        self._block = block
+        self._order = schedule.order
+        self._random = random
+        # Threads by the basic block that they are about to enter.
+        self._ready: dict[int, tuple[Rank, Lanes]] = {}
+        self._waiting: dict[int, tuple[Rank, Lanes]] = {}
+
+    def run(self) -> None:
+        block, ready, waiting = self._block, self._ready, self._waiting
+        self._send(0, (), Lanes(block.live.copy()))
+        try:
+            while ready or waiting:
+                if self._order != "late" or not (ready or block.has_news):
+                    self._complete_copies()
+                if block.has_news:
+                    block.has_news = False
+                    ready.update(waiting)
+                    waiting.clear()
+                if not ready:
+                    raise self._deadlock()
+                start = self._pick()
+                self._advance(start, *ready.pop(start))
+        except Fault as fault:
+            raise fault.report(block.clocks.block, block.clocks.site) from None
+        self._check_nothing_in_flight()
+
+    def _pick(self) -> int:
+        ready = self._ready
+        if len(ready) == 1:
+            return next(iter(ready))
+        if self._order == "seeded" and self._random.random() < 0.25:
+            return self._random.choice(list(ready))
+        return min(ready, key=lambda start: ready[start][0])
+
+    def _complete_copies(self) -> None:
+        """Lets bulk loads signal their mbarriers: at least one, if no thread can run."""
+        block = self._block
+        while barriers := block.mbarriers.with_copies():
+            is_stuck = not (self._ready or block.has_news)
+            if self._order == "seeded":
+                if not is_stuck and self._random.random() < 0.75:
+                    return
+                barrier = self._random.choice(barriers)
+            elif self._order == "early" or is_stuck:
+                barrier = min(barriers, key=lambda barrier: barrier.copies[0])
+            else:
+                return
+            block.mbarriers.complete_copy(barrier)
+            block.has_news = True
+
+    def _advance(self, start: int, rank: Rank, lanes: Lanes) -> None:
+        """Runs one basic block."""
+        block, code = self._block, self._code[start]
+        clocks, registers, in_flight = block.clocks, block.registers, block.flights.slots
+        passed = self._pass_gate(start, rank, lanes)
+        if passed is None:
+            return
+        active: Lanes | None = passed
+        for step in code.steps:
+            active = passed if step.guard is None else passed.where(step.guard(registers))
+            if active is not None and step.run is not None:
+                clocks.site = step.site
+                if in_flight and not in_flight.isdisjoint(step.slots):
+                    block.flights.check(step, active)
+                step.run(block, active)
+
+        staying: Lanes | None = passed
+        if code.steps[-1].jump is not None and active is not None:
+            self._jump(code, code.steps[-1], active)
+            staying = None if active is passed else passed.where(~active.mask)
+        if staying is not None:
+            self._send(code.following, code.ranks.get(code.following, ()), staying)
+
+    def _pass_gate(self, start: int, rank: Rank, lanes: Lanes) -> Lanes | None:
+        """Sets aside the threads that must wait at the first step, and returns the others."""
+        block, step = self._block, self._code[start].steps[0]
+        if step.gate is None:
+            return lanes
+        active = lanes if step.guard is None else lanes.where(step.guard(block.registers))
+        if active is None:
+            return lanes
+        block.clocks.site = step.site
+        allowed = step.gate(block, active)
+        stopped = None if allowed is active.mask else active.where(~allowed)
+        if stopped is None:
+            return lanes
+        self._waiting[start] = rank, stopped
+        return lanes.where(~stopped.mask)
+
+    def _jump(self, code: BasicBlock, step: Step, lanes: Lanes) -> None:
+        assert step.jump is not None
+        targets, selector = step.jump.targets, step.jump.selector
+        if not targets:
+            self._exit(lanes)
+            return
+        choices = lanes.split_by(selector(self._block.registers)) if selector else [(0, lanes)]
+        for choice, group in choices:
+            if choice >= len(targets):
+                self._block.clocks.site = step.site
+                message = f"jump to target {choice} of a table of {len(targets)}"
+                raise Fault(Kind.OUT_OF_BOUNDS, message, group.first)
+            self._send(targets[choice], code.ranks.get(targets[choice], ()), group)
+
+    def _send(self, start: int, rank: Rank, lanes: Lanes) -> None:
+        if start not in self._code:
+            self._exit(lanes)
+            return
+        present = self._ready.get(start) or self._waiting.pop(start, None)
+        if present is not None:
+            rank, lanes = max(rank, present[0]), lanes | present[1]
+        self._ready[start] = rank, lanes
+
+    def _exit(self, lanes: Lanes) -> None:
+        self._block.live[lanes.index] = False
+        self._block.barriers.notice_exits()
+        self._block.has_news = True
+
+    def _deadlock(self) -> SimulationError:
+        block = self._block
+        parties = [
+            Party(block.clocks.block, str(lanes), self._code[start].steps[0].site)
+            for start, (_, lanes) in sorted(self._waiting.items())
+        ]
+        lines = ["every thread that has not exited is waiting"]
+        lines += [f"at {party}" for party in parties]
+        lines += [str(barrier) for barrier in block.mbarriers.by_address.values()]
+        return SimulationError(Kind.DEADLOCK, "\n  ".join(lines), parties[0].site.location)
+
+    def _check_nothing_in_flight(self) -> None:
+        """The next block takes over the shared memory, so no bulk copy may still be using it."""
+        block = self._block
+        loads = [barrier.last_copy for barrier in block.mbarriers.by_address.values()]
+        for stamp in [*loads, *block.bulk_stores.values()]:
+            if stamp and block.clocks.is_in_flight(stamp):
+                party = block.clocks.party(stamp)
+                message = f"the block exits without waiting for a bulk copy\n  at {party}"
+                raise SimulationError(Kind.IN_FLIGHT, message, party.site.location)
