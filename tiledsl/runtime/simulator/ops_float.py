@@ -40,14 +40,20 @@ def _compute(instruction: Instruction, function: Callable[..., Array], arity: in
         return saturate(result) if saturates else result
 
     chosen = modified if flushes or saturates or rectifies else function
-    return instruction.compute(chosen, instruction.type, *[instruction.type] * arity)
+    result, source = instruction.types[0], instruction.type
+    if source is result:
+        return instruction.compute(chosen, result, *[source] * arity)
+
+    # In mixed precision, such as add.f32.f16, the last operand has the type of the result.
+    def widened(*operands: Array) -> Array:
+        return chosen(*[operand.astype(result.dtype) for operand in operands])
+
+    return instruction.compute(widened, result, *[source] * (arity - 1), result)
 
 
 @decodes("add sub mul", f"{_ROUNDINGS} ftz sat", only="floats")
 def _basic(instruction: Instruction) -> Run:
     name, mode = instruction.name, instruction.choice(_ROUNDINGS, "rn")
-    if len(instruction.types) > 1:
-        raise Unsupported
     if mode == "rn":
         return _compute(instruction, {"add": np.add, "sub": np.subtract}.get(name, np.multiply), 2)
 
@@ -63,8 +69,6 @@ def _basic(instruction: Instruction) -> Run:
 @decodes("fma mad", f"{_ROUNDINGS} ftz sat relu", only="floats")
 def _fma(instruction: Instruction) -> Run:
     mode = instruction.choice(_ROUNDINGS)
-    if len(instruction.types) > 1:
-        raise Unsupported
     return _compute(instruction, lambda a, b, c: fused_multiply_add(a, b, c, mode), 3)
 
 

@@ -211,6 +211,18 @@ def _insert_field(instruction: Instruction) -> Run:
     return instruction.compute(insert, type_, type_, type_, U32, U32)
 
 
+@decodes("szext", "wrap clamp", only="integers")
+def _extend(instruction: Instruction) -> Run:
+    type_, wraps = instruction.type, instruction.has("wrap")
+
+    def extend(a: Array, length: Array) -> Array:
+        spare = (32 - (length & 31 if wraps else np.minimum(length, 32))).astype(a.dtype)
+        extended: Array = a << spare >> spare
+        return extended
+
+    return instruction.compute(extend, type_, type_, U32)
+
+
 def _bit_length(a: Array) -> Array:
     for power in range((8 * a.itemsize).bit_length() - 1):
         a = a | a >> (1 << power)

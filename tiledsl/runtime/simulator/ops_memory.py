@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -54,6 +55,26 @@ def _space(instruction: Instruction, position: int) -> str:
     else:
         space = instruction.choice(_SPACES, "generic")
     return space if space in ("shared", "local", "generic") else "global"
+
+
+def relax_first_guesses(instructions: list[Instruction]) -> None:
+    """Makes the loads that feed the expected value of an atom.cas into relaxed ones.
+
+    LLVM starts a compare-and-swap loop with a plain load. It races, but only as a guess.
+    """
+    wanted = [x.operands[2] for x in instructions if x.has("cas") and len(x.operands) > 2]
+    if not wanted:
+        return
+    definitions = defaultdict(list)
+    for instruction in instructions:
+        if instruction.name in ("ld", "mov", "and", "or") and instruction.operands:
+            definitions[instruction.operands[0]].append(instruction)
+    while wanted:
+        for instruction in definitions.pop(wanted.pop(), []):
+            if instruction.name == "ld":
+                instruction.words = [*instruction.words, "relaxed"]
+            else:
+                wanted += instruction.operands[1:]
 
 
 def _is_strong(instruction: Instruction) -> bool:

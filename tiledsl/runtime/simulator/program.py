@@ -45,6 +45,7 @@ class Program:
     def __init__(self, ptx: str) -> None:
         self._linked = linked = Linked(parse(ptx))
         self.name = linked.entry.name
+        ops_memory.relax_first_guesses(linked.instructions)
         self._code = basic_blocks([decode(instruction) for instruction in linked.instructions])
         self._has_async_proxy = any(
             instruction.name == "wgmma" or instruction.has("bulk")

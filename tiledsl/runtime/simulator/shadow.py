@@ -117,11 +117,11 @@ class Shadow:
         if not written:
             return
         racing = clocks.unordered(stamps, access.threads[:, None])
-        if racing.any():
+        if np.count_nonzero(racing):
             if unchanged is not None:
                 repeats = [stamp for stamp in np.unique(stamps[racing]) if self._is_repeat(stamp)]
                 racing &= ~(unchanged[:, None] & np.isin(stamps, repeats))
-            if racing.any():
+            if np.count_nonzero(racing):
                 self._raise(access, racing, stamps, verb, "write")
         if clocks.in_async_proxy[access.agents[0]]:
             generic = ~clocks.in_async_proxy[stamps & AGENT_MASK]
@@ -151,9 +151,11 @@ class Shadow:
         previous, stamps = sharers.latest[cells], access.stamps
         if np.count_nonzero(previous):
             concurrent = clocks.unordered(previous, access.threads[:, None])
-            self._crowd(sharers, cells[concurrent], previous[concurrent] >> AGENT_BITS)
-            # The log forgets finished blocks, so their accesses keep their place.
-            stamps = np.where(concurrent & clocks.is_from_earlier_block(previous), previous, stamps)
+            if np.count_nonzero(concurrent):
+                self._crowd(sharers, cells[concurrent], previous[concurrent] >> AGENT_BITS)
+                # The log forgets finished blocks, so their accesses keep their place.
+                is_kept = concurrent & clocks.is_from_earlier_block(previous)
+                stamps = np.where(is_kept, previous, stamps)
         sharers.latest[cells] = stamps
         self._crowd(sharers, cells[sharers.latest[cells] != stamps], access.tick)
 
@@ -171,7 +173,7 @@ class Shadow:
         if not np.count_nonzero(stamps):
             return False
         racing = self._clocks.unordered(stamps, access.threads[:, None])
-        if racing.any():
+        if np.count_nonzero(racing):
             self._raise(access, racing, stamps, verb, earlier_verb)
         since = int(sharers.crowded_since[cells].min())
         if since != _NOT_CROWDED:
@@ -205,7 +207,7 @@ class Shadow:
             later = access.select(rows[earlier_cells[overlap]] - 1)
             stamps = np.broadcast_to(earlier.stamps, overlap.shape)[overlap][:, None]
             racing = clocks.unordered(stamps, later.threads[:, None])
-            if racing.any():
+            if np.count_nonzero(racing):
                 self._raise(later, racing, stamps, verb, sharers.verb)
 
     def _place(self, access: Access, row: int) -> str:

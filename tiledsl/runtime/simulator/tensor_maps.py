@@ -82,5 +82,5 @@ def swizzle(addresses: Array, swizzle_bytes: int) -> Array:
     """Permutes the chunks of each span by the number of their 128-byte line."""
     if not swizzle_bytes:
         return addresses
-    lines: Array = addresses >> 7
-    return addresses ^ lines % (swizzle_bytes // CHUNK) * CHUNK
+    swizzled: Array = addresses ^ (addresses >> 7) % (swizzle_bytes // CHUNK) * CHUNK
+    return swizzled
