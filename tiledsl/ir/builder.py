@@ -1,0 +1,145 @@
+"""Builds IR, simplifying as it goes.
+
+Pure ops are folded and merged with their twins. Scalar ones go to the outermost region that
+has their operands, so a scalar that does not depend on a loop is never defined inside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..errors import Location
+from .core import Constant, Op, Region, Value
+from .dtypes import DType, boolean
+from .elementwise import ARITHMETIC
+from .folding import fold
+from .kinds import KINDS, Effect
+from .types import Shape, TileType, Type, resized
+
+
+@dataclass(eq=False)
+class Scope:
+    """A region under construction, with the pure ops that it already holds."""
+
+    region: Region
+    known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self, body: Region) -> None:
+        self.scopes = [Scope(body)]
+        self.location: Location | None = None
+        self.hoists_tiles = False
+        self._depths: dict[Value, int] = {}
+
+    def depth(self, value: Value) -> int:
+        """How many regions lie between the kernel's body and the definition of `value`."""
+        return self._depths.get(value, 0)
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[Region]:
+        """Build in a region. Add the op that holds it afterwards."""
+        self._depths.update(dict.fromkeys(scope.region.arguments, len(self.scopes)))
+        self.scopes.append(scope)
+        try:
+            yield scope.region
+        finally:
+            self.scopes.pop()
+
+    def region(self, *arguments: Value) -> AbstractContextManager[Region]:
+        return self.inside(Scope(Region(list(arguments))))
+
+    def finish(self, values: Sequence[Value]) -> None:
+        """End the current region by yielding `values`."""
+        if values:
+            self.op("yield", values)
+
+    def op(
+        self,
+        kind: str,
+        operands: Sequence[Value] = (),
+        types: Sequence[Type] = (),
+        regions: Sequence[Region] = (),
+        depth: int | None = None,
+        **attributes: Any,
+    ) -> Op:
+        """Add an op just as it is, to the innermost region or the one at `depth`."""
+        op = Op(kind, operands, types, attributes, regions, self.location)
+        self._place(op, len(self.scopes) - 1 if depth is None else depth)
+        return op
+
+    def value(self, kind: str, operands: Sequence[Value], type: Type, **attributes: Any) -> Value:
+        """The result of an op without regions, or a simpler value that equals it."""
+        op = Op(kind, operands, [type], attributes, (), self.location)
+        depth = len(self.scopes) - 1
+        if KINDS[kind].effect is Effect.PURE:
+            if (simpler := fold(self, op)) is not None:
+                return simpler
+            key = (kind, *op.operands, type, *attributes.items())
+            for scope in self.scopes:
+                if key in scope.known:
+                    return scope.known[key]
+            if self.hoists_tiles or not op.result.is_tile:
+                depth = max(map(self.depth, op.operands), default=0)
+            self.scopes[depth].known[key] = op.result
+        self._place(op, depth)
+        return op.result
+
+    def _place(self, op: Op, depth: int) -> None:
+        self.scopes[depth].region.ops.append(op)
+        self._depths.update(dict.fromkeys(op.results, depth))
+
+    def elementwise(self, kind: str, *operands: Value | int, dtype: DType | None = None) -> Value:
+        """Python ints stand for literals of the dtype of the last IR operand."""
+        last = [operand for operand in operands if isinstance(operand, Value)][-1]
+        values = [v if isinstance(v, Value) else Constant(v, last.dtype) for v in operands]
+        if kind in ARITHMETIC and ARITHMETIC[kind].compares:
+            dtype = boolean
+        widest = max(values, key=lambda value: value.rank).type
+        assert isinstance(widest, TileType)
+        return self.value(kind, values, replace(widest, dtype=dtype or last.dtype))
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return self.elementwise("cast", value, dtype=dtype)
+
+    def reshape(self, value: Value, shape: Shape) -> Value:
+        return self.value("reshape", [value], TileType(value.dtype, shape))
+
+    def broadcast(self, value: Value, shape: Shape) -> Value:
+        """NumPy's broadcasting, which also adds leading axes."""
+        if value.shape:
+            value = self.reshape(value, (1,) * (len(shape) - value.rank) + value.shape)
+        return self.value("broadcast", [value], TileType(value.dtype, shape))
+
+    def permute(self, value: Value, axes: Shape) -> Value:
+        shape = tuple(value.shape[axis] for axis in axes)
+        return self.value("permute", [value], TileType(value.dtype, shape), axes=axes)
+
+    def slice(self, value: Value, axis: int, positions: range) -> Value:
+        type = TileType(value.dtype, resized(value.shape, axis, len(positions)))
+        start, step = positions.start, positions.step
+        return self.value("slice", [value], type, axis=axis, start=start, step=step)
+
+    def cat(self, parts: Sequence[Value], axis: int) -> Value:
+        shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        return self.value("cat", parts, TileType(parts[0].dtype, shape), axis=axis)
+
+    def reduce(
+        self, value: Value, axis: int, identity: Value, combine: Callable[[Value, Value], Value]
+    ) -> Value:
+        if value.shape[axis] == 1:
+            return value
+        with self.region(Value(identity.type), Value(identity.type)) as combiner:
+            self.finish([combine(*combiner.arguments)])
+        type = TileType(value.dtype, resized(value.shape, axis, 1))
+        return self.op("reduce", [value, identity], [type], [combiner], axis=axis).result
+
+    def adopt(self, op: Op, results: Sequence[Value]) -> None:
+        """Give the op just added results that were made before it."""
+        op.results = list(results)
+        for result in results:
+            result.op = op
+        self._depths.update(dict.fromkeys(results, len(self.scopes) - 1))

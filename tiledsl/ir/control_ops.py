@@ -1,0 +1,115 @@
+"""Ops for the grid, for control flow, and for talking to the host."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..errors import DeviceError, LaunchError
+from .core import Op
+from .dtypes import boolean
+from .formatting import format_print
+from .kinds import Effect, declare, expect, expect_indices, expect_tiles, expect_types
+from .types import TileType
+
+if TYPE_CHECKING:
+    from .interpreter import Machine
+
+
+def _blocks_rule(op: Op) -> None:
+    expect_indices(op.operands)
+    expect_types(op.results, op.operands, "results")
+
+
+@declare("blocks", _blocks_rule, Effect.WRITES)
+def _blocks(machine: Machine, op: Op, *extents: Any) -> Any:
+    """Declare the grid's extents, and give this block's place in it."""
+    return [result.dtype.numpy.type(index) for result, index in zip(op.results, machine.block)]
+
+
+def _for_rule(op: Op) -> None:
+    """Operands are start, stop, step, and the first values of what the loop carries."""
+    start, stop, step, *carried = op.operands
+    (body,) = op.regions
+    expect_indices([start])
+    expect_types([stop, step], [start, start], "bounds")
+    expect_tiles(carried)
+    expect_types(body.arguments, [start, *carried], "body arguments")
+    expect_types(body.yielded, carried, "yielded values")
+    expect_types(op.results, carried, "results")
+
+
+@declare("for", _for_rule, regions=1)
+def _for(machine: Machine, op: Op, start: Any, stop: Any, step: Any, *first: Any) -> Any:
+    """Python's `range`, but a step of zero makes no trips."""
+    carried, index_type = list(first), op.operands[0].dtype.numpy.type
+    for index in range(int(start), int(stop), int(step)) if step else ():
+        carried = machine.run(op.regions[0], [index_type(index), *carried])
+    return carried
+
+
+def _expect_condition(op: Op) -> None:
+    expect(op.operands[0].type == TileType(boolean), "needs a bool scalar first")
+
+
+def _if_rule(op: Op) -> None:
+    _expect_condition(op)
+    expect(len(op.operands) == 1, "takes only a condition")
+    expect_tiles(op.results)
+    for branch in op.regions:
+        expect(not branch.arguments, "has branches without arguments")
+        expect_types(branch.yielded, op.results, "yielded values")
+
+
+@declare("if", _if_rule, regions=2)
+def _if(machine: Machine, op: Op, condition: Any) -> Any:
+    return machine.run(op.regions[0 if condition else 1], [])
+
+
+@declare("yield", lambda op: expect(not op.results, "has no results"), Effect.READS)
+def _yield(*_: Any) -> Any:
+    return []
+
+
+def _check_rule(op: Op) -> None:
+    _expect_condition(op)
+    expect(all(value.is_scalar for value in op.operands) and not op.results, "takes scalars")
+    expect(all(isinstance(text, str) for text in op["text"]), "needs strings as its text")
+    expect(len(op["text"]) == len(op.operands), "needs text around each value that it shows")
+
+
+def check_message(op: Op, values: tuple[Any, ...]) -> str:
+    shown = "".join(f"{value}{text}" for value, text in zip(values, op["text"][1:]))
+    where = f"\n{op.location.excerpt()}" if op.location else ""
+    return f"{op['text'][0]}{shown}{where}"
+
+
+@declare("require", _check_rule, Effect.WRITES, text=tuple)
+def _require(_: Machine, op: Op, condition: Any, *values: Any) -> Any:
+    """A check on the host, before any block runs."""
+    if not condition:
+        raise LaunchError(check_message(op, values))
+    return []
+
+
+@declare("assert", _check_rule, Effect.WRITES, text=tuple)
+def _assert(machine: Machine, op: Op, condition: Any, *values: Any) -> Any:
+    if not condition:
+        raise DeviceError(f"in block {machine.block}: {check_message(op, values)}")
+    return []
+
+
+def _print_rule(op: Op) -> None:
+    """Each value comes with a mask of the positions that are present."""
+    expect_tiles(op.operands)
+    expect(all(isinstance(s, str) for s in op["text"] + op["formats"]), "needs strings")
+    expect(len(op.operands) == 2 * len(op["formats"]), "needs a value and a mask for each format")
+    expect(len(op["text"]) == len(op["formats"]) + 1, "needs text around each value")
+    expect(not op.results, "has no results")
+    for value, mask in zip(op.operands[::2], op.operands[1::2]):
+        expect(mask.dtype is boolean and mask.shape in ((), value.shape), "has a bad mask")
+
+
+@declare("print", _print_rule, Effect.WRITES, text=tuple, formats=tuple)
+def _print(_: Machine, op: Op, *operands: Any) -> Any:
+    print(format_print(op, operands), end="")
+    return []

@@ -1,0 +1,178 @@
+"""The structure of the IR: values, ops, regions and kernels, in structured SSA form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..errors import Location
+from .dtypes import DType, convert
+from .types import ArrayType, Layout, Shape, SharedType, TileType, Type
+
+
+class Value:
+    """The result of an op, or an argument of a region (then `op` is None)."""
+
+    __slots__ = ("name", "op", "type")
+
+    def __init__(self, type: Type, op: Op | None = None, name: str = "") -> None:
+        self.type = type
+        self.op = op
+        self.name = name
+
+    @property
+    def dtype(self) -> DType:
+        assert isinstance(self.type, TileType | ArrayType | SharedType)
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        assert isinstance(self.type, TileType | SharedType)
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank if isinstance(self.type, ArrayType) else len(self.shape)
+
+    @property
+    def layout(self) -> Layout:
+        assert isinstance(self.type, TileType)
+        assert self.type.layout is not None
+        return self.type.layout
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.type, TileType) and not self.type.shape
+
+    @property
+    def is_tile(self) -> bool:
+        """Whether this is a tile with at least one axis."""
+        return isinstance(self.type, TileType) and bool(self.type.shape)
+
+    def made_by(self, *kinds: str) -> Op | None:
+        return self.op if self.op is not None and self.op.kind in kinds else None
+
+
+class Constant(Value):
+    """A scalar literal. It belongs to no op, and equals any literal of the same type and bits."""
+
+    __slots__ = ("data", "key")
+
+    def __init__(self, number: Any, dtype: DType) -> None:
+        super().__init__(TileType(dtype))
+        if isinstance(number, int) and dtype.is_integer:
+            self.data = np.array(number % (1 << 64), np.uint64).astype(dtype.numpy)
+        elif isinstance(number, int) and abs(number) >= 1 << 63:
+            self.data = convert(float(number), dtype)
+        else:
+            self.data = convert(number, dtype)
+        self.key = dtype.name, self.data.tobytes()
+
+    @property
+    def number(self) -> Any:
+        """The value as a Python bool, int or float."""
+        return float(self.data) if self.dtype.is_float else self.data.item()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+def number_of(value: Value) -> Any:
+    """The Python number that `value` is known to be, or None."""
+    return value.number if isinstance(value, Constant) else None
+
+
+class Op:
+    """One operation. `kind` names its declaration, which says what the rest must look like."""
+
+    __slots__ = ("attributes", "kind", "location", "operands", "regions", "results")
+
+    def __init__(
+        self,
+        kind: str,
+        operands: Sequence[Value] = (),
+        types: Sequence[Type] = (),
+        attributes: dict[str, Any] | None = None,
+        regions: Sequence[Region] = (),
+        location: Location | None = None,
+    ) -> None:
+        self.kind = kind
+        self.operands = list(operands)
+        self.results = [Value(type, self) for type in types]
+        self.attributes = attributes or {}
+        self.regions = list(regions)
+        self.location = location
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def walk(self) -> Iterator[Op]:
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
+
+@dataclass(eq=False)
+class Region:
+    """A list of ops with arguments. It ends in a `yield` if it has anything to hand back."""
+
+    arguments: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+
+    @property
+    def yielded(self) -> list[Value]:
+        return self.ops[-1].operands if self.ops and self.ops[-1].kind == "yield" else []
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, nested ones too, in program order."""
+        for op in self.ops:
+            yield from op.walk()
+
+
+@dataclass(eq=False)
+class Kernel:
+    """What one block does. The arguments of `body` are the launch's parameters."""
+
+    name: str
+    body: Region
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        from .printer import print_kernel
+
+        return print_kernel(self)
+
+    def find(self, *kinds: str) -> list[Op]:
+        return [op for op in self.body.walk() if op.kind in kinds]
+
+    def users(self) -> dict[Value, list[Op]]:
+        """The ops that read each value, once for each reading, in program order."""
+        users: dict[Value, list[Op]] = {}
+        for op in self.body.walk():
+            for operand in op.operands:
+                users.setdefault(operand, []).append(op)
+        return users
+
+
+def slice_of(values: Sequence[Value]) -> set[Value]:
+    """`values`, and all that their ops read, back to region arguments and literals."""
+    seen = set(values)
+    pending = list(values)
+    while pending:
+        op = pending.pop().op
+        for operand in op.operands if op is not None else ():
+            if operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
+    return seen

@@ -1,0 +1,106 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+Kind = Literal["bool", "signed", "unsigned", "float"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """The type of a tile's elements, such as `tile.f32`. There is one instance of each."""
+
+    name: str
+    kind: Kind
+    numpy: np.dtype[Any]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes in memory. A bool takes one."""
+        return self.numpy.itemsize
+
+    @property
+    def bits(self) -> int:
+        return 1 if self.kind == "bool" else 8 * self.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer or bool type."""
+        if self.kind == "signed":
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, (1 << self.bits) - 1
+
+
+boolean = DType("bool", "bool", np.dtype(np.bool_))
+i8 = DType("i8", "signed", np.dtype(np.int8))
+i16 = DType("i16", "signed", np.dtype(np.int16))
+i32 = DType("i32", "signed", np.dtype(np.int32))
+i64 = DType("i64", "signed", np.dtype(np.int64))
+u8 = DType("u8", "unsigned", np.dtype(np.uint8))
+u16 = DType("u16", "unsigned", np.dtype(np.uint16))
+u32 = DType("u32", "unsigned", np.dtype(np.uint32))
+u64 = DType("u64", "unsigned", np.dtype(np.uint64))
+f16 = DType("f16", "float", np.dtype(np.float16))
+bf16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
+f32 = DType("f32", "float", np.dtype(np.float32))
+f64 = DType("f64", "float", np.dtype(np.float64))
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)
+}
+FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+def _named(name: str) -> DType:
+    return DTYPES[name]
+
+
+def convert(values: Any, dtype: DType) -> Any:
+    """The meaning of a cast: floats round once, and floats become integers by saturating."""
+    values = np.asarray(values)
+    source = FROM_NUMPY[values.dtype]
+    if source is dtype:
+        return values
+    with np.errstate(all="ignore"):
+        if source.is_float and dtype.is_integer:
+            low, high = dtype.limits
+            wide = np.nan_to_num(values.astype(np.float64), nan=0.0)
+            inside = np.where((wide > low) & (wide < high), wide, 0).astype(dtype.numpy)
+            least, greatest = dtype.numpy.type(low), dtype.numpy.type(high)
+            return np.where(wide <= low, least, np.where(wide >= high, greatest, inside))
+        if dtype is bf16 and source.bits >= 32 and source is not f32:
+            values = _round_to_odd(values)
+        elif source.bits == 16 and source.is_float:
+            values = values.astype(np.float32)
+        return values.astype(dtype.numpy)
+
+
+def _round_to_odd(values: Any) -> Any:
+    """An f32 that rounds to the same bf16 as `values`, which a nearest f32 may not."""
+    nearest = values.astype(np.float32)
+    exact = values.astype(object if values.dtype.kind in "iu" else np.float64)
+    rounded = nearest.astype(np.float64).astype(exact.dtype)
+    too_far = np.asarray(abs(rounded) > abs(exact), dtype=bool)
+    inexact = np.asarray(rounded != exact, dtype=bool) & ~np.isnan(nearest)
+    bits = (nearest.view(np.uint32) - too_far) | inexact
+    return np.asarray(bits, dtype=np.uint32).view(np.float32)

@@ -1,0 +1,131 @@
+"""Ops that work on each position alone. Any operand may be a scalar."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .core import Op
+from .dtypes import boolean, convert
+from .kinds import declare, expect, expect_tiles
+
+FLOAT = ("float",)
+INTEGER = ("signed", "unsigned")
+NUMBER = FLOAT + INTEGER
+BITS = (*INTEGER, "bool")
+ANY = (*NUMBER, "bool")
+
+
+class Row(NamedTuple):
+    arity: int
+    kinds: tuple[str, ...]
+    function: Callable[..., Any]
+    compares: bool = False
+
+
+ARITHMETIC = {
+    "add": Row(2, NUMBER, np.add),
+    "sub": Row(2, NUMBER, np.subtract),
+    "mul": Row(2, NUMBER, np.multiply),
+    "div": Row(2, FLOAT, np.divide),
+    "floordiv": Row(2, INTEGER, np.floor_divide),
+    "mod": Row(2, INTEGER, np.mod),
+    "fmod": Row(2, NUMBER, np.fmod),
+    "neg": Row(1, NUMBER, np.negative),
+    "abs": Row(1, NUMBER, np.abs),
+    "minimum": Row(2, ANY, np.minimum),
+    "maximum": Row(2, ANY, np.maximum),
+    "fma": Row(3, FLOAT, lambda a, b, c: a.astype(np.longdouble) * b + c),
+    "copysign": Row(2, FLOAT, np.copysign),
+    "and": Row(2, BITS, np.bitwise_and),
+    "or": Row(2, BITS, np.bitwise_or),
+    "xor": Row(2, BITS, np.bitwise_xor),
+    "not": Row(1, BITS, np.invert),
+    "shl": Row(2, INTEGER, np.left_shift),
+    "shr": Row(2, INTEGER, np.right_shift),
+    "eq": Row(2, ANY, np.equal, compares=True),
+    "ne": Row(2, ANY, np.not_equal, compares=True),
+    "lt": Row(2, ANY, np.less, compares=True),
+    "le": Row(2, ANY, np.less_equal, compares=True),
+    "floor": Row(1, FLOAT, np.floor),
+    "ceil": Row(1, FLOAT, np.ceil),
+    "round": Row(1, FLOAT, np.rint),
+    "sqrt": Row(1, FLOAT, np.sqrt),
+    "rsqrt": Row(1, FLOAT, lambda x: 1 / np.sqrt(x)),
+    "exp": Row(1, FLOAT, np.exp),
+    "exp2": Row(1, FLOAT, np.exp2),
+    "expm1": Row(1, FLOAT, np.expm1),
+    "log": Row(1, FLOAT, np.log),
+    "log2": Row(1, FLOAT, np.log2),
+    "log1p": Row(1, FLOAT, np.log1p),
+    "pow": Row(2, FLOAT, np.power),
+    "sin": Row(1, FLOAT, np.sin),
+    "cos": Row(1, FLOAT, np.cos),
+    "tan": Row(1, FLOAT, np.tan),
+    "atan2": Row(2, FLOAT, np.arctan2),
+    "sinh": Row(1, FLOAT, np.sinh),
+    "cosh": Row(1, FLOAT, np.cosh),
+    "tanh": Row(1, FLOAT, np.tanh),
+    "erf": Row(1, FLOAT, np.vectorize(math.erf, otypes=[np.float64])),
+}
+ELEMENTWISE = frozenset([*ARITHMETIC, "cast", "bitcast", "select"])
+
+
+def _expect_aligned(op: Op, arity: int) -> None:
+    expect(len(op.operands) == arity, f"takes {arity} operands")
+    expect_tiles([*op.operands, op.result])
+    forms = {(v.shape, getattr(v.type, "layout", None)) for v in op.operands if v.shape}
+    form = op.result.shape, getattr(op.result.type, "layout", None)
+    expect(forms == {form} if form[0] else not forms, "needs operands shaped like its result")
+
+
+def _arithmetic_rule(op: Op) -> None:
+    row = ARITHMETIC[op.kind]
+    _expect_aligned(op, row.arity)
+    dtype = op.operands[0].dtype
+    expect(all(v.dtype is dtype for v in op.operands), "needs operands of one dtype")
+    expect(dtype.kind in row.kinds, f"does not take {dtype}")
+    expect(op.result.dtype is (boolean if row.compares else dtype), "has the wrong result dtype")
+
+
+def _arithmetic(_: object, op: Op, *operands: Any) -> Any:
+    row = ARITHMETIC[op.kind]
+    if not op.operands[0].dtype.is_float:
+        return row.function(*operands)
+    # Working in f64 and rounding once is exact for + - * / and sqrt, and the best for the rest.
+    wide = row.function(*(np.asarray(operand, np.float64) for operand in operands))
+    return wide if row.compares else convert(np.asarray(wide, np.float64), op.result.dtype)
+
+
+for _name in ARITHMETIC:
+    declare(_name, _arithmetic_rule)(_arithmetic)
+
+
+@declare("cast", lambda op: _expect_aligned(op, 1))
+def _cast(_: object, op: Op, values: Any) -> Any:
+    return convert(values, op.result.dtype)
+
+
+def _bitcast_rule(op: Op) -> None:
+    _expect_aligned(op, 1)
+    expect(op.operands[0].dtype.bits == op.result.dtype.bits, "cannot change the width")
+
+
+@declare("bitcast", _bitcast_rule)
+def _bitcast(_: object, op: Op, values: Any) -> Any:
+    return np.array(values).view(op.result.dtype.numpy)
+
+
+def _select_rule(op: Op) -> None:
+    _expect_aligned(op, 3)
+    condition, chosen, otherwise = op.operands
+    expect(condition.dtype is boolean, "needs a bool condition")
+    expect(chosen.dtype is otherwise.dtype is op.result.dtype, "needs arms of its result's dtype")
+
+
+@declare("select", _select_rule)
+def _select(_: object, op: Op, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    return np.where(condition, chosen, otherwise)

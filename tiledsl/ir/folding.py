@@ -1,0 +1,149 @@
+"""Local simplifications. Each keeps a result exact, bit for bit."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .core import Constant, Op, Value, number_of
+from .elementwise import ELEMENTWISE
+from .kinds import KINDS
+from .memory_ops import Access
+from .types import TileType, unit_reshape_axes
+
+if TYPE_CHECKING:
+    from .builder import Builder
+
+
+def fold(builder: Builder, op: Op) -> Value | None:
+    """A value that equals the result of `op`, which is not yet in any region, or None."""
+    if op.kind in ELEMENTWISE:
+        return _fold_elementwise(builder, op)
+    if op.kind in ("broadcast", "reshape", "permute", "slice"):
+        return _fold_shape(builder, op)
+    if op.kind == "fill_edge":
+        return _fold_fill_edge(op)
+    if op.kind == "overlap":
+        return _evaluate(op)
+    return None
+
+
+def repeated_scalar(value: Value) -> Value | None:
+    """The scalar that fills all of `value`, if one does."""
+    if value.is_scalar:
+        return value
+    op = value.made_by("broadcast")
+    return op.operands[0] if op is not None and op.operands[0].is_scalar else None
+
+
+def is_zero(value: Value) -> bool:
+    """Whether every bit of `value` is known to be clear."""
+    scalar = repeated_scalar(value)
+    return isinstance(scalar, Constant) and not any(scalar.data.tobytes())
+
+
+def _evaluate(op: Op) -> Value | None:
+    meaning = KINDS[op.kind].meaning
+    data = [operand.data for operand in op.operands if isinstance(operand, Constant)]
+    if meaning is None or len(data) < len(op.operands):
+        return None
+    with np.errstate(all="ignore"):
+        return Constant(meaning(None, op, *data), op.result.dtype)
+
+
+def _fold_elementwise(builder: Builder, op: Op) -> Value | None:
+    op.operands = [repeated_scalar(operand) or operand for operand in op.operands]
+    result = op.result
+    if result.shape and all(operand.is_scalar for operand in op.operands):
+        simpler: Value | None = builder.value(op.kind, op.operands, TileType(result.dtype))
+    else:
+        simpler = _evaluate(op) or _apply_identity(builder, op)
+    if simpler is not None and simpler.shape != result.shape:
+        return builder.value("broadcast", [simpler], result.type)
+    return simpler
+
+
+def _apply_identity(builder: Builder, op: Op) -> Value | None:
+    dtype, first, last = op.result.dtype, op.operands[0], op.operands[-1]
+    if op.kind in ("cast", "bitcast") and first.dtype is dtype:
+        return first
+    if op.kind == "cast" and (inner := first.made_by("cast")):
+        original = inner.operands[0]
+        if original.dtype.kind == first.dtype.kind and original.dtype.bits < first.dtype.bits:
+            return builder.cast(original, dtype)  # The inner cast lost nothing.
+    if op.kind == "select":
+        if isinstance(first, Constant):
+            return op.operands[1 if first.number else 2]
+        return last if op.operands[1] == last else None
+    if first.dtype.is_float or len(op.operands) != 2:
+        return None
+    if first == last and op.kind in ("minimum", "maximum", "and", "or"):
+        return first
+    if first == last and op.kind in ("eq", "le", "ne", "lt"):
+        return Constant(op.kind in ("eq", "le"), dtype)
+    if op.kind == "lt" and first.made_by("iota") and (number_of(last) or 0) >= first.shape[0]:
+        return Constant(True, dtype)
+    if (op.kind, number_of(last)) in (("sub", 0), ("floordiv", 1)):
+        return first
+    for known, other in ((first, last), (last, first)):
+        if isinstance(known, Constant) and (simpler := _with_literal(op.kind, known, other)):
+            return simpler
+    return None
+
+
+def _with_literal(kind: str, known: Constant, other: Value) -> Value | None:
+    number = known.number
+    if (kind, number) in (("add", 0), ("mul", 1), ("or", 0)) or (kind == "and" and number is True):
+        return other
+    if (kind, number) in (("mul", 0), ("and", 0)) or (kind == "or" and number is True):
+        return known
+    if kind == "minimum" and (overlap := other.made_by("overlap")) and number >= overlap["size"]:
+        return other
+    return None
+
+
+def _fold_shape(builder: Builder, op: Op) -> Value | None:
+    (source,), result = op.operands, op.result
+    assert isinstance(result.type, TileType)
+    moves = {
+        "permute": lambda: op["axes"] != tuple(range(source.rank)),
+        "slice": lambda: op["step"] != 1,
+    }
+    if source.type == result.type and not moves.get(op.kind, bool)():
+        return source
+    scalar = repeated_scalar(source)
+    if scalar is not None and (scalar is not source or op.kind != "broadcast"):
+        return builder.value("broadcast", [scalar], result.type)
+    if result.type.layout is not None or (inner := source.made_by(op.kind)) is None:
+        return None
+    if op.kind == "permute":
+        return builder.permute(inner.operands[0], tuple(inner["axes"][a] for a in op["axes"]))
+    if op.kind == "slice":
+        return None
+    return builder.value(op.kind, inner.operands, result.type)
+
+
+def _fold_fill_edge(op: Op) -> Value | None:
+    tile, count, value = op.operands
+    axis = op["axis"]
+    if (number_of(count) or 0) >= tile.shape[axis]:
+        return tile
+    # A load has already put zeros past its own counts.
+    source = tile
+    while is_zero(value) and (maker := source.op) is not None:
+        if maker.kind == "load":
+            access = Access.of(maker)
+            return tile if access.counts[access.axes[axis]] == count else None
+        if maker.kind == "permute":
+            axis = maker["axes"][axis]
+        elif maker.kind == "reshape":
+            axis = (unit_reshape_axes(source.shape, maker.operands[0].shape) or {}).get(axis)
+        elif maker.kind != "cast" and not (
+            maker.kind == "fill_edge" and is_zero(maker.operands[2])
+        ):
+            break
+        if axis is None:
+            break
+        source = maker.operands[0]
+    return None

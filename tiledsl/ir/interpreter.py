@@ -1,0 +1,65 @@
+"""Runs tile IR with NumPy, one block at a time. It is the `cpu` device, and the reference."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import CompileError
+from .core import Constant, Kernel, Op, Region, Value, slice_of
+from .kinds import KINDS
+
+
+class Machine:
+    def __init__(self, values: dict[Value, Any]) -> None:
+        self.values = values
+        self.block: tuple[int, ...] = ()
+
+    def __getitem__(self, value: Value) -> Any:
+        return value.data if isinstance(value, Constant) else self.values[value]
+
+    def execute(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            meaning = KINDS[op.kind].meaning
+            if meaning is None:
+                raise CompileError(f"`{op.kind}` exists only on a GPU", op.location)
+            results = meaning(self, op, *[self[operand] for operand in op.operands])
+            self.values.update(zip(op.results, results if isinstance(results, list) else [results]))
+
+    def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(region.arguments, arguments))
+        self.execute(region.ops)
+        return [self[value] for value in region.yielded]
+
+
+class Preamble:
+    """The part of a kernel that the host runs before a launch: its checks and its grid."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.parameters = kernel.body.arguments
+        self.extents = kernel.find("blocks")[0].operands
+        checked = [operand for op in kernel.find("require") for operand in op.operands]
+        self.inputs = slice_of(self.extents + checked)
+        self.ops = [
+            op
+            for op in kernel.body.ops
+            if op.kind == "require" or not self.inputs.isdisjoint(op.results)
+        ]
+
+    def grid(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """Raises `LaunchError` if a check fails. Of an array, only its `shape` is read."""
+        machine = Machine(dict(zip(self.parameters, arguments)))
+        with np.errstate(all="ignore"):
+            machine.execute(self.ops)
+        return tuple(int(machine[extent]) for extent in self.extents)
+
+
+def interpret(kernel: Kernel, arguments: Sequence[Any], grid: Sequence[int]) -> None:
+    """Run every block on NumPy arrays and NumPy scalars, one for each parameter."""
+    machine = Machine({})
+    with np.errstate(all="ignore"):
+        for machine.block in itertools.product(*map(range, grid)):
+            machine.run(kernel.body, arguments)

@@ -1,0 +1,156 @@
+"""Ops on global memory.
+
+An access names an array and, for each of the array's axes, an origin and a count. It touches
+only the first `count` positions from `origin`; a load gives zero for the rest. Tile axis `i` runs
+along array axis `axes[i]`, and the tile is one element thick along the other array axes.
+An array axis of extent 1 repeats, as in NumPy's broadcasting.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .core import Op, Value
+from .dtypes import boolean, i32, i64
+from .kinds import Effect, declare, expect, expect_indices, expect_tiles, expect_types
+from .types import ArrayType, Shape, TileType
+
+if TYPE_CHECKING:
+    from .interpreter import Machine
+
+
+class Access(NamedTuple):
+    """The parts of an op whose operands start with an array, its origins and its counts."""
+
+    array: Value
+    origins: list[Value]
+    counts: list[Value]
+    rest: list[Value]
+    axes: tuple[int, ...]
+
+    @staticmethod
+    def of(op: Op) -> Access:
+        array, *others = op.operands
+        rank = array.rank
+        return Access(array, others[:rank], others[rank : 2 * rank], others[2 * rank :], op["axes"])
+
+    @property
+    def place(self) -> list[Value]:
+        return [self.array, *self.origins, *self.counts]
+
+    def box(self, shape: Shape) -> Shape:
+        """The size along each array axis of a tile of `shape`."""
+        sizes = dict(zip(self.axes, shape))
+        return tuple(sizes.get(axis, 1) for axis in range(self.array.rank))
+
+
+def accessed_tile(op: Op) -> Value:
+    """What a load gives, or a store takes."""
+    return op.result if op.kind == "load" else Access.of(op).rest[0]
+
+
+def parameter_behind(array: Value) -> Value:
+    while array.op is not None:
+        array = array.op.operands[0]
+    return array
+
+
+def expect_access(op: Op) -> Access:
+    expect(isinstance(op.operands[0].type, ArrayType), "needs an array first")
+    access = Access.of(op)
+    rank = access.array.rank
+    expect(len(access.counts) == rank, "needs an origin and a count for each array axis")
+    expect_indices(access.origins)
+    expect(all(count.type == TileType(i32) for count in access.counts), "needs i32 counts")
+    expect(len(set(access.axes) & set(range(rank))) == len(access.axes), "has bad axes")
+    return access
+
+
+def _transfer_rule(op: Op) -> None:
+    access, tile = expect_access(op), accessed_tile(op)
+    expect_tiles([tile, *access.rest])
+    expect(tile.dtype is access.array.dtype, "keeps the array's dtype")
+    expect(tile.rank == len(access.axes), "needs an array axis for each tile axis")
+    if op.kind == "load":
+        expect(not access.rest, "has too many operands")
+        return
+    expect(len(access.rest) <= 2 and not op.results, "takes a tile and perhaps a mask")
+    for mask in access.rest[1:]:
+        expect(mask.dtype is boolean and mask.shape in ((), tile.shape), "has a bad mask")
+
+
+def _windows(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[Any, Any]:
+    """The touched part of the array and of the tile, both in the array's axis order."""
+    access, rank = Access.of(op), array.ndim
+    box = access.box(tile.shape)
+    counts = [min(max(int(count), 0), size) for count, size in zip(indices[rank:], box)]
+    spans = []
+    for origin, count, extent in zip(map(int, indices), counts, array.shape):
+        if all(counts) and extent != 1 and not 0 <= origin <= extent - count:
+            raise IndexError(f"{op.kind} reaches outside its array")
+        spans.append(slice(0, min(count, 1)) if extent == 1 else slice(origin, origin + count))
+    boxed: Any = tile.transpose(np.argsort(access.axes))
+    boxed = np.expand_dims(boxed, tuple(set(range(rank)) - set(access.axes)))
+    return array[(*spans, ...)], boxed[(*map(slice, counts), ...)]
+
+
+@declare("load", _transfer_rule, Effect.READS, axes=tuple)
+def _load(_: Machine, op: Op, array: Any, *indices: Any) -> Any:
+    tile = np.zeros(op.result.shape, array.dtype)
+    source, target = _windows(op, array, indices, tile)
+    if target.size:
+        target[...] = source
+    return tile
+
+
+@declare("store", _transfer_rule, Effect.WRITES, axes=tuple)
+def _store(_: Machine, op: Op, array: Any, *operands: Any) -> Any:
+    indices, (tile, *mask) = operands[: 2 * array.ndim], operands[2 * array.ndim :]
+    target, source = _windows(op, array, indices, np.asarray(tile))
+    where = _windows(op, array, indices, np.broadcast_to(mask[0], tile.shape))[1] if mask else True
+    if source.size:
+        np.copyto(target, source, where=where)
+    return []
+
+
+def _expect_array_axis(op: Op) -> None:
+    array = op.operands[0]
+    expect(isinstance(array.type, ArrayType), "needs an array first")
+    expect(0 <= op["axis"] < array.rank, f"has no axis {op['axis']}")
+
+
+def _dim_rule(op: Op) -> None:
+    _expect_array_axis(op)
+    expect(len(op.operands) == 1 and op.result.type == TileType(i64), "gives one array's i64 size")
+
+
+@declare("dim", _dim_rule, axis=int)
+def _dim(_: Machine, op: Op, array: Any) -> Any:
+    return np.int64(array.shape[op["axis"]])
+
+
+def _window_rule(op: Op) -> None:
+    _expect_array_axis(op)
+    array, start, size = op.operands
+    expect_indices([start, size])
+    expect_types(op.results, [array], "results")
+
+
+@declare("window", _window_rule, axis=int)
+def _window(_: Machine, op: Op, array: Any, start: Any, size: Any) -> Any:
+    """The part of an array that lies `size` positions from `start` along an axis."""
+    return array[(slice(None),) * op["axis"] + (slice(int(start), int(start + size)),)]
+
+
+def _overlap_rule(op: Op) -> None:
+    expect_indices(op.operands)
+    expect(len(op.operands) == 2 and op.result.type == TileType(i32), "gives an i32 count")
+    expect(0 < op["size"] < 1 << 31, "needs a positive size")
+
+
+@declare("overlap", _overlap_rule, size=int)
+def _overlap(_: Machine, op: Op, origin: Any, limit: Any) -> Any:
+    """How many of `size` positions from `origin` lie below `limit`. None, if `origin` < 0."""
+    return np.int32(0 if origin < 0 else min(max(int(limit) - int(origin), 0), op["size"]))

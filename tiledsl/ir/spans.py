@@ -1,0 +1,155 @@
+"""Bounds and divisors of a kernel's integers, given the sizes of one launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .core import Constant, Kernel, Op, Value
+from .types import TileType
+
+
+class Span(NamedTuple):
+    """Every value lies in `low..high` and is a multiple of `multiple` (0: it is zero)."""
+
+    low: int
+    high: int
+    multiple: int
+
+    @staticmethod
+    def exactly(number: int) -> Span:
+        return Span(number, number, abs(number))
+
+    @property
+    def point(self) -> int | None:
+        return self.low if self.low == self.high else None
+
+    @property
+    def fits_i32(self) -> bool:
+        return self.low > -(1 << 31) and self.high < 1 << 31
+
+
+def _hull(*spans: Span) -> Span:
+    lows, highs, multiples = zip(*spans)
+    return Span(min(lows), max(highs), math.gcd(*multiples))
+
+
+def _add(a: Span, b: Span) -> Span:
+    return Span(a.low + b.low, a.high + b.high, math.gcd(a.multiple, b.multiple))
+
+
+def _neg(a: Span) -> Span:
+    return Span(-a.high, -a.low, a.multiple)
+
+
+def _mul(a: Span, b: Span) -> Span:
+    corners = a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high
+    return Span(min(corners), max(corners), a.multiple * b.multiple)
+
+
+def _floordiv(a: Span, b: Span) -> Span | None:
+    if b.low <= 0:
+        return None
+    corners = a.low // b.low, a.low // b.high, a.high // b.low, a.high // b.high
+    divides = b.point is not None and a.multiple % b.low == 0
+    return Span(min(corners), max(corners), a.multiple // b.low if divides else 1)
+
+
+def _mod(a: Span, b: Span) -> Span | None:
+    if b.low <= 0:
+        return None
+    if a.point is not None and b.point is not None:
+        return Span.exactly(a.low % b.low)
+    return Span(0, b.high - 1, math.gcd(a.multiple, b.multiple))
+
+
+def _extreme(pick: Callable[[int, int], int]) -> Callable[[Span, Span], Span]:
+    def rule(a: Span, b: Span) -> Span:
+        if a.high <= b.low or b.high <= a.low:
+            lesser, greater = (a, b) if a.high <= b.low else (b, a)
+            return lesser if pick is min else greater
+        return Span(pick(a.low, b.low), pick(a.high, b.high), math.gcd(a.multiple, b.multiple))
+
+    return rule
+
+
+_RULES: dict[str, Callable[..., Span | None]] = {
+    "add": _add,
+    "sub": lambda a, b: _add(a, _neg(b)),
+    "neg": _neg,
+    "mul": _mul,
+    "floordiv": _floordiv,
+    "mod": _mod,
+    "minimum": _extreme(min),
+    "maximum": _extreme(max),
+    "select": lambda _, a, b: _hull(a, b),
+    **dict.fromkeys(("cast", "broadcast", "reshape", "permute", "slice", "cat"), _hull),
+}
+
+
+def is_integral(value: Value) -> bool:
+    return isinstance(value.type, TileType) and not value.type.dtype.is_float
+
+
+def tracked_ops(kernel: Kernel) -> list[Op]:
+    """The ops that `Spans` learns from, in program order."""
+    return [
+        op
+        for op in kernel.body.walk()
+        if op.kind in ("dim", "blocks", "for", "overlap", "iota")
+        or (op.kind in _RULES and all(map(is_integral, op.operands + op.results)))
+    ]
+
+
+class Spans:
+    """Interval arithmetic. What is loaded, or carried round a loop, may be anything."""
+
+    def __init__(
+        self, ops: Sequence[Op], numbers: dict[Value, int], shapes: dict[Value, Sequence[int]]
+    ) -> None:
+        self._spans = {value: Span.exactly(number) for value, number in numbers.items()}
+        for op in ops:
+            inputs = [self[operand] for operand in op.operands if is_integral(operand)]
+            if op.kind == "dim":
+                if op.operands[0] in shapes:
+                    self._learn(op.result, Span.exactly(shapes[op.operands[0]][op["axis"]]))
+            elif op.kind == "blocks":
+                for index, extent in zip(op.results, inputs):
+                    self._learn(index, Span(0, max(extent.high - 1, 0), 1))
+            elif op.kind == "for":
+                self._learn(op.regions[0].arguments[0], _loop_index(*inputs[:3]))
+            elif op.kind == "overlap":
+                self._learn(op.result, _overlap(*inputs, size=op["size"]))
+            elif op.kind == "iota":
+                self._learn(op.result, Span(0, op.result.shape[0] - 1, 1))
+            elif op.result.dtype.kind != "bool":
+                self._learn(op.result, _RULES[op.kind](*inputs))
+
+    def __getitem__(self, value: Value) -> Span:
+        if (span := self._spans.get(value)) is not None:
+            return span
+        if isinstance(value, Constant):
+            return Span.exactly(int(value.number))
+        return Span(*value.dtype.limits, 1)
+
+    def _learn(self, value: Value, span: Span | None) -> None:
+        if span is None:
+            return
+        least, greatest = value.dtype.limits
+        if span.low < least or span.high > greatest:
+            # Wrapping keeps only the power-of-two part of a divisor.
+            span = Span(least, greatest, math.gcd(span.multiple, 1 << value.dtype.bits))
+        self._spans[value] = Span.exactly(span.low) if span.low == span.high else span
+
+
+def _loop_index(start: Span, stop: Span, step: Span) -> Span:
+    multiple = math.gcd(start.multiple, step.multiple) or 1
+    low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
+    high = max(stop.high - 1, low) if step.low >= 0 else max(start.high, stop.high - 1, low)
+    return Span(low, max(high // multiple * multiple, low), multiple)
+
+
+def _overlap(origin: Span, limit: Span, *, size: int) -> Span:
+    least = min(max(limit.low - origin.high, 0), size) if origin.low >= 0 else 0
+    return Span(least, size, math.gcd(origin.multiple, limit.multiple, size))

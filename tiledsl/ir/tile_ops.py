@@ -1,0 +1,180 @@
+"""Ops that make tiles, move their elements, or combine them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .core import Op, Value
+from .dtypes import convert, i32
+from .elementwise import ELEMENTWISE
+from .kinds import declare, expect, expect_tiles, expect_types
+from .types import SharedType, resized
+
+if TYPE_CHECKING:
+    from .interpreter import Machine
+
+
+def _source(op: Op) -> Value:
+    (source,) = op.operands
+    expect_tiles([source, op.result])
+    expect(source.dtype is op.result.dtype, "keeps its operand's dtype")
+    return source
+
+
+def _expect_axis(op: Op, tile: Value) -> int:
+    expect(0 <= op["axis"] < tile.rank, f"has no axis {op['axis']}")
+    return int(op["axis"])
+
+
+def _iota_rule(op: Op) -> None:
+    expect(not op.operands and op.result.is_tile, "makes a tile from nothing")
+    expect(op.result.rank == 1 and op.result.dtype.is_integer, "gives a row of integers")
+
+
+@declare("iota", _iota_rule)
+def _iota(_: Machine, op: Op) -> Any:
+    return np.arange(op.result.shape[0]).astype(op.result.dtype.numpy)
+
+
+def _broadcast_rule(op: Op) -> None:
+    source, shape = _source(op), op.result.shape
+    expect(source.rank in (0, len(shape)), "takes a scalar, or a tile of its result's rank")
+    expect(all(a in (1, b) for a, b in zip(source.shape, shape)), "stretches only axes of size 1")
+
+
+@declare("broadcast", _broadcast_rule)
+def _broadcast(_: Machine, op: Op, values: Any) -> Any:
+    return np.broadcast_to(values, op.result.shape)
+
+
+def _reshape_rule(op: Op) -> None:
+    expect(np.prod(_source(op).shape) == np.prod(op.result.shape), "keeps the number of elements")
+
+
+@declare("reshape", _reshape_rule)
+def _reshape(_: Machine, op: Op, values: Any) -> Any:
+    return np.reshape(values, op.result.shape)
+
+
+def _permute_rule(op: Op) -> None:
+    shape = _source(op).shape
+    expect(sorted(op["axes"]) == list(range(len(shape))), "names each axis once")
+    expect(op.result.shape == tuple(shape[a] for a in op["axes"]), "has the wrong result shape")
+
+
+@declare("permute", _permute_rule, axes=tuple)
+def _permute(_: Machine, op: Op, values: Any) -> Any:
+    return np.transpose(values, op["axes"])
+
+
+def _slice_rule(op: Op) -> None:
+    source = _source(op)
+    axis = _expect_axis(op, source)
+    size = op.result.shape[axis]
+    expect(op.result.shape == resized(source.shape, axis, size), "cuts one axis only")
+    ends = op["start"], op["start"] + (size - 1) * op["step"]
+    expect(all(0 <= end < source.shape[axis] for end in ends), "reaches outside its operand")
+
+
+@declare("slice", _slice_rule, axis=int, start=int, step=int)
+def _slice(_: Machine, op: Op, values: Any) -> Any:
+    positions = op["start"] + op["step"] * np.arange(op.result.shape[op["axis"]])
+    return np.take(values, positions, op["axis"])
+
+
+def _cat_rule(op: Op) -> None:
+    expect_tiles([*op.operands, op.result])
+    axis, shape = _expect_axis(op, op.result), op.result.shape
+    for part in op.operands:
+        expect(part.dtype is op.result.dtype, "joins tiles of one dtype")
+        expect(resized(part.shape, axis, shape[axis]) == shape, "joins along one axis only")
+    expect(sum(part.shape[axis] for part in op.operands) == shape[axis], "has the wrong size")
+
+
+@declare("cat", _cat_rule, axis=int)
+def _cat(_: Machine, op: Op, *parts: Any) -> Any:
+    return np.concatenate(parts, op["axis"])
+
+
+def _fill_edge_rule(op: Op) -> None:
+    tile, count, value = op.operands
+    expect_tiles(op.operands)
+    _expect_axis(op, tile)
+    expect(count.is_scalar and count.dtype is i32, "needs an i32 count")
+    expect(value.is_scalar and value.dtype is tile.dtype, "fills with a scalar of the tile's dtype")
+    expect_types(op.results, [tile], "results")
+
+
+@declare("fill_edge", _fill_edge_rule, axis=int)
+def _fill_edge(_: Machine, op: Op, values: Any, count: Any, value: Any) -> Any:
+    """Keep the first `count` positions along the axis, and put `value` in the rest."""
+    filled = np.array(values)
+    np.moveaxis(filled, op["axis"], 0)[max(int(count), 0) :] = value
+    return filled
+
+
+def _combiner_rule(op: Op) -> None:
+    """Operands are n tiles and their n identities. The region joins two n-tuples of scalars."""
+    count = len(op.results)
+    tiles, identities = op.operands[:count], op.operands[count:]
+    expect_tiles(op.operands + op.results)
+    axis, (combiner,) = _expect_axis(op, tiles[0]), op.regions
+    shape = tiles[0].shape if op.kind == "scan" else resized(tiles[0].shape, axis, 1)
+    expect(len(identities) == count, "needs an identity for each tile")
+    for tile, identity, result in zip(tiles, identities, op.results):
+        expect(tile.shape == tiles[0].shape and result.shape == shape, "has mismatched shapes")
+        expect(tile.dtype is identity.dtype is result.dtype, "has mismatched dtypes")
+        expect(identity.is_scalar, "needs scalar identities")
+    expect_types(combiner.arguments, identities * 2, "combiner arguments")
+    expect_types(combiner.yielded, identities, "combiner results")
+    for inner in combiner.ops[:-1]:
+        expect(inner.kind in ELEMENTWISE and inner.result.is_scalar, "combines by scalar math")
+
+
+def _combine(machine: Machine, op: Op, earlier: list[Any], later: list[Any]) -> list[Any]:
+    """Run the scalar combiner on whole arrays at once."""
+    combined = machine.run(op.regions[0], earlier + later)
+    return [np.broadcast_to(values, earlier[0].shape) for values in combined]
+
+
+@declare("reduce", _combiner_rule, regions=1, axis=int)
+def _reduce(machine: Machine, op: Op, *operands: Any) -> Any:
+    """The reduced axis stays, with size 1."""
+    rows = [np.moveaxis(tile, op["axis"], 0) for tile in operands[: len(op.results)]]
+    while (size := len(rows[0])) > 1:
+        pairs = _combine(machine, op, [r[: size - 1 : 2] for r in rows], [r[1::2] for r in rows])
+        rows = [np.concatenate([pair, row[size // 2 * 2 :]]) for pair, row in zip(pairs, rows)]
+    return [np.moveaxis(row, 0, op["axis"]) for row in rows]
+
+
+@declare("scan", _combiner_rule, regions=1, axis=int, reverse=bool)
+def _scan(machine: Machine, op: Op, *operands: Any) -> Any:
+    order = slice(None, None, -1 if op["reverse"] else 1)
+    rows = [np.moveaxis(tile, op["axis"], 0)[order] for tile in operands[: len(op.results)]]
+    reach = 1
+    while reach < len(rows[0]):
+        sums = _combine(machine, op, [r[:-reach] for r in rows], [r[reach:] for r in rows])
+        rows = [np.concatenate([row[:reach], done]) for row, done in zip(rows, sums)]
+        reach *= 2
+    return [np.moveaxis(row[order], 0, op["axis"]) for row in rows]
+
+
+def _mma_rule(op: Op) -> None:
+    a, b, accumulator = op.operands
+    expect(a.rank == b.rank == accumulator.rank == 2, "multiplies matrices")
+    expect(a.dtype is b.dtype, "needs operands of one dtype")
+    expect(a.dtype.is_float == accumulator.dtype.is_float, "cannot mix floats and integers")
+    expect(accumulator.dtype.bits >= max(32, a.dtype.bits), "needs a wide accumulator")
+    expect_tiles([accumulator])
+    expect_types(op.results, [accumulator], "results")
+    if not isinstance(b.type, SharedType):  # Buffers are padded, and may be transposed.
+        expect(a.shape[1] == b.shape[0], "has mismatched inner sizes")
+        expect(accumulator.shape == (a.shape[0], b.shape[1]), "has the wrong accumulator shape")
+
+
+@declare("mma", _mma_rule)
+def _mma(_: Machine, op: Op, a: Any, b: Any, accumulator: Any) -> Any:
+    wide = np.float64 if op.result.dtype.is_float else np.int64
+    return convert(a.astype(wide) @ b.astype(wide) + accumulator.astype(wide), op.result.dtype)

@@ -1,0 +1,65 @@
+"""Checks that a kernel is well formed: definitions come first, and each op keeps its rule."""
+
+from __future__ import annotations
+
+from ..errors import CompileError
+from .core import Constant, Kernel, Op, Region, Value, slice_of
+from .kinds import KINDS, Effect, InvalidOp, expect
+from .types import ArrayType
+
+
+def verify(kernel: Kernel) -> None:
+    for parameter in kernel.body.arguments:
+        if not (parameter.is_scalar or isinstance(parameter.type, ArrayType)):
+            raise CompileError(f"parameter %{parameter.name} must be an array or a scalar")
+    _verify_region(kernel.body, set())
+    grids = kernel.find("blocks")
+    if len(grids) != 1:
+        raise CompileError("a kernel declares its grid with exactly one `blocks` op")
+    for op in grids + kernel.find("require"):
+        if op not in kernel.body.ops or not is_launch_constant(kernel.body, op.operands):
+            message = f"`{op.kind}` must be at the top level and depend only on the parameters"
+            raise CompileError(message, op.location)
+
+
+def is_launch_constant(body: Region, values: list[Value]) -> bool:
+    """Whether the host can work `values` out from the parameters of the kernel with `body`."""
+    return all(
+        isinstance(value, Constant) or value in body.arguments
+        if value.op is None
+        else KINDS[value.op.kind].effect is Effect.PURE and not value.op.regions
+        for value in slice_of(values)
+    )
+
+
+def _verify_region(region: Region, visible: set[Value]) -> None:
+    defined = list(region.arguments)
+    visible.update(defined)
+    for op in region.ops:
+        try:
+            _verify_op(op, visible)
+            expect(op.kind != "yield" or op is region.ops[-1], "must end its region")
+        except InvalidOp as fault:
+            raise CompileError(f"`{op.kind}` {fault}", op.location) from None
+        defined += op.results
+        visible.update(op.results)
+    visible.difference_update(defined)
+
+
+def _verify_op(op: Op, visible: set[Value]) -> None:
+    expect(op.kind in KINDS, "is not an op")
+    kind = KINDS[op.kind]
+    for operand in op.operands:
+        expect(isinstance(operand, Constant) or operand in visible, "uses a value out of scope")
+    for name, wanted in kind.attributes.items():
+        expect(
+            type(op.attributes.get(name)) is wanted, f"needs `{name}`, of type {wanted.__name__}"
+        )
+    expect(len(op.regions) == kind.regions, f"has {kind.regions} regions")
+    for region in op.regions:
+        _verify_region(region, visible)
+    try:
+        kind.rule(op)
+    except (ValueError, IndexError, TypeError, AssertionError):
+        # Rules unpack what they expect, so that they stay short.
+        raise InvalidOp("has the wrong number or kind of operands or results") from None
