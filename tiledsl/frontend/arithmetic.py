@@ -1,0 +1,138 @@
+"""Operators and conversions: promotion, broadcasting and the joining of gaps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import CompileError
+from ..ir.core import Constant, Value
+from ..ir.dtypes import DType, boolean, f32, f64, i64, u64
+from ..ir.elementwise import ARITHMETIC
+from . import gaps
+from . import promotion as rules
+from .context import builder
+from .tiles import Tile, number
+
+_ON_BOOL_TILES = {"add": "or", "mul": "and"}
+_SYMBOLS = {"shl": "<<", "shr": ">>", "and": "&", "or": "|", "xor": "^", "not": "~", "neg": "-"}
+
+
+def binary(kind: str, a: Any, b: Any) -> Tile:
+    if kind == "pow":
+        return power(a, b)
+    if kind in ("floordiv", "mod") and rules.promote([a, b]).is_float:
+        return _float_divmod(a, b)[kind == "mod"]
+    return apply(kind, a, b)
+
+
+def apply(kind: str, *operands: Any) -> Tile:
+    row, dtype = ARITHMETIC[kind], rules.promote(operands)
+    numbers = all(map(rules.is_number, operands))
+    if row.kinds == ("float",) and not dtype.is_float:
+        dtype = f64 if numbers else f32
+    elif dtype is boolean and numbers and (kind == "not" or "bool" not in row.kinds):
+        dtype = i64
+    elif dtype is boolean and kind in _ON_BOOL_TILES:
+        return apply(_ON_BOOL_TILES[kind], *operands)
+    if dtype.kind not in row.kinds:
+        name = _SYMBOLS.get(kind, kind)
+        raise CompileError(f"`{name}` does not take {dtype} values; convert them with .astype")
+    working = _working_dtype(dtype, operands, row.compares)
+    values = [rules.coerce(operand, working) for operand in operands]
+    return _combine(kind, values, operands, boolean if row.compares else dtype, numbers)
+
+
+def _working_dtype(dtype: DType, operands: Sequence[Any], compares: bool) -> DType:
+    """A Python number that `dtype` may not hold is met in a wider type, where that matters."""
+
+    def held(operand: Any) -> bool:
+        if isinstance(operand, Tile):
+            return not operand._is_number
+        if dtype.is_float:
+            return bool(Constant(operand, dtype).number == operand)
+        return rules.fits(operand, dtype)
+
+    if dtype is boolean or all(map(held, operands)):
+        return dtype
+    if dtype.is_float:
+        return f32 if dtype.bits < 32 else dtype
+    return i64 if compares and dtype is not u64 else dtype
+
+
+def _combine(
+    kind: str, values: Sequence[Value], operands: Sequence[Any], dtype: DType, numbers: bool
+) -> Tile:
+    build = builder()
+    shape = rules.broadcast_shapes(*(value.shape for value in values))
+    aligned = [build.broadcast(value, shape) if value.shape else value for value in values]
+    result = build.cast(build.elementwise(kind, *aligned), dtype)
+    missing = gaps.union(
+        *(gaps.widened(rules.gaps_of(o), v.rank, len(shape)) for o, v in zip(operands, values))
+    )
+    if numbers and not missing:
+        return number(result)  # type: ignore[no-any-return]
+    return Tile(result, missing)
+
+
+def select(condition: Any, a: Any, b: Any) -> Tile:
+    spreads = bool(rules.shape_of(condition))
+    dtype = rules.promote([a, b], as_tile=spreads)
+    values = [rules.coerce(condition, boolean), rules.coerce(a, dtype), rules.coerce(b, dtype)]
+    numbers = not spreads and rules.is_number(a) and rules.is_number(b)
+    return _combine("select", values, [condition, a, b], dtype, numbers)
+
+
+def _float_divmod(a: Any, b: Any) -> tuple[Tile, Tile]:
+    """Python's floored quotient and remainder, from the exact truncated remainder."""
+    dtype = rules.promote([a, b])
+    if dtype.bits < 32:
+        quotient, remainder = _float_divmod(astype(a, f32), astype(b, f32))
+        return astype(quotient, dtype), astype(remainder, dtype)
+    truncated, plain = apply("fmod", a, b), apply("div", a, b)
+    overshoots = (truncated != 0) & ((truncated < 0) != (b < 0))
+    remainder = apply("copysign", select(overshoots, truncated + b, truncated), b)
+    whole = apply("round", (a - truncated) / b - select(overshoots, 1, 0))
+    return select(b == 0, plain, select(whole == 0, apply("copysign", 0, plain), whole)), remainder
+
+
+def power(base: Any, exponent: Any) -> Tile:
+    dtype = rules.promote([base, exponent])
+    if not isinstance(base, Tile) and not isinstance(exponent, Tile):
+        return base**exponent  # type: ignore[no-any-return]
+    if dtype.is_float:
+        if not isinstance(exponent, Tile) and exponent == 2:
+            base = base if rules.is_number(base) else astype(base, dtype)
+            return apply("mul", base * type(exponent)(1) if base._is_number else base, base)
+        return apply("pow", base, exponent)
+    if not isinstance(exponent, int) or exponent < 0:
+        raise CompileError(
+            "an integer's exponent must be a constant, 0 or more; convert the base to a float"
+        )
+    result: Tile = base * 0 + 1
+    for bit in f"{exponent:b}":
+        result = result * result * base if bit == "1" else result * result
+    return result
+
+
+def astype(operand: Any, dtype: DType) -> Tile:
+    return Tile(rules.coerce(operand, rules.as_dtype(dtype)), rules.gaps_of(operand))
+
+
+def bitcast(tile: Tile, dtype: DType) -> Tile:
+    if rules.as_dtype(dtype).bits != tile.dtype.bits:
+        raise CompileError(f"cannot bitcast {tile.dtype} to {dtype}, which has another width")
+    return Tile(builder().elementwise("bitcast", tile._value, dtype=dtype), tile._gaps)
+
+
+def filler(value: Any, dtype: DType) -> Value:
+    """The scalar that stands in gaps of a tile of `dtype`."""
+    rules.as_scalar(value, "the value for missing positions")
+    if isinstance(value, Tile) or Constant(value, dtype).number != value:
+        rules.expect_convertible(value, dtype, "pad with")
+    return rules.coerce(value, dtype)
+
+
+def fill(tile: Tile, value: Any) -> Tile:
+    result = gaps.filled(tile._value, tile._gaps, filler(value, tile.dtype))
+    return Tile(result, is_number=tile._is_number)

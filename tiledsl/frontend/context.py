@@ -1,0 +1,86 @@
+"""The state of the kernel being traced, which the language's functions build into."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+
+from ..errors import CompileError, TileError
+from ..ir.builder import Builder
+from ..ir.core import Constant, Value
+from ..ir.verifier import is_launch_constant
+from .dependencies import Dependencies
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass
+class Trace:
+    builder: Builder
+    call: Callable[..., Any]
+    """Calls any function as the kernel would, inlining it."""
+    block_ids: Sequence[Value] = ()
+    grid: Sequence[Value] = ()
+    dependencies: Dependencies = field(default_factory=Dependencies)
+    pieces_read: dict[str, set[str | None]] = field(default_factory=dict)
+    """For each array parameter, the `Out`s whose pieces it was read at; None for anywhere else."""
+    call_depth: int = 0
+    statements: int = 0
+
+    def check(self, condition: Value, message: Sequence[str | Value], *, always: bool) -> None:
+        """Fail with `message` unless `condition` holds, as early as that can be known.
+
+        With `always`, the host may check it even if the block would not get here.
+        """
+        text, shown = split_message(message)
+        if isinstance(condition, Constant):
+            if not condition.number:
+                raise CompileError("?".join(text))
+            return
+        operands, body = [condition, *shown], self.builder.scopes[0].region
+        if (always or len(self.builder.scopes) == 1) and is_launch_constant(body, operands):
+            self.builder.op("require", operands, depth=0, text=text)
+        else:  # The device cannot format values.
+            self.builder.op("assert", [condition], text=("?".join(text),))
+
+
+def split_message(parts: Sequence[str | R]) -> tuple[tuple[str, ...], list[R]]:
+    """The text around each part that is not a string, and those parts."""
+    text, others = [""], []
+    for part in parts:
+        if isinstance(part, str):
+            text[-1] += part
+        else:
+            others.append(part)
+            text.append("")
+    return tuple(text), others
+
+
+ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def trace() -> Trace:
+    active = ACTIVE.get()
+    if active is None:
+        raise TileError("tiles and views exist only while a @tile.entry kernel is compiled")
+    return active
+
+
+def builder() -> Builder:
+    return trace().builder
+
+
+def kernel_only(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function of the language, so that calling it on the host says what is wrong."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        if ACTIVE.get() is None:
+            raise TileError(f"tile.{function.__name__} works only inside a @tile.entry kernel")
+        return function(*args, **kwargs)
+
+    return guarded

@@ -1,0 +1,124 @@
+"""The elementwise functions of the language."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..ir.dtypes import f32
+from . import arithmetic
+from .arithmetic import apply
+from .context import kernel_only
+from .promotion import dtype_of
+from .tiles import Operand, Tile
+
+
+def _unary(kind: str, summary: str) -> Callable[[Operand], Tile]:
+    def function(x: Operand) -> Tile:
+        return apply(kind, x)
+
+    function.__name__ = function.__qualname__ = kind
+    function.__doc__ = summary
+    return kernel_only(function)
+
+
+def _binary(kind: str, summary: str) -> Callable[[Operand, Operand], Tile]:
+    def function(a: Operand, b: Operand) -> Tile:
+        return arithmetic.binary(kind, a, b)
+
+    function.__name__ = function.__qualname__ = kind
+    function.__doc__ = summary
+    return kernel_only(function)
+
+
+abs = _unary("abs", "The absolute value.")
+sqrt = _unary("sqrt", "The square root, correctly rounded.")
+rsqrt = _unary("rsqrt", "1 / sqrt(x), by the hardware's approximation unless `precise`.")
+exp = _unary("exp", "e ** x, by the hardware's approximation unless `precise`.")
+exp2 = _unary("exp2", "2 ** x, by the hardware's approximation unless `precise`.")
+expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.")
+log = _unary("log", "The natural logarithm.")
+log2 = _unary("log2", "The logarithm to base 2.")
+log1p = _unary("log1p", "log(1 + x), accurate near zero.")
+sin = _unary("sin", "The sine of an angle in radians.")
+cos = _unary("cos", "The cosine of an angle in radians.")
+tan = _unary("tan", "The tangent of an angle in radians.")
+sinh = _unary("sinh", "The hyperbolic sine.")
+cosh = _unary("cosh", "The hyperbolic cosine.")
+tanh = _unary("tanh", "The hyperbolic tangent.")
+erf = _unary("erf", "The error function.")
+minimum = _binary("minimum", "The lesser value at each position; NaN if either is.")
+maximum = _binary("maximum", "The greater value at each position; NaN if either is.")
+fmod = _binary("fmod", "The remainder with the sign of `a`, as in C. `%` has the sign of `b`.")
+pow = _binary("pow", "a ** b.")
+atan2 = _binary("atan2", "The angle of the point (b, a), in radians.")
+
+
+def _rounded(kind: str, x: Any) -> Tile:
+    return apply(kind, x) if dtype_of(x).is_float else x
+
+
+@kernel_only
+def floor(x: Operand) -> Tile:
+    """Round down. The dtype stays."""
+    return _rounded("floor", x)
+
+
+@kernel_only
+def ceil(x: Operand) -> Tile:
+    """Round up. The dtype stays."""
+    return _rounded("ceil", x)
+
+
+@kernel_only
+def round(x: Operand) -> Tile:
+    """Round to the nearest whole number, ties to even. The dtype stays."""
+    return _rounded("round", x)
+
+
+@kernel_only
+def fma(a: Operand, b: Operand, c: Operand) -> Tile:
+    """a * b + c, rounded once."""
+    if any(dtype_of(operand).is_float for operand in (a, b, c)):
+        return apply("fma", a, b, c)
+    return apply("add", apply("mul", a, b), c)
+
+
+@kernel_only
+def where(condition: Operand, a: Operand, b: Operand) -> Tile:
+    """`a` where `condition` is not zero, and `b` elsewhere. Missing where any of them is."""
+    return arithmetic.select(condition, a, b)
+
+
+@kernel_only
+def clip(x: Operand, low: Operand | None, high: Operand | None) -> Tile:
+    """Limit `x` to `low..high`. A bound of None is no bound."""
+    raised = maximum(x, x if low is None else low)
+    return raised if high is None else minimum(raised, high)
+
+
+@kernel_only
+def isnan(x: Operand) -> Tile:
+    """Whether each value is NaN."""
+    return apply("ne", x, x)
+
+
+@kernel_only
+def isinf(x: Operand) -> Tile:
+    """Whether each value is infinite, of either sign."""
+    return apply("eq", abs(x), math.inf) if dtype_of(x).is_float else isnan(x)
+
+
+@kernel_only
+def sigmoid(x: Operand) -> Tile:
+    """1 / (1 + exp(-x)). Narrow floats are worked in f32, and rounded once."""
+    dtype = dtype_of(x)
+    if dtype.is_float and dtype.bits < 32:
+        return sigmoid(arithmetic.astype(x, f32)).astype(dtype)
+    return apply("div", 1.0, apply("add", 1.0, exp(apply("mul", x, -1.0))))
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """The quotient rounded up. It works on the host too."""
+    return a // b + (a % b != 0)

@@ -1,0 +1,190 @@
+"""The edge rule: which positions of a tile are missing.
+
+A traced tile carries a list of conditions, each true where the tile is present. They become
+selects and store bounds only where a value is combined or written, so the IR has only full tiles.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from ..errors import Location
+from ..ir.core import Constant, Value
+from ..ir.dtypes import boolean, i32
+from ..ir.types import Shape, TileType, regrouping
+from .context import builder
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A condition that varies along `axes` of a tile.
+
+    For an edge, `value` counts the positions present at the start of one axis. Otherwise it is a
+    bool tile with an axis for each of `axes`, in that order.
+    """
+
+    axes: tuple[int, ...]
+    value: Value
+    source: Location | None = field(default=None, compare=False)
+
+    @property
+    def is_edge(self) -> bool:
+        return self.value.dtype is i32
+
+
+Gaps = tuple[Gap, ...]
+
+
+def union(*lists: Iterable[Gap]) -> Gaps:
+    return tuple(dict.fromkeys(gap for gaps in lists for gap in gaps))
+
+
+def moved(gaps: Gaps, destination: Mapping[int, int] | Sequence[int]) -> Gaps:
+    return tuple(replace(gap, axes=tuple(destination[a] for a in gap.axes)) for gap in gaps)
+
+
+def widened(gaps: Gaps, rank: int, new_rank: int) -> Gaps:
+    """The gaps after broadcasting adds leading axes."""
+    return moved(gaps, range(new_rank - rank, new_rank))
+
+
+@contextmanager
+def _hoisted() -> Iterator[None]:
+    """Build masks outside loops where possible, since only those can be carried round one."""
+    build = builder()
+    before, build.hoists_tiles = build.hoists_tiles, True
+    try:
+        yield
+    finally:
+        build.hoists_tiles = before
+
+
+def _only(shape: Shape, axes: Iterable[int]) -> Shape:
+    kept = set(axes)
+    return tuple(size if axis in kept else 1 for axis, size in enumerate(shape))
+
+
+def present(gaps: Iterable[Gap], shape: Shape) -> Value:
+    """A mask of `shape`, or a scalar, that is true where no gap lies."""
+    build = builder()
+    mask: Value = Constant(True, boolean)
+    for gap in gaps:
+        if gap.is_edge:
+            positions = build.value("iota", [], TileType(i32, (shape[gap.axes[0]],)))
+            part = build.elementwise("lt", positions, gap.value)
+        else:
+            part = gap.value
+        sizes = dict(zip(gap.axes, part.shape))
+        part = build.permute(part, tuple(gap.axes.index(axis) for axis in sorted(gap.axes)))
+        part = build.reshape(part, tuple(sizes.get(axis, 1) for axis in range(len(shape))))
+        mask = build.elementwise("and", mask, build.broadcast(part, shape))
+    return mask
+
+
+def _along(gaps: Sequence[Gap], shape: Shape, axes: Iterable[int]) -> Value:
+    """The mask as a tile of the rank of `shape` that is long only on `axes`."""
+    narrow = _only(shape, axes)
+    return builder().broadcast(present(gaps, narrow), narrow)
+
+
+def _from_mask(mask: Value, shape: Shape, axes: Iterable[int], source: Location | None) -> Gap:
+    ordered = tuple(sorted(axes))
+    return Gap(ordered, builder().reshape(mask, tuple(shape[axis] for axis in ordered)), source)
+
+
+def filled(tile: Value, gaps: Iterable[Gap], scalar: Value) -> Value:
+    build = builder()
+    for gap in gaps:
+        if gap.is_edge:
+            tile = build.value("fill_edge", [tile, gap.value, scalar], tile.type, axis=gap.axes[0])
+        else:
+            tile = build.elementwise("select", present([gap], tile.shape), tile, scalar)
+    return tile
+
+
+def reshaped(gaps: Gaps, old: Shape, new: Shape) -> Gaps:
+    groups = regrouping(old, new)
+    intact = {left[0]: right[0] for left, right in groups if len(left) == len(right) == 1}
+    result: list[Gap] = []
+    for gap in gaps:
+        if all(axis in intact for axis in gap.axes):
+            result += moved((gap,), intact)
+            continue
+        touched = [(left, right) for left, right in groups if set(left) & set(gap.axes)]
+        with _hoisted():
+            mask = _along([gap], old, [axis for left, _ in touched for axis in left])
+            axes = [axis for _, right in touched for axis in right]
+            result.append(_from_mask(mask, new, axes, gap.source))
+    return union(result)
+
+
+def sliced(gaps: Gaps, shape: Shape, axis: int, positions: range) -> Gaps:
+    build, size = builder(), len(positions)
+    result = []
+    for gap in gaps:
+        if axis not in gap.axes:
+            result.append(gap)
+        elif gap.is_edge and positions.step == 1 and size > 1:
+            count = build.value(
+                "overlap", [Constant(positions.start, i32), gap.value], TileType(i32), size=size
+            )
+            result.append(replace(gap, value=count))
+        else:
+            with _hoisted():
+                mask = build.slice(_along([gap], shape, gap.axes), axis, positions)
+                result.append(_from_mask(mask, mask.shape, gap.axes, gap.source))
+    return tuple(result)
+
+
+def joined(parts: Sequence[tuple[Gaps, Shape]], axis: int) -> Gaps:
+    """The gaps of tiles laid end to end along `axis`."""
+    shared = [
+        gap for gap in parts[0][0] if axis not in gap.axes and all(gap in gaps for gaps, _ in parts)
+    ]
+    others = [([gap for gap in gaps if gap not in shared], shape) for gaps, shape in parts]
+    result = list(shared)
+    # Conditions on different axes stay apart, so that a reduction can close each on its own.
+    for axes in dict.fromkeys(frozenset({axis, *gap.axes}) for gaps, _ in others for gap in gaps):
+        alike = [[gap for gap in gaps if {axis, *gap.axes} == axes] for gaps, _ in others]
+        with _hoisted():
+            masks = [_along(gaps, shape, axes) for gaps, (_, shape) in zip(alike, others)]
+            mask = builder().cat(masks, axis)
+            source = next(gap.source for gaps in alike for gap in gaps)
+            result.append(_from_mask(mask, mask.shape, axes, source))
+    return tuple(result)
+
+
+def crossing(gaps: Gaps, axes: Iterable[int]) -> Gaps:
+    """The gaps that a reduction along `axes` has to skip."""
+    reduced = set(axes)
+    return tuple(gap for gap in gaps if reduced & set(gap.axes))
+
+
+def surviving(gaps: Gaps, shape: Shape, axes: Sequence[int]) -> Gaps:
+    """The gaps that are left after a reduction along `axes`, which keep size 1."""
+    skipped = crossing(gaps, axes)
+    result = [gap for gap in gaps if gap not in skipped]
+    spanned = {axis for gap in skipped for axis in gap.axes}
+    if kept := spanned - set(axes):
+        mask = _along(skipped, shape, spanned)
+        either: Callable[[Value, Value], Value] = functools.partial(builder().elementwise, "or")
+        for axis in axes:
+            mask = builder().reduce(mask, axis, Constant(False, boolean), either)
+        result.append(_from_mask(mask, mask.shape, kept, skipped[0].source))
+    return tuple(result)
+
+
+def nothing_missing(gap: Gap, shape: Shape) -> Value:
+    """The value that `gap` would have if every position were present."""
+    if gap.is_edge:
+        return Constant(shape[gap.axes[0]], i32)
+    return builder().broadcast(Constant(True, boolean), gap.value.shape)
+
+
+def only_when(gap: Gap, condition: Value, shape: Shape) -> Gap:
+    """A gap that is there only if the scalar `condition` holds."""
+    value = builder().elementwise("select", condition, gap.value, nothing_missing(gap, shape))
+    return replace(gap, value=value)

@@ -1,0 +1,86 @@
+"""A kernel's parameters, as its annotations declare them."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import inspect
+import types
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from ..errors import CompileError
+from ..ir.dtypes import DType, boolean, f64, i64
+from .dependencies import MISSING, read_cell
+from .source import Source
+from .views import Mut, Out, Tensor
+
+
+class Role(enum.Enum):
+    TENSOR = "tile.Tensor"
+    OUT = "tile.Out"
+    MUT = "tile.Mut"
+    CONST = "tile.Const"
+    NUMBER = "a Python number"
+    SCALAR = "a scalar of a dtype"
+
+
+T = TypeVar("T")
+Const: TypeAlias = Annotated[T, Role.CONST]
+"""`Const[int]` annotates a parameter whose value is compiled into the kernel."""
+
+_VIEWS: dict[Any, Role] = {Tensor: Role.TENSOR, Out: Role.OUT, Mut: Role.MUT}
+_NUMBERS: dict[Any, DType] = {int: i64, float: f64, bool: boolean}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    role: Role
+    dtype: DType | None = None
+    optional: bool = False
+
+
+def read_parameters(function: types.FunctionType, source: Source) -> list[Parameter]:
+    nodes = {n.arg: n for n in ast.walk(source.definition.args) if isinstance(n, ast.arg)}
+    parameters = []
+    for name, declared in inspect.signature(function).parameters.items():
+        try:
+            if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
+                raise CompileError("a kernel cannot take *args or **kwargs")
+            parameters.append(_parameter(name, _resolved(declared.annotation, function)))
+        except CompileError as error:
+            raise CompileError(error.message, source.locate(nodes[name], None)) from None
+    return parameters
+
+
+def _resolved(annotation: Any, function: types.FunctionType) -> Any:
+    if not isinstance(annotation, str):
+        return annotation
+    cells = zip(function.__code__.co_freevars, map(read_cell, function.__closure__ or ()))
+    captured = {name: value for name, value in cells if value is not MISSING}
+    try:
+        return eval(annotation, function.__globals__, captured)
+    except Exception as error:
+        raise CompileError(f"cannot read the annotation `{annotation}`: {error}") from None
+
+
+def _parameter(name: str, annotation: Any) -> Parameter:
+    choices = typing.get_args(annotation)
+    if typing.get_origin(annotation) is Annotated and Role.CONST in choices[1:]:
+        return Parameter(name, Role.CONST)
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        others = [choice for choice in choices if choice is not types.NoneType]
+        if len(others) == 1 and (inner := _parameter(name, others[0])).dtype is None:
+            return Parameter(name, inner.role, optional=True)
+    elif isinstance(annotation, DType):
+        return Parameter(name, Role.SCALAR, annotation)
+    elif isinstance(annotation, type) and annotation in _VIEWS:
+        return Parameter(name, _VIEWS[annotation])
+    elif isinstance(annotation, type) and annotation in _NUMBERS:
+        return Parameter(name, Role.NUMBER, _NUMBERS[annotation])
+    raise CompileError(
+        f"annotate `{name}` as tile.Tensor, tile.Out, tile.Mut, tile.Const[...], int, float, bool"
+        " or a dtype"
+    )

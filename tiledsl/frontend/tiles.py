@@ -1,0 +1,158 @@
+"""`Tile`, the value that a kernel computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from ..errors import CompileError
+from ..ir.core import Constant, Value
+from ..ir.dtypes import DType
+from .gaps import Gaps
+
+
+def _binary(kind: str, *, reflected: bool = False) -> Callable[[Tile, Operand], Tile]:
+    def operator(self: Tile, other: Operand) -> Tile:
+        return arithmetic.binary(kind, *((other, self) if reflected else (self, other)))
+
+    return operator
+
+
+class Tile:
+    """An immutable array of constant shape, held by one block. A scalar has shape `()`.
+
+    Tiles take Python's operators, and broadcast as NumPy arrays do.
+    """
+
+    __slots__ = ("_gaps", "_is_number", "_value")
+
+    def __init__(self, value: Value, gaps: Gaps = (), *, is_number: bool = False) -> None:
+        self._value = value
+        self._gaps = gaps
+        # A run-time Python number: it takes the dtype of the tile that it meets.
+        self._is_number = is_number
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._value.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._value.rank
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    @property
+    def T(self) -> Tile:
+        """The tile with its axes reversed."""
+        return shapes.permute(self, range(self.ndim)[::-1])
+
+    def astype(self, dtype: DType) -> Tile:
+        """Convert. Floats round to nearest even; to an integer they truncate and saturate."""
+        return arithmetic.astype(self, dtype)
+
+    def bitcast(self, dtype: DType) -> Tile:
+        """The same bits, read as another dtype of the same width."""
+        return arithmetic.bitcast(self, dtype)
+
+    def fill(self, value: Operand) -> Tile:
+        """A full tile, with `value` wherever this one is missing."""
+        return arithmetic.fill(self, value)
+
+    def reshape(self, shape: int | Sequence[int], *more: int) -> Tile:
+        return shapes.reshape(self, _spread(shape, more))
+
+    def broadcast(self, shape: int | Sequence[int], *more: int) -> Tile:
+        return shapes.broadcast(self, _spread(shape, more))
+
+    def permute(self, axes: int | Sequence[int], *more: int) -> Tile:
+        return shapes.permute(self, _spread(axes, more))
+
+    def __getitem__(self, key: Any) -> Tile:
+        return shapes.subscript(self, key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise CompileError("a scalar has no length")
+        return self.shape[0]
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", reflected=True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", reflected=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+    __and__, __rand__ = _binary("and"), _binary("and", reflected=True)
+    __or__, __ror__ = _binary("or"), _binary("or", reflected=True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", reflected=True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", reflected=True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", reflected=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", reflected=True)
+    __le__, __ge__ = _binary("le"), _binary("le", reflected=True)
+
+    def __eq__(self, other: Operand) -> Tile:  # type: ignore[override]
+        return arithmetic.binary("eq", self, other)
+
+    def __ne__(self, other: Operand) -> Tile:  # type: ignore[override]
+        return arithmetic.binary("ne", self, other)
+
+    def __matmul__(self, other: Tile) -> Tile:
+        return matrices.matmul(self, other)
+
+    def __neg__(self) -> Tile:
+        return arithmetic.apply("neg", self)
+
+    def __pos__(self) -> Tile:
+        return self
+
+    def __abs__(self) -> Tile:
+        return arithmetic.apply("abs", self)
+
+    def __invert__(self) -> Tile:
+        return arithmetic.apply("not", self)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    def __bool__(self) -> NoReturn:
+        raise CompileError(f"{self} is not known at compile time, but a constant is needed here")
+
+    __index__ = __float__ = __bool__
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError(f"cannot unpack or loop over {self}; index it, or reduce it")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise CompileError("tiles are immutable; build a new one with tile.where or tile.cat")
+
+
+Operand: TypeAlias = Tile | int | float | bool
+
+
+def _spread(first: Any, more: tuple[int, ...]) -> Any:
+    return first if isinstance(first, Sequence) and not more else (first, *more)
+
+
+def number(value: Value) -> Any:
+    """The Python number for a 64-bit or bool scalar: itself, if it is known now."""
+    return value.number if isinstance(value, Constant) else Tile(value, is_number=True)
+
+
+def describe(thing: object) -> str:
+    """How an error message refers to something in a kernel."""
+    if isinstance(thing, Tile):
+        if thing._is_number:
+            name = "float" if thing.dtype.is_float else "int" if thing.dtype.is_integer else "bool"
+            return f"a run-time {name}"
+        article = "an" if thing.dtype.name[0] in "if" else "a"
+        kind = f"tile of shape {thing.shape}" if thing.shape else "scalar"
+        return f"{article} {thing.dtype} {kind}"
+    text = getattr(thing, "__name__", None) or repr(thing)
+    return text if len(text) < 60 else f"a {type(thing).__name__}"
+
+
+# These build on `Tile`, and its methods on them.
+from . import arithmetic, matrices, shapes  # noqa: E402

@@ -1,0 +1,107 @@
+"""Turns a kernel's function into tile IR, for one choice of dtypes, ranks and constants."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..errors import CompileError
+from ..ir.builder import Builder
+from ..ir.core import Constant, Kernel, Region, Value
+from ..ir.dtypes import DType, i64
+from ..ir.rewrite import Rewriter
+from ..ir.types import ArrayType, TileType
+from ..ir.verifier import verify
+from . import views
+from .context import ACTIVE, Trace
+from .dependencies import Dependencies
+from .parameters import Parameter, Role
+from .scopes import Frame, as_constant
+from .source import Source
+from .statements import Walker, call
+from .tiles import Tile
+
+
+class ArrayForm(NamedTuple):
+    dtype: DType
+    rank: int
+    piece: tuple[int | None, ...] | None
+
+
+class Traced(NamedTuple):
+    kernel: Kernel
+    """Its parameters are the arrays and run-time scalars in order, then an explicit grid."""
+    dependencies: Dependencies
+    pieces_read: dict[str, set[str | None]]
+
+
+def trace_kernel(
+    function: types.FunctionType,
+    source: Source,
+    parameters: Sequence[Parameter],
+    forms: Sequence[Any],
+    grid_rank: int,
+) -> Traced:
+    """`forms` has an `ArrayForm` for each array, and the value of each constant.
+
+    `grid_rank` is the rank of an explicit grid, which counts only if there is no `Out`.
+    """
+    body = Region()
+    state = Trace(Builder(body), call)
+    frame = Frame(function, source, None)
+    here = state.builder.location = source.locate(source.definition, None)
+    token = ACTIVE.set(state)
+    try:
+        _bind_parameters(state, frame, parameters, forms, grid_rank)
+        if Walker(frame).function_body() is not None:
+            raise CompileError("a kernel returns nothing; store results to a tile.Out")
+    except RecursionError:
+        raise CompileError("this kernel's calls and expressions nest too deeply", here) from None
+    except CompileError as error:
+        error.location = error.location or here
+        raise
+    finally:
+        ACTIVE.reset(token)
+    kernel = Rewriter(Kernel(function.__name__, body)).run()
+    verify(kernel)
+    return Traced(kernel, state.dependencies, state.pieces_read)
+
+
+def _bind_parameters(
+    state: Trace,
+    frame: Frame,
+    parameters: Sequence[Parameter],
+    forms: Sequence[Any],
+    grid_rank: int,
+) -> None:
+    build, variables = state.builder, frame.variables
+    arguments = build.scopes[0].region.arguments
+    pieces = {}
+    for parameter, form in zip(parameters, forms):
+        name, role = parameter.name, parameter.role
+        if parameter.dtype is not None:
+            arguments.append(Value(TileType(parameter.dtype), name=name))
+            variables[name] = Tile(arguments[-1], is_number=role is Role.NUMBER)
+        elif role is Role.CONST or form is None:
+            variables[name] = as_constant(form, name)
+        else:
+            arguments.append(Value(ArrayType(form.dtype, form.rank), name=name))
+            if role is Role.OUT:
+                pieces[name] = arguments[-1], form.piece
+            else:
+                kind = views.Mut if role is Role.MUT else views.Tensor
+                variables[name] = views.whole_view(kind, name, arguments[-1])
+
+    if pieces:
+        array, piece = max(pieces.values(), key=lambda pair: len(pair[1]))
+        state.grid = [
+            Constant(1, i64) if size is None else views.tiles_along(views.dim(array, axis), size)
+            for axis, size in enumerate(piece)
+        ]
+    else:
+        state.grid = [Value(TileType(i64), name=f"grid.{axis}") for axis in range(grid_rank)]
+        arguments += state.grid
+    state.block_ids = build.op("blocks", state.grid, [TileType(i64)] * len(state.grid)).results
+    for name, (array, piece) in pieces.items():
+        variables[name] = views.piece_view(name, array, piece)

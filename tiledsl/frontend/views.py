@@ -1,0 +1,332 @@
+"""Views: what a kernel gets for an array. They exist only here; the IR sees origins and counts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
+
+from ..errors import CompileError
+from ..ir.core import Constant, Value, number_of
+from ..ir.dtypes import DType, i32, i64
+from ..ir.types import ArrayType, Shape, TileType
+from . import arithmetic, gaps, shapes
+from . import promotion as rules
+from .context import builder, trace
+from .gaps import Gap
+from .tiles import Operand, Tile, describe, number
+
+ZERO = Constant(0, i64)
+
+
+@dataclass(frozen=True)
+class Range:
+    """The part of one array axis that a view covers."""
+
+    start: Value
+    size: Value
+    limit: Value | None = None
+    """Where the array ends, if the range may hang over that, as a piece does."""
+    fixed_count: Value | None = None
+    """Once an index has removed the axis: 1 if that index is inside the view, else 0."""
+
+    def origin(self, offset: Value) -> Value:
+        return builder().elementwise("add", self.start, offset)
+
+    def count(self, offset: Value, size: int) -> Value:
+        """How many of `size` positions from `offset` are inside."""
+        if self.fixed_count is not None:
+            return self.fixed_count
+        build = builder()
+        count = build.value("overlap", [offset, self.size], TileType(i32), size=size)
+        if self.limit is None:
+            return count
+        in_array = build.value("overlap", [self.origin(offset), self.limit], count.type, size=size)
+        return build.elementwise("minimum", count, in_array)
+
+    def indexed(self, index: Value) -> Range:
+        return Range(self.origin(index), Constant(1, i64), None, self.count(index, 1))
+
+    def sliced(self, start: Value | None, stop: Value | None) -> Range:
+        calculate = builder().elementwise
+
+        def clipped(bound: Value, least: Value) -> Value:
+            return calculate("minimum", calculate("maximum", bound, least), self.size)
+
+        first = ZERO if start is None else clipped(start, ZERO)
+        last = self.size if stop is None else clipped(stop, first)
+        return Range(self.origin(first), calculate("sub", last, first), self.limit)
+
+
+def _view_index(index: Any) -> Value:
+    value = rules.as_index(index, "an index into a view")
+    if (number_of(value) or 0) < 0:
+        raise CompileError(
+            f"view indices do not wrap, so {index} is not allowed; count from .shape"
+        )
+    return value
+
+
+def dim(array: Value, axis: int) -> Value:
+    return builder().value("dim", [array], TileType(i64), axis=axis)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A read-only view of an array. As an annotation: the kernel may read all of the argument."""
+
+    _name: str
+    _array: Value
+    _ranges: tuple[Range, ...]
+    """One for each axis of the array."""
+    _axes: tuple[int, ...]
+    """The array axis behind each axis of the view."""
+    _piece_of: str | None = None
+
+    _as_tile_advice = "; load a tile first, with .load_like(out) or .partition(shape).load(index)"
+
+    def __repr__(self) -> str:
+        return f"the view `{self._name}`"
+
+    @property
+    def dtype(self) -> DType:
+        return self._array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Run-time sizes, except that a piece's own sizes are constants."""
+        return tuple(number(self._ranges[axis].size) for axis in self._axes)
+
+    @property
+    def T(self) -> Self:
+        """The view with its axes reversed."""
+        return replace(self, _axes=self._axes[::-1])
+
+    def permute(self, axes: Sequence[int]) -> Self:
+        """The view with its axes reordered."""
+        order = rules.as_permutation(axes, self.ndim)
+        return replace(self, _axes=tuple(self._axes[axis] for axis in order))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError(
+            f"cannot unpack or loop over {self}; loop over range({self._name}.shape[0])"
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        """A narrower view; or, with every axis indexed, one scalar."""
+        view = self._narrowed(key)
+        if view.ndim:
+            return view
+        scalar = view._load((), (), None)
+        # Offsets made from a loaded integer must not overflow, so it widens to a Python number.
+        widens = scalar.dtype.is_integer and scalar.dtype.name != "u64"
+        return number(builder().cast(scalar._value, i64)) if widens else scalar
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        view = self._narrowed(key)
+        if view.ndim:
+            raise CompileError("assignment stores one scalar; store tiles with .store")
+        view._store((), (), value)
+
+    def _narrowed(self, key: Any) -> Self:
+        ranges, axes = list(self._ranges), []
+        items = shapes.expand_key(key, self.ndim)
+        if len(items) > self.ndim:
+            raise CompileError("a view cannot get new axes; load a tile and index that with None")
+        for axis, item in zip(self._axes, items):
+            if not isinstance(item, slice):
+                ranges[axis] = ranges[axis].indexed(_view_index(item))
+                continue
+            if item.step is not None and (isinstance(item.step, Tile) or item.step != 1):
+                raise CompileError("a view's slice has no step; pass a strided array instead")
+            bounds = (None if b is None else _view_index(b) for b in (item.start, item.stop))
+            ranges[axis] = ranges[axis].sliced(*bounds)
+            axes.append(axis)
+        return replace(self, _ranges=tuple(ranges), _axes=tuple(axes))
+
+    def partition(self, shape: Sequence[int]) -> Partition:
+        """Cut the view into a grid of tiles of `shape`."""
+        sizes = rules.as_shape(shape)
+        if len(sizes) != self.ndim:
+            raise CompileError(f"{self} has {self.ndim} axes, so tiles of shape {sizes} do not fit")
+        return Partition(self, sizes)
+
+    def view_like(self, out: Out) -> Tensor:
+        """The part of this view that lies where `out`'s piece lies, broadcast as in NumPy."""
+        if not isinstance(out, Out) or out._whole is None or out._whole != out._form():
+            raise CompileError(f"expected a tile.Out parameter as it came, not {describe(out)}")
+        if self.ndim > out.ndim:
+            raise CompileError(f"{self} has {self.ndim} axes, more than the {out.ndim} of {out}")
+        build, array, ranges = builder(), self._array, list(self._ranges)
+        for own_axis, axis in enumerate(self._axes):
+            out_axis = own_axis + out.ndim - self.ndim
+            own, extent = ranges[axis], dim(out._array, out_axis)
+            if own.limit is not None:
+                raise CompileError(f"{self} is already a piece, so it has no whole to broadcast")
+            fits = [build.elementwise("eq", own.size, other) for other in (extent, 1)]
+            fault = f"`{self._name}` does not broadcast to `{out._name}`: axis {own_axis} has size "
+            message = fault, own.size, ", not ", extent, " or 1"
+            trace().check(build.elementwise("or", *fits), message, always=True)
+            if (own.start, own.size) != (ZERO, dim(self._array, axis)):
+                array = build.value("window", [array, own.start, own.size], array.type, axis=axis)
+            ranges[axis] = out._ranges[out_axis]
+        aligned = array is self._array and self._axes == tuple(range(self._array.rank))
+        return Tensor(self._name, array, tuple(ranges), self._axes, out._name if aligned else None)
+
+    def load_like(self, out: Out, pad: Operand | None = None) -> Tile:
+        """The tile that lies where `out`'s piece lies, broadcast as in NumPy."""
+        return self.view_like(out).load(pad)
+
+    def load(self, pad: Operand | None = None) -> Tile:
+        """The whole of a view of constant shape, such as a piece."""
+        return self._load([ZERO] * self.ndim, self._constant_shape(), pad)
+
+    def store(self, t: Operand) -> None:
+        """Write the whole of a view of constant shape, such as a piece. `t` broadcasts."""
+        self._expect_writable()
+        self._store([ZERO] * self.ndim, self._constant_shape(), t)
+
+    def _constant_shape(self) -> Shape:
+        if any(isinstance(size, Tile) for size in self.shape):
+            raise CompileError(
+                f"the shape of {self} is known only at run time;"
+                " take tiles of it with .partition(shape)"
+            )
+        return rules.as_shape(self.shape)
+
+    def _expect_writable(self) -> None:
+        if not isinstance(self, Out | Mut):
+            raise CompileError(f"{self} is read-only; annotate it tile.Out or tile.Mut to write it")
+
+    def _place(self, offsets: Sequence[Value], shape: Shape) -> tuple[list[Value], list[Value]]:
+        tile = dict(zip(self._axes, zip(offsets, shape)))
+        spans = [(r, *tile.get(axis, (ZERO, 1))) for axis, r in enumerate(self._ranges)]
+        origins = [r.origin(offset) for r, offset, _ in spans]
+        return origins, [r.count(offset, size) for r, offset, size in spans]
+
+    def _load(self, offsets: Sequence[Value], shape: Shape, pad: Operand | None) -> Tile:
+        build, (origins, counts) = builder(), self._place(offsets, shape)
+        trace().pieces_read.setdefault(self._name, set()).add(self._piece_of)
+        operands, type = [self._array, *origins, *counts], TileType(self.dtype, shape)
+        value = build.value("load", operands, type, axes=self._axes)
+        long_axes = {self._axes[axis]: axis for axis, size in enumerate(shape) if size > 1}
+        edges = tuple(
+            Gap((axis,), counts[array_axis], build.location)
+            for array_axis, axis in long_axes.items()
+            if number_of(counts[array_axis]) != shape[axis]
+        )
+        if pad is None:
+            return Tile(value, edges)
+        # Being outside along an axis of size 1 leaves no gap, but does read `pad`.
+        thin = [count for axis, count in enumerate(counts) if axis not in long_axes]
+        outside = [Gap((), build.elementwise("ne", count, 0)) for count in thin]
+        return Tile(gaps.filled(value, [*edges, *outside], arithmetic.filler(pad, self.dtype)))
+
+    def _store(self, offsets: Sequence[Value], shape: Shape, t: Any) -> None:
+        self._expect_writable()
+        rules.expect_convertible(t, self.dtype, "store")
+        tile = arithmetic.astype(t, self.dtype)
+        surplus = max(tile.ndim - len(shape), 0)
+        if set(tile.shape[:surplus]) <= {1}:
+            tile = tile.reshape(tile.shape[surplus:])
+        try:
+            tile = tile.broadcast(shape)
+        except CompileError:
+            raise CompileError(f"cannot store {describe(t)} to a piece of shape {shape}") from None
+        build, (origins, counts) = builder(), self._place(offsets, shape)
+        for gap in tile._gaps:
+            if gap.is_edge:
+                axis = self._axes[gap.axes[0]]
+                counts[axis] = build.elementwise("minimum", counts[axis], gap.value)
+        others = [gap for gap in tile._gaps if not gap.is_edge]
+        mask = [gaps.present(others, shape)] if others else []
+        build.op("store", [self._array, *origins, *counts, tile._value, *mask], axes=self._axes)
+
+
+class Mut(Tensor):
+    """A writable view of a whole array. The kernel's author keeps blocks apart."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Out(Tensor):
+    """A writable view of this block's own piece of `tile.partition(array, shape)`."""
+
+    _whole: tuple[object, ...] | None = None
+
+    def _form(self) -> tuple[object, ...]:
+        return self._ranges, self._axes
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        """The shape of the whole array."""
+        return tuple(number(dim(self._array, axis)) for axis in self._axes)
+
+    @property
+    def origin(self) -> tuple[int, ...]:
+        """Where this piece starts in the whole array."""
+        return tuple(number(self._ranges[axis].start) for axis in self._axes)
+
+
+def whole_view(kind: type[Tensor], name: str, array: Value) -> Tensor:
+    assert isinstance(array.type, ArrayType)
+    axes = tuple(range(array.rank))
+    return kind(name, array, tuple(Range(ZERO, dim(array, axis)) for axis in axes), axes)
+
+
+def piece_view(name: str, array: Value, piece: Sequence[int | None]) -> Out:
+    ranges = []
+    for axis, (size, block) in enumerate(zip(piece, trace().block_ids)):
+        extent = dim(array, axis)
+        if size is None:
+            ranges.append(Range(ZERO, extent))
+        else:
+            start = builder().elementwise("mul", block, size)
+            ranges.append(Range(start, Constant(size, i64), extent))
+    form = tuple(ranges), tuple(range(array.rank))
+    return Out(name, array, *form, _whole=form)
+
+
+def tiles_along(extent: Value, size: int) -> Value:
+    return builder().elementwise("floordiv", builder().elementwise("add", extent, size - 1), size)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Partition:
+    """A view cut into a grid of tiles. Those at its edges have missing positions."""
+
+    _view: Tensor
+    _shape: Shape
+
+    _as_tile_advice = "; load a tile first, with .load(index)"
+
+    def __repr__(self) -> str:
+        return f"a partition of `{self._view._name}`"
+
+    @property
+    def count(self) -> tuple[int, ...]:
+        """The number of tiles along each axis."""
+        sizes = (self._view._ranges[axis].size for axis in self._view._axes)
+        return tuple(number(tiles_along(*pair)) for pair in zip(sizes, self._shape))
+
+    def load(self, index: Any, pad: Operand | None = None) -> Tile:
+        """The tile at `index` in the grid. With `pad`, that value fills its gaps."""
+        return self._view._load(self._offsets(index), self._shape, pad)
+
+    def store(self, index: Any, t: Operand) -> None:
+        """Write the tile at `index` in the grid. `t` broadcasts."""
+        self._view._store(self._offsets(index), self._shape, t)
+
+    def _offsets(self, index: Any) -> list[Value]:
+        indices = index if isinstance(index, tuple) else (index,)
+        if len(indices) != len(self._shape):
+            raise CompileError(f"{self} needs {len(self._shape)} indices, not {len(indices)}")
+        return [
+            builder().elementwise("mul", _view_index(i), s) for i, s in zip(indices, self._shape)
+        ]
