@@ -1,0 +1,70 @@
+"""Where a matrix's elements lie in shared memory, and how an mma's operands are laid out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ir.core import Op
+from ..ir.dtypes import DType
+from ..ir.types import Digit, Layout, SharedType
+from . import layouts
+from .layouts import COLUMN, round_up
+
+ALIGNMENT = 1024
+"""The widest swizzle repeats after this many bytes."""
+SWIZZLES = (128, 64, 32)
+
+
+def buffer_type(dtype: DType, rows: int, columns: int, grain: int = 0) -> SharedType:
+    """Room for a matrix. A slab ends at each multiple of `grain` columns."""
+    width = round_up(columns * dtype.itemsize, SWIZZLES[-1])
+    swizzle = math.gcd(width, grain * dtype.itemsize, SWIZZLES[0])
+    return SharedType(dtype, (round_up(rows, 8), width // dtype.itemsize), swizzle)
+
+
+def slot_bytes(buffer: SharedType) -> int:
+    return round_up(buffer.nbytes, ALIGNMENT)
+
+
+def slab_bytes(buffer: SharedType) -> int:
+    return buffer.shape[0] * buffer.swizzle
+
+
+def plain_offset(buffer: SharedType, row: Any, column: Any) -> Any:
+    """An element's offset in bytes before swizzling, as descriptors and TMA want it."""
+    byte = column * buffer.dtype.itemsize
+    return (
+        byte // buffer.swizzle * slab_bytes(buffer) + row * buffer.swizzle + byte % buffer.swizzle
+    )
+
+
+def offset(buffer: SharedType, row: Any, column: Any) -> Any:
+    plain = plain_offset(buffer, row, column)
+    return plain ^ (plain // 8 & buffer.swizzle - 16)
+
+
+def accumulator_layout(mma: Op, threads: int) -> Layout:
+    if mma["engine"] == "fma":
+        return layouts.outer_product(mma.result.shape, threads)
+    return layouts.fragment(mma.result.shape, threads, mma["warps"])
+
+
+def left_operand_layout(mma: Op, threads: int) -> Layout:
+    """Warps that share rows of the accumulator each hold all of those rows of the operand."""
+    shape = mma.result.shape[0], mma["depth"]
+    return layouts.fragment(shape, threads, (mma["warps"][0], 1))
+
+
+def warp_columns(accumulator: Layout) -> int:
+    """The columns of a tensor-core accumulator that one warp holds."""
+    return 4 * math.prod(d.size for d in accumulator.registers if d.axis == COLUMN)
+
+
+def wgmma_columns(accumulator: Layout) -> int:
+    """The columns that one wgmma instruction covers."""
+    return 16 * max(n for n in layouts.divisors(warp_columns(accumulator) // 16) if n <= 16)
+
+
+def warp_digits(layout: Layout) -> list[Digit]:
+    return [digit for place, digit in layouts.lanes_and_warps(layout.threads) if place >= 32]

@@ -1,0 +1,112 @@
+"""Lowers the grid, loops, branches, asserts and prints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ...ir.core import Op, Value, number_of
+from ...ir.dtypes import i64
+from .. import program
+from . import transfers
+from .state import Emitter, Registers, lowers
+from .transfers import Address
+from .writer import Register, Writer, literal
+
+
+def _flat(tiles: Sequence[Registers]) -> Registers:
+    return [register for tile in tiles for register in tile]
+
+
+def _split(
+    emitter: Emitter, registers: Registers, values: Sequence[Value]
+) -> tuple[Registers, ...]:
+    remaining = iter(registers)
+    return tuple([next(remaining) for _ in range(emitter.layout(v).register_count)] for v in values)
+
+
+@lowers("blocks")
+def _blocks(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
+    return tuple(
+        [emitter.writer.special(f"ctaid.{name}")] for name in "xyz"[: len(op.results)][::-1]
+    )
+
+
+@lowers("if")
+def _if(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
+    first, second = op.regions
+    arms = [lambda: _flat(emitter.emit(first)), lambda: _flat(emitter.emit(second))]
+    return _split(emitter, emitter.writer.branch(emitter.scalar(op.operands[0]), arms), op.results)
+
+
+@lowers("for")
+def _for(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
+    writer, (body,) = emitter.writer, op.regions
+    start, stop, step = map(emitter.index, op.operands[:3])
+
+    def goes_on(state: Registers) -> Register:
+        index = emitter.index(state[0])
+        if (known := number_of(op.operands[2])) is not None and known:
+            return index.compare("slt" if known > 0 else "sgt", stop)
+        rises = writer.both(step.compare("sgt", 0), index.compare("slt", stop))
+        return writer.binary(
+            "or", rises, writer.both(step.compare("slt", 0), index.compare("sgt", stop))
+        )
+
+    def trip(state: Registers) -> Registers:
+        yielded = emitter.emit(body, _split(emitter, state, body.arguments))
+        writer.locate(op.location)
+        return [writer.binary("add nsw", state[0], step.register), *_flat(yielded)]
+
+    first = [start.register, *_flat([emitter[value] for value in op.operands[3:]])]
+    return _split(emitter, writer.loop(first, goes_on, trip)[1:], op.results)
+
+
+def _string(writer: Writer, text: str) -> Register:
+    name, data = writer.fresh("@__text"), text.encode(errors="replace") + b"\0"
+    escaped = "".join(f"\\{byte:02X}" for byte in data)
+    writer.declarations[name] = (
+        f'{name} = private addrspace(1) constant [{len(data)} x i8] c"{escaped}"'
+    )
+    return Register("ptr", f"addrspacecast (ptr addrspace(1) {name} to ptr)")
+
+
+@lowers("assert")
+def _assert(emitter: Emitter, op: Op) -> None:
+    writer, location = emitter.writer, op.location
+    fails = writer.binary("xor", emitter.scalar(op.operands[0]), 1)
+    with writer.when(writer.both(fails, emitter.thread.compare("eq", 0))):
+        file = location.file.replace("\\", "/").rpartition("/")[2] if location else ""
+        message, file_name, function = (
+            _string(writer, s) for s in (op["text"][0], file, emitter.kernel.name)
+        )
+        line = literal(location.line if location else 0)
+        writer.call("void", "__assertfail", message, file_name, line, function, literal(1, "i64"))
+
+
+@lowers("print")
+def _print(emitter: Emitter, op: Op) -> None:
+    """Claims room in the launch's log, and writes the values there for the host to format."""
+    writer, offsets = emitter.writer, program.record_offsets(op)
+    log, is_first = emitter.index(Register("i64", "%log")), emitter.thread.compare("eq", 0)
+    text = f"atom.global.add.u64 $0, [#0], {offsets[-1]};"
+    claimed = writer.asm(text, log.register, outputs=[literal(0, "i64")], when=is_first)
+    scratch = Address(emitter.shared + op["offset"])
+    transfers.store(writer, "shared", scratch, claimed, is_first)
+    emitter.barrier()
+    start = emitter.index(transfers.load(writer, "shared", scratch, i64, 1)[0])
+    with writer.when(start.compare("slt", program.LOG_BYTES)):
+        record, number = log + start + 8, emitter.kernel.find("print").index(op)
+        transfers.store(writer, "global", Address(record), [literal(number, "i64")], is_first)
+        for value, offset in zip(op.operands, offsets):
+            layout, shape = emitter.layout(value), value.shape
+            strides = [
+                math.prod(shape[axis + 1 :]) * value.dtype.itemsize for axis in range(len(shape))
+            ]
+            position = emitter.position(layout.threads, len(shape))
+            own = sum((p.widened() * stride for p, stride in zip(position, strides)), record)
+            is_owner, is_inside = emitter.is_owner(layout), emitter.bounds(layout, shape)
+            for at, (register,) in transfers.runs(layout, len(shape), None, 1):
+                address = Address(own, offset + sum(a * stride for a, stride in zip(at, strides)))
+                when = writer.both(is_owner, is_inside(at))
+                transfers.store(writer, "global", address, [emitter[value][register]], when)

@@ -1,0 +1,172 @@
+"""Lowers accesses to global memory: loads, stores and `cp.async` copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...ir.core import Op, Value, number_of
+from ...ir.memory_ops import Access, accessed_tile
+from ...ir.types import Layout, Shape
+from .. import layouts
+from ..layouts import COLUMN
+from . import shared_memory, transfers
+from .state import Array, Emitter, Registers, lowers
+from .transfers import Address
+from .writer import TRUE, Index, Register, literal
+
+
+@lowers("dim")
+def _dim(emitter: Emitter, op: Op) -> Registers:
+    return [emitter[op.operands[0]].extents[op["axis"]].register]
+
+
+@lowers("window")
+def _window(emitter: Emitter, op: Op) -> Array:
+    array, axis = emitter[op.operands[0]], op["axis"]
+    start, size = (emitter.index(value).widened() for value in op.operands[1:])
+    extents, strides = list(array.extents), list(array.strides)
+    address = array.address + start * strides[axis] * op.result.dtype.itemsize
+    stride = emitter.writer.select(size.compare("eq", 1), literal(0, "i64"), strides[axis].register)
+    extents[axis], strides[axis] = size, emitter.index(stride)
+    return Array(address, extents, strides)
+
+
+@lowers("overlap")
+def _overlap(emitter: Emitter, op: Op) -> Registers:
+    writer, (origin, limit) = emitter.writer, map(emitter.index, op.operands)
+    if origin.register.type != limit.register.type:
+        origin, limit = origin.widened(), limit.widened()
+    type = origin.register.type
+    room = writer.call(
+        type, f"llvm.smin.{type}", (limit - origin).register, literal(op["size"], type)
+    )
+    overlaps = writer.both(origin.compare("sge", 0), origin.compare("slt", limit))
+    return [writer.select(overlaps, writer.convert("trunc", room, "i32"), literal(0))]
+
+
+class _Place:
+    """Where a thread's part of an access lies, and which of it is inside the counts."""
+
+    def __init__(self, emitter: Emitter, op: Op, layout: Layout, contiguous: int | None) -> None:
+        self.emitter, self.contiguous = emitter, contiguous
+        access, array = Access.of(op), emitter[op.operands[0]]
+        self.itemsize = access.array.dtype.itemsize
+        self.position = emitter.position(layout.threads, len(access.axes))
+        unit_axis = None if contiguous is None else access.axes[contiguous]
+        strides = [1 if axis == unit_axis else s for axis, s in enumerate(array.strides)]
+        self.strides = [strides[axis] for axis in access.axes]
+        origins = [emitter.index(origin).widened() for origin in access.origins]
+        # The block's offset and the thread's stay apart, so that each is computed once.
+        block = sum(origin * stride for origin, stride in zip(origins, strides))
+        thread = sum(p.widened() * stride for p, stride in zip(self.position, self.strides))
+        self.start: Index = array.address + thread * self.itemsize + block * self.itemsize
+        self.rows: dict[Shape, Index] = {}
+
+        self.counts = [self.count(access.counts[axis]) for axis in access.axes]
+        thin = [self.count(c) for axis, c in enumerate(access.counts) if axis not in access.axes]
+        tests = [emitter.index(count).compare("sgt", 0) for count in thin if count != 1]
+        self.reaches, self.bounds = emitter.writer.both(*tests), emitter.bounds(layout, self.counts)
+
+    def count(self, value: Value) -> Index | int:
+        number = number_of(value)
+        return self.emitter.index(value) if number is None else int(number)
+
+    def is_inside(self, offsets: Shape) -> Register:
+        return self.emitter.writer.both(self.reaches, self.bounds(offsets))
+
+    def address(self, offsets: Shape) -> Address:
+        row = tuple(0 if axis == self.contiguous else o for axis, o in enumerate(offsets))
+        if row not in self.rows:
+            steps = (stride * (o * self.itemsize) for stride, o in zip(self.strides, row) if o)
+            self.rows[row] = sum(steps, self.start)
+        along = 0 if self.contiguous is None else offsets[self.contiguous]
+        return Address(self.rows[row], along * self.itemsize)
+
+
+def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[_Place, int], Registers]) -> Registers:
+    """Transfer in vectors; but where the edge cuts one, that tile goes an element at a time."""
+    layout, axis = emitter.layout(accessed_tile(op)), op["contiguous"]
+    length = transfers.run_length(layout, axis, op["vector"])
+
+    def with_runs(length: int) -> Registers:
+        return transfer(_Place(emitter, op, layout, axis), length)
+
+    if length == 1 or op["whole_vectors"]:
+        return with_runs(length)
+    access = Access.of(op)
+    is_whole = (emitter.index(access.counts[access.axes[axis]]) % length).compare("eq", 0)
+    return emitter.writer.branch(is_whole, [lambda: with_runs(length), lambda: with_runs(1)])
+
+
+@lowers("load")
+def _load(emitter: Emitter, op: Op) -> Registers:
+    tile, layout = op.result, emitter.layout(op.result)
+    space = "global.nc" if op["read_only"] else "global"
+
+    def load(place: _Place, length: int) -> Registers:
+        loaded: dict[int, Register] = {}
+        for offsets, run in transfers.runs(layout, tile.rank, op["contiguous"], length):
+            address, inside = place.address(offsets), place.is_inside(offsets)
+            loaded.update(
+                zip(run, transfers.load(emitter.writer, space, address, tile.dtype, length, inside))
+            )
+        return [loaded[register] for register in range(len(loaded))]
+
+    return _in_runs(emitter, op, load)
+
+
+@lowers("store")
+def _store(emitter: Emitter, op: Op) -> None:
+    writer, (tile, *masks) = emitter.writer, Access.of(op).rest
+    layout, registers = emitter.layout(tile), emitter[tile]
+    mask = emitter.spread(masks[0], tile) if masks else [TRUE] * len(registers)
+
+    def store(place: _Place, length: int) -> Registers:
+        is_owner = emitter.is_owner(layout)
+        for offsets, run in transfers.runs(layout, tile.rank, op["contiguous"], length):
+            when = writer.both(is_owner, place.is_inside(offsets), mask[run[0]])
+            transfers.store(
+                writer, "global", place.address(offsets), [registers[r] for r in run], when
+            )
+        return []
+
+    if masks:
+        store(_Place(emitter, op, layout, op["contiguous"]), 1)
+    else:
+        _in_runs(emitter, op, store)
+
+
+@lowers("copy_async")
+def _copy_async(emitter: Emitter, op: Op) -> None:
+    """Fills the whole buffer: a copy that reads fewer bytes than it writes adds zeros."""
+    writer, (buffer,), length = emitter.writer, Access.of(op).rest, op["vector"]
+    layout = layouts.blocked(buffer.shape, emitter.threads, COLUMN, length)
+    place, nbytes = _Place(emitter, op, layout, COLUMN), length * buffer.dtype.itemsize
+    in_buffer, is_owner = emitter.bounds(layout, buffer.shape), emitter.is_owner(layout)
+    targets = shared_memory.addresses(emitter, buffer, layout.threads)
+    instruction = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global"
+    for offsets, _ in transfers.runs(layout, 2, COLUMN, length):
+        size = literal(nbytes)
+        if not op["whole_vectors"]:
+            left = emitter.index(place.counts[COLUMN]) - place.position[COLUMN] - offsets[COLUMN]
+            size = writer.call(
+                "i32", "llvm.smin.i32", (left * buffer.dtype.itemsize).register, size
+            )
+        size = writer.select(place.is_inside(offsets), size, literal(0))
+        target, source = targets[offsets], place.address(offsets)
+        text = f"{instruction} {target.operand(0)}, {source.operand(1)}, {nbytes}"
+        operands = [target.base.register, source.base.register]
+        if size != literal(nbytes):
+            text, operands = f"{text}, #2", [*operands, size]
+        writer.asm(f"{text};", *operands, when=writer.both(is_owner, in_buffer(offsets)))
+
+
+@lowers("commit_copies")
+def _commit_copies(emitter: Emitter, op: Op) -> None:
+    emitter.writer.asm("cp.async.commit_group;")
+
+
+@lowers("wait_copies")
+def _wait_copies(emitter: Emitter, op: Op) -> None:
+    emitter.writer.asm(f"cp.async.wait_group {op['pending']};")
+    emitter.fence_for_tensor_cores()

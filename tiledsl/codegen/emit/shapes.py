@@ -1,0 +1,127 @@
+"""Lowers the ops that make tiles or move their elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...ir.core import Op
+from ...ir.dtypes import i32
+from ...ir.types import Layout
+from .. import exchange, layouts
+from ..exchange import Side, Staged
+from . import transfers
+from .arithmetic import cast
+from .state import Emitter, Registers, llvm_type, lowers
+from .transfers import Address
+from .writer import TRUE, Index, Register
+
+
+@lowers("iota")
+def _iota(emitter: Emitter, op: Op) -> Registers:
+    layout = op.result.layout
+    (start,) = emitter.position(layout.threads, 1)
+    positions = [(start + offset).register for (offset,) in layouts.register_places(layout, 1)]
+    return cast(emitter.writer, positions, i32, op.result.dtype)
+
+
+@lowers("broadcast")
+def _broadcast(emitter: Emitter, op: Op) -> Registers:
+    (source,), result = op.operands, op.result
+    if not source.shape:
+        return emitter.spread(source, result)
+    held, registers = layouts.register_places(source.layout, source.rank), emitter[source]
+    return [
+        registers[held[tuple(o if size > 1 else 0 for o, size in zip(offsets, source.shape))]]
+        for offsets in layouts.register_places(result.layout, result.rank)
+    ]
+
+
+@lowers("permute")
+def _permute(emitter: Emitter, op: Op) -> Any:
+    return emitter[op.operands[0]]  # Only the layout's names for its axes change.
+
+
+def filled(
+    emitter: Emitter,
+    registers: Registers,
+    layout: Layout,
+    limits: list[Index | int],
+    value: Register,
+) -> Registers:
+    """`value` in place of the elements that are not below `limits`."""
+    is_inside, places = emitter.bounds(layout, limits), layouts.register_places(layout, len(limits))
+    return [emitter.writer.select(is_inside(p), r, value) for p, r in zip(places, registers)]
+
+
+def limited(layout: Layout, rank: int, axis: int, limit: Index | int) -> list[Index | int]:
+    """Limits that bound only `axis`."""
+    return [limit if each == axis else layout.extent(each) for each in range(rank)]
+
+
+@lowers("fill_edge")
+def _fill_edge(emitter: Emitter, op: Op) -> Registers:
+    tile, count, value = op.operands
+    limit, axis, registers = emitter.index(count), op["axis"], emitter[tile]
+    limits = limited(tile.layout, tile.rank, axis, limit)
+
+    def fill() -> Registers:
+        return filled(emitter, registers, tile.layout, limits, emitter.scalar(value))
+
+    # Most tiles are not at the edge, and a branch that the whole block takes is nearly free.
+    return emitter.writer.branch(limit.compare("slt", tile.shape[axis]), [fill, lambda: registers])
+
+
+@lowers(*exchange.EXCHANGES)
+def _exchange(emitter: Emitter, op: Op) -> Registers:
+    plan, dtype = exchange.plan(op, emitter.threads), op.result.dtype
+    padding = Register(llvm_type(dtype), "zeroinitializer")
+    if not isinstance(plan, Staged):
+        return [emitter[op.operands[held[0]]][held[1]] if held else padding for held in plan]
+
+    writer, base = emitter.writer, emitter.shared + op["offset"]
+    results = [padding] * plan.result.layout.register_count
+    for first in range(0, plan.size, plan.round_size):
+        if first:
+            emitter.barrier()
+        for side, source in zip(plan.sources, op.operands):
+            is_owner = emitter.is_owner(side.layout)
+            for address, run, when in _visits(emitter, plan, side, base, first):
+                elements = [emitter[source][register] for register in run]
+                transfers.store(writer, "shared", address, elements, writer.both(is_owner, when))
+        emitter.barrier()
+        for address, run, when in _visits(emitter, plan, plan.result, base, first):
+            loaded = transfers.load(writer, "shared", address, dtype, len(run), when)
+            for register, element in zip(run, loaded):
+                is_first = results[register] is padding
+                results[register] = (
+                    element if is_first else writer.select(when, element, results[register])
+                )
+    return results
+
+
+def _visits(
+    emitter: Emitter, plan: Staged, side: Side, base: Index, first: int
+) -> list[tuple[Address, list[int], Register]]:
+    """The runs of a side that the round from element `first` holds in some thread."""
+    rank, (indices, inside) = len(side.shape), side.tables()
+    in_round = (indices >= first) & (indices < first + plan.round_size)
+
+    def offset(*position: Any) -> Any:
+        # Unsigned, so that tables and code agree for the threads outside this round too.
+        return plan.offset(side.element(position) - first & (1 << 24) - 1)
+
+    addresses = transfers.SharedAddresses(emitter, base, side.layout.threads, rank, offset)
+    is_inside = emitter.bounds(side.layout, side.shape)
+    own = emitter.index(side.element(addresses.position)) - first
+    visits = []
+    for offsets, run in transfers.runs(side.layout, rank, *side.vector(plan.itemsize)):
+        threads = inside[:, run[0]]
+        if in_round[threads, run[0]].any():
+            is_in_round = TRUE
+            if not in_round[threads, run[0]].all():
+                step = side.element(offsets) - side.base
+                is_in_round = (own + step).compare("ult", plan.round_size)
+            visits.append(
+                (addresses[offsets], run, emitter.writer.both(is_inside(offsets), is_in_round))
+            )
+    return visits

@@ -1,0 +1,84 @@
+"""Lowers the ops on buffers in shared memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from ...ir.core import Constant, Op, Value
+from ...ir.facts import VECTOR_BYTES
+from ...ir.types import Digit, SharedType
+from .. import buffers
+from ..layouts import COLUMN
+from . import transfers
+from .state import Emitter, Registers, constant, lowers
+from .writer import Index
+
+
+def buffer_type(buffer: Value) -> SharedType:
+    assert isinstance(buffer.type, SharedType)
+    return buffer.type
+
+
+def addresses(
+    emitter: Emitter, buffer: Value, digits: tuple[Digit, ...], transposed: bool = False
+) -> transfers.SharedAddresses:
+    """The addresses of a matrix that `buffer` holds, perhaps as its transpose."""
+    offset = functools.partial(buffers.offset, buffer_type(buffer))
+    place = (lambda row, column: offset(column, row)) if transposed else offset
+    return transfers.SharedAddresses(emitter, emitter[buffer], digits, 2, place)
+
+
+@lowers("alloc")
+def _alloc(emitter: Emitter, op: Op) -> Index:
+    return emitter.shared + int(op["offset"])
+
+
+@lowers("slot")
+def _slot(emitter: Emitter, op: Op) -> Index:
+    room, slot = op.operands
+    return emitter.index(slot) * buffers.slot_bytes(buffer_type(room)) + emitter.index(
+        emitter[room]
+    )
+
+
+@lowers("barrier")
+def _barrier(emitter: Emitter, op: Op) -> None:
+    emitter.barrier()
+
+
+@lowers("stage")
+def _stage(emitter: Emitter, op: Op) -> None:
+    writer, (buffer, tile) = emitter.writer, op.operands
+    layout, registers = tile.layout, emitter[tile]
+    length = transfers.run_length(
+        layout, COLUMN, VECTOR_BYTES // tile.dtype.itemsize, tile.shape[COLUMN]
+    )
+    targets, is_inside = (
+        addresses(emitter, buffer, layout.threads),
+        emitter.bounds(layout, tile.shape),
+    )
+    is_owner = emitter.is_owner(layout)
+    for offsets, run in transfers.runs(layout, 2, COLUMN, length):
+        when = writer.both(is_owner, is_inside(offsets))
+        transfers.store(writer, "shared", targets[offsets], [registers[r] for r in run], when)
+    if buffer.shape != tile.shape:
+        _clear_padding(emitter, buffer, tile)
+    emitter.fence_for_tensor_cores()
+
+
+def _clear_padding(emitter: Emitter, buffer: Value, tile: Value) -> None:
+    writer, width, zero = emitter.writer, buffer.shape[COLUMN], constant(Constant(0, tile.dtype))
+
+    def clear(state: Registers) -> Registers:
+        element = emitter.index(state[0])
+        row, column = element // width, element % width
+        outside = row.compare("sge", tile.shape[0]), column.compare("sge", tile.shape[1])
+        address = transfers.Address(
+            emitter[buffer] + buffers.offset(buffer_type(buffer), row, column)
+        )
+        transfers.store(writer, "shared", address, [zero], writer.binary("or", *outside))
+        return [(element + emitter.threads).register]
+
+    size = math.prod(buffer.shape)
+    writer.loop([emitter.thread.register], lambda s: writer.binary("icmp ult", s[0], size), clear)

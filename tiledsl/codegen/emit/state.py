@@ -1,0 +1,143 @@
+"""What lowerings share: the emitted form of each IR value, and the thread's place in the block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ...ir.core import Constant, Kernel, Op, Region, Value
+from ...ir.dtypes import DType
+from ...ir.types import Digit, Layout, Shape
+from .. import layouts
+from ..targets import WARP, WARPGROUP, Options, Target
+from .writer import TRUE, Index, Register, Writer, literal
+
+Registers = list[Register]
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+LOWERINGS: dict[str, Callable[[Emitter, Op], Any]] = {}
+_FLOATS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
+
+
+def lowers(*kinds: str) -> Callable[[Lowering], Lowering]:
+    """A lowering returns the emitted form of its op's result, or a tuple of those."""
+
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(kinds, lowering))
+        return lowering
+
+    return register
+
+
+def llvm_type(dtype: DType) -> str:
+    return _FLOATS.get(dtype.name, f"i{dtype.bits}")
+
+
+def constant(value: Constant) -> Register:
+    type, bits = llvm_type(value.dtype), int.from_bytes(value.data.tobytes(), "little", signed=True)
+    if value.dtype.is_float:
+        return Register(type, f"bitcast (i{value.dtype.bits} {bits} to {type})")
+    return Register(type, ("false", "true")[bits]) if type == "i1" else literal(bits, type)
+
+
+class Array(NamedTuple):
+    address: Index
+    extents: list[Index]
+    strides: list[Index]
+
+
+class Emitter:
+    """A tile is emitted as this thread's registers, a buffer as its address in shared memory."""
+
+    def __init__(self, kernel: Kernel, target: Target, options: Options) -> None:
+        self.kernel, self.target, self.options = kernel, target, options
+        self.writer = Writer(options.line_info)
+        self.values: dict[Value, Any] = {}
+        self.threads = WARP * kernel.attributes["warps"]
+        self.has_producer = bool(kernel.find("roles"))
+        self.has_wgmma = any(op["engine"] == "wgmma" for op in kernel.find("mma"))
+        self.thread = self.index(self.writer.special("tid.x"))
+        self.group_start = self.first_of(WARPGROUP) if self.has_wgmma else self.thread
+        self.shared = self.index(Register("i32", "ptrtoint (ptr addrspace(3) @__shared to i32)"))
+
+    def __getitem__(self, value: Value) -> Any:
+        return [constant(value)] if isinstance(value, Constant) else self.values[value]
+
+    def emit(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
+        self.values.update(zip(region.arguments, arguments))
+        for op in region.ops:
+            if op.kind != "yield":
+                self.writer.locate(op.location)
+                results = LOWERINGS[op.kind](self, op)
+                self.values.update(
+                    zip(op.results, results if type(results) is tuple else [results])
+                )
+        return [self[value] for value in region.yielded]
+
+    def index(self, source: Register | Value | Index | int) -> Index:
+        if isinstance(source, Index):
+            return source
+        if isinstance(source, Value):
+            return Index(self.writer, self.scalar(source))
+        return Index(self.writer, literal(source) if isinstance(source, int) else source)
+
+    def scalar(self, value: Value) -> Register:
+        (register,) = self[value]
+        return register  # type: ignore[no-any-return]
+
+    def layout(self, value: Value) -> Layout:
+        return value.layout if value.shape else layouts.single(self.threads)
+
+    def spread(self, value: Value, like: Value) -> Registers:
+        """The registers of `value`, which may be a scalar, for each register of `like`."""
+        registers: Registers = self[value]
+        return registers if value.shape else registers * self.layout(like).register_count
+
+    def position(self, digits: Sequence[Digit], rank: int) -> list[Index]:
+        """Where this thread's first element lies."""
+        return [self.index(each) for each in layouts.coordinates(digits, self.thread, rank)]
+
+    def first_of(self, group: int) -> Index:
+        """The first thread of this thread's warp or warpgroup.
+
+        The shuffle shows ptxas that a warp agrees on it, so it can use uniform registers.
+        """
+        operands = literal(-1), (self.thread & -group).register, literal(0), literal(WARP - 1)
+        return self.index(self.writer.call("i32", "llvm.nvvm.shfl.sync.idx.i32", *operands))
+
+    def digit(self, place: int, digit: Digit) -> Index:
+        return self.thread // place % digit.size
+
+    def is_first(self, placed: Iterable[tuple[int, Digit]]) -> Register:
+        return self.writer.both(*(self.digit(*pair).compare("eq", 0) for pair in placed))
+
+    def is_owner(self, layout: Layout) -> Register:
+        """True in one of the threads that hold the same elements."""
+        return self.is_first(
+            p for p in layouts.lanes_and_warps(layout.threads) if p[1].axis is None
+        )
+
+    def bounds(self, layout: Layout, limits: Sequence[Index | int]) -> Callable[[Shape], Register]:
+        """A test of whether this thread's element, at a register's offset, is below `limits`."""
+        rank = len(limits)
+        reach = layouts.table(layout.threads, rank).max(axis=0).tolist() if rank else []
+        position = self.position(layout.threads, rank)
+        # Comparing the room that is left with literals saves an addition for each register.
+        rooms = [self.index(limit) - start for limit, start in zip(limits, position)]
+        known: dict[tuple[int, int], Register] = {}
+
+        def along(axis: int, offset: int) -> Register:
+            if isinstance(limit := limits[axis], int) and reach[axis] + offset < limit:
+                return TRUE
+            if (axis, offset) not in known:
+                known[axis, offset] = rooms[axis].compare("sgt", offset)
+            return known[axis, offset]
+
+        return lambda offsets: self.writer.both(*(along(*pair) for pair in enumerate(offsets)))
+
+    def barrier(self) -> None:
+        self.writer.asm(f"bar.sync 1, {self.threads};" if self.has_producer else "bar.sync 0;")
+
+    def fence_for_tensor_cores(self) -> None:
+        """wgmma and TMA see shared memory through a proxy that plain stores do not order with."""
+        if self.has_wgmma:
+            self.writer.asm("fence.proxy.async.shared::cta;")

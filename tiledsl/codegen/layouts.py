@@ -1,0 +1,239 @@
+"""Making layouts, and following them through ops that change a tile's shape."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..ir.types import Digit, Layout, Shape, regrouping
+from .targets import WARP
+
+ROW, COLUMN = 0, 1
+Table = NDArray[np.int64]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def divisors(n: int) -> list[int]:
+    return [d for d in range(1, n + 1) if n % d == 0]
+
+
+def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    merged: list[Digit] = []
+    for size, axis, stride in digits:
+        stride = 0 if axis is None else stride
+        if size == 1:
+            continue
+        if merged and merged[-1].axis == axis and merged[-1].size * merged[-1].stride == stride:
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * size)
+        else:
+            merged.append(Digit(size, axis, stride))
+    return tuple(merged)
+
+
+def layout(threads: Iterable[Digit], registers: Iterable[Digit]) -> Layout:
+    """The normal form, in which layouts with the same order of registers compare equal."""
+    return Layout(_merged(threads), _merged(d for d in registers if d.axis is not None))
+
+
+def single(threads: int) -> Layout:
+    """One element, which every thread holds."""
+    return layout([Digit(threads, None, 0)], [])
+
+
+def splits_at_warp(threads_below: int) -> bool:
+    """Whether a thread digit may end here: lanes and warps must each be whole digits."""
+    return WARP % threads_below == 0 or threads_below % WARP == 0
+
+
+def lanes_and_warps(digits: Sequence[Digit]) -> list[tuple[int, Digit]]:
+    """Thread digits with their place values, cut so that none spans both lanes and warps."""
+    placed, place = [], 1
+    for size, axis, stride in digits:
+        if place < WARP < place * size:
+            low = WARP // place
+            placed.append((place, Digit(low, axis, stride)))
+            place, size, stride = WARP, size // low, stride * low
+        placed.append((place, Digit(size, axis, stride)))
+        place *= size
+    return placed
+
+
+def coordinates(digits: Sequence[Digit], number: Any, rank: int) -> list[Any]:
+    """Where a thread or register number lies: an int, an array of them, or an emitted integer."""
+    result, place = [0] * rank, 1
+    for size, axis, stride in digits:
+        if axis is not None:
+            result[axis] = result[axis] + number // place % size * stride
+        place *= size
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def table(digits: tuple[Digit, ...], rank: int) -> Table:
+    """The coordinates of every thread or register number, one a row."""
+    numbers = np.arange(math.prod(digit.size for digit in digits))
+    columns = [numbers * 0 + column for column in coordinates(digits, numbers, rank)]
+    return np.array(columns, np.int64).reshape(rank, len(numbers)).T
+
+
+@functools.lru_cache(maxsize=4096)
+def register_places(layout: Layout, rank: int) -> dict[Shape, int]:
+    """The register at each offset from a thread's first element, in register order."""
+    return {tuple(row): n for n, row in enumerate(table(layout.registers, rank).tolist())}
+
+
+def run_length(layout: Layout, axis: int | None) -> int:
+    """How many neighbours along `axis` a thread holds."""
+    run = 1
+    for digit in sorted(layout.registers, key=lambda digit: digit.stride):
+        if digit.axis == axis and digit.stride == run:
+            run *= digit.size
+    return run
+
+
+def is_replicated(layout: Layout) -> bool:
+    return any(digit.axis is None for digit in layout.threads)
+
+
+def renamed(source: Layout, axes: Mapping[int, int]) -> Layout:
+    """The layout with new axis numbers. An axis that gets none is replicated."""
+
+    def rename(digits: Iterable[Digit]) -> list[Digit]:
+        return [d._replace(axis=None if d.axis is None else axes.get(d.axis)) for d in digits]
+
+    return layout(rename(source.threads), rename(source.registers))
+
+
+def reduced(source: Layout, axis: int) -> Layout:
+    axes = {d.axis for d in source.threads + source.registers if d.axis is not None}
+    return renamed(source, {other: other for other in axes - {axis}})
+
+
+def projected(source: Layout, shape: Shape) -> Layout:
+    """The layout in which an operand of `shape` broadcasts to `source` without moving."""
+    return renamed(source, {axis: axis for axis, size in enumerate(shape) if size > 1})
+
+
+def reshaped(source: Layout, old: Shape, new: Shape) -> Layout | None:
+    """The layout in which a reshape moves nothing, if there is one."""
+    groups = {axis: group for group in regrouping(old, new) for axis in group[0]}
+
+    def convert(digits: Iterable[Digit]) -> list[Digit] | None:
+        converted = []
+        for size, axis, stride in digits:
+            if axis is None:
+                converted.append(Digit(size, None, 0))
+                continue
+            if axis not in groups:  # Padding on an axis of size 1.
+                return None
+            before, after = groups[axis]
+            if len(before) == len(after) == 1:
+                converted.append(Digit(size, after[0], stride))
+                continue
+            if source.extent(axis) != old[axis]:
+                return None
+            stride *= math.prod(old[a] for a in before if a > axis)
+            for target in reversed(after):
+                if size > 1 and stride < new[target]:
+                    part = min(size, new[target] // stride)
+                    if new[target] % (stride * part) or size % part:
+                        return None
+                    converted.append(Digit(part, target, stride))
+                    size, stride = size // part, stride * part
+                if size > 1 and stride % new[target]:
+                    return None
+                stride //= new[target]
+        return converted
+
+    threads, registers = convert(source.threads), convert(source.registers)
+    return None if threads is None or registers is None else layout(threads, registers)
+
+
+@functools.lru_cache(maxsize=1024)
+def blocked(shape: Shape, threads: int, fastest: int | None, vector: int) -> Layout:
+    """Runs of `vector` along the `fastest` axis, dealt out to neighbouring threads in turn."""
+    order = [a for a in sorted(range(len(shape)), key=lambda a: (a != fastest, -a)) if shape[a] > 1]
+    runs = [vector if axis == fastest else 1 for axis in order]
+    units = [ceil_div(shape[axis], run) for axis, run in zip(order, runs)]
+
+    @functools.cache
+    def deal(position: int, used: int) -> tuple[int, tuple[int, ...]]:
+        """The fewest registers for the axes from `position` on, and their thread counts."""
+        if position == len(order):
+            return 1, ()
+        best: tuple[int, tuple[int, ...]] | None = None
+        # A warp should cover whole 128-byte lines, where the rows are that long.
+        least = min(8, 1 << units[0].bit_length() - 1) if position == 0 else 1
+        for count in divisors(threads // used):
+            if count < least or not splits_at_warp(used * count):
+                continue
+            registers, counts = deal(position + 1, used * count)
+            registers *= ceil_div(units[position], count)
+            # Of equal deals, take the widest that leaves no thread empty.
+            if best is None or (registers, count > units[position]) <= (best[0], False):
+                best = registers, (count, *counts)
+        assert best is not None
+        return best
+
+    counts = deal(0, 1)[1]
+    thread_digits = [Digit(*digit) for digit in zip(counts, order, runs)]
+    thread_digits.append(Digit(threads // math.prod(counts), None, 0))
+    register_digits = [Digit(run, axis, 1) for axis, run in zip(order, runs)]
+    for axis, run, count, needed in zip(order, runs, counts, units):
+        register_digits.append(Digit(ceil_div(needed, count), axis, run * count))
+    return layout(thread_digits, register_digits)
+
+
+def fragment(shape: Shape, threads: int, warps: Shape) -> Layout:
+    """The tensor cores' layout of an accumulator, with `warps` down the rows and across.
+
+    A left operand held in registers has the same layout, with one warp across.
+    """
+    down, across = warps
+    width = round_up(ceil_div(shape[COLUMN], across), 16)
+    thread_digits = [Digit(4, COLUMN, 2), Digit(8, ROW, 1), Digit(down, ROW, 16)]
+    thread_digits += [
+        Digit(across, COLUMN, width),
+        Digit(threads // WARP // down // across, None, 0),
+    ]
+    register_digits = [Digit(2, COLUMN, 1), Digit(2, ROW, 8), Digit(width // 8, COLUMN, 8)]
+    register_digits.append(Digit(ceil_div(shape[ROW], 16 * down), ROW, 16 * down))
+    return layout(thread_digits, register_digits)
+
+
+def outer_product(shape: Shape, threads: int) -> Layout:
+    """An accumulator for plain multiply-adds: each thread's part is as square as can be."""
+
+    def part(grid: tuple[int, int]) -> Shape:
+        return tuple(ceil_div(size, count) for size, count in zip(shape, grid))
+
+    grids = [
+        (down, across)
+        for across in divisors(threads)
+        for down in divisors(threads // across)
+        if splits_at_warp(across) and splits_at_warp(across * down)
+    ]
+    down, across = min(grids, key=lambda g: (math.prod(part(g)), sum(part(g)), math.prod(g), g))
+    rows, columns = part((down, across))
+    run = math.gcd(columns, 4)
+    spare = Digit(threads // across // down, None, 0)
+    return layout(
+        [Digit(across, COLUMN, run), Digit(down, ROW, 1), spare],
+        [
+            Digit(run, COLUMN, 1),
+            Digit(columns // run, COLUMN, run * across),
+            Digit(rows, ROW, down),
+        ],
+    )

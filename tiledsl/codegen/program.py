@@ -1,0 +1,70 @@
+"""What the runtime needs to know to launch a scheduled kernel."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ir.core import Kernel, Op
+from ..ir.memory_ops import Access
+from ..ir.types import SharedType
+from .layouts import divisors, round_up
+from .targets import WARP, WARPGROUP
+
+MAX_BOX_SIDE = 256
+LOG_BYTES = 16 << 20
+"""A launch's prints go to a log: an 8-byte count of the bytes claimed, and then the records."""
+
+
+class TensorMap(NamedTuple):
+    """How TMA sees an array parameter. Axes and box sides come innermost first."""
+
+    parameter: int
+    axes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+def tensor_map(kernel: Kernel, op: Op) -> TensorMap:
+    access = Access.of(op)
+    (buffer,) = (value.type for value in access.rest if isinstance(value.type, SharedType))
+    most_rows = buffer.shape[0] if op.kind == "tma_load" else 16
+    rows = 8 * max(n for n in divisors(most_rows // 8) if 8 * n <= MAX_BOX_SIDE)
+    others = [axis for axis in reversed(range(access.array.rank)) if axis not in access.axes]
+    box = (buffer.swizzle // buffer.dtype.itemsize, rows, *[1] * len(others))
+    parameter = kernel.body.arguments.index(access.array)
+    return TensorMap(parameter, (*access.axes[::-1], *others), box, buffer.swizzle)
+
+
+def tensor_maps(kernel: Kernel) -> list[TensorMap]:
+    """These are the entry's first parameters. Then come the kernel's own, then the print log."""
+    return list(
+        dict.fromkeys(tensor_map(kernel, op) for op in kernel.find("tma_load", "tma_store"))
+    )
+
+
+def block_threads(kernel: Kernel) -> int:
+    return int(WARP * kernel.attributes["warps"] + WARPGROUP * bool(kernel.find("roles")))
+
+
+def hardware_grid(kernel: Kernel, grid: Sequence[int]) -> tuple[int, int, int]:
+    """For a persistent kernel, this is the most blocks that can have work."""
+    x, y, z = (*([math.prod(grid)] if "grid" in kernel.attributes else grid[::-1]), 1, 1, 1)[:3]
+    return x, y, z
+
+
+def record_offsets(op: Op) -> list[int]:
+    """A print's record holds the op's number, then each operand. The last offset is its end."""
+    offsets = [8]
+    for operand in op.operands:
+        offsets.append(round_up(offsets[-1] + math.prod(operand.shape) * operand.dtype.itemsize, 8))
+    return offsets
+
+
+def entry_name(kernel: Kernel) -> str:
+    """The kernel's own name, unless PTX or LLVM would reject or misread it."""
+    name = re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):04x}", kernel.name)
+    is_reserved = name in ("_", "WARP_SZ") or name.startswith("__") or not name[:1].isidentifier()
+    return f"kernel{name}" if is_reserved else name

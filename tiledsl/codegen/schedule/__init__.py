@@ -1,0 +1,46 @@
+"""Scheduling: decides who holds each element, where operands wait, and who loads them."""
+
+from __future__ import annotations
+
+from ...errors import CompileError
+from ...ir.core import Kernel
+from ...ir.facts import Facts, Survey
+from ...ir.verifier import verify
+from ..targets import Options, Target
+from .arena import allocate, describe_usage
+from .barriers import insert_barriers
+from .copies import pipeline_copies
+from .grid import flatten_grid
+from .layout_assignment import assign_layouts
+from .operands import share_operands
+from .roles import split_roles
+from .specialise import specialise
+from .stores import store_by_tma
+from .warps import choose_warps
+
+DEFAULT_TMA_STAGES = 6
+DEFAULT_COPY_STAGES = 3
+
+
+def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> Kernel:
+    kernel = specialise(survey, facts)
+    kernel = choose_warps(kernel, target, options)
+    kernel = share_operands(kernel)
+    kernel = assign_layouts(kernel)
+    if target.is_hopper:
+        kernel = store_by_tma(kernel)
+    uses_tma = any(op["tma"] for op in kernel.find("fetch"))
+    if not uses_tma and not facts.small_grid:
+        kernel = flatten_grid(kernel)
+
+    most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
+    for stages in range(most if kernel.find("fetch") else 1, 0, -1):
+        pipelined = split_roles(pipeline_copies(kernel, stages), stages)
+        if allocate(pipelined) <= target.shared_bytes:
+            break
+    else:
+        raise CompileError(*describe_usage(pipelined, target))
+    kernel = insert_barriers(pipelined, facts.aliases)
+    kernel.attributes["target"] = target.name
+    verify(kernel)
+    return kernel

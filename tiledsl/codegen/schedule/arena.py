@@ -1,0 +1,105 @@
+"""Lays out shared memory as one arena. Buffers share bytes unless their lifetimes overlap."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...errors import Location
+from ...ir.core import Kernel, Op, Region, Value
+from ...ir.types import RingType, SharedType
+from .. import buffers, exchange, partials
+from ..layouts import round_up
+from ..targets import KIB, WARP, Target
+
+UNSHARED_SCRATCH_BYTES = 4 * KIB
+"""Small scratch areas are not reused up to this total, since reuse costs a barrier."""
+
+
+@dataclass
+class _Lifetime:
+    op: Op
+    nbytes: int
+    first: int
+    last: int
+
+    @property
+    def alignment(self) -> int:
+        return buffers.ALIGNMENT if self.op.kind == "alloc" else 16 if self.nbytes < 128 else 128
+
+
+def room_behind(buffer: Value) -> Op:
+    """The `alloc` that a buffer is, or is a slot of."""
+    assert buffer.op is not None
+    return room_behind(buffer.op.operands[0]) if buffer.op.kind == "slot" else buffer.op
+
+
+def bytes_needed(op: Op, threads: int) -> int:
+    for result in op.results:
+        if isinstance(result.type, RingType):
+            return 16 * result.type.slots
+        if isinstance(result.type, SharedType) and op.kind == "alloc":
+            return int(op["slots"] * buffers.slot_bytes(result.type))
+    if op.kind in exchange.EXCHANGES:
+        plan = exchange.plan(op, threads)
+        return plan.nbytes if isinstance(plan, exchange.Staged) else 0
+    if op.kind in ("reduce", "scan"):
+        return sum(t.nbytes(r.dtype) for t in partials.trades(op) for r in op.results)
+    return 8 if op.kind == "print" else 0  # Where in the log the block's record goes.
+
+
+def _lifetimes(kernel: Kernel) -> list[_Lifetime]:
+    threads, clock = WARP * kernel.attributes["warps"], 0
+    lifetimes: dict[Op, _Lifetime] = {}
+
+    def visit(region: Region) -> list[_Lifetime]:
+        nonlocal clock
+        touched = []
+        for op in region.ops:
+            start = clock = clock + 1
+            if nbytes := bytes_needed(op, threads):
+                lifetimes[op] = _Lifetime(op, nbytes, start, start)
+            used = [
+                lifetimes[room_behind(operand)]
+                for operand in op.operands
+                if isinstance(operand.type, SharedType | RingType)
+            ]
+            # What comes from outside a loop has to last through all its trips.
+            used += [each for inner in op.regions for each in visit(inner) if each.first < start]
+            for lifetime in used:
+                lifetime.last = clock
+            touched += used
+        return touched
+
+    visit(kernel.body)
+    unshared = 0
+    for lifetime in lifetimes.values():
+        if lifetime.op.kind != "alloc" and unshared + lifetime.nbytes <= UNSHARED_SCRATCH_BYTES:
+            unshared += lifetime.nbytes
+            lifetime.first, lifetime.last = 0, clock
+    return list(lifetimes.values())
+
+
+def allocate(kernel: Kernel) -> int:
+    """Give each op that needs shared memory an `offset`, and return the arena's size."""
+    placed: list[_Lifetime] = []
+    for new in sorted(_lifetimes(kernel), key=lambda each: (-each.alignment, -each.nbytes)):
+        offset = 0
+        for other in sorted(placed, key=lambda each: each.op["offset"]):
+            coexists = other.first <= new.last and new.first <= other.last
+            if coexists and other.op["offset"] < offset + new.nbytes:
+                offset = max(offset, round_up(other.op["offset"] + other.nbytes, new.alignment))
+        new.op.attributes["offset"] = offset
+        placed.append(new)
+    size = max((each.op["offset"] + each.nbytes for each in placed), default=0)
+    kernel.attributes["shared_bytes"] = size
+    return int(size)
+
+
+def describe_usage(kernel: Kernel, target: Target) -> tuple[str, Location | None]:
+    largest = sorted(_lifetimes(kernel), key=lambda each: -each.nbytes)[:4]
+    lines = "; ".join(f"{each.nbytes} for {each.op.location}" for each in largest)
+    message = (
+        f"this kernel needs {kernel.attributes['shared_bytes']} bytes of shared memory, and"
+        f" {target.name} has {target.shared_bytes} ({lines}). Use smaller tiles"
+    )
+    return message, largest[0].op.location

@@ -1,0 +1,116 @@
+"""Turns the fetches that TMA cannot take into `cp.async` copies, some trips ahead in loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
+from ...ir.dtypes import i32, i64
+from ...ir.kinds import KINDS, Effect
+from ...ir.rewrite import Rewriter
+from ...ir.types import TileType
+
+
+def pipeline_copies(kernel: Kernel, stages: int) -> Kernel:
+    return _Copier(kernel, stages).run()
+
+
+def ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
+    """The ops of `region` that read one of `values`, themselves or in their regions."""
+    wanted = set(values)
+    return [op for op in region.ops if any(wanted & set(inner.operands) for inner in op.walk())]
+
+
+def _is_copy(op: Op) -> bool:
+    return op.kind == "fetch" and not op["tma"]
+
+
+def _address_ops(loop: Op, fetch: Op) -> list[Op] | None:
+    """The ops of the loop's body that place `fetch`, if they can run for a later trip."""
+    (body,) = loop.regions
+    inputs = slice_of(fetch.operands)
+    ops = [op for op in body.ops if not inputs.isdisjoint(op.results)]
+    repeatable = all(
+        (KINDS[op.kind].effect is Effect.PURE or op.attributes.get("read_only"))
+        and not op.regions
+        and not op.result.is_tile
+        for op in ops
+    )
+    return ops if repeatable and inputs.isdisjoint(body.arguments[1:]) else None
+
+
+class _Copier(Rewriter):
+    def __init__(self, kernel: Kernel, stages: int) -> None:
+        super().__init__(kernel)
+        self.stages = stages
+        self.ahead: dict[Op, Value] = {}
+        """For each fetch that a loop runs ahead: the slot that holds this trip's tile."""
+        self.waits: dict[Op, list[Value]] = {}
+        for region in [kernel.body, *(r for op in kernel.body.walk() for r in op.regions)]:
+            for fetch in filter(_is_copy, region.ops):
+                self.waits.setdefault(ops_using(region, fetch.results)[0], []).append(fetch.result)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        build = self.builder
+        if pending := [self[v] for v in self.waits.get(op, ()) if v.op not in self.ahead]:
+            build.op("wait_copies", pending, pending=0)
+        if op in self.ahead:
+            return [self.ahead[op]]
+        if _is_copy(op):
+            room = build.value("alloc", [], op.result.type, slots=1)
+            self.start(op, room)
+            build.op("commit_copies")
+            return [room]
+        if op.kind == "for" and self.stages > 1 and number_of(op.operands[2]):
+            addresses = {f: _address_ops(op, f) for f in filter(_is_copy, op.regions[0].ops)}
+            if early := {fetch: ops for fetch, ops in addresses.items() if ops is not None}:
+                return self.pipelined(op, early)
+        return self.copy(op)
+
+    def start(self, fetch: Op, buffer: Value) -> None:
+        details = {name: value for name, value in fetch.attributes.items() if name != "tma"}
+        self.builder.location = fetch.location
+        self.builder.op("copy_async", [*self.operands(fetch), buffer], **details)
+
+    def pipelined(self, loop: Op, fetches: dict[Op, list[Op]]) -> Sequence[Value]:
+        build, (body,), stages = self.builder, loop.regions, self.stages
+        calculate, (start, stop, step, *first) = build.elementwise, self.operands(loop)
+        rooms = {}
+        for fetch in fetches:
+            build.location = fetch.location
+            rooms[fetch] = build.value("alloc", [], fetch.result.type, slots=stages)
+
+        def start_trip(index: Value, trips_ahead: int, slot: Value) -> None:
+            later = calculate("add", build.cast(index, i64), trips_ahead * number_of(step))
+            ends = later, build.cast(stop, i64)
+            is_trip = calculate("lt", *(ends if number_of(step) > 0 else ends[::-1]))
+            with build.region() as copies:
+                self.copies[body.arguments[0]] = build.cast(later, index.dtype)
+                for fetch, addresses in fetches.items():
+                    self.visit(addresses)
+                    room = rooms[fetch]
+                    self.start(fetch, build.value("slot", [room, slot], room.type))
+            build.op("if", [is_trip], regions=[copies, Region()])
+            build.op("commit_copies")
+
+        for trip in range(stages - 1):
+            start_trip(start, trip, Constant(trip, i32))
+        slot = Value(TileType(i32), name="slot")
+        with build.region(*map(self.argument, body.arguments), slot) as region:
+            # One barrier shows this trip's tile to all, and frees the last trip's slot.
+            build.op("wait_copies", list(rooms.values()), pending=stages - 2)
+            build.op("barrier")
+            index, is_first = region.arguments[0], calculate("eq", slot, 0)
+            start_trip(
+                index,
+                stages - 1,
+                calculate("select", is_first, stages - 1, calculate("sub", slot, 1)),
+            )
+            self.copies[body.arguments[0]] = index
+            for fetch, room in rooms.items():
+                self.ahead[fetch] = build.value("slot", [room, slot], room.type)
+            yielded, is_last = self.inline(body), calculate("eq", slot, stages - 1)
+            build.finish([*yielded, calculate("select", is_last, 0, calculate("add", slot, 1))])
+        build.location = loop.location
+        operands = [start, stop, step, *first, Constant(0, i32)]
+        return build.op("for", operands, [v.type for v in operands[3:]], [region]).results[:-1]

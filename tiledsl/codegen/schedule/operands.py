@@ -1,0 +1,150 @@
+"""Puts the operands of each mma in shared memory.
+
+A load that reaches an mma unchanged becomes a `fetch`, which never passes through registers.
+Anything else is staged from registers, except that the tensor cores take a left operand from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...ir.core import Kernel, Op, Value
+from ...ir.kinds import KINDS, Effect
+from ...ir.memory_ops import Access
+from ...ir.rewrite import Rewriter, needed_by
+from ...ir.types import SharedType, unit_reshape_axes
+from .. import buffers
+from ..layouts import round_up
+from ..targets import WARP
+
+
+class Origin(NamedTuple):
+    load: Op
+    axes: tuple[int, ...]
+    """The axis of the load behind each axis of the operand."""
+
+
+def fetchable_load(operand: Value) -> Origin | None:
+    axes = tuple(range(operand.rank))
+    if operand.rank != 2 or 1 in operand.shape:
+        return None
+    while (op := operand.made_by("permute", "reshape")) is not None:
+        (source,) = op.operands
+        back = (
+            op["axes"] if op.kind == "permute" else unit_reshape_axes(operand.shape, source.shape)
+        )
+        if back is None:
+            return None
+        operand, axes = source, tuple(back[axis] for axis in axes)
+    load = operand.made_by("load")
+    # The smallest asynchronous copy is 4 bytes.
+    if load is None or not load["read_only"] or load["vector"] * operand.dtype.itemsize < 4:
+        return None
+    return Origin(load, axes) if load["contiguous"] is not None else None
+
+
+class _Buffer(NamedTuple):
+    source: Value
+    type: SharedType
+    axes: tuple[int, ...] | None
+    """For a fetch: the array axes along the buffer's rows and columns."""
+
+
+def share_operands(kernel: Kernel) -> Kernel:
+    if not kernel.find("mma"):
+        return kernel
+    kernel = _Sharer(kernel).run()
+    fetches = [op for op in kernel.find("fetch") if op["tma"]]
+    if not _one_thread_can_run(kernel, fetches):
+        for op in fetches:
+            op.attributes["tma"] = False
+    return kernel
+
+
+def _one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
+    """Whether a producer, which holds no tiles and runs ahead, can work out their addresses."""
+    return all(
+        not item.is_tile
+        if isinstance(item, Value)
+        else KINDS[item.kind].effect is Effect.PURE
+        or item.kind in ("fetch", "blocks")
+        or item.attributes.get("read_only")
+        for item in needed_by(kernel, fetches)
+    )
+
+
+class _Sharer(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.plans: dict[Op, list[tuple[_Buffer, bool] | None]] = {}
+        self.wanted: dict[Value, dict[_Buffer, bool]] = {}
+        """The buffers made of each value, and whether TMA may fill them."""
+        self.made: dict[_Buffer, Value] = {}
+        for op in kernel.find("mma"):
+            self.plans[op] = [self.plan(op, side) for side in (0, 1)]
+
+    def plan(self, op: Op, side: int) -> tuple[_Buffer, bool] | None:
+        """The buffer for an operand, and whether it holds the operand transposed."""
+        operand, engine, depth = op.operands[side], op["engine"], op["depth"]
+        origin = fetchable_load(operand)
+        if origin is None and side == 0 and engine != "fma":
+            return None
+        axes = None
+        if origin is not None:
+            source, transposed = origin.load.result, origin.axes[0] == origin.load["contiguous"]
+            axes = tuple(origin.load["axes"][a] for a in origin.axes[:: -1 if transposed else 1])
+        elif permute := operand.made_by("permute"):
+            source, transposed = permute.operands[0], True
+        else:
+            source, transposed = operand, False
+
+        accumulator = buffers.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
+        padded_depth = depth if engine == "fma" else round_up(depth, 16)
+        shape = [padded_depth, padded_depth]
+        shape[side] = accumulator.extent(side)
+        cuts_columns = engine == "wgmma" and side == 1 and not transposed
+        grain = buffers.wgmma_columns(accumulator) if cuts_columns else 0
+        rows, columns = shape[::-1] if transposed else shape
+        buffer = _Buffer(source, buffers.buffer_type(operand.dtype, rows, columns, grain), axes)
+
+        # TMA would fill padding with the array's next elements, which must not be summed.
+        tma = origin is not None and origin.load["boxed"]
+        tma = tma and engine == "wgmma" and depth == padded_depth
+        wanted = self.wanted.setdefault(source, {})
+        wanted[buffer] = wanted.get(buffer, True) and tma
+        return buffer, transposed
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind == "mma":
+            operands, transposed = self.operands(op), [False, False]
+            for side, plan in enumerate(self.plans[op]):
+                if plan is not None:
+                    buffer, transposed[side] = plan
+                    operands[side] = self.made.get(buffer) or self.stage(
+                        buffer, self[buffer.source]
+                    )
+            results = self.copy(op, operands, transposed=tuple(transposed))
+        else:
+            results = self.copy(op)
+        # Filling a buffer where its tile is made keeps that work out of inner loops.
+        for old, new in zip(op.results, results):
+            for buffer, tma in self.wanted.get(old, {}).items():
+                self.made[buffer] = (
+                    self.fetch(op, buffer, tma) if buffer.axes else self.stage(buffer, new)
+                )
+        return results
+
+    def fetch(self, load: Op, buffer: _Buffer, tma: bool) -> Value:
+        place = [self[value] for value in Access.of(load).place]
+        details = {
+            "axes": buffer.axes,
+            "vector": load["vector"],
+            "whole_vectors": load["whole_vectors"],
+        }
+        return self.builder.value("fetch", place, buffer.type, **details, tma=tma)
+
+    def stage(self, buffer: _Buffer, tile: Value) -> Value:
+        room = self.builder.value("alloc", [], buffer.type, slots=1)
+        self.builder.op("stage", [room, tile])
+        return room

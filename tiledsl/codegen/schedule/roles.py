@@ -1,0 +1,195 @@
+"""Hopper's pipeline: a producer that runs TMA loads ahead, and consumers that wait for them.
+
+The body goes inside a loop over blocks, and is copied twice. In the producer a fetch becomes a
+load into a ring's next slot, every other effect is dropped, and pruning leaves just the address
+arithmetic. In the consumer it becomes a wait for that slot. Rings count on through all loops, so
+short and empty ones need no special case. Each wgmma is also given its wait here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...ir.core import Constant, Kernel, Op, Region, Value
+from ...ir.dtypes import boolean, i32
+from ...ir.kinds import KINDS, Effect
+from ...ir.rewrite import Rewriter
+from ...ir.types import RingType, TileType
+from .copies import ops_using
+from .grid import block_count, block_ids
+
+_SLOT = TileType(i32)
+
+
+def split_roles(kernel: Kernel, stages: int) -> Kernel:
+    return _Splitter(kernel, stages).run()
+
+
+def _is_wgmma(op: Op) -> bool:
+    return op.kind == "mma" and op["engine"] == "wgmma"
+
+
+@dataclass(eq=False)
+class _Stream:
+    """Fetches that the same mmas use, and that therefore share a ring."""
+
+    fetches: list[Op]
+    region: Region
+    users: list[Op]
+    """The ops of `region` that hold those mmas."""
+    ring: Value
+    rooms: list[Value]
+
+
+class _Splitter(Rewriter):
+    def __init__(self, kernel: Kernel, stages: int) -> None:
+        super().__init__(kernel)
+        self.stages = stages
+        self.users = kernel.users()
+        self.streams: list[_Stream] = []
+        self.is_producer = False
+        self.overlapped: set[Op] = set()
+        """The wgmmas, and their loop bodies' streams, that are waited for one trip late."""
+        self.late_streams: list[_Stream] = []
+
+    def run(self) -> Kernel:
+        if not self.kernel.find("fetch"):
+            return super().run()
+        build, body = self.builder, self.kernel.body
+        (blocks,) = self.kernel.find("blocks")
+        # What lasts for the whole launch stays outside the loop over blocks.
+        drains = self.kernel.find("drain_stores")
+        lasting = [op.operands[0].op for op in drains]
+        preamble = body.ops[: body.ops.index(blocks)]
+        once = preamble + [op for op in body.ops if op in lasting and op not in preamble]
+        each_block = [op for op in body.ops if op not in (*once, blocks, *drains)]
+        self.visit(once)
+        self.open_streams()
+
+        workers = Value(TileType(i32), name="workers")
+        build.scopes[0].region.arguments.append(workers)
+        worker, extents = build.op("blocks", [workers], [_SLOT]).result, self.operands(blocks)
+        roles = []
+        for self.is_producer in (True, False):
+            with build.region() as role:
+                with build.region(Value(_SLOT, name="block")) as trip:
+                    ids = block_ids(build, trip.arguments[0], extents, grouped=True)
+                    self.copies.update(zip(blocks.results, ids))
+                    self.visit(each_block)
+                build.location = blocks.location
+                build.op("for", [worker, block_count(build, extents), workers], regions=[trip])
+                self.visit(drains)
+            roles.append(role)
+        build.op("roles", regions=roles)
+        kernel = self.finish()
+        kernel.attributes["grid"] = "persistent"
+        return kernel
+
+    def open_streams(self) -> None:
+        build, body = self.builder, self.kernel.body
+        has_inner = any(fetch not in body.ops for fetch in self.kernel.find("fetch"))
+        for region in [body, *(r for op in body.walk() for r in op.regions)]:
+            groups: dict[tuple[Op, ...], list[Op]] = {}
+            for op in region.ops:
+                if op.kind == "fetch":
+                    groups.setdefault(tuple(self.users[op.result]), []).append(op)
+            # Shared memory is better spent on what an inner loop waits for.
+            slots = 1 if region is body and has_inner else self.stages
+            for fetches in groups.values():
+                rooms = []
+                for fetch in fetches:
+                    build.location = fetch.location
+                    rooms.append(build.value("alloc", [], fetch.result.type, slots=slots))
+                ring = build.value("ring", [], RingType(slots))
+                users = ops_using(region, fetches[0].results)
+                self.streams.append(_Stream(fetches, region, users, ring, rooms))
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        return self.produce(op) if self.is_producer else self.consume(op)
+
+    def produce(self, op: Op) -> Sequence[Value]:
+        build = self.builder
+        for stream in self.streams:
+            if op is stream.fetches[-1]:
+                size = sum(getattr(room.type, "nbytes") for room in stream.rooms)  # noqa: B009
+                slot = build.op("reserve", [stream.ring], [_SLOT], bytes=size).result
+                for fetch, room in zip(stream.fetches, stream.rooms):
+                    buffer, build.location = (
+                        build.value("slot", [room, slot], room.type),
+                        fetch.location,
+                    )
+                    operands = [*self.operands(fetch), buffer, stream.ring, slot]
+                    build.op("tma_load", operands, axes=fetch["axes"])
+        return [] if KINDS[op.kind].effect is Effect.WRITES else self.copy(op)
+
+    def consume(self, op: Op) -> Sequence[Value]:
+        build = self.builder
+        if op.kind == "fetch":
+            return []
+        for stream in self.streams:
+            if op is stream.users[0]:
+                slot = build.op("acquire", [stream.ring], [_SLOT]).result
+                for fetch, room in zip(stream.fetches, stream.rooms):
+                    self.copies[fetch.result] = build.value("slot", [room, slot], room.type)
+        if op.kind == "for" and (products := self.overlappable(op)):
+            results = self.overlap(op, products)
+        else:
+            results = self.copy(op)
+            if _is_wgmma(op) and op not in self.overlapped:
+                results = self.wait(results, pending=0)
+        for stream in self.streams:
+            if op is stream.users[-1] and stream not in self.late_streams:
+                build.op("release", [stream.ring])
+        return results
+
+    def wait(self, accumulators: Sequence[Value], pending: int) -> list[Value]:
+        types = [accumulator.type for accumulator in accumulators]
+        return self.builder.op("wait_mma", accumulators, types, pending=pending).results
+
+    def overlappable(self, loop: Op) -> dict[Op, int]:
+        """The loop's wgmmas with their carries, if all only add to those and read only rings."""
+        (body,) = loop.regions
+        products = [op for op in body.walk() if _is_wgmma(op)]
+        carries = {}
+        for op in products:
+            *buffers, accumulator = op.operands
+            if op not in body.ops or accumulator not in body.arguments:
+                return {}
+            carries[op] = body.arguments.index(accumulator) - 1
+            is_private = len(self.users[accumulator]) == len(self.users[op.result]) == 1
+            if not is_private or body.yielded[carries[op]] is not op.result:
+                return {}
+            if not all(buffer.made_by("fetch") for buffer in buffers):
+                return {}
+        return carries if self.stages > 1 else {}
+
+    def overlap(self, loop: Op, products: dict[Op, int]) -> list[Value]:
+        """Keep one trip's wgmmas running while the next trip's are issued."""
+        build, (body,) = self.builder, loop.regions
+        streams = [stream for stream in self.streams if stream.region is body]
+        self.overlapped.update(products)
+        self.late_streams += streams
+
+        def release_if(holds_slots: Value) -> None:
+            with build.region() as releases:
+                for stream in streams:
+                    build.op("release", [stream.ring])
+            build.op("if", [holds_slots], regions=[releases, Region()])
+
+        holds_slots = Value(TileType(boolean), name="holds_slots")
+        with build.region(*map(self.argument, body.arguments), holds_slots) as region:
+            yielded = self.inline(body)
+            self.wait([], pending=len(products))
+            release_if(holds_slots)
+            build.finish([*yielded, Constant(True, boolean)])
+        build.location = loop.location
+        operands = [*self.operands(loop), Constant(False, boolean)]
+        *results, holds_slots = build.op(
+            "for", operands, [v.type for v in operands[3:]], [region]
+        ).results
+        finished = self.wait([results[carry] for carry in products.values()], pending=0)
+        for carry, accumulator in zip(products.values(), finished):
+            results[carry] = accumulator
+        release_if(holds_slots)
+        return results

@@ -1,0 +1,98 @@
+"""Chooses the number of warps, and for each mma its instruction and its grid of warps."""
+
+from __future__ import annotations
+
+import math
+
+from ...errors import CompileError
+from ...ir.core import Kernel, Op, Value
+from ...ir.dtypes import bf16, f16, f32
+from ...ir.types import Shape
+from ..layouts import ceil_div, divisors, round_up
+from ..targets import WARP, Options, Target
+from .operands import fetchable_load
+
+ELEMENTS_PER_THREAD = 32
+ACCUMULATORS_PER_THREAD = 128
+MAX_ELEMENTS_PER_THREAD = 2048
+SMALLEST_TENSOR_CORE_PRODUCT = 16 * 16 * 8
+
+
+def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
+    products = kernel.find("mma")
+    for op in products:
+        op.attributes.update(engine=_engine(op, target, options), depth=op.operands[0].shape[1])
+    largest = max(_register_tiles(kernel), key=lambda tile: math.prod(tile.shape), default=None)
+    size = math.prod(largest.shape) if largest else 1
+    warps = options.num_warps or (_for_products(products, size) if products else _for_tiles(size))
+    if largest and size > warps * WARP * MAX_ELEMENTS_PER_THREAD:
+        raise CompileError(
+            f"a tile of shape {largest.shape} is too large for {warps} warps;"
+            " raise num_warps, or loop over smaller tiles",
+            largest.op.location if largest.op else None,
+        )
+    # If one product feeds another, each warp should hold whole rows.
+    chained = any(fetchable_load(op.operands[0]) is None for op in products)
+    for op in products:
+        if op["engine"] != "fma":
+            op.attributes["warps"] = _warp_grid(op.result.shape, warps, op["engine"], chained)
+    kernel.attributes["warps"] = warps
+    return kernel
+
+
+def _engine(op: Op, target: Target, options: Options) -> str:
+    (rows, depth), columns = op.operands[0].shape, op.result.shape[1]
+    if op.operands[0].dtype not in (f16, bf16) or op.result.dtype is not f32:
+        return "fma"
+    if rows * columns * depth < SMALLEST_TENSOR_CORE_PRODUCT:
+        return "fma"
+    # wgmma wants whole warpgroups, and room for the producer's.
+    warps_suit = options.num_warps in (None, 4, 8, 12, 16)
+    return "wgmma" if target.is_hopper and rows > 32 and warps_suit else "mma_sync"
+
+
+def _register_tiles(kernel: Kernel) -> list[Value]:
+    """The tiles that registers will hold: all but those that go straight to an mma."""
+    return [
+        value
+        for op in kernel.body.walk()
+        if op.kind not in ("permute", "reshape")
+        for value in (*op.operands, *(op.results if op.kind != "load" else ()))
+        if value.is_tile and not (op.kind == "mma" and fetchable_load(value))
+    ]
+
+
+def _power_of_two(at_least: int, most: int) -> int:
+    return min(1 << (at_least - 1).bit_length(), most)
+
+
+def _for_tiles(size: int) -> int:
+    few = _power_of_two(ceil_div(size, WARP * 8), 4)
+    return max(few, _power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), 32))
+
+
+def _for_products(products: list[Op], largest_tile: int) -> int:
+    area = max(sum(math.prod(op.result.shape) for op in products), largest_tile)
+    needed = _power_of_two(ceil_div(area, WARP * ACCUMULATORS_PER_THREAD), 8)
+    heights = [op.result.shape[0] for op in products if op["engine"] == "wgmma"]
+    if heights:
+        groups = ceil_div(max(heights), 64)
+        return max(needed, 4 * (groups if groups <= 3 else 2))
+    if all(op["engine"] == "fma" for op in products):
+        return _power_of_two(ceil_div(area, WARP * 16), 8)
+    return max(needed, _power_of_two(ceil_div(area, 16 * 16), 4))
+
+
+def _warp_grid(shape: Shape, warps: int, engine: str, chained: bool) -> tuple[int, int]:
+    def cost(grid: tuple[int, int]) -> tuple[int, ...]:
+        rows, columns = (round_up(ceil_div(size, n), 16) for size, n in zip(shape, grid))
+        loads = grid[1] if chained or engine == "wgmma" else rows + columns
+        return rows * columns, loads, math.prod(grid)
+
+    grids = [
+        (down, across)
+        for down in divisors(warps)
+        for across in divisors(warps // down)
+        if engine != "wgmma" or down % 4 == 0
+    ]
+    return min(grids, key=cost)

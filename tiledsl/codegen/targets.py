@@ -1,0 +1,61 @@
+"""The GPUs that code can be generated for, and the options that steer it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..errors import CompileError
+
+KIB = 1024
+WARP = 32
+WARPGROUP = 128
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    ptx_version: int
+    """The lowest that serves, times ten, so that older drivers can load the PTX."""
+    shared_bytes: int
+    """The most shared memory that one block may have."""
+    is_hopper: bool = False
+    """Whether wgmma and TMA are used."""
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", 70, 163 * KIB),
+        Target("sm_86", 71, 99 * KIB),
+        Target("sm_89", 78, 99 * KIB),
+        Target("sm_90a", 80, 227 * KIB, is_hopper=True),
+        Target("sm_100", 86, 227 * KIB),
+        Target("sm_120", 87, 99 * KIB),
+    )
+}
+DEFAULT_TARGET = "sm_90a"
+
+
+def find_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise CompileError(f"unknown target {name!r}; choose from {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+@dataclass(frozen=True)
+class Options:
+    num_warps: int | None = None
+    """The warps that hold tiles. A producer's warps come on top."""
+    stages: int | None = None
+    """The most trips of a loop whose loads are in flight or waiting at once."""
+    precise: bool = False
+    line_info: bool = False
+
+    def __post_init__(self) -> None:
+        for name, most in (("num_warps", 32), ("stages", 16)):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or not 1 <= value <= most):
+                raise CompileError(f"option {name} must be from 1 to {most}, not {value!r}")
+        for name in ("precise", "line_info"):
+            if type(getattr(self, name)) is not bool:
+                raise CompileError(f"option {name} must be True or False")

@@ -1,0 +1,136 @@
+"""LLVM text to PTX, and PTX to a cubin."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import CompileError
+from .targets import Target
+
+TRIPLE = "nvptx64-nvidia-cuda"
+_LLVM_LOCK = threading.Lock()
+
+
+def _toolkits() -> list[Path]:
+    """Folders that hold bin/ptxas and nvvm/libdevice: NVIDIA's wheels, then installed toolkits."""
+    wheels = importlib.util.find_spec("nvidia")
+    folders = [
+        Path(root, name)
+        for root in (wheels.submodule_search_locations or () if wheels else ())
+        for name in ("cuda_nvcc", "cu13")
+    ]
+    folders += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    if on_path := shutil.which("ptxas"):
+        folders.append(Path(on_path).resolve().parents[1])
+    return [*folders, Path("/usr/local/cuda")]
+
+
+@functools.cache
+def find_tool(pattern: str) -> Path | None:
+    return next((path for folder in _toolkits() for path in folder.glob(pattern)), None)
+
+
+def find_ptxas() -> Path | None:
+    return find_tool("bin/ptxas.exe" if os.name == "nt" else "bin/ptxas")
+
+
+@functools.cache
+def _libdevice() -> bytes:
+    path = find_tool("nvvm/libdevice/libdevice.10.bc")
+    if path is None:
+        raise CompileError(
+            "this kernel's math needs NVIDIA's libdevice: pip install nvidia-cuda-nvcc-cu12"
+        )
+    return path.read_bytes()
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+def to_ptx(text: str, target: Target) -> str:
+    with _LLVM_LOCK:
+        llvm = _llvm()
+        machine = llvm.Target.from_triple(TRIPLE).create_target_machine(
+            cpu=target.name, features=f"+ptx{target.ptx_version}", opt=3
+        )
+        context = llvm.create_context()
+        module = llvm.parse_assembly(text, context)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        if "@__nv_" in text:
+            _link_libdevice(llvm, module, context)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return _tidy(machine.emit_assembly(module))
+
+
+def _link_libdevice(llvm: Any, module: Any, context: Any) -> None:
+    library = llvm.parse_bitcode(_libdevice(), context)
+    library.triple, library.data_layout = TRIPLE, module.data_layout
+    defined = [function.name for function in library.functions if not function.is_declaration]
+    for name in defined:
+        library.get_function(name).linkage = "linkonce_odr"  # Only what is called gets linked.
+    module.link_in(library)
+    for function in module.functions:
+        if function.name in defined:
+            function.linkage = "internal"
+
+
+def _tidy(ptx: str) -> str:
+    """Drop comments, and with them blank lines. A `.file` line may have slashes in its string."""
+    lines = (line if ".file" in line else re.sub(r"\s*//.*", "", line) for line in ptx.splitlines())
+    return "".join(f"{line}\n" for line in lines if line.strip())
+
+
+class Assembly(NamedTuple):
+    cubin: bytes
+    report: str
+    """What `ptxas -v` said."""
+
+    def figure(self, pattern: str) -> int:
+        return sum(map(int, re.findall(pattern, self.report)))
+
+    @property
+    def registers(self) -> int:
+        return self.figure(r"Used (\d+) registers")
+
+    @property
+    def spilled_bytes(self) -> int:
+        return self.figure(r"(\d+) bytes spill stores")
+
+    @property
+    def serialises_wgmma(self) -> bool:
+        return bool(re.search(r"\(C75\d\d\)", self.report))
+
+
+def assemble(ptx: str, target: Target) -> Assembly:
+    ptxas = find_ptxas()
+    if ptxas is None:
+        raise CompileError("ptxas was not found: pip install nvidia-cuda-nvcc-cu12")
+    with tempfile.TemporaryDirectory(prefix="tiledsl-") as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx, encoding="utf-8")
+        command = [str(ptxas), "-v", f"-arch={target.name}", str(source), "-o", str(cubin)]
+        if ".loc" in ptx:
+            command.append("-lineinfo")
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise CompileError(f"ptxas rejected the generated code:\n{done.stderr}")
+        return Assembly(cubin.read_bytes(), done.stdout + done.stderr)
