@@ -1,0 +1,8 @@
+"""Kernels that move elements and compute nothing."""
+
+import tiledsl as tile
+
+
+@tile.entry
+def transpose(out: tile.Out, x: tile.Tensor) -> None:
+    out.store(x.T.load_like(out))

@@ -1,0 +1,171 @@
+"""`tile.Array`, and the other things that stand for arrays in a call."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from ..errors import LaunchError
+from ..ir.dtypes import FROM_NUMPY, DType
+from ..ir.types import Shape
+from .driver import Context, DeviceMemory
+from .strided import Strided
+
+A = TypeVar("A")
+
+
+class Partitioned(NamedTuple, Generic[A]):
+    """An array cut into pieces, one for each block."""
+
+    array: A
+    piece: tuple[int | None, ...]
+
+
+def partition(array: A, shape: Sequence[int | None]) -> Partitioned[A]:
+    """Cut `array` into pieces of `shape` for a `tile.Out` parameter; this makes the grid.
+
+    A size of None gives each block the whole axis.
+    """
+    try:
+        piece = tuple([None if size is None else operator.index(size) for size in shape])
+        if all(size is None or size > 0 for size in piece):
+            return Partitioned(array, piece)
+    except TypeError:
+        pass
+    raise LaunchError(f"a partition's shape is a tuple of positive integers or None, not {shape!r}")
+
+
+def as_shape(shape: int | Sequence[int]) -> Shape:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+        if min(sizes, default=0) >= 0:
+            return sizes
+    except TypeError:
+        pass
+    raise LaunchError(f"an array's shape is a tuple of integers, 0 or more, not {shape!r}")
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Takes tiledsl's dtypes and NumPy's."""
+    try:
+        return dtype if isinstance(dtype, DType) else FROM_NUMPY[np.dtype(dtype)]
+    except (KeyError, TypeError):
+        raise LaunchError(f"{dtype} is not one of tiledsl's dtypes") from None
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    def partition(self, shape: Sequence[int | None]) -> Partitioned[Spec]:
+        return partition(self, shape)
+
+
+def spec(shape: int | Sequence[int], dtype: DType) -> Spec:
+    """A dense, aligned array with no data, for `kernel.compile`."""
+    return Spec(as_shape(shape), as_dtype(dtype))
+
+
+class Array:
+    """An array on the current device. Make one with the functions of `tile.device`."""
+
+    def __init__(self, memory: DeviceMemory | Any, view: Strided) -> None:
+        # On the `cpu` and `sim` devices, the memory is a NumPy array of bytes.
+        self._memory = memory
+        self._view = view
+
+    @staticmethod
+    def _empty(context: Context | None, shape: Shape, dtype: DType) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = np.empty(nbytes, np.uint8) if context is None else DeviceMemory(context, nbytes)
+        return Array(memory, Strided.dense(_address(memory), dtype, shape))
+
+    @staticmethod
+    def _holding(context: Context | None, values: Any) -> Array:
+        array = Array._empty(context, values.shape, as_dtype(values.dtype))
+        if context is None:
+            array._on_host()[...] = values
+        else:
+            array._memory.write(0, np.ascontiguousarray(values))
+        return array
+
+    @property
+    def _context(self) -> Context | None:
+        return self._memory.context if isinstance(self._memory, DeviceMemory) else None
+
+    def _on_host(self) -> Any:
+        return self._view.over(self._memory, self.ptr - _address(self._memory))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._view.dtype
+
+    @property
+    def ptr(self) -> int:
+        """The address of the first element."""
+        return self._view.address
+
+    @property
+    def T(self) -> Array:
+        """A view with the axes reversed."""
+        return self._rearranged(lambda array: array.T)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        place = "the host" if self._context is None else f"cuda:{self._context.ordinal}"
+        return f"<tile.Array of {self.dtype}{list(self.shape)} on {place}>"
+
+    def __getitem__(self, key: Any) -> Array:
+        """A view, by integers, slices, `...` and None."""
+        items = key if isinstance(key, tuple) else (key,)
+        for item in items:
+            is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
+            if not (is_integer or item is None or item is ... or isinstance(item, slice)):
+                raise IndexError("a tile.Array takes only integers, slices, ... and None")
+        # With `...` NumPy gives a view even of one element, and so reads nothing.
+        return self._rearranged(lambda array: array[items if ... in items else (*items, ...)])
+
+    def _rearranged(self, change: Any) -> Array:
+        view = Strided.of(change(self._view.phantom()), self.dtype)
+        return Array(self._memory, view._replace(address=self.ptr) if 0 in view.shape else view)
+
+    def reshape(self, shape: int | Sequence[int], *more: int) -> Array:
+        """A view if this array is dense, and otherwise a copy."""
+        if self._view != Strided.dense(self.ptr, self.dtype, self.shape) and 0 not in self.shape:
+            return self.copy().reshape(shape, *more)
+        return self._rearranged(lambda array: array.reshape(shape, *more, copy=False))
+
+    def numpy(self) -> Any:
+        """A copy on the host, made once the device has finished its work."""
+        if self._context is None:
+            return self._on_host().copy()
+        first, end = self._view.reach
+        data = np.empty(end - first, np.uint8)
+        self._memory.read(self.ptr + first - self._memory.address, data)
+        return np.asarray(self._view.over(data, -first), order="C")
+
+    def copy(self) -> Array:
+        """A dense copy on the same device."""
+        return Array._holding(self._context, self.numpy())
+
+    def partition(self, shape: Sequence[int | None]) -> Partitioned[Array]:
+        """The same as `tile.partition(self, shape)`."""
+        return partition(self, shape)
+
+
+def _address(memory: Any) -> int:
+    return int(memory.address if isinstance(memory, DeviceMemory) else memory.ctypes.data)

@@ -1,0 +1,90 @@
+"""A call whose arguments have been checked, alone and against each other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..codegen.layouts import ceil_div
+from ..codegen.targets import Options, Target
+from ..errors import LaunchError
+from ..frontend.parameters import Role
+from .arguments import ArrayArgument, refuse
+from .strided import may_overlap
+from .variants import Compiled, Variants
+
+Aliases = tuple[tuple[int, int], ...]
+
+
+class Call(NamedTuple):
+    variants: Variants
+    arguments: list[Any]
+    """An `ArrayArgument` or a NumPy scalar for each parameter of the IR."""
+    aliases: Aliases
+    options: Options
+    stream: int | None
+
+    @property
+    def arrays(self) -> list[ArrayArgument]:
+        return [argument for argument in self.arguments if isinstance(argument, ArrayArgument)]
+
+    @property
+    def geometries(self) -> list[Any]:
+        return [a.geometry if isinstance(a, ArrayArgument) else a for a in self.arguments]
+
+    def grid(self) -> tuple[int, ...]:
+        return self.variants.grid(self.geometries)
+
+    def compiled(self, grid: Sequence[int], target: Target) -> Compiled:
+        return self.variants.compiled(self.geometries, grid, self.aliases, target, self.options)
+
+
+def check_grids(outs: Sequence[ArrayArgument], explicit: tuple[int, ...] | None) -> None:
+    """Every partition, and an explicit grid, must make the same grid but for trailing 1s."""
+
+    def trimmed(grid: Sequence[int]) -> tuple[int, ...]:
+        return trimmed(grid[:-1]) if grid and grid[-1] == 1 else tuple(grid)
+
+    expected, source = explicit, "the launch asks for"
+    for out in outs:
+        sizes = zip(out.view.shape, out.piece or ())
+        grid = tuple(1 if size is None else ceil_div(extent, size) for extent, size in sizes)
+        if expected is None:
+            expected, source = grid, f"`{out.parameter.name}` makes"
+        elif trimmed(grid) != trimmed(expected):
+            raise refuse(out.parameter, f"makes the grid {grid}, but {source} {expected}")
+
+
+def find_aliases(arguments: Sequence[Any], pieces_read: dict[str, set[str | None]]) -> Aliases:
+    """The in-place pairs: the place of a `Tensor`, and of the `Out` that is the same view.
+
+    Any other sharing with a written argument would let blocks race, and is refused.
+    """
+    arrays = [
+        (place, argument)
+        for place, argument in enumerate(arguments)
+        if isinstance(argument, ArrayArgument) and argument.view.address
+    ]
+    aliases = []
+    for written_place, written in arrays:
+        for place, other in arrays if written.is_written else ():
+            if (
+                other is written
+                or other.gpu != written.gpu
+                or not may_overlap(written.view, other.view)
+            ):
+                continue
+            name, other_name = written.parameter.name, other.parameter.name
+            is_in_place = (
+                (written.parameter.role, other.parameter.role) == (Role.OUT, Role.TENSOR)
+                and written.view == other.view
+                and pieces_read.get(other_name, set()) <= {name}
+            )
+            if not is_in_place:
+                raise LaunchError(
+                    f"argument `{name}` is written, but shares memory with `{other_name}`; pass a"
+                    " copy. To work in place, pass the very same view, and read it only through"
+                    " load_like or view_like of the tile.Out"
+                )
+            aliases.append((place, written_place))
+    return tuple(aliases)

@@ -1,0 +1,93 @@
+"""Arithmetic on strided views, wherever their memory lives."""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ir.dtypes import DType
+from ..ir.types import Shape
+
+
+class Strided(NamedTuple):
+    """Strides count elements, and are 0 on axes of extent 1."""
+
+    address: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def of(array: Any, dtype: DType) -> Strided:
+        strides = (stride // dtype.itemsize for stride in array.strides)
+        address = array.__array_interface__["data"][0]
+        return Strided(address, dtype, array.shape, normalised(array.shape, tuple(strides)))
+
+    @staticmethod
+    def dense(address: int, dtype: DType, shape: Shape) -> Strided:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return Strided(address, dtype, shape, normalised(shape, strides))
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The first byte and the one after the last, counted from `address`."""
+        return _reach(self.shape, self.strides, self.dtype.itemsize)
+
+    def over(self, data: Any, first: int) -> Any:
+        """A NumPy view of this geometry on the bytes `data`, with element 0 at byte `first`."""
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype.numpy, data, first, strides)
+
+    def phantom(self) -> Any:
+        """A NumPy array at this address, for index arithmetic. Its elements must never be read."""
+        size = self.dtype.itemsize
+        interface = {
+            "version": 3,
+            "data": (self.address or size, True),
+            "typestr": f"<u{size}",
+            "shape": self.shape,
+            "strides": tuple(stride * size for stride in self.strides),
+        }
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+@functools.lru_cache(maxsize=4096)
+def normalised(shape: Shape, strides: Shape) -> Shape:
+    return tuple(0 if extent == 1 else stride for extent, stride in zip(shape, strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    ends = [(extent - 1) * stride * itemsize for extent, stride in zip(shape, strides)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + itemsize
+
+
+def may_overlap(a: Strided, b: Strided) -> bool:
+    """Exact, unless the strides are so tangled that the answer would take too long."""
+    (a_first, a_end), (b_first, b_end) = a.reach, b.reach
+    if a.address + a_end <= b.address + b_first or b.address + b_end <= a.address + a_first:
+        return False
+    try:
+        return bool(np.shares_memory(a.phantom(), b.phantom(), max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+@functools.lru_cache(maxsize=4096)
+def may_repeat(shape: Shape, strides: Shape) -> bool:
+    """Whether two positions of a view may be one element."""
+    covered = 0
+    for stride, extent in sorted((abs(s), n) for s, n in zip(strides, shape) if n > 1):
+        if stride <= covered and 0 not in shape:
+            if math.prod(shape) > 1 << 20:
+                return True
+            offsets = sum(np.ix_(*(np.arange(n) * s for s, n in zip(strides, shape))))
+            return len(np.unique(offsets)) < math.prod(shape)
+        covered += stride * (extent - 1)
+    return False
