@@ -1,0 +1,231 @@
+"""A kernel with its arguments, and the comparison of the NumPy model with each device."""
+
+import dataclasses
+import hashlib
+import linecache
+import math
+import os
+import re
+import traceback
+from unittest import mock
+
+import numpy as np
+from model_numbers import BOOL, DTYPES, F64, cast, is_float
+from model_tiles import language
+from model_views import block_view, enter_block
+
+import tiledsl as tile
+
+SPECIAL_FLOATS = [
+    0.0,
+    -0.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    0.5,
+    2.5,
+    255.5,
+    65504,
+    2.0**31,
+    2.0**63,
+    1e-40,
+]
+ALIGNMENT = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    """An argument, which lies somewhere in a larger buffer of random values."""
+
+    dtype: str
+    shape: tuple
+    content: str
+    seed: int
+    order: tuple
+    """The axes, from the slowest in memory to the fastest."""
+    steps: tuple
+    """For each axis: 1 is dense, 2 skips every other place, -1 runs backward and 0 repeats."""
+    row_multiple: int = 1
+    offset: int = 0
+    piece: tuple | None = None
+
+    def build(self, buffer=None):
+        """The buffer, and the argument's view of it."""
+        strides, size = [0] * len(self.shape), 1
+        for axis in reversed(self.order):
+            strides[axis] = size * self.steps[axis]
+            size *= max(self.shape[axis] * abs(self.steps[axis]), 1)
+            size += -size % self.row_multiple
+        if buffer is None:
+            buffer = _aligned(self._values(self.offset + size + 16))
+        first = self.offset - sum(min(s, 0) * max(n - 1, 0) for s, n in zip(strides, self.shape))
+        in_bytes = [stride * buffer.itemsize for stride in strides]
+        return buffer, np.ndarray(
+            self.shape, buffer.dtype, buffer, first * buffer.itemsize, in_bytes
+        )
+
+    def _values(self, count):
+        random, dtype = np.random.default_rng(self.seed), DTYPES[self.dtype]
+        if dtype == BOOL:
+            return random.random(count) < random.choice([0.1, 0.5, 0.9])
+        if self.content == "poison":
+            return cast(random.integers(64, 128, count), dtype)
+        small = cast(random.integers(0 if dtype.kind == "u" else -4, 5, count), dtype)
+        if self.content == "small":
+            return small
+        if is_float(dtype):
+            wild = cast(
+                random.standard_normal(count) * 10.0 ** random.integers(-2, 4, count), dtype
+            )
+            special = cast(random.choice(SPECIAL_FLOATS, count), dtype)
+        else:
+            wild = random.integers(0, 256, count * dtype.itemsize, np.uint8).view(dtype)
+            special = random.choice(
+                np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype), count
+            )
+        draw = random.random(count)
+        return np.where(draw < 0.05, special, np.where(draw < 0.3, small, wild))
+
+
+def _aligned(values):
+    raw = np.empty(values.nbytes + ALIGNMENT, np.uint8)
+    buffer = raw[-raw.ctypes.data % ALIGNMENT :][: values.nbytes].view(values.dtype)
+    buffer[:] = values
+    return buffer
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    source: str
+    arguments: dict
+    grid: tuple
+    options: dict
+    target: str
+    schedule: str = "late"
+
+    def reproduction(self):
+        """A script, to run with tests/fuzz on the path."""
+        arguments = "".join(f"    {name!r}: {value!r},\n" for name, value in self.arguments.items())
+        rest = ", ".join(map(repr, (self.grid, self.options, self.target, self.schedule)))
+        return (
+            f'from fuzz_cases import Array, Case\n\nsource = """\\\n{self.source}"""\n'
+            f"arguments = {{\n{arguments}}}\nCase(source, arguments, {rest}).check()\n"
+        )
+
+    def _function(self, module):
+        file = f"<kernel {hashlib.sha1(self.source.encode()).hexdigest()[:12]}>"
+        linecache.cache[file] = len(self.source), None, self.source.splitlines(True), file
+        scope = {"tile": module}
+        exec(compile(self.source, file, "exec"), scope)
+        return scope["kernel"]
+
+    def _arrays(self):
+        return {name: a for name, a in self.arguments.items() if isinstance(a, Array)}
+
+    def expected(self):
+        """For each array: its whole buffer after the launch, and the slack of each element."""
+        kernel, buffers, views = self._function(language), {}, {}
+        with np.errstate(all="ignore"):
+            for name, array in self._arrays().items():
+                buffer, data = array.build()
+                slacks, slack = array.build(np.zeros(len(buffer)))
+                buffers[name], views[name] = (buffer, slacks), (data, slack, array.piece)
+            for block in np.ndindex(self.grid):
+                enter_block(block, self.grid, self.options["precise"])
+                pieces = {name: block_view(*view, block) for name, view in views.items()}
+                kernel(**self.arguments | pieces)
+        return buffers
+
+    def prepared(self):
+        """The kernel, fresh arguments for it, and their buffers."""
+        kernel, buffers = tile.entry(**self.options)(self._function(tile)), {}
+        arguments = dict(self.arguments)
+        for name, array in self._arrays().items():
+            with np.errstate(all="ignore"):
+                buffers[name], view = array.build()
+            arguments[name] = view if array.piece is None else tile.partition(view, array.piece)
+        has_out = any(array.piece is not None for array in self._arrays().values())
+        return kernel if has_out else kernel[self.grid], arguments, buffers
+
+    def check(self, *, assemble=False):
+        """Compare `cpu`, and then `sim` or `cuda`, with the model."""
+        expected = self.expected()
+        on_gpu = os.environ.get("TILEDSL_DEVICE") == "cuda"
+        kernel = self.prepared()[0]
+        for device in ("cpu", "cuda" if on_gpu else "sim"):
+            _, arguments, buffers = self.prepared()
+            settings = {"TILEDSL_DEVICE": device, "TILEDSL_SIM_SCHEDULE": self.schedule}
+            settings["TILEDSL_TARGET"] = _gpu_target(self.target) if on_gpu else self.target
+            with mock.patch.dict(os.environ, settings):
+                kernel(**arguments)
+            for name, buffer in buffers.items():
+                _compare(device, name, buffer, *expected[name])
+        if assemble and not on_gpu:
+            # The simulator's variant has line information, so this one is already compiled.
+            compiled = kernel.options(line_info=True).compile(**arguments, target=self.target)
+            assert compiled.cubin
+
+
+def _gpu_target(target):
+    """Every supported GPU runs PTX for sm_80. Otherwise it takes its own target."""
+    return target if target == "sm_80" else ""
+
+
+def _compare(device, name, actual, expected, slack):
+    with np.errstate(all="ignore"):
+        agrees = (actual == expected) | np.isinf(slack)
+        if is_float(actual.dtype):
+            actual, expected = cast(actual, F64), cast(expected, F64)
+            agrees |= (np.abs(actual - expected) <= slack) | np.isnan(actual) & np.isnan(expected)
+    if not agrees.all():
+        wrong = np.flatnonzero(~agrees)
+        raise AssertionError(
+            f"{device} differs from the model\nin {len(wrong)} places of the buffer of `{name}`:"
+            f" at {wrong[:8]} it has {actual[wrong[:8]].tolist()},"
+            f" not {expected[wrong[:8]].tolist()}"
+        )
+
+
+def is_allowed_refusal(error):
+    return isinstance(error, tile.CompileError) and "shared memory" in error.message
+
+
+def fault_of(case, *, assemble=False):
+    try:
+        case.check(assemble=assemble)
+    except Exception as error:
+        return error
+    return None
+
+
+def signature(error):
+    """What failures with one cause are likely to share."""
+    message = getattr(error, "message", str(error)).partition("\n")[0]
+    place = traceback.extract_tb(error.__traceback__)[-1].name
+    general = re.sub(r"`.*?`|<.*?>|\(.*?\)|\w*\d\w*", "_", message)
+    return f"{type(error).__name__} in {place}: {general[:90]}"
+
+
+def shrunk(case, fault, *, assemble=False):
+    """The case without the statements, options and arguments that its fault does not need."""
+
+    def still_fails(**changes):
+        smaller = dataclasses.replace(case, **changes)
+        error = fault_of(smaller, assemble=assemble)
+        return smaller if error and signature(error) == signature(fault) else case
+
+    def depth(line):
+        return len(line) - len(line.lstrip()) if "else:" not in line else math.inf
+
+    for start in range(case.source.count("\n") - 1, 0, -1):
+        lines, end = case.source.splitlines(True), start + 1
+        while end < len(lines) and depth(lines[end]) > depth(lines[start]):
+            end += 1
+        case = still_fails(source="".join(lines[:start] + lines[end:]))
+    for option in case.options.keys() - {"precise"}:
+        case = still_fails(options={k: v for k, v in case.options.items() if k != option})
+    header, body = case.source.split("\n", 1)
+    used = {name: a for name, a in case.arguments.items() if re.search(rf"\b{name}\b", body)}
+    kept = [p for p in re.findall(r"(\w+): ([\w.]+)", header) if p[0] in used]
+    source = f"def kernel({', '.join(map(': '.join, kept))}):\n{body}"
+    return still_fails(source=source, arguments=used)

@@ -1,0 +1,161 @@
+"""Rules for matrix products, with the shapes and alignments that reach each way of doing them."""
+
+from fuzz_writer import require, rule
+from model_numbers import DTYPES, NAMES, accumulator
+
+OPERAND_DTYPES = ["f16", "bf16"] * 5 + ["f32", "f32", "f64", "i8", "u8", "i32", "i64"]
+
+
+def form(w):
+    """An operand dtype, and the sizes M, N and K."""
+    if w.suits_hopper:
+        rows, columns = w.pick([64, 64, 64, 128, 128, 96, 192]), w.pick([16, 32, 64, 64, 48, 128])
+        require(rows * columns <= 2048 * w.options.get("num_warps", 6))
+        return w.pick(["f16", "bf16"]), rows, columns, w.pick([16, 32, 32, 64, 48, 128])
+    dtype = w.pick(OPERAND_DTYPES)
+    if dtype not in ("f16", "bf16"):
+        return dtype, *(w.pick([1, 2, 3, 5, 8, 8, 16, 17, 24]) for _ in range(3))
+    rows = w.pick([64, 64, 64, 128, 16, 32, 48, 96, 100, 5, 33, 1, 192])
+    columns = w.pick([16, 32, 64, 64, 8, 24, 40, 100, 128, 7, 1])
+    require(rows * columns <= 1536 * w.options.get("num_warps", 6))
+    return dtype, rows, columns, w.pick([16, 16, 32, 32, 64, 8, 24, 48, 20, 5, 128])
+
+
+def is_tidy(w):
+    return w.chance(0.95 if w.suits_hopper else 0.7)
+
+
+def details(w):
+    return {"content": "wild" if w.chance(0.05) else "small", "is_tidy": is_tidy(w)}
+
+
+def matrix(w, shape, dtype):
+    """An expression for an operand: loaded or computed, and perhaps transposed."""
+    if w.chance(0.3):
+        return f"{w.tile_of(shape[::-1], dtype, **details(w))}.T"
+    t = w.tile_of(shape, dtype, **details(w))
+    return f"({t} + 1)" if w.chance(0.25) else t
+
+
+def accumulator_dtype(dtype):
+    return NAMES[accumulator(DTYPES[dtype])]
+
+
+def finish(w, t, dtype):
+    """Often, store a product the way a GEMM does."""
+    if w.chance(0.8):
+        out = w.out(w.pick([dtype, dtype, t.dtype]), t.shape, is_tidy=is_tidy(w))
+        w.write(f"{out}.store({t}{w.pick(['', '.fill(1)'])})")
+
+
+@rule(4)
+def product(w):
+    dtype, m, n, k = form(w)
+    a = matrix(w, (k,) if m == 1 and w.chance(0.5) else (m, k), dtype)
+    b = matrix(w, (k,) if n == 1 and w.chance(0.5) else (k, n), dtype)
+    if w.chance(0.5):
+        t = w.assign(f"{a} @ {b}")
+    else:
+        shape = w.sample(f"{a} @ {b}").shape
+        acc = w.tile_of(shape, dtype if w.chance(0.2) else accumulator_dtype(dtype), **details(w))
+        t = w.assign(f"tile.mma({a}, {b}, {acc})")
+    finish(w, t, dtype)
+
+
+@rule(2)
+def product_of_variable(w):
+    t = w.tile(lambda t: t.ndim == 2 and t.level and max(t.shape) <= 128)
+    dtype, size = w.pick(["f16", "bf16", t.dtype]), w.pick([8, 16, 24, 64])
+    require(t.size * size <= (1 << 18 if dtype in ("f16", "bf16") else 1 << 13))
+    if w.chance(0.5):
+        w.assign(f"{t}.astype(tile.{dtype}) @ {matrix(w, (t.shape[1], size), dtype)}")
+    else:
+        w.assign(f"{matrix(w, (size, t.shape[0]), dtype)} @ {t}.astype(tile.{dtype})")
+
+
+def stream(w, dtype, size, depth, extent, side, out=None):
+    """Tiles along a contraction of `extent`: a template that loads one, and their count.
+
+    With `out`, their other axis follows that array's, as in a GEMM.
+    """
+    is_transposed, count = w.chance(0.3), w.random.randint(1, 2)
+    step = -1 if side != is_transposed else 1
+    across, place = w.extent(size, count), None if out else w.index(count)
+    if out:
+        axis = len(w.arguments[out].shape) - 2 + side
+        across, place = w.arguments[out].shape[axis], f"tile.block_id({axis})"
+    shape, extents = (size, depth)[::step], (across, extent)[::step]
+    if w.chance(0.2):
+        view = f"{w.array('Tensor', dtype, (2, *extents), **details(w))}[{w.index(2)}]"
+    else:
+        view = w.array("Tensor", dtype, extents, **details(w))
+    tiles = w.assign(f"{view}.partition({shape})", w.name("s"))
+    index = ", ".join((place, "{0}")[::step])
+    text = f"{tiles}.load(({index})){'.T' * is_transposed}"
+    return f"({text} * 2)" if w.chance(0.15) else text, f"{tiles}.count[{int(step == 1)}]"
+
+
+def trips(w, count):
+    ranges = [count] * 4 + [f"{count} - 1, -1, -1", f"0, {count}, 2", f"{count} + 1", "2"]
+    return f"range({w.pick([*ranges, f'{w.number()} % 3, {count}'])})"
+
+
+@rule(5)
+def product_loop(w):
+    dtype, m, n, k = form(w)
+    extent, index = w.extent(k, w.random.randint(1, 5)), w.name("i")
+    out = w.out(dtype, (m, n), is_tidy=is_tidy(w)) if w.chance(0.5) else None
+    left, count = stream(w, dtype, m, k, extent, 0, out)
+    rights = [stream(w, dtype, n, k, extent, 1, out)[0] for _ in range(1 + w.chance(0.2))]
+    totals = [w.assign(f"tile.zeros({(m, n)}, tile.{accumulator_dtype(dtype)})") for _ in rights]
+    with w.block(f"for {index} in {trips(w, count)}:"):
+        w.samples[index], known = 0, len(w.tiles)
+        w.numbers.append(index)
+        a = w.assign(left.format(index))
+        for total, right in zip(totals, rights):
+            templates = ["tile.mma({0}, {1}, {2})"] * 4 + [
+                "{2} + {0} @ {1}",
+                "tile.mma({0}, {1}, -{2})",
+            ]
+            update = w.pick(templates).format(a, right.format(index), total)
+            if w.depth == 1 and w.chance(0.1):
+                with w.block(f"if {index} != 1:"):
+                    w.write(
+                        f"{total} = tile.mma({a}.fill(0), {right.format(index)}.fill(0), {total})"
+                    )
+            else:
+                w.assign(update, total)
+                w.tiles.pop()
+        if w.chance(0.2):
+            w.statements(1)
+        w.keep_unread(known)
+    if out:
+        w.write(f"{out}.store({totals.pop()}{w.pick(['', '', ' * 2', ' + 1'])})")
+    for total in totals:
+        finish(w, w.assign(total), dtype)
+
+
+@rule(2)
+def chained_product_loop(w):
+    """Attention's pattern, with a clip in place of the exponential."""
+    dtype, m, n, k = form(w)
+    require(not dtype.startswith("u") and m * k <= 1536 * w.options.get("num_warps", 6))
+    extent, index, wide = w.extent(n, w.random.randint(1, 3)), w.name("i"), accumulator_dtype(dtype)
+    query = w.assign(matrix(w, (m, k), dtype))
+    keys, count = stream(w, dtype, k, n, extent, 0)
+    values, _ = stream(w, dtype, k, n, extent, 1)
+    total = w.assign(f"tile.zeros({(m, k)}, tile.{wide})")
+    weight = w.assign(f"tile.zeros({(m, 1)}, tile.{wide})")
+    with w.block(f"for {index} in {trips(w, count)}:"):
+        w.samples[index] = 0
+        scores = w.assign(f"{query}.fill(0) @ {keys.format(index)}")
+        weights = w.assign(f"tile.clip({scores} - tile.max({scores}, 1, True), -9, -1)")
+        w.assign(f"{weight} + tile.sum({weights}, 1, True)", weight)
+        w.assign(
+            f"tile.mma({weights}.astype(tile.{dtype}), {values.format(index)}, {total})", total
+        )
+    finish(w, w.assign(f"{total} - {weight}"), dtype)
+
+
+def any_product(w):
+    w.pick([product, product_loop, product_loop, chained_product_loop])(w)

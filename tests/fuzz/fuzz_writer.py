@@ -1,0 +1,245 @@
+"""Writes random kernels, a statement at a time, by the rules registered with `@rule`.
+
+The model evaluates each statement as it is written, so rules can see the dtype and shape of
+every variable, and need not work out those of their results.
+"""
+
+import contextlib
+import math
+
+import numpy as np
+from fuzz_cases import Array, Case
+from model_numbers import DTYPES, NAMES, Undefined, is_float, level
+from model_tiles import Tile, language
+from model_views import block_view, enter_block
+
+TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_86", "sm_89", "sm_100", "sm_120"]
+GRIDS = [(), (), (), (2,), (3,), (2, 2), (1, 2), (3, 1), (2, 1, 2)]
+SIZES = [1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 24, 32, 32, 33, 64, 64, 96, 100, 128, 256, 768, 1000]
+COMMON_DTYPES = [*DTYPES, "f32", "f32", "f32", "i32", "i32", "f16", "bf16"]
+MAX_DEPTH = 2
+
+RULES = []
+
+
+def rule(weight):
+    """Register `function(writer)`. It may raise `Undefined` where it does not apply."""
+
+    def register(function):
+        RULES.extend([function] * weight)
+        return function
+
+    return register
+
+
+def require(condition):
+    if not condition:
+        raise Undefined("the rule does not apply")
+
+
+class Variable(str):
+    """The name of a tile, with the form that it has."""
+
+    def __new__(cls, name, sample):
+        self = super().__new__(cls, name)
+        self.shape, self.ndim, self.dtype = sample.shape, sample.ndim, NAMES[sample.dtype]
+        self.level, self.size = level(sample.dtype), math.prod(sample.shape)
+        self.is_exact = np.mean((sample.slack > 0) & sample.present) < 0.2
+        return self
+
+
+class Writer:
+    def __init__(self, random):
+        self.random, self.pick = random, random.choice
+        self.grid, self.target = self.pick(GRIDS), self.pick(TARGETS)
+        self.options = {"precise": self.chance(0.5)}
+        if self.chance(0.5):
+            self.options["num_warps"] = self.pick([1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 13, 16])
+        # TMA and wgmma need so much to be just right that chance alone seldom gets there.
+        self.suits_hopper = self.chance(0.2)
+        if self.suits_hopper:
+            self.target = "sm_90a"
+            if "num_warps" in self.options:
+                self.options["num_warps"] = self.pick([4, 8, 8, 12, 16])
+        if self.chance(0.4):
+            self.options["stages"] = random.randint(1, 5)
+        # Compile time follows the elements that a thread holds.
+        self.most_elements = self.options.get("num_warps", 4) * self.pick([32, 128, 256, 1024])
+        self.parameters, self.arguments, self.lines = {}, {}, []
+        self.tiles, self.numbers, self.writable = [], [], []
+        self.samples, self.depth, self.names = {"tile": language}, 0, 0
+        enter_block((0,) * len(self.grid), self.grid, self.options["precise"])
+
+    def chance(self, probability):
+        return self.random.randrange(100) >= 100 - 100 * probability
+
+    def shuffled(self, items):
+        return tuple(self.random.sample(list(items), len(items)))
+
+    def name(self, prefix):
+        self.names += 1
+        return f"{prefix}{self.names}"
+
+    def write(self, line):
+        self.lines.append("    " * (self.depth + 1) + line)
+
+    def sample(self, expression):
+        return eval(expression, self.samples)
+
+    def assign(self, expression, *names):
+        """Write an assignment, by default to a new name, and offer its tiles to later rules."""
+        value = self.sample(expression)
+        values = value if isinstance(value, tuple) else (value,)
+        names, variables = names or [self.name("t") for _ in values], []
+        self.write(f"{', '.join(names)} = {expression}")
+        for name, sample in zip(names, values):
+            self.samples[name] = sample
+            if isinstance(sample, Tile):
+                require(not np.isinf(sample.slack).all())
+                variables.append(Variable(name, sample))
+        self.tiles += variables
+        return variables[0] if variables else names[0]
+
+    @contextlib.contextmanager
+    def block(self, header):
+        """Variables that are first set in a block end with it."""
+        require(self.depth < MAX_DEPTH)
+        self.write(header)
+        tiles, numbers, length = self.tiles[:], self.numbers[:], len(self.lines)
+        self.depth += 1
+        yield
+        if len(self.lines) == length:
+            self.write("pass")
+        self.depth, self.tiles, self.numbers = self.depth - 1, tiles, numbers
+
+    def statements(self, count):
+        for _ in range(count):
+            any(self.attempt(self.pick(RULES)) for _ in range(4))
+
+    def attempt(self, function):
+        before = {k: v.copy() if isinstance(v, list | dict) else v for k, v in vars(self).items()}
+        try:
+            function(self)
+        except Undefined:
+            vars(self).update(before)
+            return False
+        return True
+
+    def dtype(self):
+        return self.pick(COMMON_DTYPES)
+
+    def shape(self, rank=None):
+        sizes = []
+        for _ in range(self.pick([1, 2, 2, 2, 1, 3, 3, 4, 0]) if rank is None else rank):
+            sizes.append(
+                self.pick([s for s in SIZES if s * math.prod(sizes) <= self.most_elements])
+            )
+        return self.shuffled(sizes)
+
+    def extent(self, size, count):
+        """The length of an axis that makes `count` tiles of `size`."""
+        short = self.pick(
+            [0, 0, self.random.randrange(size), 8 * self.random.randrange(size // 8 or 1)]
+        )
+        return size * count - short
+
+    def literal(self, dtype):
+        if dtype == "bool":
+            return self.pick(["True", "False"])
+        signed = [] if dtype.startswith("u") else ["(-1)", "(-3)"]
+        fractions = ["0.5", "(-1.5)", "0.1"] if is_float(DTYPES[dtype]) else []
+        return self.pick(["0", "1", "2", "3", "7", "100", *signed, *fractions])
+
+    def scalar_parameter(self, annotation, value):
+        name = self.name("p")
+        self.parameters[name] = annotation
+        self.arguments[name] = self.samples[name] = value
+        return name
+
+    def array(self, role, dtype, shape, piece=None, *, content=None, is_tidy=None):
+        """A new parameter. A tidy one has dense rows that start on multiples of 16 bytes."""
+        name, axes = self.name("x" if role == "Tensor" else role[0].lower()), range(len(shape))
+        order = self.shuffled(axes) if self.chance(0.3) else tuple(axes)
+        steps, row_multiple, offset = (1,) * len(shape), 16 // DTYPES[dtype].itemsize, 0
+        if not (self.chance(0.5) if is_tidy is None else is_tidy):
+            choices = [1] * 6 + [2, -1, -1, -3] + [0] * (role == "Tensor")
+            steps = tuple(self.pick(choices) for _ in axes)
+            row_multiple, offset = self.pick([1, 1, 2, 4]), self.pick([0, 0, 1, 2, 3, 4])
+        content = content or (
+            "poison" if role != "Tensor" else self.pick(["small", "small", "wild"])
+        )
+        seed = self.random.randrange(1000)
+        array = Array(dtype, shape, content, seed, order, steps, row_multiple, offset, piece)
+        self.parameters[name], self.arguments[name] = f"tile.{role}", array
+        self.samples[name] = block_view(array.build()[1], np.zeros(shape), piece, ())
+        return name
+
+    def out(self, dtype, piece, **details):
+        """A new `Out` on the kernel's grid. Its piece gains leading axes if the grid has more."""
+        piece = (1,) * (len(self.grid) - len(piece)) + piece
+        counts = self.grid + (1,) * len(piece)
+        shape = tuple(self.extent(size, count) for size, count in zip(piece, counts))
+        return self.array("Out", dtype, shape, piece, **details)
+
+    def number(self):
+        """An expression for a small integer that is known only at run time."""
+        if self.numbers and self.chance(0.7):
+            return self.pick(self.numbers[-3:])
+        if self.chance(0.5):
+            return f"tile.block_id({self.random.randrange(len(self.grid) or 1)})"
+        return self.scalar_parameter("int", self.pick([0, 1, 1, 2, 3, -1]))
+
+    def index(self, count):
+        """A tile index, which is most often one of the first `count`."""
+        if self.chance(0.4):
+            return str(self.random.randrange(count))
+        return f"{self.number()} % {count}" if self.chance(0.8) else self.number()
+
+    def tiled(self, shape, dtype, **details):
+        """A partition of a new input, and an index into it."""
+        counts = [self.pick([1, 1, 2, 3]) for _ in shape]
+        extents = tuple(self.extent(size, count) for size, count in zip(shape, counts))
+        index = "".join(f"{self.index(count)}, " for count in counts)
+        return f"{self.array('Tensor', dtype, extents, **details)}.partition({shape})", f"({index})"
+
+    def pad(self, dtype):
+        return f", pad={self.literal(dtype)}" if self.chance(0.25) else ""
+
+    def load(self, shape, dtype, **details):
+        partition, index = self.tiled(shape, dtype, **details)
+        return self.assign(f"{partition}.load({index}{self.pad(dtype)})")
+
+    def tile(self, wanted=lambda t: True):
+        """A variable that is `wanted`, most often a recent one."""
+        found = [
+            t for t in self.tiles if t.is_exact and t.size <= 4 * self.most_elements and wanted(t)
+        ]
+        if not found:
+            found = [self.load(self.shape(), self.dtype())]
+            require(wanted(found[0]))
+        return self.pick(found[-2:] if self.chance(0.7) else found)
+
+    def tile_of(self, shape, dtype, **details):
+        """An expression of this form: an old variable if one has the shape, or a new load."""
+        found = [t for t in self.tiles if t.shape == shape and t.is_exact]
+        if not found or self.chance(0.2):
+            return self.load(shape, dtype, **details)
+        t = self.pick(found[-3:])
+        return t if t.dtype == dtype else f"{t}.astype(tile.{dtype})"
+
+    def keep(self, t):
+        """Store a variable to a new `Out`, so that it is compared."""
+        self.write(f"{self.out(t.dtype, t.shape)}.store({t})")
+
+    def keep_unread(self, start=0):
+        """Store the variables from `start` on that nothing reads."""
+        for t in self.tiles[start:]:
+            words = " ".join(line.split(" = ")[-1] for line in self.lines)
+            if t not in "".join(c if c.isalnum() else " " for c in words).split():
+                self.keep(t)
+
+    def case(self):
+        parameters = ", ".join(f"{name}: {role}" for name, role in self.parameters.items())
+        source = "\n".join([f"def kernel({parameters}):", *self.lines, ""])
+        schedule = self.pick(["late", "early", str(self.random.randrange(100))])
+        return Case(source, self.arguments, self.grid, self.options, self.target, schedule)

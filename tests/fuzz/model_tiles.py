@@ -1,0 +1,297 @@
+"""An eager NumPy model of tiles, which shares no code with the compiler.
+
+A kernel's text runs as plain Python, with `language` standing in for the `tile` module.
+"""
+
+import functools
+import math
+import operator
+import types
+
+import numpy as np
+from model_numbers import (
+    BOOL,
+    DTYPES,
+    F32,
+    F64,
+    I64,
+    Undefined,
+    always_fits,
+    cast,
+    finite_size,
+    is_float,
+    join,
+    level,
+    quantum,
+    ulps,
+)
+
+language = types.SimpleNamespace(**DTYPES, Out=None, Mut=None, Tensor=None, precise=False)
+MAY_FUSE = 5e-324
+"""The slack of a product that is right as it stands, but that a later sum may take unrounded."""
+
+
+def provides(name, *, method=False):
+    def register(function):
+        setattr(language, name, function)
+        if method:
+            setattr(Tile, name, function)
+        return function
+
+    return register
+
+
+class Tile:
+    """`slack` bounds how far a device may be from `values`: 0 is exact, and infinity is unknown.
+
+    Each of `gaps` is the axes that it lies along, and a mask that is true where it does not lie.
+    """
+
+    def __init__(self, values, gaps=(), slack=0.0):
+        self.values = np.asarray(values)
+        self.shape, self.ndim, self.dtype = self.values.shape, self.values.ndim, self.values.dtype
+        self.slack = np.broadcast_to(slack, self.shape)
+        merged = {}
+        for axes, mask in gaps:
+            long = frozenset(axis for axis in axes if self.shape[axis] > 1)
+            merged[long] = merged.get(long, True) & np.broadcast_to(mask, self.shape)
+        self.gaps = list(merged.items())
+
+    @property
+    def present(self):
+        return all_of([mask for _, mask in self.gaps], self.shape)
+
+    @property
+    def T(self):
+        return permute(self, range(self.ndim)[::-1])
+
+    def moved(self, move, destinations):
+        """`move` rearranges an array, and `destinations` gives the new axes of an old one."""
+        gaps = [({n for a in axes for n in destinations(a)}, move(m)) for axes, m in self.gaps]
+        return Tile(move(self.values), gaps, move(self.slack))
+
+    def astype(self, dtype):
+        if dtype == self.dtype:
+            return self
+        return Tile(cast(self.values, dtype), self.gaps, unknown_where(self.slack > 0))
+
+    def bitcast(self, dtype):
+        # The sign of a zero and the bits of a NaN are not modelled.
+        is_open = is_float(self.dtype) & ~(np.abs(cast(self.values, F64)) > 0)
+        slack = unknown_where(is_open | (self.slack > 0))
+        return Tile(np.array(self.values).view(dtype), self.gaps, slack)
+
+    def fill(self, value):
+        values = np.where(self.present, self.values, as_tile(value, self.dtype).values)
+        return Tile(values, (), np.where(self.present, self.slack, 0))
+
+    def __getitem__(self, key):
+        items = key if isinstance(key, tuple) else (key,)
+        old, new, destinations = 0, 0, {}
+        for item in (*items, *[slice(None)] * self.ndim):
+            destinations[old] = [] if isinstance(item, int) else [new]
+            old, new = old + (item is not None), new + (not isinstance(item, int))
+        return self.moved(lambda array: np.asarray(array[key]), destinations.get)
+
+    def __bool__(self):
+        if self.gaps or self.slack.any():
+            raise Undefined("a condition must be known")
+        return bool(self.values)
+
+    def __pow__(self, exponent):
+        return functools.reduce(operator.mul, [self] * exponent)
+
+    def __matmul__(self, other):
+        return language.matmul(self, other)
+
+
+def all_of(masks, shape):
+    return functools.reduce(operator.and_, masks, np.ones(shape, bool))
+
+
+def unknown_where(mask):
+    return np.where(mask, np.inf, 0.0)
+
+
+def dtype_of(operand):
+    return operand.dtype if isinstance(operand, Tile) else np.asarray(operand).dtype
+
+
+def promote(*operands):
+    dtype = functools.reduce(join, [o.dtype for o in operands if isinstance(o, Tile)], BOOL)
+    highest = max(level(dtype_of(operand)) for operand in operands)
+    return dtype if highest == level(dtype) else (BOOL, I64, F32)[highest]
+
+
+def as_tile(operand, dtype):
+    return (operand if isinstance(operand, Tile) else Tile(operand)).astype(dtype)
+
+
+def positionwise(function, tiles, slack_of=None):
+    shape = np.broadcast_shapes(*(tile.shape for tile in tiles))
+    tiles = [broadcast(tile, shape) for tile in tiles]
+    inputs = [tile.values for tile in tiles]
+    values = np.asarray(function(*inputs))
+    slack = slack_of(values, *inputs) if slack_of else 0.0
+    slack = np.where(sum(tile.slack for tile in tiles) > 0, np.inf, slack)
+    return Tile(values, [gap for tile in tiles for gap in tile.gaps], slack)
+
+
+def elementwise(function, slack_of=None, *, floats=False, compares=False):
+    """`slack_of(result, *operands)` is asked only about floats."""
+
+    def apply(*operands):
+        dtype = promote(*operands)
+        dtype = F32 if floats and not is_float(dtype) else dtype
+        tiles = [as_tile(o, dtype) if isinstance(o, Tile) else o for o in operands]
+        is_narrow = is_float(dtype) and dtype.itemsize < 4
+        working = F32 if is_narrow else dtype
+        if compares and dtype.kind in "iu":
+            exact = [t if isinstance(t, Tile) else Tile(t) for t in tiles]
+            return positionwise(function, exact)
+
+        def rounded(*inputs):
+            return function(*inputs) if compares else cast(function(*inputs), dtype)
+
+        tiles = [as_tile(tile, working) for tile in tiles]
+        return positionwise(rounded, tiles, slack_of if is_float(dtype) else None)
+
+    return apply
+
+
+def _product_slack(result, a, b):
+    is_exact = always_fits(finite_size(a) * finite_size(b), quantum(a) * quantum(b), result.dtype)
+    return np.where(is_exact | language.precise, 0, MAY_FUSE)
+
+
+def _zero_divisor_slack(result, a, b):
+    return unknown_where((b == 0) & (a != 0))
+
+
+def _fma_slack(result, a, b, c):
+    size = finite_size(a) * finite_size(b) + finite_size(c)
+    is_exact = always_fits(size, np.minimum(quantum(a) * quantum(b), quantum(c)), F64)
+    return np.where(is_exact, 0, ulps(2, size, result.dtype))
+
+
+def _fma(a, b, c):
+    return a.astype(F64) * b + c if is_float(a.dtype) else a * b + c
+
+
+def approximate(function, error):
+    """`error(*operands)` is the most that f32 and f64 results may be off, in ulps."""
+
+    def in_f64(*inputs):
+        return function(*(values.astype(F64) for values in inputs))
+
+    def slack_of(result, *inputs):
+        wide, size = in_f64(*inputs), finite_size(in_f64(*inputs))
+        # NumPy's own f64 functions are off by an ulp or two.
+        count = {2: 1, 4: error(*inputs), 8: error(*inputs) + 2}[result.dtype.itemsize]
+        flushed = 0 if language.precise or result.dtype == F64 else 2.0**-126
+        signed_zero = (inputs[0] == 0) & (np.isinf(wide) | (len(inputs) > 1))
+        signed_zero |= (inputs[-1] == 0) & (inputs[0] == 0) & (len(inputs) > 1)
+        return ulps(count, size, result.dtype) + flushed + unknown_where(signed_zero)
+
+    return elementwise(in_f64, slack_of, floats=True)
+
+
+def _exp_error(x):
+    """The fast exp rounds x * log2(e) first."""
+    return 3 + (0 if language.precise or x.dtype == F64 else np.minimum(finite_size(x), 200))
+
+
+_OPERATORS = {
+    "add": elementwise(np.add),
+    "sub": elementwise(np.subtract),
+    "mul": elementwise(np.multiply, _product_slack),
+    "truediv": elementwise(np.divide, _zero_divisor_slack, floats=True),
+    "floordiv": elementwise(np.floor_divide, _zero_divisor_slack),
+    "mod": elementwise(np.mod),
+    "and": elementwise(np.bitwise_and),
+    "or": elementwise(np.bitwise_or),
+    "xor": elementwise(np.bitwise_xor),
+    "lshift": elementwise(np.left_shift),
+    "rshift": elementwise(np.right_shift),
+    "neg": elementwise(np.negative),
+    "abs": elementwise(np.abs),
+    "invert": elementwise(np.invert),
+    **{
+        n: elementwise(getattr(operator, n), compares=True)
+        for n in ["eq", "ne", "lt", "le", "gt", "ge"]
+    },
+}
+for _name, _apply in _OPERATORS.items():
+    setattr(Tile, f"__{_name}__", _apply)
+    setattr(Tile, f"__r{_name}__", lambda a, b, apply=_apply: apply(b, a))
+
+_ULPS = {"expm1": 2, "log": 2, "log2": 2, "log1p": 2, "sin": 2, "cos": 2, "tan": 4, "exp2": 3}
+_ULPS |= {"sinh": 3, "cosh": 3, "tanh": 3}
+vars(language).update(
+    {name: approximate(getattr(np, name), lambda x, n=n: n) for name, n in _ULPS.items()},
+    exp=approximate(np.exp, _exp_error),
+    sigmoid=approximate(lambda x: 1 / (1 + np.exp(-x)), lambda x: _exp_error(x) + 2),
+    rsqrt=approximate(lambda x: 1 / np.sqrt(x), lambda x: 3),
+    erf=approximate(np.vectorize(math.erf, otypes=[F64]), lambda x: 3),
+    pow=approximate(np.power, lambda a, b: 4),
+    atan2=approximate(np.arctan2, lambda a, b: 3),
+    sqrt=elementwise(np.sqrt, floats=True),
+    abs=abs,
+    minimum=elementwise(np.minimum),
+    maximum=elementwise(np.maximum),
+    fmod=elementwise(np.fmod),
+    fma=elementwise(_fma, _fma_slack),
+    floor=elementwise(lambda x: np.floor(x) if is_float(x.dtype) else x),
+    ceil=elementwise(lambda x: np.ceil(x) if is_float(x.dtype) else x),
+    round=elementwise(lambda x: np.rint(x) if is_float(x.dtype) else x),
+    isnan=elementwise(np.isnan, compares=True),
+    isinf=elementwise(np.isinf, compares=True),
+    clip=lambda x, low, high: language.minimum(language.maximum(x, low), high),
+    cdiv=lambda a, b: a // b + (a % b != 0),
+    full=lambda shape, value, dtype: broadcast(as_tile(value, dtype), shape),
+    zeros=lambda shape, dtype: language.full(shape, 0, dtype),
+    iota=lambda n, dtype=I64: Tile(cast(np.arange(n), dtype)),
+    stack=lambda tiles, axis: cat([t[(*[slice(None)] * axis, None)] for t in tiles], axis),
+    flip=lambda t, axis: t.moved(lambda array: np.flip(array, axis), lambda a: [a]),
+)
+
+
+@provides("where")
+def where(condition, a, b):
+    dtype = promote(a, b)
+    return positionwise(np.where, [as_tile(condition, BOOL), as_tile(a, dtype), as_tile(b, dtype)])
+
+
+@provides("broadcast", method=True)
+def broadcast(t, shape):
+    return t.moved(lambda array: np.broadcast_to(array, shape), lambda a: [a + len(shape) - t.ndim])
+
+
+@provides("permute", method=True)
+def permute(t, axes):
+    return t.moved(lambda array: array.transpose(axes), lambda a: [list(axes).index(a)])
+
+
+@provides("reshape", method=True)
+def reshape(t, shape):
+    """A gap spreads over the new axes between the nearest cuts that both shapes make."""
+    old, new = (np.cumprod((1, *sizes)).tolist() for sizes in (t.shape, shape))
+    cuts = set(old) & set(new)
+
+    def destinations(axis):
+        low = max(cut for cut in cuts if cut <= old[axis])
+        high = min(cut for cut in cuts if cut >= old[axis + 1])
+        return [a for a in range(len(shape)) if low <= new[a] and new[a + 1] <= high]
+
+    return t.moved(lambda array: array.reshape(shape), destinations)
+
+
+@provides("cat")
+def cat(tiles, axis):
+    tiles = [tile.astype(promote(*tiles)) for tile in tiles]
+    gaps = []
+    for axes in {axes | {axis} for tile in tiles for axes, _ in tile.gaps}:
+        masks = [all_of([m for a, m in t.gaps if a | {axis} == axes], t.shape) for t in tiles]
+        gaps.append((axes, np.concatenate(masks, axis)))
+    values = np.concatenate([tile.values for tile in tiles], axis)
+    return Tile(values, gaps, np.concatenate([tile.slack for tile in tiles], axis))
