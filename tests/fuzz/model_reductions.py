@@ -4,7 +4,7 @@ import functools
 import operator
 
 import numpy as np
-from model_numbers import (
+from fuzz.model_numbers import (
     BOOL,
     F32,
     F64,
@@ -19,7 +19,7 @@ from model_numbers import (
     quantum,
     ulps,
 )
-from model_tiles import Tile, all_of, language, promote, provides, unknown_where
+from fuzz.model_tiles import Tile, all_of, language, promote, provides, unknown_where
 
 
 def _axes(t, axis):

@@ -9,7 +9,7 @@ import operator
 import types
 
 import numpy as np
-from model_numbers import (
+from fuzz.model_numbers import (
     BOOL,
     DTYPES,
     F32,

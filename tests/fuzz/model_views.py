@@ -2,10 +2,10 @@
 
 import dataclasses
 
-import model_reductions  # noqa: F401 - adds its functions to `language`
 import numpy as np
-from model_numbers import Undefined
-from model_tiles import Tile, as_tile, language
+from fuzz import model_reductions  # noqa: F401 - adds its functions to `language`
+from fuzz.model_numbers import Undefined
+from fuzz.model_tiles import Tile, as_tile, language
 
 
 @dataclasses.dataclass

@@ -12,8 +12,8 @@ import zlib
 
 import hypothesis
 import pytest
-from fuzz_cases import fault_of, is_allowed_refusal, shrunk, signature
-from fuzz_rules import generate
+from fuzz.cases import fault_of, is_allowed_refusal, shrunk, signature
+from fuzz.rules import generate
 from hypothesis import strategies
 
 IS_LONG = "TILEDSL_FUZZ_KERNELS" in os.environ

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from .verifier import verify
 
 MAX_DEPTH = 100
 WORDS = {"true": True, "false": False, "none": None}
+MAX_MESSAGE = 200
+_BRACKETS = re.compile(r'[(){}]|#.*|"(?:\\.|[^"\\\n])*"?')
+"""Comments and strings match whole, so that the brackets in them do not count."""
 
 
 @functools.cache
@@ -27,7 +31,26 @@ def _grammar() -> Lark:
     return Lark(text, parser="lalr", maybe_placeholders=True)
 
 
+def _refuse_deep_nesting(text: str, file: str) -> None:
+    """Before parsing, so that nothing that follows can run out of stack."""
+    depth = 0
+    for match in _BRACKETS.finditer(text):
+        depth += (match[0] in ("(", "{")) - (match[0] in (")", "}"))
+        if depth > MAX_DEPTH:
+            lines = text[: match.start()].split("\n")
+            location = Location(file, len(lines), len(lines[-1]))
+            raise CompileError(f"brackets nest more than {MAX_DEPTH} deep", location)
+
+
+def _shortened(message: str) -> str:
+    """A damaged token can be of any length."""
+    half = MAX_MESSAGE // 2
+    return message if len(message) <= MAX_MESSAGE else f"{message[:half]}...{message[-half:]}"
+
+
 def parse_kernel(text: str, file: str) -> Kernel:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    _refuse_deep_nesting(text, file)
     try:
         tree = _grammar().parse(text)
     except UnexpectedInput as fault:
@@ -35,13 +58,13 @@ def parse_kernel(text: str, file: str) -> Kernel:
         found = getattr(fault, "char", None) or str(token or "")
         location = Location(file, max(fault.line, 1), max(fault.column - 1, 0))
         message = f"unexpected {found!r}" if found else "the text ends too early"
-        raise CompileError(message, location) from None
+        raise CompileError(_shortened(message), location) from None
     reader = _Reader(file)
     try:
         kernel = reader.kernel(tree)
         verify(kernel)
     except CompileError as fault:
-        raise CompileError(fault.message, fault.location or reader.header) from None
+        raise CompileError(_shortened(fault.message), fault.location or reader.header) from None
     return kernel
 
 
@@ -66,7 +89,7 @@ class _Reader:
         kernel = Kernel("", Region())
         for item in items:
             if isinstance(item, Token):
-                self.header, kernel.name = self.at(item), self.datum(item, 0)
+                self.header, kernel.name = self.at(item), self.datum(item)
             elif item.data == "layout":
                 self.layout(*item.children)
             elif item.data == "argument":
@@ -74,13 +97,13 @@ class _Reader:
             elif item.data == "attribute":
                 kernel.attributes.update(self.attribute(item))
             else:
-                kernel.body.ops.append(self.op(item, 0))
+                kernel.body.ops.append(self.op(item))
         return kernel
 
     def layout(self, name: Token, *parts: Any) -> None:
         digits = []
         for part in parts:
-            listed = self.datum(part, 0)
+            listed = self.datum(part)
             for digit in listed:
                 match digit:
                     case (int(size), int() | None, int(stride)) if size > 0 and stride >= 0:
@@ -89,10 +112,8 @@ class _Reader:
             digits.append(tuple(Digit(*digit) for digit in listed))
         self.layouts[name] = Layout(*digits)
 
-    def op(self, tree: Any, depth: int) -> Op:
+    def op(self, tree: Any) -> Op:
         names, kind, inputs, types, *regions = tree.children
-        if depth > MAX_DEPTH:
-            raise self.fail(kind, f"regions nest more than {MAX_DEPTH} deep")
         names, types = (part.children if part else [] for part in (names, types))
         if len(names) != len(types):
             raise self.fail(kind, f"{len(names)} results have {len(types)} types")
@@ -107,7 +128,7 @@ class _Reader:
         for region in regions:
             arguments, *ops = region.children
             values = [self.argument(item) for item in arguments.children] if arguments else []
-            op.regions.append(Region(values, [self.op(inner, depth + 1) for inner in ops]))
+            op.regions.append(Region(values, [self.op(inner) for inner in ops]))
         return op
 
     def define(self, name: Token, value: Value) -> Value:
@@ -142,13 +163,11 @@ class _Reader:
 
     def attribute(self, tree: Any) -> dict[str, Any]:
         name, datum = tree.children
-        return {str(name): self.datum(datum, 0)}
+        return {str(name): self.datum(datum)}
 
-    def datum(self, item: Any, depth: int) -> Any:
+    def datum(self, item: Any) -> Any:
         if isinstance(item, Tree):
-            if depth > MAX_DEPTH:
-                raise CompileError(f"an attribute nests more than {MAX_DEPTH} deep")
-            return tuple(self.datum(child, depth + 1) for child in item.children)
+            return tuple(self.datum(child) for child in item.children)
         try:
             return WORDS[item] if item.type == "NAME" else json.loads(item)
         except (ValueError, KeyError):

@@ -37,6 +37,10 @@ def _relayout_rule(op: Op) -> None:
     expect((source.dtype, source.shape) == (result.dtype, result.shape), "changes only the layout")
 
 
+def _fetch_rule(op: Op) -> None:
+    expect(not expect_access(op).rest, "takes no tile")
+
+
 def _slot_rule(op: Op) -> None:
     _signature(SharedType, TileType, gives=SharedType)(op)
     expect_indices(op.operands[1:])
@@ -55,7 +59,7 @@ _declare("alloc", _signature(gives=SharedType), Effect.READS, slots=int)
 _declare("slot", _slot_rule, Effect.PURE)
 
 # A load into a buffer of its own. Pipelining replaces it with copies.
-_declare("fetch", lambda op: expect(not expect_access(op).rest, "takes no tile"), Effect.READS)
+_declare("fetch", _fetch_rule, Effect.READS, axes=tuple)
 
 # Write a tile to a buffer, and zeros to the buffer's padding.
 _declare("stage", _signature(SharedType, TileType), Effect.WRITES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,7 +51,8 @@ def _broadcast(_: Machine, op: Op, values: Any) -> Any:
 
 
 def _reshape_rule(op: Op) -> None:
-    expect(np.prod(_source(op).shape) == np.prod(op.result.shape), "keeps the number of elements")
+    size = math.prod(_source(op).shape)
+    expect(size == math.prod(op.result.shape), "keeps the number of elements")
 
 
 @declare("reshape", _reshape_rule)

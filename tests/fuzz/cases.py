@@ -10,9 +10,9 @@ import traceback
 from unittest import mock
 
 import numpy as np
-from model_numbers import BOOL, DTYPES, F64, cast, is_float
-from model_tiles import language
-from model_views import block_view, enter_block
+from fuzz.model_numbers import BOOL, DTYPES, F64, cast, is_float
+from fuzz.model_tiles import language
+from fuzz.model_views import block_view, enter_block
 
 import tiledsl as tile
 
@@ -87,6 +87,13 @@ class Array:
         return np.where(draw < 0.05, special, np.where(draw < 0.3, small, wild))
 
 
+@dataclasses.dataclass(frozen=True)
+class SameAs:
+    """A read-only argument that is the very array behind an `Out`."""
+
+    name: str
+
+
 def _aligned(values):
     raw = np.empty(values.nbytes + ALIGNMENT, np.uint8)
     buffer = raw[-raw.ctypes.data % ALIGNMENT :][: values.nbytes].view(values.dtype)
@@ -104,11 +111,11 @@ class Case:
     schedule: str = "late"
 
     def reproduction(self):
-        """A script, to run with tests/fuzz on the path."""
+        """A script, to run with `tests` on the path."""
         arguments = "".join(f"    {name!r}: {value!r},\n" for name, value in self.arguments.items())
         rest = ", ".join(map(repr, (self.grid, self.options, self.target, self.schedule)))
         return (
-            f'from fuzz_cases import Array, Case\n\nsource = """\\\n{self.source}"""\n'
+            f'from fuzz.cases import *\n\nsource = """\\\n{self.source}"""\n'
             f"arguments = {{\n{arguments}}}\nCase(source, arguments, {rest}).check()\n"
         )
 
@@ -122,6 +129,9 @@ class Case:
     def _arrays(self):
         return {name: a for name, a in self.arguments.items() if isinstance(a, Array)}
 
+    def _aliases(self):
+        return {name: a.name for name, a in self.arguments.items() if isinstance(a, SameAs)}
+
     def expected(self):
         """For each array: its whole buffer after the launch, and the slack of each element."""
         kernel, buffers, views = self._function(language), {}, {}
@@ -130,6 +140,7 @@ class Case:
                 buffer, data = array.build()
                 slacks, slack = array.build(np.zeros(len(buffer)))
                 buffers[name], views[name] = (buffer, slacks), (data, slack, array.piece)
+            views |= {name: (*views[out][:2], None) for name, out in self._aliases().items()}
             for block in np.ndindex(self.grid):
                 enter_block(block, self.grid, self.options["precise"])
                 pieces = {name: block_view(*view, block) for name, view in views.items()}
@@ -144,6 +155,7 @@ class Case:
             with np.errstate(all="ignore"):
                 buffers[name], view = array.build()
             arguments[name] = view if array.piece is None else tile.partition(view, array.piece)
+            arguments |= {alias: view for alias, out in self._aliases().items() if out == name}
         has_out = any(array.piece is not None for array in self._arrays().values())
         return kernel if has_out else kernel[self.grid], arguments, buffers
 

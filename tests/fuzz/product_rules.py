@@ -1,7 +1,7 @@
 """Rules for matrix products, with the shapes and alignments that reach each way of doing them."""
 
-from fuzz_writer import require, rule
-from model_numbers import DTYPES, NAMES, accumulator
+from fuzz.model_numbers import DTYPES, NAMES, accumulator
+from fuzz.writer import require, rule
 
 OPERAND_DTYPES = ["f16", "bf16"] * 5 + ["f32", "f32", "f64", "i8", "u8", "i32", "i64"]
 

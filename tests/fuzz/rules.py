@@ -6,9 +6,11 @@ To cover a new operation, add a rule here that writes it, and its meaning to the
 import math
 
 import numpy as np
-from fuzz_product_rules import any_product
-from fuzz_writer import Writer, require, rule
-from model_numbers import DTYPES, FLOATS, INTEGERS, Undefined
+from fuzz.cases import SameAs
+from fuzz.model_numbers import DTYPES, FLOATS, INTEGERS, Undefined
+from fuzz.model_views import block_view
+from fuzz.product_rules import any_product
+from fuzz.writer import Writer, require, rule
 
 BOOL, INTEGER, FLOAT = 0, 1, 2
 APPROXIMATE = "exp exp2 expm1 log log2 log1p rsqrt sin cos tan sinh cosh tanh sigmoid erf"
@@ -82,6 +84,20 @@ def load_like(w):
     t = w.assign(f"{view}.load_like({out}{w.pad(dtype)})")
     w.writable.append(out)
     w.write(f"{out}.store({t})")
+
+
+@rule(2)
+def load_in_place(w):
+    t = w.tile()
+    out, alias = w.out(t.dtype, t.shape), w.name("x")
+    w.parameters[alias], w.arguments[alias] = "tile.Tensor", SameAs(out)
+    data = w.arguments[out].build()[1]
+    w.samples[alias] = block_view(data, np.zeros(data.shape), None, ())
+    w.writable.append(out)
+    if w.chance(0.5):
+        w.write(f"{out}.store({t})")
+    w.assign(f"{alias}.load_like({out})")
+    w.write(f"{out}.store({w.tile_of(t.shape, t.dtype)})")
 
 
 def narrowed(w, view, extents, rank):
@@ -212,8 +228,10 @@ def unary(w):
 @rule(2)
 def ternary(w):
     t = w.tile(lambda t: t.level != BOOL)
-    name = w.pick(["fma", "clip"])
-    w.assign(f"tile.{name}({t}, {operand(w, t, t.dtype)}, {operand(w, t, t.dtype)})")
+    if w.chance(0.5):
+        w.assign(f"tile.fma({t}, {partner(w, t, t.dtype)}, {partner(w, t, t.dtype)})")
+    else:
+        w.assign(f"tile.clip({t}, {operand(w, t, t.dtype)}, {operand(w, t, t.dtype)})")
 
 
 @rule(3)
@@ -368,6 +386,27 @@ def number(w):
     templates = ["{} + {}", "{} - {}", "{} * {}", "min({}, {})", "max({}, {})"]
     templates += ["({} - {}) // 2", "({} - 2 * ({})) % 3", "abs({} - {})"]
     w.numbers.append(w.assign(w.pick(templates).format(w.number(), w.number()), w.name("n")))
+
+
+@rule(2)
+def large_number(w):
+    """Integers near the limits of i32, which the compiler must not narrow."""
+    limit = w.pick([1 << 31, -(1 << 31), 1 << 32, 1 << 30]) + w.random.randint(-3, 3)
+    large = w.pick([f"({limit})", w.scalar_parameter("int", limit)])
+    value = f"({large} {w.pick('+-*')} {w.number()} % 4)"
+    use = w.pick(["tile", "index", "loop"])
+    if use == "tile":
+        row = f"(tile.iota({w.pick([3, 8, 40])}) {w.pick('+-*')} {value})"
+        w.assign(f"{row} {w.pick(['// 3', '% 1000', '< 5', '* 2', '+ 1'])}")
+    elif use == "index":
+        view, size = w.array("Tensor", w.dtype(), (9,)), w.pick([1, 2, 4])
+        index = w.pick([value, f"{value} - {large}", f"{value} % 3"])
+        w.assign(f"{view}.partition(({size},)).load(({index},), pad=1)")
+    else:
+        total, index = w.assign("tile.iota(2)"), w.name("i")
+        with w.block(f"for {index} in range({value}, {value} + 4, {w.pick([1, 3, 1 << 30])}):"):
+            w.write(f"{total} = {total} + {index}")
+        w.assign(total)
 
 
 def condition(w):

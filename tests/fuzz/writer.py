@@ -8,10 +8,10 @@ import contextlib
 import math
 
 import numpy as np
-from fuzz_cases import Array, Case
-from model_numbers import DTYPES, NAMES, Undefined, is_float, level
-from model_tiles import Tile, language
-from model_views import block_view, enter_block
+from fuzz.cases import Array, Case
+from fuzz.model_numbers import DTYPES, NAMES, Undefined, is_float, level
+from fuzz.model_tiles import Tile, language
+from fuzz.model_views import block_view, enter_block
 
 TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_86", "sm_89", "sm_100", "sm_120"]
 GRIDS = [(), (), (), (2,), (3,), (2, 2), (1, 2), (3, 1), (2, 1, 2)]
@@ -65,6 +65,8 @@ class Writer:
             self.options["stages"] = random.randint(1, 5)
         # Compile time follows the elements that a thread holds.
         self.most_elements = self.options.get("num_warps", 4) * self.pick([32, 128, 256, 1024])
+        if self.chance(0.03):  # Large enough to go through shared memory in several rounds.
+            self.most_elements = min(self.options.get("num_warps", 16) * 2048, 1 << 15)
         self.parameters, self.arguments, self.lines = {}, {}, []
         self.tiles, self.numbers, self.writable = [], [], []
         self.samples, self.depth, self.names = {"tile": language}, 0, 0
@@ -198,7 +200,9 @@ class Writer:
     def tiled(self, shape, dtype, **details):
         """A partition of a new input, and an index into it."""
         counts = [self.pick([1, 1, 2, 3]) for _ in shape]
-        extents = tuple(self.extent(size, count) for size, count in zip(shape, counts))
+        extents = tuple(
+            0 if self.chance(0.01) else self.extent(*pair) for pair in zip(shape, counts)
+        )
         index = "".join(f"{self.index(count)}, " for count in counts)
         return f"{self.array('Tensor', dtype, extents, **details)}.partition({shape})", f"({index})"
 
