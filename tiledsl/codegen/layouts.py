@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -158,7 +160,11 @@ def reshaped(source: Layout, old: Shape, new: Shape) -> Layout | None:
         return converted
 
     threads, registers = convert(source.threads), convert(source.registers)
-    return None if threads is None or registers is None else layout(threads, registers)
+    if threads is None or registers is None:
+        return None
+    result = layout(threads, registers)
+    places = itertools.accumulate((digit.size for digit in result.threads), operator.mul)
+    return result if all(map(splits_at_warp, places)) else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .core import Op
-from .dtypes import boolean, convert
+from .dtypes import boolean, convert, f64
 from .kinds import declare, expect, expect_tiles
 
 FLOAT = ("float",)
@@ -26,6 +27,28 @@ class Row(NamedTuple):
     compares: bool = False
 
 
+def _fma_rounded_to_odd(a: Any, b: Any, c: Any) -> Any:
+    """For narrower floats held in f64: a value that rounds to them as `a * b + c` would."""
+    product = a * b
+    total = np.asarray(product + c)
+    added = total - product
+    error = (product - (total - added)) + (c - added)
+    nudges = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudges, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+def _fma_f64(a: float, b: float, c: float) -> float:
+    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
 ARITHMETIC = {
     "add": Row(2, NUMBER, np.add),
     "sub": Row(2, NUMBER, np.subtract),
@@ -38,7 +61,7 @@ ARITHMETIC = {
     "abs": Row(1, NUMBER, np.abs),
     "minimum": Row(2, ANY, np.minimum),
     "maximum": Row(2, ANY, np.maximum),
-    "fma": Row(3, FLOAT, lambda a, b, c: a.astype(np.longdouble) * b + c),
+    "fma": Row(3, FLOAT, _fma_rounded_to_odd),
     "copysign": Row(2, FLOAT, np.copysign),
     "and": Row(2, BITS, np.bitwise_and),
     "or": Row(2, BITS, np.bitwise_or),
@@ -95,6 +118,8 @@ def _arithmetic(_: object, op: Op, *operands: Any) -> Any:
     row = ARITHMETIC[op.kind]
     if not op.operands[0].dtype.is_float:
         return row.function(*operands)
+    if op.kind == "fma" and op.result.dtype is f64:
+        return np.vectorize(_fma_f64, otypes=[np.float64])(*operands)
     # Working in f64 and rounding once is exact for + - * / and sqrt, and the best for the rest.
     wide = row.function(*(np.asarray(operand, np.float64) for operand in operands))
     return wide if row.compares else convert(np.asarray(wide, np.float64), op.result.dtype)

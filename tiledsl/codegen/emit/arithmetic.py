@@ -40,7 +40,8 @@ def _arithmetic(emitter: Emitter, op: Op) -> Registers:
     rows = list(zip(*(emitter.spread(operand, op.result) for operand in op.operands)))
     if not dtype.is_float:
         return _once_each(rows, lambda *row: integer(writer, op.kind, dtype, *row))
-    if dtype.bits >= 32:
+    # An fma worked in f32 would round twice, which is harmless only for the simpler ops.
+    if dtype.bits >= 32 or op.kind == "fma":
         return _once_each(rows, lambda *row: floating(writer, op.kind, precise, *row))
 
     def widened(*row: Register) -> Register:

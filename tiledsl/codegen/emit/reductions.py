@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...ir.core import Op
 from ...ir.facts import VECTOR_BYTES
@@ -122,11 +123,15 @@ def _reduce(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
 
     lanes = [(p, d) for p, d in combiner.placed if p < WARP and d.axis == combiner.axis]
     distances = [place << bit for place, d in lanes for bit in range(d.size.bit_length() - 1)]
+    # A lane that fused its own product into the sum would round differently from its partner.
+    options, is_symmetric = emitter.options, _is_symmetric(op)
+    emitter.options = replace(options, precise=options.precise or is_symmetric)
     for distance in distances:
         items = {
             k: combiner.combine(v, combiner.shuffle(v, "bfly", distance)) for k, v in items.items()
         }
-    if distances and not _is_symmetric(op):
+    emitter.options = options
+    if distances and not is_symmetric:
         # Lanes met their partners in opposite orders, so their last bits could differ.
         leader = emitter.thread & WARP - 1 - sum(distances)
         items = {key: combiner.shuffle(item, "idx", leader) for key, item in items.items()}

@@ -95,6 +95,11 @@ class _Inserter:
                 self.aliases.get(array, array), 0, 1, op.kind == "store", self.owners(op)
             )
             return [touch], [touch]
+        if op.kind == "tma_store":
+            # Each warp keeps to its own part of the room, but others may have used those bytes.
+            room = room_behind(Access.of(op).rest[1])
+            touch = self.shared(room, writes=True)._replace(owners=room)
+            return [touch], [touch]
         if op.kind not in ("stage", "copy_async", "wait_copies", "mma"):
             return [], []
         rooms = [room_behind(v) for v in op.operands if isinstance(v.type, SharedType)]
