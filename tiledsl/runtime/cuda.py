@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import itertools
 import sys
-import threading
 import weakref
 from typing import Any
 
@@ -40,19 +37,6 @@ def _best_target(context: driver.Context) -> Target:
     return native[-1] if native else TARGETS["sm_89"]
 
 
-class _ParameterBuffers(threading.local):
-    """Driver calls release the GIL, so each thread packs parameters in a buffer of its own."""
-
-    def __init__(self) -> None:
-        self.get = functools.cache(self._make)
-
-    def _make(self, maps: int, count: int) -> tuple[Any, Any]:
-        offsets = list(itertools.accumulate([128] * maps + [8] * (count - maps), initial=0))
-        buffer = ctypes.create_string_buffer(offsets.pop() or 1)
-        pointers = (ctypes.addressof(buffer) + offset for offset in offsets)
-        return buffer, (ctypes.c_void_p * count)(*pointers)
-
-
 class Gpu(GpuBase):
     def __init__(self, context: driver.Context, target: Target | None) -> None:
         self.context = context
@@ -62,7 +46,6 @@ class Gpu(GpuBase):
                 f"TILEDSL_TARGET is {self.target.name}, which {context.name} cannot run"
             )
         self.functions: weakref.WeakKeyDictionary[Compiled, Any] = weakref.WeakKeyDictionary()
-        self.buffers = _ParameterBuffers()
 
     def allocate(self, nbytes: int, name: str) -> Memory:
         return driver.DeviceMemory(self.context, nbytes)
@@ -88,18 +71,12 @@ class Gpu(GpuBase):
     def start(
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None:
-        buffer, pointers = self.buffers.get(len(plan.tensor_maps), len(parameters))
-        buffer.raw = b"".join(parameters)
-        shape = *plan.grid, plan.threads, 1, 1, plan.shared_bytes
-        with self.context:
-            stream = self.stream(call)
-            driver.call(
-                "cuLaunchKernel", plan.executable, *shape, stream, ctypes.addressof(pointers), 0
-            )
+        stream = call.stream
+        if stream is None:
+            uses_torch = any(a.gpu is not None and is_torch(a.source) for a in call.arrays)
+            stream = self.torch_stream() if uses_torch else 0
+        pointers = (ctypes.c_char_p * len(parameters))(*parameters)
+        self.context.launch(plan.executable, plan.shape, stream, ctypes.addressof(pointers))
 
-    def stream(self, call: Call) -> int:
-        if call.stream is not None:
-            return call.stream
-        if any(array.gpu is not None and is_torch(array.source) for array in call.arrays):
-            return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.context.ordinal))
-        return 0
+    def torch_stream(self) -> int:
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.context.ordinal))

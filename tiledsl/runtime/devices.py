@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..codegen.targets import DEFAULT_TARGET, find_target
 from ..errors import DeviceError
@@ -19,7 +19,8 @@ NAMES = ("cuda", "cpu", "sim")
 
 
 class Device(Protocol):
-    def launch(self, call: Call) -> None: ...
+    def launch(self, call: Call) -> Any:
+        """Gives what `Replays.remember` needs, if the launch can be repeated the short way."""
 
 
 class Interpreter:

@@ -49,6 +49,7 @@ class Context:
         self.ordinal = ordinal
         self._device = call("cuDeviceGet", ordinal)
         self._handle = call("cuDevicePrimaryCtxRetain", self._device)
+        self._address = int(self._handle)
         self.name: str = call("cuDeviceGetName", 128, self._device).split(b"\0")[0].decode()
         self.capability = tuple(self._get(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.processors = self._get("MULTIPROCESSOR_COUNT")
@@ -62,6 +63,13 @@ class Context:
 
     def __exit__(self, *_: object) -> None:
         _api().cuCtxPopCurrent()
+
+    def launch(self, function: Any, shape: Sequence[int], stream: int, parameters: int) -> None:
+        if int(_api().cuCtxGetCurrent()[1]) == self._address:
+            call("cuLaunchKernel", function, *shape, stream, parameters, 0)
+            return
+        with self:
+            call("cuLaunchKernel", function, *shape, stream, parameters, 0)
 
     def synchronize(self) -> None:
         with self:

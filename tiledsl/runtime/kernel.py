@@ -9,8 +9,7 @@ import inspect
 import operator
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -25,6 +24,7 @@ from . import devices
 from .arguments import ArrayArgument, check_constant, is_torch, read_array, read_scalar, refuse
 from .arrays import Spec
 from .calls import Call, check_grids, find_aliases
+from .replay import Glance, Replays, glance, tell_autograd
 from .variants import Compiled, Variants
 
 _ANY_GRID = (1024, 1024, 1024)
@@ -39,7 +39,9 @@ class _Definition:
         self.lines = read_lines(function)  # Now, before an edit can change the file.
         self.signature = inspect.signature(function)
         self.traces: dict[Hashable, Variants] = {}
+        self.replays = Replays()
         self.lock = threading.RLock()
+        self._bindings: dict[Hashable, list[tuple[str, Any]]] = {}
 
     @functools.cached_property
     def source(self) -> Source:
@@ -50,14 +52,16 @@ class _Definition:
         return read_parameters(self.function, self.source)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-        if not kwargs and len(args) == len(self.parameters) == self.function.__code__.co_argcount:
-            return args
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise LaunchError(f"{self.function.__name__}(): {error}") from None
-        bound.apply_defaults()
-        return list(bound.arguments.values())
+        """The value of each parameter. Python's own binding is slow, so its outcome is kept."""
+        pattern = len(args), *kwargs
+        if (rest := self._bindings.get(pattern)) is None:
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise LaunchError(f"{self.function.__name__}(): {error}") from None
+            declared = list(self.signature.parameters.values())[len(args) :]
+            rest = self._bindings[pattern] = [(each.name, each.default) for each in declared]
+        return (*args, *[kwargs.get(*each) for each in rest]) if rest else args
 
     def variants(self, key: Hashable, forms: list[Any], grid_rank: int) -> Variants:
         known = self.traces.get(key)
@@ -100,6 +104,7 @@ class Kernel:
                 f"option `stream` must be a PyTorch stream or a handle, not {stream!r}"
             )
         self._options = dataclasses.replace(self._options, **options)
+        self._settings: Hashable = *vars(self._options).values(), self._grid
 
     def options(self, **options: Any) -> Kernel:
         """This kernel with other `num_warps`, `stages`, `precise`, `line_info` or `stream`."""
@@ -115,6 +120,7 @@ class Kernel:
                 map(operator.index, grid if isinstance(grid, Sequence) else [grid])
             )
             if all(0 <= extent < 1 << 63 for extent in variant._grid):
+                variant._settings = self._settings, variant._grid
                 return variant
         except TypeError:
             pass
@@ -122,36 +128,49 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launch, and return the arrays behind the `tile.Out`s: none, one, or a tuple."""
-        with _short_tracebacks():
-            call = self._prepare(args, kwargs, self._grid)
-            arrays = call.arrays
-            for array in arrays:
-                if isinstance(array.source, Spec):
-                    raise refuse(array.parameter, "is a tile.spec, which only `compile` takes")
-            devices.device_for(arrays).launch(call)
-        if written := [a.source for a in arrays if a.is_written and is_torch(a.source)]:
-            _tell_autograd(written)
-        outs = [array.source for array in arrays if array.piece is not None]
+        definition = self._definition
+        try:
+            values = definition.bind(args, kwargs)
+            seen = glance(definition.parameters, values, self._settings)
+            outs = seen and definition.replays.run(seen, self._stream)
+            if outs is None:
+                outs = self._launch(values, seen)
+        except TileError as error:
+            raise _without_frames(error) from None
         return tuple(outs) if len(outs) > 1 else outs[0] if outs else None
+
+    def _launch(self, values: Sequence[Any], seen: Glance | None) -> list[Any]:
+        call = self._prepare(values, self._grid)
+        arrays = call.arrays
+        for array in arrays:
+            if isinstance(array.source, Spec):
+                raise refuse(array.parameter, "is a tile.spec, which only `compile` takes")
+        repeatable = devices.device_for(arrays).launch(call)
+        if seen and repeatable:
+            self._definition.replays.remember(seen, call, *repeatable)
+        if written := [a.source for a in arrays if a.is_written and is_torch(a.source)]:
+            tell_autograd(written)
+        return [array.source for array in arrays if array.piece is not None]
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The variant that a launch with these arguments would use. It needs no GPU.
 
         Arrays may be real or `tile.spec`s. `target` defaults to `TILEDSL_TARGET`, or to sm_90a.
         """
-        with _short_tracebacks():
+        try:
             has_outs = any(p.role is Role.OUT for p in self._definition.parameters)
-            call = self._prepare(args, kwargs, self._grid if has_outs else self._grid or _ANY_GRID)
+            grid = _ANY_GRID if self._grid is None and not has_outs else self._grid
+            call = self._prepare(self._definition.bind(args, kwargs), grid)
             return call.compiled(call.grid(), find_target(target or devices.default_target()))
+        except TileError as error:
+            raise _without_frames(error) from None
 
-    def _prepare(
-        self, args: Sequence[Any], kwargs: dict[str, Any], grid: tuple[int, ...] | None
-    ) -> Call:
+    def _prepare(self, values: Sequence[Any], grid: tuple[int, ...] | None) -> Call:
         definition = self._definition
         arguments: list[Any] = []
         forms: list[Any] = []
         key: list[Hashable] = []
-        for parameter, value in zip(definition.parameters, definition.bind(args, kwargs)):
+        for parameter, value in zip(definition.parameters, values):
             if parameter.role is Role.CONST:
                 check_constant(parameter, value)
                 forms.append(value)
@@ -179,22 +198,9 @@ class Kernel:
         return Call(variants, arguments, aliases, self._options, self._stream)
 
 
-@contextmanager
-def _short_tracebacks() -> Iterator[None]:
+def _without_frames(error: TileError) -> TileError:
     """An error says where in the user's code it lies, so the compiler's frames are only noise."""
-    try:
-        yield
-    except TileError as error:
-        raise error.with_traceback(None) from None
-
-
-def _tell_autograd(tensors: list[Any]) -> None:
-    """A tensor saved for a backward pass must not change unnoticed."""
-    import torch
-
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
+    return error.with_traceback(None)
 
 
 @overload

@@ -40,9 +40,8 @@ class Plan:
     """All that launches with the same sizes, strides and alignment have in common."""
 
     executable: Any
-    grid: tuple[int, int, int]
-    threads: int
-    shared_bytes: int
+    shape: tuple[int, ...]
+    """The grid's three extents, the block's three, and the bytes of shared memory."""
     tensor_maps: list[TensorMap]
     sizes: list[list[bytes]]
     """For each argument: the extents and strides that follow its address."""
@@ -92,7 +91,7 @@ class GpuBase(abc.ABC):
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None: ...
 
-    def launch(self, call: Call) -> None:
+    def launch(self, call: Call) -> tuple[GpuBase, Plan, list[bytes]] | None:
         mirrors: dict[Strided, _Mirror] = {}
         written = []
         for place, argument in enumerate(call.arguments):
@@ -105,7 +104,7 @@ class GpuBase(abc.ABC):
                     written.append(mirrors[argument.view])
         plan = self.plan(call)
         if plan is None:
-            return
+            return None
         parameters, memories = self.parameters(plan, call), [m.memory for m in mirrors.values()]
         if plan.prints:
             # The last record may start just inside the log.
@@ -118,6 +117,7 @@ class GpuBase(abc.ABC):
             _show_log(log, plan.prints, slack)
         for mirror in written:
             mirror.copy_back()
+        return None if memories else (self, plan, parameters)
 
     def plan(self, call: Call) -> Plan | None:
         """None for an empty grid."""
@@ -149,7 +149,8 @@ class GpuBase(abc.ABC):
             for a in call.arguments
         ]
         maps, prints = program.tensor_maps(kernel), kernel.find("print")
-        return Plan(executable, blocks, threads, shared_bytes, maps, sizes, workers, prints)
+        shape = *blocks, threads, 1, 1, shared_bytes
+        return Plan(executable, shape, maps, sizes, workers, prints)
 
     def parameters(self, plan: Plan, call: Call) -> list[bytes]:
         """The entry's parameters: 128 bytes for a tensor map, and 8 for each of the others."""

@@ -87,9 +87,9 @@ class SimulatedGpu(GpuBase):
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None:
         plan.executable.launch(
-            grid=plan.grid,
-            threads=plan.threads,
-            shared_bytes=plan.shared_bytes,
+            grid=plan.shape[:3],
+            threads=plan.shape[3],
+            shared_bytes=plan.shape[-1],
             parameters=parameters,
             buffers=[m.as_buffer(call) for m in memories if isinstance(m, _HostMemory)],
             schedule=_schedule(),
