@@ -55,3 +55,13 @@ def test_every_lane_gets_the_same_sum_of_products(device):
         kernel(tile.partition(z, (32,)), x, y)
         assert len(set(z)) == 1
         assert z[0] == pytest.approx(x @ y, abs=1e-5)
+
+
+def test_floored_division_promotes_an_integer_tile_to_the_narrow_float(device):
+    @tile.entry
+    def kernel(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        z.store(x.load_like(z) % y.load_like(z))
+
+    x, y, z = np.array([2049], np.int32), np.array([3], np.float16), np.zeros(1, np.float16)
+    kernel(tile.partition(z, (1,)), x, y)
+    assert z[0] == 2048 % 3

@@ -178,7 +178,7 @@ def _fma(a, b, c):
     return a.astype(F64) * b + c if is_float(a.dtype) else a * b + c
 
 
-def approximate(function, error):
+def approximate(function, error, *, may_flush=False):
     """`error(*operands)` is the most that f32 and f64 results may be off, in ulps."""
 
     def in_f64(*inputs):
@@ -188,9 +188,9 @@ def approximate(function, error):
         wide, size = in_f64(*inputs), finite_size(in_f64(*inputs))
         # NumPy's own f64 functions are off by an ulp or two.
         count = {2: 1, 4: error(*inputs), 8: error(*inputs) + 2}[result.dtype.itemsize]
-        flushed = 0 if language.precise or result.dtype == F64 else 2.0**-126
+        flushes = may_flush or (result.dtype != F64 and not language.precise)
+        flushed = float(np.finfo(inputs[0].dtype).tiny) * flushes
         signed_zero = (inputs[0] == 0) & (np.isinf(wide) | (len(inputs) > 1))
-        signed_zero |= (inputs[-1] == 0) & (inputs[0] == 0) & (len(inputs) > 1)
         return ulps(count, size, result.dtype) + flushed + unknown_where(signed_zero)
 
     return elementwise(in_f64, slack_of, floats=True)
@@ -230,7 +230,9 @@ _ULPS |= {"sinh": 3, "cosh": 3, "tanh": 3}
 vars(language).update(
     {name: approximate(getattr(np, name), lambda x, n=n: n) for name, n in _ULPS.items()},
     exp=approximate(np.exp, _exp_error),
-    sigmoid=approximate(lambda x: 1 / (1 + np.exp(-x)), lambda x: _exp_error(x) + 2),
+    sigmoid=approximate(
+        lambda x: 1 / (1 + np.exp(-x)), lambda x: _exp_error(x) + 2, may_flush=True
+    ),
     rsqrt=approximate(lambda x: 1 / np.sqrt(x), lambda x: 3),
     erf=approximate(np.vectorize(math.erf, otypes=[F64]), lambda x: 3),
     pow=approximate(np.power, lambda a, b: 4),

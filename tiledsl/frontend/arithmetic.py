@@ -87,7 +87,8 @@ def _float_divmod(a: Any, b: Any) -> tuple[Tile, Tile]:
     """Python's floored quotient and remainder, from the exact truncated remainder."""
     dtype = rules.promote([a, b])
     if dtype.bits < 32:
-        quotient, remainder = _float_divmod(astype(a, f32), astype(b, f32))
+        promoted = (o if rules.is_number(o) else astype(o, dtype) for o in (a, b))
+        quotient, remainder = _float_divmod(*(astype(operand, f32) for operand in promoted))
         return astype(quotient, dtype), astype(remainder, dtype)
     truncated, plain = apply("fmod", a, b), apply("div", a, b)
     overshoots = (truncated != 0) & ((truncated < 0) != (b < 0))

@@ -78,7 +78,7 @@ class _Place:
         row = tuple(0 if axis == self.contiguous else o for axis, o in enumerate(offsets))
         if row not in self.rows:
             steps = (stride * (o * self.itemsize) for stride, o in zip(self.strides, row) if o)
-            self.rows[row] = sum(steps, self.start)
+            self.rows[row] = self.emitter.index(sum(steps, self.start))
         along = 0 if self.contiguous is None else offsets[self.contiguous]
         return Address(self.rows[row], along * self.itemsize)
 
