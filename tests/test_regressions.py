@@ -65,3 +65,15 @@ def test_floored_division_promotes_an_integer_tile_to_the_narrow_float(device):
     x, y, z = np.array([2049], np.int32), np.array([3], np.float16), np.zeros(1, np.float16)
     kernel(tile.partition(z, (1,)), x, y)
     assert z[0] == 2048 % 3
+
+
+def test_the_last_trip_wins_when_a_loop_stores_a_product_again(device):
+    @tile.entry
+    def kernel(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        for k in range(3):
+            z.store(x.partition((64, 16)).load((0, k)) @ y.partition((16, 64)).load((k, 0)))
+
+    x, y = (np.arange(n * m).reshape(n, m).astype(np.float16) % 5 for n, m in ((64, 48), (48, 64)))
+    z = np.zeros((64, 64), np.float16)
+    kernel(tile.partition(z, z.shape), x, y)
+    np.testing.assert_array_equal(z, x[:, 32:] @ y[32:])

@@ -27,6 +27,7 @@ class _Storer(Rewriter):
         self.access_counts = Counter(parameter_behind(op.operands[0]) for op in accesses)
         # A load that is not read-only may be of the same memory under another name.
         self.may_alias = any(not op["read_only"] for op in kernel.find("load"))
+        self.repeated = {op for loop in kernel.find("for") for op in loop.walk()}
         self.rooms: list[Value] = []
 
     def run(self) -> Kernel:
@@ -66,7 +67,7 @@ class _Storer(Rewriter):
 
     def suits_tma(self, op: Op) -> bool:
         access = Access.of(op)
-        # TMA writes whole 16-byte pieces, and keeps no order with other accesses.
+        # TMA writes whole 16-byte pieces, and keeps no order with other accesses or trips.
         return (
             op["boxed"]
             and op["whole_vectors"]
@@ -74,4 +75,5 @@ class _Storer(Rewriter):
             and len(access.rest) == 1
             and self.access_counts[access.array] == 1
             and not self.may_alias
+            and op not in self.repeated
         )
