@@ -446,9 +446,10 @@ def early_return(w):
 
 @rule(6)
 def loop(w):
-    carried = [w.assign(w.tile()) for _ in range(w.random.randint(1, 2))]
-    # Only gaps that are the same in every trip may be carried.
-    steady = [partner(w, t, t.dtype) if w.chance(0.3) else None for t in carried]
+    firsts = [w.tile() for _ in range(w.random.randint(1, 2))]
+    # Only gaps that are the same in every trip may be carried, so none come from another carry.
+    steady = [partner(w, t, t.dtype) if w.chance(0.3) else None for t in firsts]
+    carried = [w.assign(t) for t in firsts]
     stop, index = f"{w.number()} % 4", w.name("i")
     ranges = ["3", "0", stop, f"{stop} + 1", f"1, {stop} + 3, 2", f"{stop}, -1, -1", "4, 0, -3"]
     ranges.append(f"{stop}, 2, {w.number()} % 2 * 2 - 1")
