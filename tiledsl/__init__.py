@@ -4,6 +4,8 @@ The names listed here, `tiledsl.device`, `tiledsl.ir.parse` and `tiledsl.kernels
 interface. Everything else is private.
 """
 
+from typing import TYPE_CHECKING
+
 from . import device
 from .errors import CompileError, DeviceError, LaunchError, TileError
 from .frontend.functions import (
@@ -21,6 +23,7 @@ from .frontend.functions import (
     floor,
     fma,
     fmod,
+    inline_ptx,
     isinf,
     isnan,
     log,
@@ -40,17 +43,58 @@ from .frontend.functions import (
     where,
 )
 from .frontend.matrices import mma
+from .frontend.ordering import argmax, argmin, argsort, sort, topk
 from .frontend.parameters import Const
+from .frontend.pointers import Pointer, view
 from .frontend.python_builtins import block_id, num_blocks, static_range
+from .frontend.randomness import rand, randint, randn
 from .frontend.reductions import all, any, cumprod, cumsum, max, mean, min, prod, reduce, scan, sum
 from .frontend.shapes import broadcast, cat, flip, full, iota, ones, permute, reshape, stack, zeros
 from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
-from .ir.dtypes import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
-from .ir.dtypes import boolean as bool
+from .ir.dtypes import DType
 from .runtime.arrays import Array, partition, spec
 from .runtime.kernel import Kernel, entry
 from .runtime.variants import Compiled
+
+if TYPE_CHECKING:
+    from ._dtype_annotations import (
+        bf16,
+        bool,
+        f8e4m3,
+        f8e5m2,
+        f16,
+        f32,
+        f64,
+        i8,
+        i16,
+        i32,
+        i64,
+        tf32,
+        u8,
+        u16,
+        u32,
+        u64,
+    )
+else:
+    from .ir.dtypes import (
+        bf16,
+        f8e4m3,
+        f8e5m2,
+        f16,
+        f32,
+        f64,
+        i8,
+        i16,
+        i32,
+        i64,
+        tf32,
+        u8,
+        u16,
+        u32,
+        u64,
+    )
+    from .ir.dtypes import boolean as bool
 
 __version__ = "0.1.0"
 
@@ -65,12 +109,16 @@ __all__ = [
     "LaunchError",
     "Mut",
     "Out",
+    "Pointer",
     "Tensor",
     "Tile",
     "TileError",
     "abs",
     "all",
     "any",
+    "argmax",
+    "argmin",
+    "argsort",
     "atan2",
     "bf16",
     "block_id",
@@ -90,6 +138,8 @@ __all__ = [
     "exp",
     "exp2",
     "expm1",
+    "f8e4m3",
+    "f8e5m2",
     "f16",
     "f32",
     "f64",
@@ -102,6 +152,7 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "inline_ptx",
     "iota",
     "isinf",
     "isnan",
@@ -120,6 +171,9 @@ __all__ = [
     "permute",
     "pow",
     "prod",
+    "rand",
+    "randint",
+    "randn",
     "reduce",
     "reshape",
     "round",
@@ -128,6 +182,7 @@ __all__ = [
     "sigmoid",
     "sin",
     "sinh",
+    "sort",
     "spec",
     "sqrt",
     "stack",
@@ -135,10 +190,13 @@ __all__ = [
     "sum",
     "tan",
     "tanh",
+    "tf32",
+    "topk",
     "u8",
     "u16",
     "u32",
     "u64",
+    "view",
     "where",
     "zeros",
 ]

@@ -44,6 +44,11 @@ def offset(buffer: SharedType, row: Any, column: Any) -> Any:
     return plain ^ (plain // 8 & buffer.swizzle - 16)
 
 
+def depth_step(dtype: DType) -> int:
+    """A tensor-core instruction takes 32 bytes of each row."""
+    return 32 // dtype.itemsize
+
+
 def accumulator_layout(mma: Op, threads: int) -> Layout:
     if mma["engine"] == "fma":
         return layouts.outer_product(mma.result.shape, threads)

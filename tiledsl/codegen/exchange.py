@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..ir.access_facts import VECTOR_BYTES
 from ..ir.core import Op, Value
-from ..ir.facts import VECTOR_BYTES
 from ..ir.types import Layout, Shape
 from . import layouts
 from .layouts import Table

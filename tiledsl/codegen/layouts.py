@@ -128,6 +128,37 @@ def projected(source: Layout, shape: Shape) -> Layout:
     return renamed(source, {axis: axis for axis, size in enumerate(shape) if size > 1})
 
 
+def unreplicated(source: Layout) -> Layout:
+    """The layout with its spare threads moved into the padding of the first axis."""
+    threads, reach = [], source.extent(0)
+    for digit in source.threads:
+        threads.append(digit if digit.axis is not None else Digit(digit.size, 0, reach))
+        reach *= digit.size if digit.axis is None else 1
+    return layout(threads, source.registers)
+
+
+def stacked(part: Layout, axis: int, size: int, count: int) -> Layout | None:
+    """The layout of `count` tiles of `size` along an axis, joined without moving."""
+    if part.extent(axis) != size:
+        return None
+    return layout(part.threads, (*part.registers, Digit(count, axis, size)))
+
+
+def unstacked(whole: Layout, axis: int, size: int) -> Layout | None:
+    """The layout of each piece of `size` along an axis, if threads hold the same part of each."""
+    registers = [
+        digit._replace(size=math.gcd(digit.size, ceil_div(size, digit.stride)))
+        if digit.axis == axis
+        else digit
+        for digit in whole.registers
+    ]
+    part = layout(whole.threads, registers)
+    reach = max(
+        (d.size * d.stride for d in part.threads + part.registers if d.axis == axis), default=1
+    )
+    return part if part.extent(axis) == reach == size else None
+
+
 def reshaped(source: Layout, old: Shape, new: Shape) -> Layout | None:
     """The layout in which a reshape moves nothing, if there is one."""
     groups = {axis: group for group in regrouping(old, new) for axis in group[0]}
@@ -168,9 +199,18 @@ def reshaped(source: Layout, old: Shape, new: Shape) -> Layout | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def blocked(shape: Shape, threads: int, fastest: int | None, vector: int) -> Layout:
-    """Runs of `vector` along the `fastest` axis, dealt out to neighbouring threads in turn."""
-    order = [a for a in sorted(range(len(shape)), key=lambda a: (a != fastest, -a)) if shape[a] > 1]
+def blocked(
+    shape: Shape, threads: int, fastest: int | None, vector: int, second: int | None = None
+) -> Layout:
+    """Runs of `vector` along the `fastest` axis, dealt out to neighbouring threads in turn.
+
+    With a `second` axis, only eight neighbours go along the fastest, and the rest along that.
+    """
+    order = [
+        a
+        for a in sorted(range(len(shape)), key=lambda a: (a != fastest, a != second, -a))
+        if shape[a] > 1
+    ]
     runs = [vector if axis == fastest else 1 for axis in order]
     units = [ceil_div(shape[axis], run) for axis, run in zip(order, runs)]
 
@@ -182,8 +222,9 @@ def blocked(shape: Shape, threads: int, fastest: int | None, vector: int) -> Lay
         best: tuple[int, tuple[int, ...]] | None = None
         # A warp should cover whole 128-byte lines, where the rows are that long.
         least = min(8, 1 << units[0].bit_length() - 1) if position == 0 else 1
+        most = 8 if position == 0 and second is not None else threads
         for count in divisors(threads // used):
-            if count < least or not splits_at_warp(used * count):
+            if count < least or count > most or not splits_at_warp(used * count):
                 continue
             registers, counts = deal(position + 1, used * count)
             registers *= ceil_div(units[position], count)

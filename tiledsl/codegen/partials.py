@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..ir.access_facts import VECTOR_BYTES
 from ..ir.core import Op
 from ..ir.dtypes import DType
-from ..ir.facts import VECTOR_BYTES
 from ..ir.types import Digit
 from . import layouts
 from .targets import WARP

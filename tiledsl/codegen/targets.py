@@ -21,6 +21,11 @@ class Target:
     is_hopper: bool = False
     """Whether wgmma and TMA are used."""
 
+    @property
+    def has_narrow_floats(self) -> bool:
+        """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
+        return self.ptx_version >= 80
+
 
 TARGETS = {
     target.name: target

@@ -7,8 +7,9 @@ from typing import Any
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
-from ..ir.dtypes import DType, boolean, f32, f64, i64, u64
+from ..ir.dtypes import DType, boolean, f32, f64, i64, tf32, u64
 from ..ir.elementwise import ARITHMETIC
+from ..ir.types import TileType
 from . import gaps
 from . import promotion as rules
 from .context import builder
@@ -29,7 +30,12 @@ def binary(kind: str, a: Any, b: Any) -> Tile:
 def apply(kind: str, *operands: Any) -> Tile:
     row, dtype = ARITHMETIC[kind], rules.promote(operands)
     numbers = all(map(rules.is_number, operands))
-    if row.kinds == ("float",) and not dtype.is_float:
+    for operand in operands:
+        if rules.dtype_of(operand).is_fp8:
+            raise CompileError(f"{operand.dtype} has no arithmetic; convert it with .astype first")
+    if dtype is tf32:
+        dtype = f32
+    elif row.kinds == ("float",) and not dtype.is_float:
         dtype = f64 if numbers else f32
     elif dtype is boolean and numbers and (kind == "not" or "bool" not in row.kinds):
         dtype = i64
@@ -40,7 +46,7 @@ def apply(kind: str, *operands: Any) -> Tile:
         raise CompileError(f"`{name}` does not take {dtype} values; convert them with .astype")
     working = _working_dtype(dtype, operands, row.compares)
     values = [rules.coerce(operand, working) for operand in operands]
-    return _combine(kind, values, operands, boolean if row.compares else dtype, numbers)
+    return combine(kind, values, operands, boolean if row.compares else dtype, numbers)
 
 
 def _working_dtype(dtype: DType, operands: Sequence[Any], compares: bool) -> DType:
@@ -60,13 +66,21 @@ def _working_dtype(dtype: DType, operands: Sequence[Any], compares: bool) -> DTy
     return i64 if compares and dtype is not u64 else dtype
 
 
-def _combine(
-    kind: str, values: Sequence[Value], operands: Sequence[Any], dtype: DType, numbers: bool
+def combine(
+    kind: str,
+    values: Sequence[Value],
+    operands: Sequence[Any],
+    dtype: DType,
+    numbers: bool,
+    **attributes: Any,
 ) -> Tile:
     build = builder()
     shape = rules.broadcast_shapes(*(value.shape for value in values))
     aligned = [build.broadcast(value, shape) if value.shape else value for value in values]
-    result = build.cast(build.elementwise(kind, *aligned), dtype)
+    if kind == "inline_ptx":
+        result = build.value(kind, aligned, TileType(dtype, shape), **attributes)
+    else:
+        result = build.cast(build.elementwise(kind, *aligned), dtype)
     missing = gaps.union(
         *(gaps.widened(rules.gaps_of(o), v.rank, len(shape)) for o, v in zip(operands, values))
     )
@@ -80,13 +94,13 @@ def select(condition: Any, a: Any, b: Any) -> Tile:
     dtype = rules.promote([a, b], as_tile=spreads)
     values = [rules.coerce(condition, boolean), rules.coerce(a, dtype), rules.coerce(b, dtype)]
     numbers = not spreads and rules.is_number(a) and rules.is_number(b)
-    return _combine("select", values, [condition, a, b], dtype, numbers)
+    return combine("select", values, [condition, a, b], dtype, numbers)
 
 
 def _float_divmod(a: Any, b: Any) -> tuple[Tile, Tile]:
     """Python's floored quotient and remainder, from the exact truncated remainder."""
     dtype = rules.promote([a, b])
-    if dtype.bits < 32:
+    if dtype.bits == 16:
         promoted = (o if rules.is_number(o) else astype(o, dtype) for o in (a, b))
         quotient, remainder = _float_divmod(*(astype(operand, f32) for operand in promoted))
         return astype(quotient, dtype), astype(remainder, dtype)
@@ -121,6 +135,8 @@ def astype(operand: Any, dtype: DType) -> Tile:
 
 
 def bitcast(tile: Tile, dtype: DType) -> Tile:
+    if dtype is tf32:
+        raise CompileError("not every bit pattern is a tf32; bitcast to f32, then use .astype")
     if rules.as_dtype(dtype).bits != tile.dtype.bits:
         raise CompileError(f"cannot bitcast {tile.dtype} to {dtype}, which has another width")
     return Tile(builder().elementwise("bitcast", tile._value, dtype=dtype), tile._gaps)

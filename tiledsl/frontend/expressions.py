@@ -17,6 +17,7 @@ from . import merging, text
 from . import promotion as rules
 from .context import builder, trace
 from .dependencies import MISSING
+from .pointers import Pointer
 from .python_builtins import items_of
 from .scopes import Frame, Unusable, as_constant, did_you_mean
 from .tiles import Tile, describe, number
@@ -170,10 +171,10 @@ class Expressions:
         condition = truth(test)
         if isinstance(condition, bool):
             return chosen() if condition else otherwise()
-        arms = [lambda: {"result": chosen()}, lambda: {"result": otherwise()}]
-        result = merging.branch(condition, arms)["result"]
+        arms = [lambda: {"the value": chosen()}, lambda: {"the value": otherwise()}]
+        result = merging.branch(condition, arms)["the value"]
         if isinstance(result, Unusable):
-            raise CompileError(result.reason.replace("`result`", "this"))
+            raise CompileError(result.reason)
         return result
 
     def _Constant(self, node: ast.Constant) -> Any:
@@ -201,7 +202,7 @@ class Expressions:
         owner, name = self.evaluate(node.value), node.attr
         read = functools.partial(getattr, owner, name, MISSING)
         is_module = isinstance(owner, types.ModuleType)
-        if isinstance(owner, Tile | Tensor | Partition | DType | tuple | str | dict) or (
+        if isinstance(owner, Tile | Tensor | Partition | Pointer | DType | tuple | str | dict) or (
             is_module and owner.__name__ in _FIXED_MODULES
         ):
             value = read()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
-from ..ir.dtypes import f32
+from ..errors import CompileError
+from ..ir.dtypes import DType, f32
 from . import arithmetic
+from . import promotion as rules
 from .arithmetic import apply
 from .context import kernel_only
 from .promotion import dtype_of
@@ -114,9 +117,28 @@ def isinf(x: Operand) -> Tile:
 def sigmoid(x: Operand) -> Tile:
     """1 / (1 + exp(-x)). Narrow floats are worked in f32, and rounded once."""
     dtype = dtype_of(x)
-    if dtype.is_float and dtype.bits < 32:
+    if dtype.is_float and dtype.bits == 16:
         return sigmoid(arithmetic.astype(x, f32)).astype(dtype)
     return apply("div", 1.0, apply("add", 1.0, exp(apply("mul", x, -1.0))))
+
+
+@kernel_only
+def inline_ptx(text: str, *operands: Operand, dtype: DType) -> Tile:
+    """Run PTX at each position: `$0` is the result, of `dtype`, and `$1`... are the operands.
+
+    The text must have no other effect. The `cpu` device runs it in the simulator.
+    """
+    if not isinstance(text, str) or not text.isascii():
+        raise CompileError("inline_ptx takes a constant ASCII string first")
+    named = [int(number) for number in re.findall(r"\$(\d{1,9})", text)]
+    if 0 not in named or max(named) > len(operands):
+        raise CompileError(
+            f"the PTX must write $0, and can name only $1 to ${len(operands)} beside it"
+        )
+    values = [rules.as_tile(operand)._value for operand in operands]
+    return arithmetic.combine(
+        "inline_ptx", values, operands, rules.as_dtype(dtype), False, text=text
+    )
 
 
 def cdiv(a: Any, b: Any) -> Any:

@@ -7,8 +7,7 @@ selects and store bounds only where a value is combined or written, so the IR ha
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..errors import Location
@@ -51,17 +50,6 @@ def widened(gaps: Gaps, rank: int, new_rank: int) -> Gaps:
     return moved(gaps, range(new_rank - rank, new_rank))
 
 
-@contextmanager
-def _hoisted() -> Iterator[None]:
-    """Build masks outside loops where possible, since only those can be carried round one."""
-    build = builder()
-    before, build.hoists_tiles = build.hoists_tiles, True
-    try:
-        yield
-    finally:
-        build.hoists_tiles = before
-
-
 def _only(shape: Shape, axes: Iterable[int]) -> Shape:
     kept = set(axes)
     return tuple(size if axis in kept else 1 for axis, size in enumerate(shape))
@@ -84,13 +72,13 @@ def present(gaps: Iterable[Gap], shape: Shape) -> Value:
     return mask
 
 
-def _along(gaps: Sequence[Gap], shape: Shape, axes: Iterable[int]) -> Value:
+def along(gaps: Sequence[Gap], shape: Shape, axes: Iterable[int]) -> Value:
     """The mask as a tile of the rank of `shape` that is long only on `axes`."""
     narrow = _only(shape, axes)
     return builder().broadcast(present(gaps, narrow), narrow)
 
 
-def _from_mask(mask: Value, shape: Shape, axes: Iterable[int], source: Location | None) -> Gap:
+def from_mask(mask: Value, shape: Shape, axes: Iterable[int], source: Location | None) -> Gap:
     ordered = tuple(sorted(axes))
     return Gap(ordered, builder().reshape(mask, tuple(shape[axis] for axis in ordered)), source)
 
@@ -114,10 +102,9 @@ def reshaped(gaps: Gaps, old: Shape, new: Shape) -> Gaps:
             result += moved((gap,), intact)
             continue
         touched = [(left, right) for left, right in groups if set(left) & set(gap.axes)]
-        with _hoisted():
-            mask = _along([gap], old, [axis for left, _ in touched for axis in left])
-            axes = [axis for _, right in touched for axis in right]
-            result.append(_from_mask(mask, new, axes, gap.source))
+        mask = along([gap], old, [axis for left, _ in touched for axis in left])
+        axes = [axis for _, right in touched for axis in right]
+        result.append(from_mask(mask, new, axes, gap.source))
     return union(result)
 
 
@@ -133,9 +120,8 @@ def sliced(gaps: Gaps, shape: Shape, axis: int, positions: range) -> Gaps:
             )
             result.append(replace(gap, value=count))
         else:
-            with _hoisted():
-                mask = build.slice(_along([gap], shape, gap.axes), axis, positions)
-                result.append(_from_mask(mask, mask.shape, gap.axes, gap.source))
+            mask = build.slice(along([gap], shape, gap.axes), axis, positions)
+            result.append(from_mask(mask, mask.shape, gap.axes, gap.source))
     return tuple(result)
 
 
@@ -149,11 +135,10 @@ def joined(parts: Sequence[tuple[Gaps, Shape]], axis: int) -> Gaps:
     # Conditions on different axes stay apart, so that a reduction can close each on its own.
     for axes in dict.fromkeys(frozenset({axis, *gap.axes}) for gaps, _ in others for gap in gaps):
         alike = [[gap for gap in gaps if {axis, *gap.axes} == axes] for gaps, _ in others]
-        with _hoisted():
-            masks = [_along(gaps, shape, axes) for gaps, (_, shape) in zip(alike, others)]
-            mask = builder().cat(masks, axis)
-            source = next(gap.source for gaps in alike for gap in gaps)
-            result.append(_from_mask(mask, mask.shape, axes, source))
+        masks = [along(gaps, shape, axes) for gaps, (_, shape) in zip(alike, others)]
+        mask = builder().cat(masks, axis)
+        source = next(gap.source for gaps in alike for gap in gaps)
+        result.append(from_mask(mask, mask.shape, axes, source))
     return tuple(result)
 
 
@@ -169,11 +154,11 @@ def surviving(gaps: Gaps, shape: Shape, axes: Sequence[int]) -> Gaps:
     result = [gap for gap in gaps if gap not in skipped]
     spanned = {axis for gap in skipped for axis in gap.axes}
     if kept := spanned - set(axes):
-        mask = _along(skipped, shape, spanned)
+        mask = along(skipped, shape, spanned)
         either: Callable[[Value, Value], Value] = functools.partial(builder().elementwise, "or")
         for axis in axes:
             mask = builder().reduce(mask, axis, Constant(False, boolean), either)
-        result.append(_from_mask(mask, mask.shape, kept, skipped[0].source))
+        result.append(from_mask(mask, mask.shape, kept, skipped[0].source))
     return tuple(result)
 
 

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import math
+
 from ..errors import CompileError
-from ..ir.core import Constant
-from ..ir.dtypes import DType, boolean
+from ..ir.core import Constant, Value
+from ..ir.dtypes import boolean, f16
+from ..ir.types import Shape
 from . import gaps, shapes
 from . import promotion as rules
 from .context import builder, kernel_only
 from .tiles import Tile
 
+MAX_UNROLLED_BATCH = 64
+SMALLEST_UNROLLED_PRODUCT = 2048
 
-def _operands(a: Tile, b: Tile) -> tuple[Tile, Tile, tuple[int, ...]]:
-    """Both as matrices of one dtype, and the shape of their product."""
+
+def _operands(a: Tile, b: Tile) -> tuple[Tile, Tile, Shape]:
+    """Both as batches of matrices of one dtype, and the shape that NumPy gives their product."""
     a, b = rules.as_tile(a), rules.as_tile(b)
-    if a.ndim not in (1, 2) or b.ndim not in (1, 2):
-        raise CompileError(
-            f"cannot multiply shapes {a.shape} and {b.shape}: reshape each to a matrix or a vector"
-        )
-    if a.shape[-1] != b.shape[0]:
-        raise CompileError(
-            f"cannot multiply shapes {a.shape} and {b.shape}: {a.shape[-1]} columns meet"
-            f" {b.shape[0]} rows; is a .T missing?"
-        )
-    dtype = rules.promote([a, b])
+    fault = f"cannot multiply shapes {a.shape} and {b.shape}"
+    if not a.ndim or not b.ndim:
+        raise CompileError(f"{fault}: scale by a scalar with *")
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    if left.shape[-1] != right.shape[-2]:
+        meeting = f"{left.shape[-1]} columns meet {right.shape[-2]} rows"
+        raise CompileError(f"{fault}: {meeting}; is a .T missing?")
+    dtype = (
+        f16
+        if a.dtype is not b.dtype and a.dtype.is_fp8 and b.dtype.is_fp8
+        else rules.promote([a, b])
+    )
     if dtype is boolean:
         raise CompileError("cannot multiply bool matrices; convert them with .astype")
-    left, right = a.reshape((-1, a.shape[-1])), b.reshape((b.shape[0], -1))
-    return left.astype(dtype), right.astype(dtype), rules.as_shape(a.shape[:-1] + b.shape[1:])
+    batch = rules.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    shape = rules.as_shape(batch + a.shape[-2:-1] + b.shape[-1:] * (b.ndim > 1))
+    left, right = (t.astype(dtype).broadcast(batch + t.shape[-2:]) for t in (left, right))
+    return left, right, shape
 
 
 def matmul(a: Tile, b: Tile) -> Tile:
@@ -37,9 +47,9 @@ def matmul(a: Tile, b: Tile) -> Tile:
 
 @kernel_only
 def mma(a: Tile, b: Tile, acc: Tile) -> Tile:
-    """`acc + a @ b`, in the dtype of `acc`. Products add up in at least 32 bits.
+    """`acc + a @ b`, in the dtype of `acc`. Leading axes are a batch, as in NumPy.
 
-    f16 and bf16 run on the tensor cores, and f32 is true f32.
+    f32 is true f32. f16, bf16, tf32, fp8 and 8-bit integers run on the tensor cores.
     """
     a, b, shape = _operands(a, b)
     acc = rules.as_tile(acc)
@@ -49,18 +59,44 @@ def mma(a: Tile, b: Tile, acc: Tile) -> Tile:
         )
     if rules.level(acc.dtype) != rules.level(a.dtype):
         raise CompileError(f"cannot add products of {a.dtype} to {acc}; convert one with .astype")
-    wide: DType = rules.accumulator_dtype(rules.join(a.dtype, acc.dtype))
-    total = acc.reshape((a.shape[0], b.shape[1])).astype(wide)
+    wide = rules.accumulator_dtype(rules.join(a.dtype, acc.dtype))
+    total = acc.reshape(a.shape[:-1] + b.shape[-1:]).astype(wide)
 
     # A position that either side lacks is zeroed on both, lest it meet an infinity.
-    a_skips, b_skips = gaps.crossing(a._gaps, [1]), gaps.crossing(b._gaps, [0])
-    from_a = gaps.moved(tuple(gap for gap in a_skips if gap.axes == (1,)), {1: 0})
-    from_b = gaps.moved(tuple(gap for gap in b_skips if gap.axes == (0,)), {0: 1})
+    row, column = a.ndim - 2, a.ndim - 1
+    a_skips, b_skips = gaps.crossing(a._gaps, [column]), gaps.crossing(b._gaps, [row])
+    swapped = [*range(row), column, row]
+    from_a = gaps.moved(tuple(gap for gap in a_skips if row not in gap.axes), swapped)
+    from_b = gaps.moved(tuple(gap for gap in b_skips if column not in gap.axes), swapped)
     zero = Constant(0, a.dtype)
     left = gaps.filled(a._value, gaps.union(a_skips, from_b), zero)
     right = gaps.filled(b._value, gaps.union(b_skips, from_a), zero)
 
-    value = builder().value("mma", [left, right, total._value], total._value.type)
-    rows, columns = gaps.surviving(a._gaps, a.shape, [1]), gaps.surviving(b._gaps, b.shape, [0])
-    product = Tile(value, gaps.union(total._gaps, rows, columns))
+    rows, columns = (
+        gaps.surviving(a._gaps, a.shape, [column]),
+        gaps.surviving(b._gaps, b.shape, [row]),
+    )
+    product = Tile(_multiply(left, right, total._value), gaps.union(total._gaps, rows, columns))
     return product.astype(acc.dtype).reshape(shape)
+
+
+def _multiply(a: Value, b: Value, total: Value) -> Value:
+    build = builder()
+    if a.rank == 2:
+        return build.value("mma", [a, b, total], total.type)
+    batch, each = math.prod(a.shape[:-2]), math.prod(a.shape[-2:]) * b.shape[-1]
+    if batch > 1 and each < SMALLEST_UNROLLED_PRODUCT and batch * each <= rules.MAX_TILE_SIZE:
+        # Small matrices are better spread over the threads than done one after another.
+        terms = (
+            Tile(a).astype(total.dtype)[..., None] * Tile(b).astype(total.dtype)[..., None, :, :]
+        )
+        zero = Constant(0, total.dtype)
+        sums = build.reduce(
+            terms._value, a.rank - 1, zero, lambda x, y: build.elementwise("add", x, y)
+        )
+        return build.elementwise("add", total, build.reshape(sums, total.shape))
+    if batch > MAX_UNROLLED_BATCH:
+        raise CompileError(f"a batch of {batch} products is past the limit of {MAX_UNROLLED_BATCH}")
+    stacks = [Tile(value).reshape((batch, *value.shape[-2:])) for value in (a, b, total)]
+    products = [Tile(_multiply(*(stack[n]._value for stack in stacks))) for n in range(batch)]
+    return shapes.stack(products).reshape(total.shape)._value

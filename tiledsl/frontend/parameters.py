@@ -7,12 +7,13 @@ import enum
 import inspect
 import types
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from ..errors import CompileError
-from ..ir.dtypes import DType, boolean, f64, i64
+from ..ir.dtypes import DType, boolean, f64, i64, tf32
 from .dependencies import MISSING, read_cell
+from .pointers import Pointer
 from .source import Source
 from .views import Mut, Out, Tensor
 
@@ -21,6 +22,7 @@ class Role(enum.Enum):
     TENSOR = "tile.Tensor"
     OUT = "tile.Out"
     MUT = "tile.Mut"
+    POINTER = "tile.Pointer"
     CONST = "tile.Const"
     NUMBER = "a Python number"
     SCALAR = "a scalar of a dtype"
@@ -39,6 +41,8 @@ class Parameter:
     name: str
     role: Role
     dtype: DType | None = None
+    """Of a scalar."""
+    pointee: DType | None = None
     optional: bool = False
 
 
@@ -73,7 +77,10 @@ def _parameter(name: str, annotation: Any) -> Parameter:
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         others = [choice for choice in choices if choice is not types.NoneType]
         if len(others) == 1 and (inner := _parameter(name, others[0])).dtype is None:
-            return Parameter(name, inner.role, optional=True)
+            return replace(inner, optional=True)
+    elif typing.get_origin(annotation) is Pointer and isinstance(choices[0], DType):
+        if choices[0] is not tf32:
+            return Parameter(name, Role.POINTER, pointee=choices[0])
     elif isinstance(annotation, DType):
         return Parameter(name, Role.SCALAR, annotation)
     elif isinstance(annotation, type) and annotation in _VIEWS:
@@ -81,6 +88,6 @@ def _parameter(name: str, annotation: Any) -> Parameter:
     elif isinstance(annotation, type) and annotation in _NUMBERS:
         return Parameter(name, Role.NUMBER, _NUMBERS[annotation])
     raise CompileError(
-        f"annotate `{name}` as tile.Tensor, tile.Out, tile.Mut, tile.Const[...], int, float, bool"
-        " or a dtype"
+        f"annotate `{name}` as tile.Tensor, tile.Out, tile.Mut, tile.Pointer[dtype],"
+        " tile.Const[...], int, float, bool or a dtype"
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError
-from ..ir.core import Constant, Value
+from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import DTYPES, DType, boolean, f32, f64, i32, i64
 from ..ir.types import Shape
 from .context import builder
@@ -71,7 +71,7 @@ def promote(operands: Sequence[Any], *, as_tile: bool = False) -> DType:
 
 
 def accumulator_dtype(dtype: DType) -> DType:
-    return dtype if dtype.bits >= 32 else f32 if dtype.is_float else i32
+    return dtype if dtype.bits >= 32 and not dtype.is_storage else f32 if dtype.is_float else i32
 
 
 def fits(literal: int, dtype: DType) -> bool:
@@ -114,6 +114,15 @@ def as_index(operand: Any, role: str) -> Value:
     if not dtype_of(as_scalar(operand, role)).is_integer:
         raise CompileError(f"{role} must be an integer, not {describe(operand)}")
     return coerce(operand, i64)
+
+
+def as_view_index(index: Any) -> Value:
+    value = as_index(index, "an index into a view")
+    if (number_of(value) or 0) < 0:
+        raise CompileError(
+            f"view indices do not wrap, so {index} is not allowed; count from .shape"
+        )
+    return value
 
 
 def as_dtype(dtype: Any) -> DType:

@@ -131,6 +131,7 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
 }
 _ON_ANY_VALUES: dict[Any, Callable[..., Any]] = {
     print: text.print_from_device,
+    functools.partial: functools.partial,
     len: lambda sized: sized.__len__() if isinstance(sized, Tensor) else len(sized),
     tuple: lambda items=(): items_of(items),
     list: lambda items=(): items_of(items),

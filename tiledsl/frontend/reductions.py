@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import CompileError
 from ..ir.builder import Builder
 from ..ir.core import Constant, Op, Region, Value
-from ..ir.dtypes import DType, boolean, f32, i32
+from ..ir.dtypes import DType, boolean, f32, i32, tf32
 from ..ir.elementwise import ELEMENTWISE
 from ..ir.types import TileType, resized
 from . import arithmetic, functions, gaps, shapes
@@ -175,6 +175,7 @@ def mean(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
 
 def _extreme(t: Operand, axis: Axes, keepdims: bool, greatest: bool) -> Tile:
     tile = rules.as_tile(t)
+    tile = tile.astype(f32) if tile.dtype is tf32 else tile
     low, high = (-math.inf, math.inf) if tile.dtype.is_float else tile.dtype.limits
     pick = functions.maximum if greatest else functions.minimum
     return _reduced(tile, axis, low if greatest else high, pick, keepdims)

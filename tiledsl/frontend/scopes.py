@@ -23,6 +23,8 @@ class Unusable:
 
     reason: str
     location: Location | None = None
+    is_unset: bool = False
+    """Whether the only trouble is that some path has not set it."""
 
 
 @dataclass(eq=False)
@@ -46,7 +48,7 @@ class Frame:
             return self.enclosing.lookup(name)
         value = self._from_host(name)
         if value is MISSING:
-            known = [*self.variables, *self.function.__globals__]
+            known = [*filter(str.isidentifier, self.variables), *self.function.__globals__]
             raise CompileError(f"`{name}` is not defined{did_you_mean(name, known)}")
         return as_constant(value, name)
 

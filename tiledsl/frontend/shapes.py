@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from ..errors import CompileError
-from ..ir.dtypes import DType, f32, i64
+from ..ir.core import Constant, Value
+from ..ir.dtypes import DTYPES, DType, boolean, f32, i64
 from ..ir.types import TileType, resized
 from . import arithmetic, gaps
 from . import promotion as rules
@@ -111,15 +113,47 @@ def flip(t: Tile, axis: int | Sequence[int] | None = None) -> Tile:
     """Reverse the order along some axes; by default, all."""
     t = rules.as_tile(t)
     for each in range(t.ndim) if axis is None else rules.as_axes(axis, t.ndim):
-        t = _take(t, each, range(t.shape[each])[::-1])
+        t = take(t, each, range(t.shape[each])[::-1])
     return t
 
 
-def _take(t: Tile, axis: int, positions: range) -> Tile:
+def take(t: Tile, axis: int, positions: range) -> Tile:
     if positions == range(t.shape[axis]):
         return t
     missing = gaps.sliced(t._gaps, t.shape, axis, positions)
     return Tile(builder().slice(t._value, axis, positions), missing)
+
+
+def _pick(t: Tile, axis: int, index: Tile) -> Tile:
+    """The slice of size 1 at a run-time index, which counts from the end if it is negative.
+
+    Only one position survives the mask, so an OR of the bits brings it to every thread.
+    """
+    build, size = builder(), t.shape[axis]
+    if index.shape:
+        raise CompileError("a tile's index must be a scalar; to index by tiles, gather from a view")
+    position = Tile(rules.as_index(index, "a tile's index"), is_number=True)
+    position = arithmetic.select(position < 0, position + size, position)
+    chosen = iota(size).reshape(resized((1,) * t.ndim, axis, size)) == position
+
+    def picked(value: Value) -> Value:
+        bits = value.dtype if value.dtype is boolean else DTYPES[f"u{value.dtype.bits}"]
+        masked = arithmetic.select(
+            chosen, Tile(build.elementwise("bitcast", value, dtype=bits)), False
+        )
+        joined = build.reduce(
+            masked._value, axis, Constant(0, bits), functools.partial(build.elementwise, "or")
+        )
+        return build.elementwise("bitcast", joined, dtype=value.dtype)
+
+    missing = []
+    for gap in t._gaps:
+        if axis in gap.axes:
+            is_missing = build.elementwise("not", gaps.along([gap], t.shape, gap.axes))
+            mask = build.elementwise("not", picked(is_missing))
+            gap = gaps.from_mask(mask, mask.shape, gap.axes, gap.source)
+        missing.append(gap)
+    return Tile(picked(t._value), tuple(missing))
 
 
 def expand_key(key: Any, rank: int) -> list[Any]:
@@ -148,11 +182,14 @@ def subscript(t: Tile, key: Any) -> Tile:
             if not everything[item]:
                 raise CompileError(f"this slice of {len(everything)} positions is empty")
             shape.append(len(everything[item]))
+        elif isinstance(item, Tile):
+            t, axis = _pick(t, axis, item), axis + 1
+            continue
         else:
             (index,) = rules.constant_ints((item,), "a tile's index")
             if not -len(everything) <= index < len(everything):
                 raise CompileError(f"index {index} is outside an axis of size {len(everything)}")
             item = slice(everything[index], everything[index] + 1)
-        t = _take(t, axis, everything[item])
+        t = take(t, axis, everything[item])
         axis += 1
     return reshape(t, shape)

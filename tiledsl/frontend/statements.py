@@ -1,4 +1,4 @@
-"""Runs the statements of a function, and inlines the functions that it calls."""
+"""Calls, which are inlined, and the simple statements."""
 
 from __future__ import annotations
 
@@ -6,30 +6,25 @@ import ast
 import functools
 import inspect
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..errors import CompileError
-from ..ir.core import Constant, Value
+from ..ir.core import Constant
 from ..ir.dtypes import DType, boolean
-from . import merging, text
-from . import promotion as rules
+from . import text
 from .context import builder, trace
-from .expressions import Expressions, operate, truth
-from .python_builtins import LoopRange, call_host, items_of
-from .scopes import Frame, Unusable, as_constant
+from .expressions import operate, truth
+from .flow import Flow
+from .python_builtins import call_host
+from .scopes import Frame, as_constant
 from .source import Definition, find_source
-from .tiles import Tile, describe
+from .tiles import describe
 
 MAX_CALL_DEPTH = 32
-MAX_STATEMENTS = 100_000
-
-
-class Returned(NamedTuple):
-    value: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,119 +93,8 @@ def _inline(
         state.call_depth -= 1
 
 
-def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    """Every node in order, except inside nested functions and comprehensions."""
-    for node in nodes:
-        yield node
-        if not isinstance(node, Definition | ast.ListComp | ast.GeneratorExp):
-            yield from _own_nodes(list(ast.iter_child_nodes(node)))
-
-
-def _returns(statements: Sequence[ast.stmt]) -> bool:
-    return any(isinstance(node, ast.Return) for node in _own_nodes(statements))
-
-
-def _assigned_names(nodes: Sequence[ast.AST]) -> list[str]:
-    names = [
-        node.id if isinstance(node, ast.Name) else node.name
-        for node in _own_nodes(nodes)
-        if isinstance(node, ast.FunctionDef)
-        or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    ]
-    return list(dict.fromkeys(names))
-
-
-class Walker(Expressions):
-    def function_body(self) -> Any:
-        body = self.frame.source.definition.body
-        if isinstance(body, ast.expr):
-            return self.evaluate(body)
-        outcome = self.block(body, [])
-        return outcome and outcome.value
-
-    def block(self, body: Sequence[ast.stmt], rest: Sequence[ast.stmt] | None) -> Returned | None:
-        """`rest` is what the function does after `body`; inside a loop it is None."""
-        state = trace()
-        for place, statement in enumerate(body):
-            with self.at(statement):
-                state.statements += 1
-                if state.statements > MAX_STATEMENTS:
-                    raise CompileError(f"unrolled, this is over {MAX_STATEMENTS} statements long")
-                if isinstance(statement, ast.If):
-                    outcome = self._if(
-                        statement, None if rest is None else [*body[place + 1 :], *rest]
-                    )
-                else:
-                    handler = getattr(self, f"_{type(statement).__name__}", self.unsupported)
-                    outcome = handler(statement)
-            if outcome is not None:
-                return outcome
-        return None
-
-    def _if(self, node: ast.If, rest: Sequence[ast.stmt] | None) -> Returned | None:
-        with self.at(node.test):
-            condition = truth(self.evaluate(node.test))
-        if isinstance(condition, bool):
-            return self.block(node.body if condition else node.orelse, rest)
-        leaves = _returns([node])
-        if leaves and rest is None:
-            raise CompileError("`return` under a run-time condition is not supported in a loop")
-        before = self.frame.variables
-
-        def arm(body: list[ast.stmt]) -> merging.Variables:
-            self.frame.variables = dict(before)
-            if not leaves:
-                self.block(body, None)
-                return self.frame.variables
-            # An arm that does not return goes on with the rest of the function.
-            outcome = self.block([*body, *(rest or ())], [])
-            return {"return": outcome and outcome.value}
-
-        merged = merging.branch(condition, [lambda: arm(node.body), lambda: arm(node.orelse)])
-        if not leaves:
-            self.frame.variables = merged
-            return None
-        if isinstance(merged["return"], Unusable):
-            raise CompileError(merged["return"].reason.replace("`return`", "the result"))
-        return Returned(merged["return"])
-
-    def _For(self, node: ast.For) -> Returned | None:
-        if node.orelse:
-            raise CompileError("a loop cannot have an `else` inside a kernel")
-        iterable = self.evaluate(node.iter)
-        if isinstance(iterable, range):
-            iterable = LoopRange((iterable.start, iterable.stop, iterable.step))
-        with self.at(node.iter):
-            if isinstance(iterable, LoopRange):
-                bounds = [rules.as_index(bound, "a range's bound") for bound in iterable.bounds]
-            else:
-                items = items_of(iterable)
-        if isinstance(iterable, LoopRange):
-            self._loop(node, bounds)
-            return None
-        for item in items:
-            self.assign(node.target, item)
-            if (outcome := self.block(node.body, None)) is not None:
-                return outcome
-        return None
-
-    def _loop(self, node: ast.For, bounds: list[Value]) -> None:
-        if bounds[2] == Constant(0, bounds[2].dtype):
-            raise CompileError("a range's step cannot be zero")
-
-        def trip(index: Tile, variables: merging.Variables) -> merging.Variables:
-            self.frame.variables = variables
-            self.assign(node.target, index)
-            if self.block(node.body, None) is not None:
-                raise CompileError("`return` is not supported in a run-time loop")
-            return self.frame.variables
-
-        assigned = _assigned_names([node.target, *node.body])
-        loop = merging.Loop(bounds, self.frame.variables, assigned)
-        self.frame.variables = loop.run(trip, self.frame.assigned_at)
-
-    def _Return(self, node: ast.Return) -> Returned:
-        return Returned(node.value and self.evaluate(node.value))
+class Walker(Flow):
+    """The statements that do not steer control."""
 
     def _Pass(self, node: ast.Pass) -> None:
         pass

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CompileError
+from ..ir.dtypes import DType
 from . import gaps
 from .context import builder, split_message
 from .tiles import Tile
@@ -29,6 +30,13 @@ def is_run_time(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(is_run_time, value))
     return isinstance(value, Tile | Text)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether `value` holds nothing of the IR."""
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return value is None or isinstance(value, int | float | str | DType)
 
 
 def parts_of(value: Any, spec: str = "") -> list[str | Field]:

@@ -17,6 +17,7 @@ from . import views
 from .context import ACTIVE, Trace
 from .dependencies import Dependencies
 from .parameters import Parameter, Role
+from .pointers import Pointer
 from .scopes import Frame, as_constant
 from .source import Source
 from .statements import Walker, call
@@ -89,6 +90,8 @@ def _bind_parameters(
             arguments.append(Value(ArrayType(form.dtype, form.rank), name=name))
             if role is Role.OUT:
                 pieces[name] = arguments[-1], form.piece
+            elif role is Role.POINTER:
+                variables[name] = Pointer(name, arguments[-1], views.ZERO)
             else:
                 kind = views.Mut if role is Role.MUT else views.Tensor
                 variables[name] = views.whole_view(kind, name, arguments[-1])

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import DType, i32, i64
 from ..ir.types import ArrayType, Shape, TileType
-from . import arithmetic, gaps, shapes
+from . import arithmetic, gaps, indexing, shapes
 from . import promotion as rules
 from .context import builder, trace
 from .gaps import Gap
 from .tiles import Operand, Tile, describe, number
 
 ZERO = Constant(0, i64)
+View = TypeVar("View", bound="Tensor")
+Indices = Operand | tuple[Operand, ...]
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,6 @@ class Range:
         first = ZERO if start is None else clipped(start, ZERO)
         last = self.size if stop is None else clipped(stop, first)
         return Range(self.origin(first), calculate("sub", last, first), self.limit)
-
-
-def _view_index(index: Any) -> Value:
-    value = rules.as_index(index, "an index into a view")
-    if (number_of(value) or 0) < 0:
-        raise CompileError(
-            f"view indices do not wrap, so {index} is not allowed; count from .shape"
-        )
-    return value
 
 
 def dim(array: Value, axis: int) -> Value:
@@ -142,11 +135,13 @@ class Tensor:
             raise CompileError("a view cannot get new axes; load a tile and index that with None")
         for axis, item in zip(self._axes, items):
             if not isinstance(item, slice):
-                ranges[axis] = ranges[axis].indexed(_view_index(item))
+                ranges[axis] = ranges[axis].indexed(rules.as_view_index(item))
                 continue
             if item.step is not None and (isinstance(item.step, Tile) or item.step != 1):
                 raise CompileError("a view's slice has no step; pass a strided array instead")
-            bounds = (None if b is None else _view_index(b) for b in (item.start, item.stop))
+            bounds = (
+                None if b is None else rules.as_view_index(b) for b in (item.start, item.stop)
+            )
             ranges[axis] = ranges[axis].sliced(*bounds)
             axes.append(axis)
         return replace(self, _ranges=tuple(ranges), _axes=tuple(axes))
@@ -174,7 +169,8 @@ class Tensor:
             fault = f"`{self._name}` does not broadcast to `{out._name}`: axis {own_axis} has size "
             message = fault, own.size, ", not ", extent, " or 1"
             trace().check(build.elementwise("or", *fits), message, always=True)
-            if (own.start, own.size) != (ZERO, dim(self._array, axis)):
+            # Only a parameter's own axes of extent 1 come with a stride of zero.
+            if (own.start, own.size) != (ZERO, dim(self._array, axis)) or self._array.op:
                 array = build.value("window", [array, own.start, own.size], array.type, axis=axis)
             ranges[axis] = out._ranges[out_axis]
         aligned = array is self._array and self._axes == tuple(range(self._array.rank))
@@ -192,6 +188,53 @@ class Tensor:
         """Write the whole of a view of constant shape, such as a piece. `t` broadcasts."""
         self._expect_writable()
         self._store([ZERO] * self.ndim, self._constant_shape(), t)
+
+    def gather(
+        self, indices: Indices, mask: Operand | None = None, pad: Operand | None = None
+    ) -> Tile:
+        """The elements at `indices`: one tile for each axis, broadcast together.
+
+        Positions that are masked off or outside the view are missing, or hold `pad`.
+        """
+        return indexing.gather(self, indices, mask, pad)
+
+    def scatter(self, indices: Indices, t: Operand, mask: Operand | None = None) -> None:
+        """Write `t` at `indices`. Where an element is named twice, one of the values wins."""
+        indexing.scatter(self, indices, t, mask)
+
+    def atomic_add(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
+        """Add `t` to the elements at `indices`. Gives the old values."""
+        return indexing.atomic(self, "add", indices, mask, t)
+
+    def atomic_max(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
+        """Keep the greater of `t` and the elements at `indices`. Gives the old values."""
+        return indexing.atomic(self, "max", indices, mask, t)
+
+    def atomic_min(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
+        """Keep the lesser of `t` and the elements at `indices`. Gives the old values."""
+        return indexing.atomic(self, "min", indices, mask, t)
+
+    def atomic_and(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
+        """AND `t` into the elements at `indices`. Gives the old values."""
+        return indexing.atomic(self, "and", indices, mask, t)
+
+    def atomic_or(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
+        """OR `t` into the elements at `indices`. Gives the old values."""
+        return indexing.atomic(self, "or", indices, mask, t)
+
+    def atomic_xor(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
+        """XOR `t` into the elements at `indices`. Gives the old values."""
+        return indexing.atomic(self, "xor", indices, mask, t)
+
+    def atomic_exchange(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
+        """Write `t` over the elements at `indices`. Gives the old values."""
+        return indexing.atomic(self, "exchange", indices, mask, t)
+
+    def atomic_cas(
+        self, indices: Indices, expected: Operand, t: Operand, mask: Operand | None = None
+    ) -> Tile:
+        """Write `t` over the elements that have the bits of `expected`; gives the old values."""
+        return indexing.atomic(self, "cas", indices, mask, t, expected)
 
     def _constant_shape(self) -> Shape:
         if any(isinstance(size, Tile) for size in self.shape):
@@ -274,7 +317,7 @@ class Out(Tensor):
         return tuple(number(self._ranges[axis].start) for axis in self._axes)
 
 
-def whole_view(kind: type[Tensor], name: str, array: Value) -> Tensor:
+def whole_view(kind: type[View], name: str, array: Value) -> View:
     assert isinstance(array.type, ArrayType)
     axes = tuple(range(array.rank))
     return kind(name, array, tuple(Range(ZERO, dim(array, axis)) for axis in axes), axes)
@@ -328,5 +371,6 @@ class Partition:
         if len(indices) != len(self._shape):
             raise CompileError(f"{self} needs {len(self._shape)} indices, not {len(indices)}")
         return [
-            builder().elementwise("mul", _view_index(i), s) for i, s in zip(indices, self._shape)
+            builder().elementwise("mul", rules.as_view_index(i), s)
+            for i, s in zip(indices, self._shape)
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 # Importing these declares their ops.
-from . import control_ops, elementwise, memory_ops, scheduled_ops, tile_ops  # noqa: F401
+from . import control_ops, elementwise, indexed_ops, memory_ops, scheduled_ops, tile_ops  # noqa: F401
 from .core import Kernel
 
 __all__ = ["Kernel", "parse"]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Location
-from .core import Constant, Op, Region, Value
+from .core import Constant, Op, Region, Value, slice_of
 from .dtypes import DType, boolean
 from .elementwise import ARITHMETIC
 from .folding import fold
@@ -28,11 +28,14 @@ class Scope:
     known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
 
 
+def _key(op: Op) -> tuple[Any, ...]:
+    return op.kind, *op.operands, op.result.type, *op.attributes.items()
+
+
 class Builder:
     def __init__(self, body: Region) -> None:
         self.scopes = [Scope(body)]
         self.location: Location | None = None
-        self.hoists_tiles = False
         self._depths: dict[Value, int] = {}
 
     def depth(self, value: Value) -> int:
@@ -78,15 +81,26 @@ class Builder:
         if KINDS[kind].effect is Effect.PURE:
             if (simpler := fold(self, op)) is not None:
                 return simpler
-            key = (kind, *op.operands, type, *attributes.items())
+            key = _key(op)
             for scope in self.scopes:
                 if key in scope.known:
                     return scope.known[key]
-            if self.hoists_tiles or not op.result.is_tile:
+            if not op.result.is_tile:
                 depth = max(map(self.depth, op.operands), default=0)
             self.scopes[depth].known[key] = op.result
         self._place(op, depth)
         return op.result
+
+    def hoist(self, value: Value) -> None:
+        """Move the pure ops behind a tile out to the outermost regions that have their operands."""
+        inputs = slice_of([value])
+        for depth, scope in enumerate(self.scopes[1:], 1):
+            for op in [op for op in scope.region.ops if not inputs.isdisjoint(op.results)]:
+                outer = max(map(self.depth, op.operands), default=0)
+                if outer < depth and not op.regions and KINDS[op.kind].effect is Effect.PURE:
+                    scope.region.ops.remove(op)
+                    self.scopes[outer].known[_key(op)] = op.result
+                    self._place(op, outer)
 
     def _place(self, op: Op, depth: int) -> None:
         self.scopes[depth].region.ops.append(op)

@@ -27,7 +27,10 @@ def _blocks(machine: Machine, op: Op, *extents: Any) -> Any:
 
 
 def _for_rule(op: Op) -> None:
-    """Operands are start, stop, step, and the first values of what the loop carries."""
+    """Operands are start, stop, step, and the first values of what the loop carries.
+
+    With `breaks`, the loop also ends as soon as its first carried value is false.
+    """
     start, stop, step, *carried = op.operands
     (body,) = op.regions
     expect_indices([start])
@@ -36,6 +39,11 @@ def _for_rule(op: Op) -> None:
     expect_types(body.arguments, [start, *carried], "body arguments")
     expect_types(body.yielded, carried, "yielded values")
     expect_types(op.results, carried, "results")
+    expect(not ends_early(op) or carried[0].type == TileType(boolean), "needs a bool to break on")
+
+
+def ends_early(loop: Op) -> bool:
+    return bool(loop.attributes.get("breaks"))
 
 
 @declare("for", _for_rule, regions=1)
@@ -43,6 +51,8 @@ def _for(machine: Machine, op: Op, start: Any, stop: Any, step: Any, *first: Any
     """Python's `range`, but a step of zero makes no trips."""
     carried, index_type = list(first), op.operands[0].dtype.numpy.type
     for index in range(int(start), int(stop), int(step)) if step else ():
+        if ends_early(op) and not carried[0]:
+            break
         carried = machine.run(op.regions[0], [index_type(index), *carried])
     return carried
 

@@ -43,6 +43,15 @@ class DType:
         return self.kind in ("signed", "unsigned")
 
     @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
+    def is_storage(self) -> bool:
+        """tf32 and fp8 are stored, moved and multiplied as matrices, and have no arithmetic."""
+        return self.is_fp8 or self is tf32
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer or bool type."""
         if self.kind == "signed":
@@ -63,12 +72,16 @@ f16 = DType("f16", "float", np.dtype(np.float16))
 bf16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
 f32 = DType("f32", "float", np.dtype(np.float32))
 f64 = DType("f64", "float", np.dtype(np.float64))
+tf32 = DType("tf32", "float", np.dtype(np.float32))
+f8e4m3 = DType("f8e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn))
+f8e5m2 = DType("f8e5m2", "float", np.dtype(ml_dtypes.float8_e5m2))
+TF32_SPARE_BITS = 13
+"""A tf32 is an f32 whose lowest bits are clear."""
 
-DTYPES = {
-    dtype.name: dtype
-    for dtype in (boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)
-}
-FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_INTEGERS = i8, i16, i32, i64, u8, u16, u32, u64
+_FLOATS = f16, bf16, f32, f64, tf32, f8e4m3, f8e5m2
+DTYPES = {dtype.name: dtype for dtype in (boolean, *_INTEGERS, *_FLOATS)}
+FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype is not tf32}
 
 
 def _named(name: str) -> DType:
@@ -76,7 +89,7 @@ def _named(name: str) -> DType:
 
 
 def convert(values: Any, dtype: DType) -> Any:
-    """The meaning of a cast: floats round once, and floats become integers by saturating."""
+    """The meaning of a cast: it rounds once, and saturates to integers and to fp8."""
     values = np.asarray(values)
     source = FROM_NUMPY[values.dtype]
     if source is dtype:
@@ -88,15 +101,27 @@ def convert(values: Any, dtype: DType) -> Any:
             inside = np.where((wide > low) & (wide < high), wide, 0).astype(dtype.numpy)
             least, greatest = dtype.numpy.type(low), dtype.numpy.type(high)
             return np.where(wide <= low, least, np.where(wide >= high, greatest, inside))
-        if dtype is bf16 and source.bits >= 32 and source is not f32:
+        is_narrow = dtype is bf16 or dtype.is_storage
+        if is_narrow and source.bits >= 32 and source is not f32:
             values = _round_to_odd(values)
-        elif source.bits == 16 and source.is_float:
+        elif is_narrow or (source.is_float and source.bits < 32):
             values = values.astype(np.float32)
-        return values.astype(dtype.numpy)
+        if dtype is tf32:
+            bits, last = values.view(np.uint32), 1 << TF32_SPARE_BITS
+            rounded = (bits + (last // 2 - 1) + (bits // last & 1)) // last * last
+            return np.where(np.isnan(values), np.nan, np.asarray(rounded).view(np.float32))
+        if dtype.is_fp8:
+            values = np.clip(values, -largest(dtype), largest(dtype))
+        return np.asarray(values).astype(dtype.numpy)
+
+
+def largest(dtype: DType) -> float:
+    """The greatest finite value of a float type."""
+    return float(ml_dtypes.finfo(dtype.numpy).max)
 
 
 def _round_to_odd(values: Any) -> Any:
-    """An f32 that rounds to the same bf16 as `values`, which a nearest f32 may not."""
+    """An f32 that rounds to the same narrower float as `values`, which a nearest f32 may not."""
     nearest = values.astype(np.float32)
     exact = values.astype(object if values.dtype.kind in "iu" else np.float64)
     rounded = nearest.astype(np.float64).astype(exact.dtype)

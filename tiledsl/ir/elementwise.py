@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .core import Op
 from .dtypes import boolean, convert, f64
 from .kinds import declare, expect, expect_tiles
+
+if TYPE_CHECKING:
+    from .interpreter import Machine
 
 FLOAT = ("float",)
 INTEGER = ("signed", "unsigned")
@@ -94,7 +98,7 @@ ARITHMETIC = {
     "tanh": Row(1, FLOAT, np.tanh),
     "erf": Row(1, FLOAT, np.vectorize(math.erf, otypes=[np.float64])),
 }
-ELEMENTWISE = frozenset([*ARITHMETIC, "cast", "bitcast", "select"])
+ELEMENTWISE = frozenset([*ARITHMETIC, "cast", "bitcast", "select", "inline_ptx"])
 
 
 def _expect_aligned(op: Op, arity: int) -> None:
@@ -110,7 +114,7 @@ def _arithmetic_rule(op: Op) -> None:
     _expect_aligned(op, row.arity)
     dtype = op.operands[0].dtype
     expect(all(v.dtype is dtype for v in op.operands), "needs operands of one dtype")
-    expect(dtype.kind in row.kinds, f"does not take {dtype}")
+    expect(dtype.kind in row.kinds and not dtype.is_storage, f"does not take {dtype}")
     expect(op.result.dtype is (boolean if row.compares else dtype), "has the wrong result dtype")
 
 
@@ -154,3 +158,16 @@ def _select_rule(op: Op) -> None:
 @declare("select", _select_rule)
 def _select(_: object, op: Op, condition: Any, chosen: Any, otherwise: Any) -> Any:
     return np.where(condition, chosen, otherwise)
+
+
+def _inline_ptx_rule(op: Op) -> None:
+    _expect_aligned(op, len(op.operands))
+    named = [int(number) for number in re.findall(r"\$(\d{1,9})", op["text"])]
+    expect(max(named, default=0) <= len(op.operands), "names an operand that it does not have")
+    expect(op["text"].isascii() and "\0" not in op["text"], "takes only ASCII text")
+
+
+@declare("inline_ptx", _inline_ptx_rule, text=str)
+def _inline_ptx(machine: Machine, op: Op, *operands: Any) -> Any:
+    """`$0` is the result, and `$1`... are the operands. Only a PTX machine knows the meaning."""
+    return machine.run_ptx(op, operands)

@@ -7,40 +7,18 @@ how memory can be reached and which integers fit 32 bits.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .access_facts import AccessFacts, Geometry, access_facts
 from .core import Constant, Kernel, Op, Value, slice_of
 from .dtypes import i32, i64
-from .memory_ops import Access, accessed_tile, parameter_behind
+from .memory_ops import ACCESSES, accessed_tile
 from .rewrite import Rewriter
 from .spans import Span, Spans, is_integral, tracked_ops
 
-VECTOR_BYTES = 16
 MAX_GRID_YZ = 65535
-MAX_BOX_RANK = 5
 _COMPARISONS = ("eq", "ne", "lt", "le")
-
-
-class Geometry(NamedTuple):
-    """An array without its data. Strides count elements, and are 0 on axes of extent 1."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    misalignment: int
-    """The address, modulo `VECTOR_BYTES`."""
-
-
-class AccessFacts(NamedTuple):
-    contiguous: int | None
-    """The tile axis along which neighbours in the tile are neighbours in memory."""
-    vector: int
-    """Runs of this many elements along that axis are aligned."""
-    whole_vectors: bool
-    """No run is cut by the edge."""
-    boxed: bool
-    """The access is a box of the array, clipped only by the array, as TMA needs."""
 
 
 class Facts(NamedTuple):
@@ -65,9 +43,9 @@ class Survey:
         self.kernel = kernel
         self.tracked = tracked_ops(kernel)
         self.overlaps = kernel.find("overlap")
-        self.accesses = kernel.find("load", "store")
+        self.accesses = kernel.find(*ACCESSES)
         self.narrowable = _narrowable(kernel, self.tracked)
-        addressing = [value for op in self.accesses for value in Access.of(op).place]
+        addressing = [value for op in self.accesses for value in _addressing(op)]
         bounds = [value for op in kernel.find("for") for value in op.operands[:3]]
         edges = [value for op in self.overlaps for value in op.operands]
         self.inputs = slice_of(addressing + bounds + edges + kernel.find("blocks")[0].operands)
@@ -106,7 +84,7 @@ class Survey:
         spans = self.spans(arguments)
         arrays = dict(zip(self.kernel.body.arguments, arguments))
         return Facts(
-            tuple(_access_facts(op, arrays, spans) for op in self.accesses),
+            tuple(access_facts(op, arrays, spans) for op in self.accesses),
             frozenset(n for n, op in enumerate(self.narrowable) if _is_narrow(op, spans)),
             len(grid) <= 3 and all(extent <= MAX_GRID_YZ for extent in grid[:-1]),
             aliases,
@@ -134,6 +112,11 @@ class _Trimmer(Rewriter):
         return self.copy(op, self.operands(twin if usable else op))
 
 
+def _addressing(op: Op) -> list[Value]:
+    """The operands that say where an access goes, and not what it writes."""
+    return [v for v in op.operands if v is not accessed_tile(op)]
+
+
 def _narrowable(kernel: Kernel, tracked: list[Op]) -> list[Op]:
     candidates = {op for op in tracked if op.kind not in ("dim", "overlap", "cast")}
     return [
@@ -154,50 +137,3 @@ def _is_narrow(op: Op, spans: Spans) -> bool:
         start, stop, step = integers
         integers.append(Span(min(start.low, stop.low) + min(step.low, 0), stop.high + step.high, 1))
     return all(span.fits_i32 for span in integers)
-
-
-def _access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessFacts:
-    access, shape = Access.of(op), accessed_tile(op).shape
-    geometry, itemsize = arrays[parameter_behind(access.array)], access.array.dtype.itemsize
-    strides = list(geometry.strides)
-    alignment = math.gcd(geometry.misalignment, VECTOR_BYTES) // itemsize
-    array = access.array
-    while array.op is not None:
-        window, (array, start, size) = array.op, array.op.operands
-        alignment = math.gcd(alignment, spans[start].multiple * strides[window["axis"]])
-        if spans[size].low <= 1:  # It may repeat, so its stride is not known to be 1.
-            return AccessFacts(None, 1, True, False)
-
-    contiguous = [i for i, axis in enumerate(access.axes) if strides[axis] == 1 and shape[i] > 1]
-    if not contiguous:
-        return AccessFacts(None, 1, True, False)
-    axis = access.axes[contiguous[-1]]
-    others = strides[:axis] + strides[axis + 1 :]
-    origin, count = spans[access.origins[axis]], spans[access.counts[axis]]
-    vector = math.gcd(alignment, origin.multiple, shape[contiguous[-1]], *others)
-    boxed = (
-        vector * itemsize == VECTOR_BYTES
-        and access.array.op is None
-        and len(strides) <= MAX_BOX_RANK
-        and all(0 <= stride * itemsize < 1 << 40 for stride in others)
-        and _is_box(access, shape, geometry, spans)
-    )
-    return AccessFacts(contiguous[-1], vector, count.multiple % vector == 0, boxed)
-
-
-def _is_box(access: Access, shape: tuple[int, ...], geometry: Geometry, spans: Spans) -> bool:
-    for origin, count, size, extent, stride in zip(
-        access.origins, access.counts, access.box(shape), geometry.shape, geometry.strides
-    ):
-        place = spans[origin]
-        if not (0 < extent < 1 << 31 and (stride or extent == 1)):
-            return False
-        if place.low < 0 or place.high + size >= 1 << 31:
-            return False
-        if overlap := count.made_by("overlap"):
-            start, limit = overlap.operands
-            if start != origin or overlap["size"] != size or spans[limit].point != extent:
-                return False
-        elif spans[count].low < size or place.high + size > extent:
-            return False
-    return True

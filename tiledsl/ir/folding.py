@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def fold(builder: Builder, op: Op) -> Value | None:
     """A value that equals the result of `op`, which is not yet in any region, or None."""
-    if op.kind in ELEMENTWISE:
+    if op.kind == "dim" and (view := op.operands[0].made_by("view")):
+        return view.operands[2 + int(op["axis"])]
+    if op.kind in ELEMENTWISE and op.kind != "inline_ptx":
         return _fold_elementwise(builder, op)
     if op.kind in ("broadcast", "reshape", "permute", "slice"):
         return _fold_shape(builder, op)
@@ -83,6 +85,8 @@ def _apply_identity(builder: Builder, op: Op) -> Value | None:
     if first == last and op.kind in ("eq", "le", "ne", "lt"):
         return Constant(op.kind in ("eq", "le"), dtype)
     if op.kind == "lt" and first.made_by("iota") and (number_of(last) or 0) >= first.shape[0]:
+        return Constant(True, dtype)
+    if op.kind == "le" and last.made_by("iota") and number_of(first) == 0:
         return Constant(True, dtype)
     if (op.kind, number_of(last)) in (("sub", 0), ("floordiv", 1)):
         return first

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,17 @@ from ..errors import CompileError
 from .core import Constant, Kernel, Op, Region, Value, slice_of
 from .kinds import KINDS
 
+PtxRunner = Callable[[Op, Sequence[Any]], Any]
+
+
+def _no_ptx(op: Op, operands: Sequence[Any]) -> Any:
+    raise CompileError("the grid and the host's checks cannot use inline PTX", op.location)
+
 
 class Machine:
-    def __init__(self, values: dict[Value, Any]) -> None:
+    def __init__(self, values: dict[Value, Any], run_ptx: PtxRunner = _no_ptx) -> None:
         self.values = values
+        self.run_ptx = run_ptx
         self.block: tuple[int, ...] = ()
 
     def __getitem__(self, value: Value) -> Any:
@@ -57,9 +64,11 @@ class Preamble:
         return tuple(int(machine[extent]) for extent in self.extents)
 
 
-def interpret(kernel: Kernel, arguments: Sequence[Any], grid: Sequence[int]) -> None:
+def interpret(
+    kernel: Kernel, arguments: Sequence[Any], grid: Sequence[int], run_ptx: PtxRunner
+) -> None:
     """Run every block on NumPy arrays and NumPy scalars, one for each parameter."""
-    machine = Machine({})
+    machine = Machine({}, run_ptx)
     with np.errstate(all="ignore"):
         for machine.block in itertools.product(*map(range, grid)):
             machine.run(kernel.body, arguments)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ..errors import DeviceError
 from .core import Op, Value
 from .dtypes import boolean, i32, i64
 from .kinds import Effect, declare, expect, expect_indices, expect_tiles, expect_types
@@ -19,6 +20,10 @@ from .types import ArrayType, Shape, TileType
 
 if TYPE_CHECKING:
     from .interpreter import Machine
+
+
+READS, WRITES = ("load", "gather"), ("store", "scatter", "atomic")
+ACCESSES = READS + WRITES
 
 
 class Access(NamedTuple):
@@ -47,8 +52,10 @@ class Access(NamedTuple):
 
 
 def accessed_tile(op: Op) -> Value:
-    """What a load gives, or a store takes."""
-    return op.result if op.kind == "load" else Access.of(op).rest[0]
+    """What an access gives, or else what it writes."""
+    if op.results:
+        return op.result
+    return op.operands[-1] if op.kind == "scatter" else Access.of(op).rest[0]
 
 
 def parameter_behind(array: Value) -> Value:
@@ -142,6 +149,32 @@ def _window_rule(op: Op) -> None:
 def _window(_: Machine, op: Op, array: Any, start: Any, size: Any) -> Any:
     """The part of an array that lies `size` positions from `start` along an axis."""
     return array[(slice(None),) * op["axis"] + (slice(int(start), int(start + size)),)]
+
+
+def _view_rule(op: Op) -> None:
+    """Operands are a pointer, which is an array of one axis; an offset; extents; and strides."""
+    pointer, *sizes = op.operands
+    expect(isinstance(op.result.type, ArrayType) and pointer.op is None, "views a parameter")
+    expect(pointer.type == ArrayType(op.result.dtype, 1), "keeps its pointer's dtype")
+    expect(len(sizes) == 1 + 2 * op.result.rank, "needs an extent and a stride for each axis")
+    expect(all(size.type == TileType(i64) for size in sizes), "needs i64 sizes")
+
+
+@declare("view", _view_rule, Effect.READS)
+def _view(_: Machine, op: Op, memory: Any, *sizes: Any) -> Any:
+    offset, *rest = map(int, sizes)
+    shape, strides = rest[: op.result.rank], rest[op.result.rank :]
+    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
+    first, last = (offset + sum(pick(end, 0) for end in ends) for pick in (min, max))
+    if all(shape) and not 0 <= first <= last < len(memory):
+        where = f"\n{op.location.excerpt()}" if op.location else ""
+        raise DeviceError(
+            f"this view reaches elements {first} to {last}, but `{op.operands[0].name}` points to"
+            f" {len(memory)}{where}"
+        )
+    byte_strides = [stride * memory.itemsize for stride in strides]
+    start = memory[offset:].view(f"u{memory.itemsize}")
+    return np.lib.stride_tricks.as_strided(start, shape, byte_strides).view(memory.dtype)
 
 
 def _overlap_rule(op: Op) -> None:

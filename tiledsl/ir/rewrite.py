@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .builder import Builder
+from .control_ops import ends_early
 from .core import Constant, Kernel, Op, Region, Value
 from .kinds import KINDS, Effect
 from .types import Type
@@ -93,7 +94,7 @@ def needed_by(kernel: Kernel, ops: Sequence[Op]) -> set[Op | Value]:
             needs.update({result: [op] for result in op.results})
             if op.kind == "for":
                 (body,) = op.regions
-                needs[op] = [*parent, *op.operands[:3]]
+                needs[op] = [*parent, *op.operands[:3], *op.results[: ends_early(op)]]
                 for result, *others in zip(
                     op.results, body.arguments[1:], op.operands[3:], body.yielded
                 ):

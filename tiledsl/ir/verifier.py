@@ -27,7 +27,9 @@ def is_launch_constant(body: Region, values: list[Value]) -> bool:
     return all(
         isinstance(value, Constant) or value in body.arguments
         if value.op is None
-        else KINDS[value.op.kind].effect is Effect.PURE and not value.op.regions
+        else KINDS[value.op.kind].effect is Effect.PURE
+        and not value.op.regions
+        and value.op.kind != "inline_ptx"
         for value in slice_of(values)
     )
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from ..errors import LaunchError
 from ..frontend.parameters import Parameter, Role
-from ..ir.dtypes import FROM_NUMPY, DType, bf16, convert
-from ..ir.facts import VECTOR_BYTES, Geometry
-from .arrays import Array, Partitioned, Spec
+from ..ir.access_facts import VECTOR_BYTES, Geometry
+from ..ir.dtypes import FROM_NUMPY, DType, convert
+from . import driver
+from .arrays import Array, Partitioned, Spec, host_memory_from
 from .strided import Strided, may_repeat, normalised
 
 
@@ -51,7 +52,8 @@ def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
     if (piece is None) == (parameter.role is Role.OUT):
         how = "tile.partition(array, shape)" if piece is None else "the array without a partition"
         raise refuse(parameter, f"is a {parameter.role.value}, so pass {how}")
-    argument = ArrayArgument(parameter, value, *_locate(parameter, value), piece)
+    locate = _locate if parameter.pointee is None else _locate_pointer
+    argument = ArrayArgument(parameter, value, *locate(parameter, value), piece)
     view = argument.view
     if piece is not None and len(piece) != len(view.shape):
         raise refuse(parameter, f"has shape {view.shape}, so pieces of shape {piece} do not fit")
@@ -84,6 +86,34 @@ def _locate(parameter: Parameter, value: Any) -> tuple[Strided, int | None, Any]
     return Strided.of(value, dtype), None, np.asarray(value)
 
 
+def _locate_pointer(parameter: Parameter, value: Any) -> tuple[Strided, int | None, Any]:
+    """A pointer is an array of one axis: the memory that is known to follow its address."""
+    dtype = parameter.pointee
+    assert dtype is not None
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        address = int(value)
+        if not 0 < address < 1 << 63 or address % dtype.itemsize:
+            raise refuse(parameter, f"is {address:#x}, which is not an address of {dtype}")
+        if (data := host_memory_from(address)) is None:
+            if (gpu := driver.device_holding(address)) is None:
+                raise refuse(parameter, f"is {address:#x}, which is in no array on the device")
+            return Strided(address, dtype, (0,), (1,)), gpu, None
+        flat = Strided(address, dtype, (len(data) // dtype.itemsize,), (1,))
+        return flat, None, flat.over(data, 0)
+    view, gpu, on_host = _locate(parameter, value)
+    if view.dtype is not dtype:
+        raise refuse(parameter, f"points to {dtype}, but the array is of {view.dtype}")
+    if view.reach[0] < 0:
+        raise refuse(parameter, "is a pointer, so the array cannot have negative strides")
+    flat = Strided(view.address, dtype, (view.reach[1] // dtype.itemsize,), (1,))
+    if on_host is not None:
+        bits = on_host.view(f"u{dtype.itemsize}")
+        on_host = np.lib.stride_tricks.as_strided(bits, flat.shape, (dtype.itemsize,)).view(
+            dtype.numpy
+        )
+    return flat, gpu, on_host
+
+
 @functools.cache
 def _torch_dtypes() -> dict[Any, DType]:
     torch = sys.modules["torch"]
@@ -102,8 +132,9 @@ def _locate_torch(parameter: Parameter, tensor: Any) -> tuple[Strided, int | Non
         shape = tuple(tensor.shape)
         view = Strided(tensor.data_ptr(), dtype, shape, normalised(shape, tensor.stride()))
         return view, tensor.get_device(), None
-    detached = tensor.detach()
-    array = (detached.view(torch.int16) if dtype is bf16 else detached).numpy().view(dtype.numpy)
+    # NumPy lacks some of PyTorch's dtypes, so the bits go across as integers.
+    bits = tensor.detach().view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    array = bits.numpy().view(dtype.numpy)
     return Strided.of(array, dtype), None, array
 
 

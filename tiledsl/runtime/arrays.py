@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..errors import LaunchError
-from ..ir.dtypes import FROM_NUMPY, DType
+from ..ir.dtypes import FROM_NUMPY, DType, tf32
 from ..ir.types import Shape
 from .driver import Context, DeviceMemory
 from .strided import Strided
 
 A = TypeVar("A")
+_HOST_MEMORIES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Partitioned(NamedTuple, Generic[A]):
@@ -51,6 +53,8 @@ def as_shape(shape: int | Sequence[int]) -> Shape:
 
 def as_dtype(dtype: Any) -> DType:
     """Takes tiledsl's dtypes and NumPy's."""
+    if dtype is tf32:
+        raise LaunchError("tf32 is a dtype of tiles; keep the array in f32, and cast in the kernel")
     try:
         return dtype if isinstance(dtype, DType) else FROM_NUMPY[np.dtype(dtype)]
     except (KeyError, TypeError):
@@ -82,6 +86,8 @@ class Array:
     def _empty(context: Context | None, shape: Shape, dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         memory = np.empty(nbytes, np.uint8) if context is None else DeviceMemory(context, nbytes)
+        if context is None:
+            _HOST_MEMORIES[_address(memory)] = memory
         return Array(memory, Strided.dense(_address(memory), dtype, shape))
 
     @staticmethod
@@ -165,6 +171,14 @@ class Array:
     def partition(self, shape: Sequence[int | None]) -> Partitioned[Array]:
         """The same as `tile.partition(self, shape)`."""
         return partition(self, shape)
+
+
+def host_memory_from(address: int) -> Any:
+    """The bytes from `address` to the end of the `Array` on the host that has it; or None."""
+    for start, memory in list(_HOST_MEMORIES.items()):
+        if start <= address < start + len(memory):
+            return memory[address - start :]
+    return None
 
 
 def _address(memory: Any) -> int:

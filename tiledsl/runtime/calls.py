@@ -74,6 +74,8 @@ def find_aliases(arguments: Sequence[Any], pieces_read: dict[str, set[str | None
                 or not may_overlap(written.view, other.view)
             ):
                 continue
+            if written.parameter.role is other.parameter.role is Role.POINTER:
+                continue  # The compiler assumes that any two pointers may meet.
             name, other_name = written.parameter.name, other.parameter.name
             is_in_place = (
                 (written.parameter.role, other.parameter.role) == (Role.OUT, Role.TENSOR)

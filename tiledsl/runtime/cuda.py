@@ -13,7 +13,8 @@ from ..errors import DeviceError
 from . import driver
 from .arguments import is_torch
 from .calls import Call
-from .launching import GpuBase, Memory, Plan
+from .launching import GpuBase, Plan
+from .mirrors import Memory
 from .variants import Compiled
 
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from ..codegen.targets import DEFAULT_TARGET, find_target
 from ..errors import DeviceError
+from ..ir.core import Op
 from ..ir.interpreter import interpret
 from . import driver
 from .arguments import ArrayArgument, is_torch, refuse
@@ -28,7 +29,13 @@ class Interpreter:
 
     def launch(self, call: Call) -> None:
         arguments = [a.on_host if isinstance(a, ArrayArgument) else a for a in call.arguments]
-        interpret(call.variants.traced.kernel, arguments, call.grid())
+        interpret(call.variants.traced.kernel, arguments, call.grid(), _run_ptx)
+
+
+def _run_ptx(op: Op, operands: Sequence[Any]) -> Any:
+    from .inline import run_inline_ptx  # It is itself a kernel, and so needs this module.
+
+    return run_inline_ptx(op, operands, _device("sim", DEFAULT_TARGET, 0))
 
 
 def default_target() -> str:

@@ -40,6 +40,15 @@ def why_no_gpu() -> str | None:
         return "no NVIDIA driver was found"
 
 
+def device_holding(address: int) -> int | None:
+    """The ordinal of the GPU whose memory has `address`."""
+    if why_no_gpu():
+        return None
+    attribute = _api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, ordinal = _api().cuPointerGetAttribute(attribute, address)
+    return None if status else int(ordinal)
+
+
 class Context:
     """A device's primary context, which PyTorch uses too. `with` makes it current."""
 

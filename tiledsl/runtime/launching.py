@@ -8,31 +8,25 @@ import struct
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..codegen import program
 from ..codegen.program import TensorMap
 from ..codegen.targets import Target
+from ..ir.access_facts import VECTOR_BYTES
 from ..ir.core import Op
-from ..ir.facts import VECTOR_BYTES
 from ..ir.formatting import format_print
 from .arguments import ArrayArgument
 from .calls import Call
+from .mirrors import Memory, mirror_host_arrays
 from .strided import Strided
 from .variants import Compiled
 
 MAX_PLANS = 1024
 MAX_TENSOR_MAPS = 64
 _WORD = struct.Struct("<Q")
-
-
-class Memory(Protocol):
-    address: int
-
-    def write(self, offset: int, data: Any) -> None: ...
-    def read(self, offset: int, data: Any) -> None: ...
 
 
 @dataclass
@@ -48,27 +42,6 @@ class Plan:
     workers: list[bytes]
     prints: list[Op]
     encoded: dict[tuple[TensorMap, int], bytes] = field(default_factory=dict)
-
-
-class _Mirror:
-    """A host array's copy on the device, with the same strides and alignment where it is small."""
-
-    def __init__(self, gpu: GpuBase, argument: ArrayArgument) -> None:
-        view, self.array = argument.view, argument.on_host
-        if view.reach[1] - view.reach[0] > 4 * self.array.nbytes + (1 << 20):
-            view = Strided.dense(0, view.dtype, view.shape)
-        first, end = view.reach
-        self.start = (view.address + first) % VECTOR_BYTES
-        self.data = np.empty(end - first, np.uint8)
-        self.staged = view.over(self.data, -first)
-        self.staged[...] = self.array
-        self.memory = gpu.allocate(self.start + len(self.data), argument.parameter.name)
-        self.memory.write(self.start, self.data)
-        self.view = view._replace(address=self.memory.address + self.start - first)
-
-    def copy_back(self) -> None:
-        self.memory.read(self.start, self.data)
-        self.array[...] = self.staged
 
 
 class GpuBase(abc.ABC):
@@ -92,20 +65,11 @@ class GpuBase(abc.ABC):
     ) -> None: ...
 
     def launch(self, call: Call) -> tuple[GpuBase, Plan, list[bytes]] | None:
-        mirrors: dict[Strided, _Mirror] = {}
-        written = []
-        for place, argument in enumerate(call.arguments):
-            if isinstance(argument, ArrayArgument) and argument.gpu is None:
-                if argument.view not in mirrors:
-                    mirrors[argument.view] = _Mirror(self, argument)
-                call.arguments[place] = argument._replace(view=mirrors[argument.view].view)
-                if argument.is_written:
-                    mirrors[argument.view].array = argument.on_host
-                    written.append(mirrors[argument.view])
+        mirrors = mirror_host_arrays(call.arguments, self.allocate)
         plan = self.plan(call)
         if plan is None:
             return None
-        parameters, memories = self.parameters(plan, call), [m.memory for m in mirrors.values()]
+        parameters, memories = self.parameters(plan, call), [m.memory for m in mirrors]
         if plan.prints:
             # The last record may start just inside the log.
             slack = max(program.record_offsets(op)[-1] for op in plan.prints)
@@ -115,7 +79,7 @@ class GpuBase(abc.ABC):
         self.start(plan, parameters, call, memories)
         if plan.prints:
             _show_log(log, plan.prints, slack)
-        for mirror in written:
+        for mirror in mirrors:
             mirror.copy_back()
         return None if memories else (self, plan, parameters)
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..frontend.dependencies import fingerprint
 from ..frontend.parameters import Parameter, Role
-from ..ir.facts import VECTOR_BYTES
+from ..ir.access_facts import VECTOR_BYTES
 from .arguments import ArrayArgument, is_torch
 from .arrays import Array, Partitioned
 from .calls import Call
@@ -146,7 +146,7 @@ class _Outline:
             )
             for place, a in arrays.items()
             for other, b in arrays.items()
-            if a.is_written and other != place
+            if a.is_written and other != place and not (a.parameter.pointee and b.parameter.pointee)
         ]
         """Two arrays' spans meet if the distance between their addresses lies between these."""
 

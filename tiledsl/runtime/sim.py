@@ -14,7 +14,8 @@ from ..codegen.targets import Target
 from ..errors import DeviceError
 from . import simulator
 from .calls import Call
-from .launching import GpuBase, Memory, Plan
+from .launching import GpuBase, Plan
+from .mirrors import Memory
 from .variants import Compiled
 
 RESIDENT_BLOCKS = 2
@@ -40,9 +41,10 @@ class _HostMemory:
         arrays = [a for a in call.arrays if 0 <= a.view.address - self.address <= len(self.data)]
         if not arrays:
             return simulator.Buffer(self.name, self.address, self.data, writable=True)
-        view, valid = arrays[0].view, np.zeros(len(self.data), np.uint8)
-        elements = view.over(valid, view.address - self.address)
-        elements.view(f"u{view.dtype.itemsize}")[...] = int("01" * view.dtype.itemsize, 16)
+        valid = np.zeros(len(self.data), np.uint8)
+        for view in (array.view for array in arrays):
+            elements = view.over(valid, view.address - self.address)
+            elements.view(f"u{view.dtype.itemsize}")[...] = int("01" * view.dtype.itemsize, 16)
         writable = any(array.is_written for array in arrays)
         return simulator.Buffer(
             f"`{self.name}`", self.address, self.data, writable, valid.view(bool)

@@ -12,7 +12,7 @@ from ..codegen.emit import emit_llvm
 from ..codegen.schedule import schedule
 from ..codegen.targets import Options, Target
 from ..codegen.toolchain import Assembly, assemble, to_ptx
-from ..errors import LaunchError
+from ..errors import CompileError, LaunchError
 from ..frontend.tracing import Traced
 from ..ir.core import Kernel
 from ..ir.facts import Edges, Facts, Survey
@@ -63,7 +63,11 @@ class Compiled:
 
     @functools.cached_property
     def _assembly(self) -> Assembly:
-        return assemble(self.ptx, self._target)
+        try:
+            return assemble(self.ptx, self._target)
+        except CompileError as error:
+            suspects = (op.location for op in self._scheduled.find("inline_ptx"))
+            raise CompileError(error.message, next(suspects, None)) from None
 
     @property
     def cubin(self) -> bytes:

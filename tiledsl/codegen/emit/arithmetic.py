@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import re
 
 from ...ir.core import Constant, Op
-from ...ir.dtypes import DType, bf16, f32
+from ...ir.dtypes import DType, f32
 from ...ir.elementwise import ARITHMETIC
+from .casts import SUFFIXES, narrowed, once_each
 from .state import Emitter, Registers, constant, llvm_type, lowers
 from .writer import Register, Writer, literal
 
@@ -31,32 +32,33 @@ _INTEGER_OPCODES = {
     "ne": "icmp ne",
     **{n: n for n in ("add", "sub", "mul", "and", "or", "xor")},
 }
-_SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
 
 
 @lowers(*ARITHMETIC)
 def _arithmetic(emitter: Emitter, op: Op) -> Registers:
-    writer, dtype, precise = emitter.writer, op.operands[0].dtype, emitter.options.precise
-    rows = list(zip(*(emitter.spread(operand, op.result) for operand in op.operands)))
+    dtype, precise = op.operands[0].dtype, emitter.options.precise
+    return compute(emitter.writer, op.kind, dtype, _rows(emitter, op), precise)
+
+
+def _rows(emitter: Emitter, op: Op) -> list[tuple[Register, ...]]:
+    return list(zip(*(emitter.spread(operand, op.result) for operand in op.operands)))
+
+
+def compute(
+    writer: Writer, kind: str, dtype: DType, rows: list[tuple[Register, ...]], precise: bool
+) -> Registers:
+    """An arithmetic op on each row of operands."""
     if not dtype.is_float:
-        return _once_each(rows, lambda *row: integer(writer, op.kind, dtype, *row))
+        return once_each(rows, lambda *row: integer(writer, kind, dtype, *row))
     # An fma worked in f32 would round twice, which is harmless only for the simpler ops.
-    if dtype.bits >= 32 or op.kind == "fma":
-        return _once_each(rows, lambda *row: floating(writer, op.kind, precise, *row))
+    if dtype.bits >= 32 or kind == "fma":
+        return once_each(rows, lambda *row: floating(writer, kind, precise, *row))
 
     def widened(*row: Register) -> Register:
-        return floating(
-            writer, op.kind, precise, *(writer.convert("fpext", r, "float") for r in row)
-        )
+        return floating(writer, kind, precise, *(writer.convert("fpext", r, "float") for r in row))
 
-    results = _once_each(rows, widened)
-    return results if ARITHMETIC[op.kind].compares else _narrowed(writer, results, op.result.dtype)
-
-
-def _once_each(rows: list[tuple[Register, ...]], compute: Callable[..., Register]) -> Registers:
-    """Broadcasting repeats operands, and so results."""
-    results = {row: compute(*row) for row in dict.fromkeys(rows)}
-    return [results[row] for row in rows]
+    results = once_each(rows, widened)
+    return results if ARITHMETIC[kind].compares else narrowed(writer, results, dtype)
 
 
 def floating(writer: Writer, kind: str, precise: bool, *operands: Register) -> Register:
@@ -68,7 +70,7 @@ def floating(writer: Writer, kind: str, precise: bool, *operands: Register) -> R
     if kind == "neg":
         return writer.value(type, f"fneg {first}")
     if kind in _FLOAT_INTRINSICS:
-        return writer.call(type, f"llvm.{_FLOAT_INTRINSICS[kind]}.{_SUFFIXES[type]}", *operands)
+        return writer.call(type, f"llvm.{_FLOAT_INTRINSICS[kind]}.{SUFFIXES[type]}", *operands)
     if kind in _APPROXIMATE and type == "float" and not precise:
         if kind == "exp":
             first = writer.binary(
@@ -102,6 +104,16 @@ def integer(writer: Writer, kind: str, dtype: DType, *operands: Register) -> Reg
     if kind == "shr" and sign == "s":
         most = literal(dtype.bits - 1, type)
         return writer.binary("ashr", a, writer.call(type, f"llvm.umin.{type}", b, most))
+    if kind in ("shl", "shr") and dtype.bits == 64:
+        # LLVM turns the select below into one shift by the count's low 32 bits, which is wrong.
+        count, opcode = (
+            writer.call(type, "llvm.umin.i64", b, literal(64, type)),
+            "shl" if kind == "shl" else "lshr",
+        )
+        half = writer.binary("lshr", count, 1)
+        return writer.binary(
+            opcode, writer.binary(opcode, a, half), writer.binary("sub", count, half)
+        )
     if kind in ("shl", "shr"):
         shifted = writer.binary("shl" if kind == "shl" else "lshr", a, b)
         return writer.select(writer.binary("icmp ult", b, dtype.bits), shifted, literal(0, type))
@@ -130,64 +142,6 @@ def _divide(writer: Writer, kind: str, sign: str, a: Register, b: Register) -> R
     return writer.select(by_zero, zero, quotient)
 
 
-def _narrowed(writer: Writer, floats: Registers, dtype: DType) -> Registers:
-    """Round f32s to a 16-bit type, in pairs, which take one instruction."""
-    type, distinct = llvm_type(dtype), list(dict.fromkeys(floats))
-    narrow: Registers = []
-    for pair in zip(distinct[::2], distinct[1::2]):
-        narrow += writer.elements(writer.convert("fptrunc", writer.vector(pair), f"<2 x {type}>"))
-    narrow += [writer.convert("fptrunc", last, type) for last in distinct[len(narrow) :]]
-    results = dict(zip(distinct, narrow))
-    return [results[register] for register in floats]
-
-
-def cast(writer: Writer, registers: Registers, source: DType, result: DType) -> Registers:
-    if source is result:
-        return registers
-    if source.is_float and source.bits < 32:
-        return cast(writer, [writer.convert("fpext", r, "float") for r in registers], f32, result)
-    if source is f32 and result.is_float and result.bits < 32:
-        return _narrowed(writer, registers, result)
-    if result is bf16:
-        return _narrowed(writer, [_round_to_odd(writer, r, source) for r in registers], result)
-    return _once_each([(r,) for r in registers], lambda r: _convert(writer, r, source, result))
-
-
-def _convert(writer: Writer, value: Register, source: DType, result: DType) -> Register:
-    type, widens = llvm_type(result), result.bits > source.bits
-    if result.kind == "bool":
-        zero = constant(Constant(0, source))
-        return writer.binary("fcmp une" if source.is_float else "icmp ne", value, zero)
-    if source.is_float and result.is_float:
-        return writer.convert("fpext" if widens else "fptrunc", value, type)
-    if source.is_float:
-        sign = "s" if result.kind == "signed" else "u"
-        return writer.call(type, f"llvm.fpto{sign}i.sat.{type}.{_SUFFIXES[value.type]}", value)
-    if result.is_float:
-        return writer.convert("sitofp" if source.kind == "signed" else "uitofp", value, type)
-    extension = "sext" if source.kind == "signed" else "zext"
-    return writer.convert(extension if widens else "trunc", value, type)
-
-
-def _round_to_odd(writer: Writer, value: Register, source: DType) -> Register:
-    """An f32 that rounds to the bf16 nearest `value`. The nearest f32 would round twice."""
-    if source.bits < 32:
-        return _convert(writer, value, source, f32)
-    name = source.name.replace("i", "s")
-    (cut,) = writer.asm(f"cvt.rz.f32.{name} $0, #0;", value, outputs=["float"], is_pure=True)
-    back = _convert(writer, cut, f32, source)
-    inexact = writer.binary("fcmp one" if source.is_float else "icmp ne", back, value)
-    bits = writer.convert("bitcast", cut, "i32")
-    odd = writer.binary("or", bits, writer.convert("zext", inexact, "i32"))
-    return writer.convert("bitcast", odd, "float")
-
-
-@lowers("cast")
-def _cast(emitter: Emitter, op: Op) -> Registers:
-    (source,) = op.operands
-    return cast(emitter.writer, emitter[source], source.dtype, op.result.dtype)
-
-
 @lowers("bitcast")
 def _bitcast(emitter: Emitter, op: Op) -> Registers:
     type = llvm_type(op.result.dtype)
@@ -196,5 +150,24 @@ def _bitcast(emitter: Emitter, op: Op) -> Registers:
 
 @lowers("select")
 def _select(emitter: Emitter, op: Op) -> Registers:
-    rows = list(zip(*(emitter.spread(operand, op.result) for operand in op.operands)))
-    return _once_each(rows, emitter.writer.select)
+    return once_each(_rows(emitter, op), emitter.writer.select)
+
+
+@lowers("inline_ptx")
+def _inline_ptx(emitter: Emitter, op: Op) -> Registers:
+    writer, type = emitter.writer, llvm_type(op.result.dtype)
+    # LLVM reads a lone `$` as an operand, and ends the process if there is none.
+    text = re.sub(r"\$(?!\d)", "$$", re.sub(r"\$0*(\d+)", r"$\1", op["text"]))
+    text = re.sub(r'[^ -~]|["#\\]', lambda match: f"\\{ord(match[0]):02X}", text)
+
+    def carrier(type: str) -> str:
+        return "i16" if type in ("i8", "half", "bfloat") else type
+
+    def run(*row: Register) -> Register:
+        inputs = [
+            writer.convert("zext" if r.type == "i8" else "bitcast", r, carrier(r.type)) for r in row
+        ]
+        (result,) = writer.asm(text, *inputs, outputs=[carrier(type)], is_pure=True)
+        return writer.convert("trunc" if type == "i8" else "bitcast", result, type)
+
+    return once_each(_rows(emitter, op) or [()], run)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...ir.control_ops import ends_early
 from ...ir.core import Op, Value, number_of
 from ...ir.dtypes import i64
 from .. import program
 from . import transfers
 from .state import Emitter, Registers, lowers
 from .transfers import Address
-from .writer import Register, Writer, literal
+from .writer import Index, Register, Writer, literal
 
 
 def _flat(tiles: Sequence[Registers]) -> Registers:
@@ -45,7 +46,9 @@ def _for(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     start, stop, step = map(emitter.index, op.operands[:3])
 
     def goes_on(state: Registers) -> Register:
-        index = emitter.index(state[0])
+        return writer.both(is_in_range(emitter.index(state[0])), *state[1 : 1 + ends_early(op)])
+
+    def is_in_range(index: Index) -> Register:
         if (known := number_of(op.operands[2])) is not None and known:
             return index.compare("slt" if known > 0 else "sgt", stop)
         rises = writer.both(step.compare("sgt", 0), index.compare("slt", stop))

@@ -31,6 +31,13 @@ def _window(emitter: Emitter, op: Op) -> Array:
     return Array(address, extents, strides)
 
 
+@lowers("view")
+def _view(emitter: Emitter, op: Op) -> Array:
+    (offset, *sizes), rank = map(emitter.index, op.operands[1:]), op.result.rank
+    address = emitter[op.operands[0]].address + offset * op.result.dtype.itemsize
+    return Array(address, sizes[:rank], sizes[rank:])
+
+
 @lowers("overlap")
 def _overlap(emitter: Emitter, op: Op) -> Registers:
     writer, (origin, limit) = emitter.writer, map(emitter.index, op.operands)
@@ -130,10 +137,7 @@ def _store(emitter: Emitter, op: Op) -> None:
             )
         return []
 
-    if masks:
-        store(_Place(emitter, op, layout, op["contiguous"]), 1)
-    else:
-        _in_runs(emitter, op, store)
+    _in_runs(emitter, op, store)
 
 
 @lowers("copy_async")

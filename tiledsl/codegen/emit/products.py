@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Constant, Op, Value
-from ...ir.facts import VECTOR_BYTES
 from ...ir.folding import is_zero
 from ...ir.types import Digit, Layout, Shape
 from .. import buffers, layouts
 from ..layouts import COLUMN, ROW
-from . import arithmetic, shapes, transfers
+from . import arithmetic, casts, shapes, transfers
 from .shared_memory import addresses, buffer_type
 from .state import Emitter, Registers, constant, lowers
 from .transfers import listed
 from .writer import Index, Register, literal
 
 STEP = 16
-"""The depth of one tensor-core instruction, and the rows of one warp's part of it."""
+"""The rows of one warp's part of a tensor-core instruction, and its depth in 16-bit elements."""
 UNROLLED_MULTIPLY_ADDS = 2048
+_PTX_TYPES = {"i8": "s8", "i32": "s32", "f8e4m3": "e4m3", "f8e5m2": "e5m2"}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -27,6 +28,14 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 def _mma(emitter: Emitter, op: Op) -> Registers:
     lower = {"wgmma": _wgmma, "mma_sync": _mma_sync, "fma": _multiply_add}[op["engine"]]
     return lower(emitter, op, list(emitter[op.operands[2]]))
+
+
+def _types(op: Op) -> tuple[str, str]:
+    """PTX's names for the dtypes of the accumulator and of the factors."""
+    total, factor = (
+        _PTX_TYPES.get(v.dtype.name, v.dtype.name) for v in (op.result, op.operands[0])
+    )
+    return total, factor
 
 
 def _row_steps(accumulator: Layout) -> list[int]:
@@ -63,7 +72,8 @@ def _left_fragments(emitter: Emitter, op: Op) -> dict[Shape, Registers]:
 def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     writer, (a, b, first), layout = emitter.writer, op.operands, op.result.layout
     a_is_transposed, b_is_transposed = op["transposed"]
-    columns, name = buffers.wgmma_columns(layout), a.dtype.name
+    columns, step = buffers.wgmma_columns(layout), buffers.depth_step(a.dtype)
+    total, factor = _types(op)
     corner = layouts.coordinates(layout.threads, emitter.group_start, 2)
     right = _Descriptors(emitter, b, corner[COLUMN], is_depth_major=b_is_transposed)
     fragments: dict[Shape, Registers] = {}
@@ -80,26 +90,23 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
         writer.asm("wgmma.fence.sync.aligned;")
     else:
         sums = writer.asm("wgmma.fence.sync.aligned;", outputs=sums)
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{name}.{name}"
-    for k in range(0, op["depth"], STEP):
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{step}.{total}.{factor}.{factor}"
+    # Floats take a sign for each operand, and 16-bit ones in shared memory may be transposed.
+    flags = [1, 1] * a.dtype.is_float
+    if a.dtype.bits == 16:
+        flags += [a_is_transposed] * (not a.is_tile) + [not b_is_transposed]
+    for k in range(0, op["depth"], step):
         overwrites = starts_from_zero and k == 0
         for row in _row_steps(layout):
             for column in range(0, buffers.warp_columns(layout), columns):
                 places = strip(layout, row, range(column, column + columns))
                 operands = fragments[row, k] if a.is_tile else [left.at(row, k)]
                 inputs = listed("#", range(4)) if a.is_tile else "#0"
-                flags = [
-                    not overwrites,
-                    1,
-                    1,
-                    *[a_is_transposed] * (not a.is_tile),
-                    not b_is_transposed,
-                ]
                 text = (
                     f"{instruction} {listed('$', range(len(places)))}, {inputs}, #{len(operands)},"
-                    f" {', '.join(str(int(flag)) for flag in flags)};"
+                    f" {', '.join(str(int(flag)) for flag in (not overwrites, *flags))};"
                 )
-                outputs = ["float" if overwrites else sums[place] for place in places]
+                outputs = [sums[place].type if overwrites else sums[place] for place in places]
                 updated = writer.asm(text, *operands, right.at(column, k), outputs=outputs)
                 for place, register in zip(places, updated):
                     sums[place] = register
@@ -142,13 +149,15 @@ def _wait_mma(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
 
 
 class _MatrixLoader:
-    """Loads 16 by 16 pieces of an operand by ldmatrix, as the words that mma.sync takes."""
+    """Loads pieces of an operand, 16 across and one step deep, as the words of mma.sync."""
 
     def __init__(self, emitter: Emitter, op: Op, side: int) -> None:
         self.writer, is_transposed = emitter.writer, op["transposed"][side]
         buffer_rows, depth_axis = int(is_transposed), 1 - side
         # Eight lanes point at the rows of each of four 8 by 8 matrices, which go down, then across.
-        lanes = Digit(8, buffer_rows, 1), Digit(2, ROW, 8), Digit(2, COLUMN, 8)
+        half = buffers.depth_step(op.operands[side].dtype) // 2
+        halves = (Digit(2, axis, half if axis == depth_axis else 8) for axis in (ROW, COLUMN))
+        lanes = Digit(8, buffer_rows, 1), *halves
         warps = (
             d if d.axis == side else Digit(d.size, None, 0)
             for d in buffers.warp_digits(op.result.layout)
@@ -167,11 +176,13 @@ def _mma_sync(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     a, layout = op.operands[0], op.result.layout
     left = _left_fragments(emitter, op) if a.is_tile else _MatrixLoader(emitter, op, 0)
     right = _MatrixLoader(emitter, op, 1)
+    step, (total, factor) = buffers.depth_step(a.dtype), _types(op)
     text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{a.dtype}.{a.dtype}.f32 {listed('$', range(4))},"
+        f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{factor}.{factor}.{total}"
+        f" {listed('$', range(4))},"
         f" {listed('#', range(4))}, {listed('#', range(4, 6))}, {listed('$', range(4))};"
     )
-    for k in range(0, op["depth"], STEP):
+    for k in range(0, op["depth"], step):
         strips = {row: left[row, k] for row in _row_steps(layout)}
         for column in range(0, buffers.warp_columns(layout), STEP):
             words = right[k, column]
@@ -237,6 +248,6 @@ def _operand_chunk(
         offset = buffers.offset(buffer_type(buffer), *place[:: -1 if is_transposed else 1])
         address = transfers.Address(emitter[buffer] + offset)
         loaded = transfers.load(emitter.writer, "shared", address, buffer.dtype, length)
-        wide = arithmetic.cast(emitter.writer, loaded, buffer.dtype, op.result.dtype)
+        wide = casts.cast(emitter, loaded, buffer.dtype, op.result.dtype)
         elements.update(zip((offsets_of[register] for register in run), wide))
     return elements

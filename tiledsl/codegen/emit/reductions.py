@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Op
-from ...ir.facts import VECTOR_BYTES
 from ...ir.types import Digit, Shape, resized
 from .. import layouts, partials
 from ..partials import Placed, Trade

@@ -10,7 +10,7 @@ from ...ir.types import Layout
 from .. import exchange, layouts
 from ..exchange import Side, Staged
 from . import transfers
-from .arithmetic import cast
+from .casts import cast
 from .state import Emitter, Registers, llvm_type, lowers
 from .transfers import Address
 from .writer import TRUE, Index, Register
@@ -21,7 +21,7 @@ def _iota(emitter: Emitter, op: Op) -> Registers:
     layout = op.result.layout
     (start,) = emitter.position(layout.threads, 1)
     positions = [(start + offset).register for (offset,) in layouts.register_places(layout, 1)]
-    return cast(emitter.writer, positions, i32, op.result.dtype)
+    return cast(emitter, positions, i32, op.result.dtype)
 
 
 @lowers("broadcast")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
+from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Constant, Op, Value
-from ...ir.facts import VECTOR_BYTES
 from ...ir.types import Digit, SharedType
 from .. import buffers
 from ..layouts import COLUMN

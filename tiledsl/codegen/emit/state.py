@@ -15,7 +15,7 @@ from .writer import TRUE, Index, Register, Writer, literal
 Registers = list[Register]
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 LOWERINGS: dict[str, Callable[[Emitter, Op], Any]] = {}
-_FLOATS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
+_FLOATS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double", "tf32": "float"}
 
 
 def lowers(*kinds: str) -> Callable[[Lowering], Lowering]:
@@ -34,7 +34,7 @@ def llvm_type(dtype: DType) -> str:
 
 def constant(value: Constant) -> Register:
     type, bits = llvm_type(value.dtype), int.from_bytes(value.data.tobytes(), "little", signed=True)
-    if value.dtype.is_float:
+    if value.dtype.name in _FLOATS:
         return Register(type, f"bitcast (i{value.dtype.bits} {bits} to {type})")
     return Register(type, ("false", "true")[bits]) if type == "i1" else literal(bits, type)
 

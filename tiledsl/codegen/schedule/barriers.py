@@ -10,11 +10,13 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from ...ir.core import Kernel, Op, Region, Value, number_of
-from ...ir.memory_ops import Access, accessed_tile, parameter_behind
+from ...ir.indexed_ops import INDEXED
+from ...ir.memory_ops import ACCESSES, WRITES, Access, accessed_tile, parameter_behind
 from ...ir.types import SharedType
 from .. import layouts
 from ..targets import WARP
 from .arena import bytes_needed, room_behind
+from .specialise import memories
 
 
 class _Touch(NamedTuple):
@@ -43,8 +45,7 @@ def insert_barriers(kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> Kerne
 class _Inserter:
     def __init__(self, kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> None:
         self.threads = WARP * kernel.attributes["warps"]
-        parameters = kernel.body.arguments
-        self.aliases = {parameters[read]: parameters[written] for read, written in aliases}
+        self.memories, self.users = memories(kernel, aliases), kernel.users()
         self.ring_rooms = {room_behind(Access.of(op).rest[0]) for op in kernel.find("tma_load")}
         # Blocks never share what they write, so a persistent kernel's outer loop does not count.
         outer = [op for roles in kernel.find("roles") for r in roles.regions for op in r.ops]
@@ -89,11 +90,9 @@ class _Inserter:
         """The accesses that must not race with earlier ones, and those that later ones must not."""
         if self.has_scratch(op):
             return [self.shared(op, writes=True)], [self.shared(op, writes=False)]
-        if op.kind == "store" or (op.kind == "load" and not op["read_only"]):
+        if op.kind in ACCESSES and not op.attributes.get("read_only"):
             array = parameter_behind(op.operands[0])
-            touch = _Touch(
-                self.aliases.get(array, array), 0, 1, op.kind == "store", self.owners(op)
-            )
+            touch = _Touch(self.memories[array], 0, 1, op.kind in WRITES, self.owners(op))
             return [touch], [touch]
         if op.kind == "tma_store":
             # Each warp keeps to its own part of the room, but others may have used those bytes.
@@ -113,14 +112,27 @@ class _Inserter:
         )
 
     def owners(self, op: Op) -> Hashable:
+        if op.kind in INDEXED:
+            # Updates that commute, and whose old values go unread, need no order among them.
+            commutes = op.kind == "atomic" and op["operation"] not in ("exchange", "cas")
+            return op["operation"] if commutes and op.result not in self.users else None
         access, tile = Access.of(op), accessed_tile(op)
         layout = tile.layout if tile.is_tile else layouts.single(self.threads)
         if op.kind == "load" and layouts.is_replicated(layout):
             return None
-        if access.array.op is not None:
-            return None
         steady = all(map(self.keeps_alignment, access.origins, access.box(tile.shape)))
-        return (tuple(access.origins), access.axes, tile.shape, layout) if steady else None
+        steady = steady and access.array not in self.varying
+        return (
+            (
+                access.array if access.array.op else None,
+                *access.origins,
+                access.axes,
+                tile.shape,
+                layout,
+            )
+            if steady
+            else None
+        )
 
     def keeps_alignment(self, origin: Value, size: int) -> bool:
         """Whether, from trip to trip, an origin moves only by whole tiles."""

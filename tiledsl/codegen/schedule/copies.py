@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir.control_ops import ends_early
 from ...ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
 from ...ir.dtypes import i32, i64
 from ...ir.kinds import KINDS, Effect
@@ -31,7 +32,11 @@ def _address_ops(loop: Op, fetch: Op) -> list[Op] | None:
     inputs = slice_of(fetch.operands)
     ops = [op for op in body.ops if not inputs.isdisjoint(op.results)]
     repeatable = all(
-        (KINDS[op.kind].effect is Effect.PURE or op.attributes.get("read_only"))
+        (
+            KINDS[op.kind].effect is Effect.PURE
+            or op.kind == "view"
+            or op.attributes.get("read_only")
+        )
         and not op.regions
         and not op.result.is_tile
         for op in ops
@@ -61,7 +66,13 @@ class _Copier(Rewriter):
             self.start(op, room)
             build.op("commit_copies")
             return [room]
-        if op.kind == "for" and self.stages > 1 and number_of(op.operands[2]):
+        # A loop that breaks would leave copies in flight.
+        if (
+            op.kind == "for"
+            and self.stages > 1
+            and number_of(op.operands[2])
+            and not ends_early(op)
+        ):
             addresses = {f: _address_ops(op, f) for f in filter(_is_copy, op.regions[0].ops)}
             if early := {fetch: ops for fetch, ops in addresses.items() if ops is not None}:
                 return self.pipelined(op, early)

@@ -8,21 +8,26 @@ A use that wants another layout than its operand has gets a `relayout`.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Kernel, Op, Region, Value
 from ...ir.elementwise import ELEMENTWISE
-from ...ir.facts import VECTOR_BYTES
-from ...ir.memory_ops import accessed_tile
+from ...ir.indexed_ops import INDEXED
+from ...ir.memory_ops import ACCESSES, READS, accessed_tile
 from ...ir.rewrite import Rewriter
 from ...ir.types import Layout, TileType, Type, unit_reshape_axes
-from .. import buffers, layouts
+from .. import buffers, exchange, layouts
 from ..targets import WARP
 
 SECTOR_BYTES = 32
+MAX_STACKED = 16
+POSITIONWISE = ELEMENTWISE | {"fill_edge", "scan", *INDEXED}
+"""Ops whose operands and results all share one layout."""
 Step = Callable[[Layout], Layout | None]
 
 
@@ -42,7 +47,7 @@ def _backward(op: Op) -> Step | None:
         return lambda layout: layouts.renamed(layout, dict(enumerate(op["axes"])))
     if op.kind == "reshape":
         return lambda layout: layouts.reshaped(layout, op.result.shape, op.operands[0].shape)
-    return None
+    return _stacking(op, joins=op.kind == "slice")
 
 
 def _forward(op: Op) -> Step | None:
@@ -52,11 +57,30 @@ def _forward(op: Op) -> Step | None:
         return lambda layout: layouts.renamed(layout, {a: i for i, a in enumerate(op["axes"])})
     if op.kind == "reshape":
         return lambda layout: layouts.reshaped(layout, op.operands[0].shape, op.result.shape)
-    return None
+    return _stacking(op, joins=op.kind == "cat")
+
+
+def _stacking(op: Op, joins: bool) -> Step | None:
+    """A cat of a few equal parts, or a slice that is one of them, can stay in registers."""
+    if op.kind not in ("cat", "slice") or op.attributes.get("step", 1) != 1:
+        return None
+    axis = op["axis"]
+    *parts, whole = sorted(value.shape[axis] for value in op.operands + op.results)
+    size, count = parts[0], whole // parts[0]
+    if (
+        whole % size
+        or op.attributes.get("start", 0) % size
+        or size != parts[-1]
+        or count > MAX_STACKED
+    ):
+        return None
+    if joins:
+        return lambda layout: layouts.stacked(layout, axis, size, count)
+    return lambda layout: layouts.unstacked(layout, axis, size)
 
 
 def _ties(op: Op) -> Iterator[Sequence[Value]]:
-    if op.kind in ELEMENTWISE or op.kind in ("fill_edge", "scan"):
+    if op.kind in POSITIONWISE:
         yield op.operands + op.results
     elif op.kind == "reduce":
         yield from (op.operands, op.results)
@@ -85,7 +109,8 @@ class _Solver:
                 roots = [self.root(value) for value in self.members(tie)]
                 self.parents.update({root: roots[0] for root in roots if root is not roots[0]})
         for op in ops:
-            for source, result in zip(self.members(op.operands[:1]), self.members(op.results)):
+            sources = self.members(op.operands if op.kind == "cat" else op.operands[:1])
+            for source, result in itertools.product(sources, self.members(op.results[:1])):
                 for start, end, step in (
                     (source, result, _forward(op)),
                     (result, source, _backward(op)),
@@ -125,7 +150,7 @@ class _Solver:
         )
         seeds: list[tuple[int, Value, Op | None]] = []
         for op in ops:
-            if op.kind in ("load", "store"):
+            if op.kind in ACCESSES:
                 for tile in self.members([accessed_tile(op)]):
                     seeds.append((tile.dtype.itemsize + 16 * (op["vector"] > 1), tile, op))
             seeds += [(0, tile, None) for tile in self.members(op.results)]
@@ -142,9 +167,9 @@ class _Solver:
                 self.chosen[root] = layout
                 pending += [(end, step(layout)) for end, step in self.steps.get(root, ())]
 
-    def best_for(self, access: Op) -> Layout:
+    def best_for(self, access: Op, second: int | None = None) -> Layout:
         shape = accessed_tile(access).shape
-        return layouts.blocked(shape, self.threads, access["contiguous"], access["vector"])
+        return layouts.blocked(shape, self.threads, access["contiguous"], access["vector"], second)
 
     def default(self, tile: Value) -> Layout:
         per_thread = 1 << max(math.prod(tile.shape) // self.threads, 1).bit_length() - 1
@@ -160,6 +185,8 @@ class _Solver:
         if tile in self.recomputed:
             return self.best_for(op)
         layout, itemsize = self.own(tile), tile.dtype.itemsize
+        if op.kind == "atomic":
+            return layouts.unreplicated(layout)
         if axis is None or layouts.is_replicated(layout):
             return layout
         run = thread_run = layouts.run_length(layout, axis)
@@ -168,14 +195,17 @@ class _Solver:
             if digit.axis == axis and digit.stride == run:
                 run *= digit.size
         # The cache serves the other half of a sector to a load that follows at once.
-        enough = SECTOR_BYTES // 2 if op.kind == "load" and thread_run > 1 else SECTOR_BYTES
-        return layout if run >= min(enough // itemsize, tile.shape[axis]) else self.best_for(op)
+        enough = SECTOR_BYTES // 2 if op.kind in READS and thread_run > 1 else SECTOR_BYTES
+        if run >= min(enough // itemsize, tile.shape[axis]):
+            return layout
+        # A warp that spans both axes can cross shared memory without bank conflicts.
+        return self.best_for(op, second=lanes[0].axis if lanes[0].axis != axis else None)
 
     def made_in(self, op: Op) -> list[Layout | None]:
         """The layouts that `op` gives its results."""
         if not _tiles(op.results):
             return [None] * len(op.results)
-        if op.kind == "load":
+        if op.kind in ACCESSES:
             return [self.for_access(op)]
         if op.kind == "mma":
             return [buffers.accumulator_layout(op, self.threads)]
@@ -200,18 +230,20 @@ class _Solver:
             wanted = [
                 self.own(v) if v.is_tile else None for v in op.operands[::2] for _ in range(2)
             ]
-        elif op.kind == "store" and accessed_tile(op).is_tile:
+        elif op.kind in ACCESSES and accessed_tile(op).is_tile:
             wanted = [self.for_access(op)] * len(op.operands)
         elif op.kind == "reduce":
             wanted = [self.reduced_in(op)] * len(op.operands)
-        elif op.kind in ELEMENTWISE or op.kind in ("fill_edge", "scan"):
+        elif op.kind in POSITIONWISE and made:
             wanted = [made[0]] * len(op.operands)
         elif (
             (step := _backward(op)) and made[0] and _tiles(op.operands) and (ready := step(made[0]))
         ):
-            # A reshape that has to move its elements does so itself.
-            is_free = op.kind != "reshape" or op.operands[0] in self.recomputed
-            wanted = [ready if is_free else self.own(op.operands[0])]
+            # An exchange that has to move its elements does so itself.
+            moves = op.kind in exchange.EXCHANGES
+            wanted = [
+                self.own(v) if moves and v not in self.recomputed else ready for v in op.operands
+            ]
         else:
             wanted = [self.own(value) if value.is_tile else None for value in op.operands]
         return [layout if value.is_tile else None for value, layout in zip(op.operands, wanted)]

@@ -49,6 +49,8 @@ class _Buffer(NamedTuple):
     type: SharedType
     axes: tuple[int, ...] | None
     """For a fetch: the array axes along the buffer's rows and columns."""
+    flips: bool
+    """For a tile that is staged: whether it is transposed first."""
 
 
 def share_operands(kernel: Kernel) -> Kernel:
@@ -68,7 +70,7 @@ def _one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
         not item.is_tile
         if isinstance(item, Value)
         else KINDS[item.kind].effect is Effect.PURE
-        or item.kind in ("fetch", "blocks")
+        or item.kind in ("fetch", "blocks", "view")
         or item.attributes.get("read_only")
         for item in needed_by(kernel, fetches)
     )
@@ -88,25 +90,35 @@ class _Sharer(Rewriter):
         """The buffer for an operand, and whether it holds the operand transposed."""
         operand, engine, depth = op.operands[side], op["engine"], op["depth"]
         origin = fetchable_load(operand)
-        if origin is None and side == 0 and engine != "fma":
+        is_flexible = engine == "fma" or operand.dtype.bits == 16
+        if origin is None and side == 0 and engine != "fma" and is_flexible:
             return None
-        axes = None
+        # Tensor cores transpose only 16-bit elements. Other buffers need the depth along rows.
+        if origin and not is_flexible and origin.axes[1 - side] != origin.load["contiguous"]:
+            origin = None
+        axes, flips = None, False
         if origin is not None:
             source, transposed = origin.load.result, origin.axes[0] == origin.load["contiguous"]
             axes = tuple(origin.load["axes"][a] for a in origin.axes[:: -1 if transposed else 1])
+        elif not is_flexible:
+            source, transposed, flips = operand, side == 1, side == 1
         elif permute := operand.made_by("permute"):
             source, transposed = permute.operands[0], True
         else:
             source, transposed = operand, False
 
         accumulator = buffers.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
-        padded_depth = depth if engine == "fma" else round_up(depth, 16)
+        padded_depth = (
+            depth if engine == "fma" else round_up(depth, buffers.depth_step(operand.dtype))
+        )
         shape = [padded_depth, padded_depth]
         shape[side] = accumulator.extent(side)
         cuts_columns = engine == "wgmma" and side == 1 and not transposed
         grain = buffers.wgmma_columns(accumulator) if cuts_columns else 0
         rows, columns = shape[::-1] if transposed else shape
-        buffer = _Buffer(source, buffers.buffer_type(operand.dtype, rows, columns, grain), axes)
+        buffer = _Buffer(
+            source, buffers.buffer_type(operand.dtype, rows, columns, grain), axes, flips
+        )
 
         # TMA would fill padding with the array's next elements, which must not be summed.
         tma = origin is not None and origin.load["boxed"]
@@ -146,5 +158,7 @@ class _Sharer(Rewriter):
 
     def stage(self, buffer: _Buffer, tile: Value) -> Value:
         room = self.builder.value("alloc", [], buffer.type, slots=1)
-        self.builder.op("stage", [room, tile])
+        self.builder.op(
+            "stage", [room, self.builder.permute(tile, (1, 0)) if buffer.flips else tile]
+        )
         return room

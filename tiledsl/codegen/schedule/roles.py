@@ -186,7 +186,7 @@ class _Splitter(Rewriter):
         build.location = loop.location
         operands = [*self.operands(loop), Constant(False, boolean)]
         *results, holds_slots = build.op(
-            "for", operands, [v.type for v in operands[3:]], [region]
+            "for", operands, [v.type for v in operands[3:]], [region], **loop.attributes
         ).results
         finished = self.wait([results[carry] for carry in products.values()], pending=0)
         for carry, accumulator in zip(products.values(), finished):

@@ -8,7 +8,8 @@ from dataclasses import replace
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32, i64
 from ...ir.facts import Facts, Survey
-from ...ir.memory_ops import Access, parameter_behind
+from ...ir.indexed_ops import INDEXED
+from ...ir.memory_ops import READS, WRITES, Access, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
 
@@ -17,23 +18,33 @@ def specialise(survey: Survey, facts: Facts) -> Kernel:
     return _Specialiser(survey, facts).run()
 
 
+def memories(kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> dict[Value, Value]:
+    """For each parameter, one that stands for all those that may be the same memory."""
+    parameters = kernel.body.arguments
+    pointers = [op.operands[0] for op in kernel.find("view")]
+    same = {parameters[read]: parameters[written] for read, written in aliases}
+    same |= dict.fromkeys(pointers, pointers[0])
+    return {parameter: same.get(parameter, parameter) for parameter in parameters}
+
+
 class _Specialiser(Rewriter):
     def __init__(self, survey: Survey, facts: Facts) -> None:
         super().__init__(survey.kernel)
         self.accesses = dict(zip(survey.accesses, facts.accesses))
         self.narrow = {survey.narrowable[number] for number in facts.narrow}
-        parameters = survey.kernel.body.arguments
-        self.written = {parameter_behind(op.operands[0]) for op in survey.kernel.find("store")}
-        self.written.update(parameters[place] for pair in facts.aliases for place in pair)
+        self.memories = memories(survey.kernel, facts.aliases)
+        self.written = {
+            self.memories[parameter_behind(op.operands[0])] for op in survey.kernel.find(*WRITES)
+        }
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op in self.accesses:
-            access = Access.of(op)
-            operands = self.operands(op)
-            operands[1 : 1 + access.array.rank] = map(self.index, access.origins)
+            operands, array = self.operands(op), op.operands[0]
+            if op.kind not in INDEXED:
+                operands[1 : 1 + array.rank] = map(self.index, Access.of(op).origins)
             details = self.accesses[op]._asdict()
-            if op.kind == "load":
-                details["read_only"] = parameter_behind(access.array) not in self.written
+            if op.kind in READS:
+                details["read_only"] = self.memories[parameter_behind(array)] not in self.written
             return self.copy(op, operands, **details)
         if op.kind == "overlap":
             return self.copy(op, [self.index(operand) for operand in op.operands])
@@ -76,4 +87,6 @@ class _Specialiser(Rewriter):
             self.visit(body.ops)
         build.location = op.location
         types = [result.type for result in op.results]
-        return build.op("for", bounds + self.operands(op)[3:], types, [region]).results
+        return build.op(
+            "for", bounds + self.operands(op)[3:], types, [region], **op.attributes
+        ).results

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ...ir.core import Kernel, Op, Value
-from ...ir.memory_ops import Access, parameter_behind
+from ...ir.memory_ops import ACCESSES, READS, Access, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, without_units
 from .. import buffers, layouts
@@ -23,10 +23,10 @@ class _Storer(Rewriter):
         super().__init__(kernel)
         self.warps = kernel.attributes["warps"]
         self.fragments = [op.result for op in kernel.find("mma") if op["engine"] == "wgmma"]
-        accesses = kernel.find("load", "store")
+        accesses = kernel.find(*ACCESSES)
         self.access_counts = Counter(parameter_behind(op.operands[0]) for op in accesses)
         # A load that is not read-only may be of the same memory under another name.
-        self.may_alias = any(not op["read_only"] for op in kernel.find("load"))
+        self.may_alias = any(not op["read_only"] for op in kernel.find(*READS))
         self.repeated = {op for loop in kernel.find("for") for op in loop.walk()}
         self.rooms: list[Value] = []
 

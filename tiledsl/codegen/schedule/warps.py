@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ...errors import CompileError
 from ...ir.core import Kernel, Op, Value
-from ...ir.dtypes import bf16, f16, f32
+from ...ir.dtypes import f16
+from ...ir.rewrite import Rewriter
 from ...ir.types import Shape
 from ..layouts import ceil_div, divisors, round_up
 from ..targets import WARP, Options, Target
@@ -16,9 +18,14 @@ ELEMENTS_PER_THREAD = 32
 ACCUMULATORS_PER_THREAD = 128
 MAX_ELEMENTS_PER_THREAD = 2048
 SMALLEST_TENSOR_CORE_PRODUCT = 16 * 16 * 8
+TENSOR_CORE_DTYPES = {
+    *((name, "f32") for name in ("f16", "bf16", "tf32", "f8e4m3", "f8e5m2")),
+    *((name, "i32") for name in ("i8", "u8")),
+}
 
 
 def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
+    kernel = _Widener(kernel, target, options).run()
     products = kernel.find("mma")
     for op in products:
         op.attributes.update(engine=_engine(op, target, options), depth=op.operands[0].shape[1])
@@ -32,7 +39,8 @@ def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
             largest.op.location if largest.op else None,
         )
     # If one product feeds another, each warp should hold whole rows.
-    chained = any(fetchable_load(op.operands[0]) is None for op in products)
+    lefts = [op.operands[0] for op in products]
+    chained = any(left.dtype.bits == 16 and fetchable_load(left) is None for left in lefts)
     for op in products:
         if op["engine"] != "fma":
             op.attributes["warps"] = _warp_grid(op.result.shape, warps, op["engine"], chained)
@@ -40,9 +48,26 @@ def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
     return kernel
 
 
+class _Widener(Rewriter):
+    """Multiplies fp8 as f16, which is exact, except by wgmma, whose fp8 sums keep fewer bits."""
+
+    def __init__(self, kernel: Kernel, target: Target, options: Options) -> None:
+        super().__init__(kernel)
+        self.target, self.options = target, options
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind != "mma" or not op.operands[0].dtype.is_fp8:
+            return self.copy(op)
+        if _engine(op, self.target, self.options) == "wgmma" and not self.options.precise:
+            return self.copy(op)
+        *factors, total = self.operands(op)
+        return self.copy(op, [*(self.builder.cast(factor, f16) for factor in factors), total])
+
+
 def _engine(op: Op, target: Target, options: Options) -> str:
     (rows, depth), columns = op.operands[0].shape, op.result.shape[1]
-    if op.operands[0].dtype not in (f16, bf16) or op.result.dtype is not f32:
+    dtype = op.operands[0].dtype
+    if (dtype.name, op.result.dtype.name) not in TENSOR_CORE_DTYPES:
         return "fma"
     if rows * columns * depth < SMALLEST_TENSOR_CORE_PRODUCT:
         return "fma"

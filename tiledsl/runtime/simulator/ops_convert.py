@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from .block import Block
@@ -134,13 +135,20 @@ def _to_float(instruction: Instruction, result: Type, source: Type) -> Callable[
     return convert
 
 
+def _to_fp8(result: Type) -> Callable[[Array], Array]:
+    """PTX has only the form that rounds to nearest and saturates."""
+    largest = float(ml_dtypes.finfo(result.dtype).max)
+    return lambda x: x.clip(-largest, largest).astype(result.dtype)
+
+
 @decodes("cvt", "rn rz rm rp rni rzi rmi rpi ftz sat relu satfinite")
 def _convert(instruction: Instruction) -> Run:
     result, source = instruction.types
     if result.is_packed:
         if source is not F32:
             raise Unsupported
-        convert = _to_float(instruction, TYPES[result.name.removesuffix("x2")], source)
+        half = TYPES[result.name.removesuffix("x2")]
+        convert = _to_fp8(half) if half.bits == 8 else _to_float(instruction, half, source)
         return instruction.compute(
             lambda high, low: convert(np.array([low, high]).T.reshape(-1)), result, F32, F32
         )

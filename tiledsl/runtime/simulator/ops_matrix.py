@@ -20,10 +20,13 @@ from .ops_memory import commit_group, groups_left_pending
 from .reports import Fault, Kind, Unsupported
 from .shadow import Access
 from .tensor_maps import CHUNK, swizzle
-from .values import F32, PRED, TYPES, U32, U64, WARP, WARPGROUP, Array, DType, Lanes
+from .values import F32, PRED, S32, U32, U64, WARP, WARPGROUP, Array, Lanes, Type
 
-_DEPTH = 16
-_WGMMA_SHAPES = " ".join(f"m64n{columns}k16" for columns in range(8, 257, 8))
+_STEP_BYTES = 32
+"""Of each row of a factor, whatever its type."""
+_WGMMA_SHAPES = " ".join(f"m64n{n}k{k}" for n in range(8, 257, 8) for k in (8, 16, 32))
+_MMA_SHAPES = "m16n8k8 m16n8k16 m16n8k32"
+_TOTALS = dict.fromkeys(("f16", "bf16", "tf32", "e4m3", "e5m2"), F32) | {"s8": S32, "u8": S32}
 _SWIZZLE_BYTES = (0, 128, 64, 32)
 
 # ldmatrix is one read by the whole warp, so any lane can tell others that it is done.
@@ -60,10 +63,18 @@ def _gather(reads: list[Reader], block: Block, lanes: Lanes) -> Array:
     return np.ascontiguousarray(gathered)
 
 
-def _left_matrix(fragments: Array, dtype: DType) -> Array:
+def _factors(data: Array, type_: Type) -> Array:
+    """Bytes as elements, in a dtype that can sum their products."""
+    if type_.name == "tf32":
+        data = data.view(np.uint32) >> 13 << 13
+    return data.view(type_.dtype).astype(np.float32 if type_.is_float else np.int32)
+
+
+def _left_matrix(fragments: Array, type_: Type) -> Array:
     """From (register, thread) to (warp, row, depth)."""
-    elements = fragments.view(dtype).astype(np.float32).reshape(2, 2, -1, 8, 8)
-    return elements.transpose(2, 1, 3, 0, 4).reshape(-1, 16, _DEPTH)
+    depth = _STEP_BYTES // type_.size
+    elements = _factors(fragments, type_).reshape(2, 2, -1, 8, depth // 2)
+    return elements.transpose(2, 1, 3, 0, 4).reshape(-1, 16, depth)
 
 
 def _accumulator_fragments(matrix: Array) -> Array:
@@ -125,29 +136,31 @@ def _store_matrices(instruction: Instruction) -> Gated:
     return _by_warps(run)
 
 
-def _factor_dtype(instruction: Instruction) -> DType:
-    result, left, right, *addend = instruction.types
-    is_half = left is right and left in (TYPES["f16"], TYPES["bf16"])
-    if not is_half or any(type_ is not F32 for type_ in (result, *addend)):
+def _types(instruction: Instruction, shapes: str) -> tuple[Type, Type]:
+    """Of the accumulator and of the factors."""
+    total, left, right, *addend = instruction.types
+    is_known = left is right and all(type_ is _TOTALS.get(left.name) for type_ in (total, *addend))
+    if not is_known or not instruction.choice(shapes).endswith(f"k{_STEP_BYTES // left.size}"):
         raise Unsupported
-    return left.dtype
+    return total, left
 
 
-@decodes("mma.sync.aligned.m16n8k16.row.col")
+@decodes("mma.sync.aligned", f"{_MMA_SHAPES} row col")
 def _mma(instruction: Instruction) -> Gated:
-    dtype = _factor_dtype(instruction)
-    writes = [instruction.writer(target, F32) for target in instruction.vector(0)]
+    total_type, factor = _types(instruction, _MMA_SHAPES)
+    depth = _STEP_BYTES // factor.size
+    writes = [instruction.writer(target, total_type) for target in instruction.vector(0)]
     lefts, rights, addends = (
         [instruction.reader(source, type_) for source in instruction.vector(position)]
-        for position, type_ in ((1, U32), (2, U32), (3, F32))
+        for position, type_ in ((1, U32), (2, U32), (3, total_type))
     )
     if [len(writes), len(lefts), len(rights), len(addends)] != [4, 4, 2, 4]:
-        raise ValueError("m16n8k16 takes 4, 4, 2 and 4 registers")
+        raise ValueError("mma takes 4, 4, 2 and 4 registers")
 
     def run(block: Block, lanes: Lanes) -> None:
-        left = _left_matrix(_gather(lefts, block, lanes), dtype)
-        right = _gather(rights, block, lanes).view(dtype).astype(np.float32).reshape(2, -1, 8, 8)
-        product = left @ right.transpose(1, 0, 3, 2).reshape(-1, _DEPTH, 8)
+        left = _left_matrix(_gather(lefts, block, lanes), factor)
+        right = _factors(_gather(rights, block, lanes), factor).reshape(2, -1, 8, depth // 2)
+        product = left @ right.transpose(1, 0, 3, 2).reshape(-1, depth, 8)
         total = _accumulator_fragments(product) + _gather(addends, block, lanes)
         for write, values in zip(writes, lanes.spread(total)):
             write(block.registers, lanes, values)
@@ -169,7 +182,7 @@ def _operand_chunks(descriptor: int, rows: int, is_transposed: bool) -> Array:
         row, half = np.divmod(np.arange(16), 2)
         offsets = eight * stride + row * pitch + half * (CHUNK if span else leading)
     else:
-        half, depth = np.divmod(np.arange(_DEPTH), 8)
+        half, depth = np.divmod(np.arange(16), 8)
         spans, within = np.divmod(eight * CHUNK, pitch)
         across, along = (leading, stride) if span else (stride, leading)
         offsets = spans * across + within + half * along + depth * pitch
@@ -180,7 +193,7 @@ def _shared_operand(
     instruction: Instruction, position: int, rows: int, is_transposed: bool
 ) -> Callable[[Block, int, int], Array]:
     """Reads a warpgroup's operand through its descriptor, as (row, depth)."""
-    descriptors, dtype = instruction.source(position, U64), _factor_dtype(instruction)
+    descriptors, factor = instruction.source(position, U64), _types(instruction, _WGMMA_SHAPES)[1]
     # Each warp reads its own quarter of the left operand, and the whole of the right one.
     copies = 1 if position == 1 else WARPGROUP // WARP
     leaders = np.arange(0, WARPGROUP, WARP).repeat(2 * rows * copies // 4)
@@ -197,10 +210,10 @@ def _shared_operand(
         chunks = np.tile(_operand_chunks(descriptor, rows, is_transposed), copies)
         agents = np.full(len(chunks), agent)
         access = Access(chunks, CHUNK, first + leaders, agents, block.clocks.now)
-        elements = block.memory.shared.load(access)[: 2 * rows].view(dtype).astype(np.float32)
+        elements = _factors(block.memory.shared.load(access)[: 2 * rows], factor)
         if is_transposed:
-            elements = elements.reshape(-1, _DEPTH, 8).transpose(0, 2, 1)
-        return elements.reshape(rows, _DEPTH)
+            elements = elements.reshape(-1, 16, 8).transpose(0, 2, 1)
+        return elements.reshape(rows, -1)
 
     return read
 
@@ -211,7 +224,12 @@ def _tensor_core(block: Block, warpgroup: int) -> int:
 
 @decodes("wgmma.mma_async", f"sync aligned {_WGMMA_SHAPES}")
 def _wgmma(instruction: Instruction) -> Gated:
-    dtype, columns = _factor_dtype(instruction), int(instruction.choice(_WGMMA_SHAPES)[4:-3])
+    total_type, factor = _types(instruction, _WGMMA_SHAPES)
+    columns = int(instruction.choice(_WGMMA_SHAPES)[4:].partition("k")[0])
+
+    def is_transposed(position: int) -> bool:
+        return factor.bits == 16 and instruction.integer(position) != 0
+
     # These bypass the readers and writers, as a wgmma may accumulate onto one that is in flight.
     accumulators = [x.slot for x in instruction.vector(0) if isinstance(x, Register)]
     if len(accumulators) != columns // 2:
@@ -220,15 +238,15 @@ def _wgmma(instruction: Instruction) -> Gated:
         lefts = [instruction.reader(source, U32) for source in instruction.vector(1)]
         shared_left = None
     else:
-        lefts, shared_left = [], _shared_operand(instruction, 1, 64, instruction.integer(6) != 0)
+        lefts, shared_left = [], _shared_operand(instruction, 1, 64, is_transposed(6))
     operands = [x.slot for x in instruction.vector(1) if lefts and isinstance(x, Register)]
-    shared_right = _shared_operand(instruction, 2, columns, instruction.integer(-1) != 0)
+    shared_right = _shared_operand(instruction, 2, columns, is_transposed(-1))
     accumulates = instruction.source(3, PRED)
-    sign = instruction.integer(4) * instruction.integer(5)
+    sign = instruction.integer(4) * instruction.integer(5) if factor.is_float else 1
 
     def run(block: Block, lanes: Lanes) -> None:
         registers = block.registers
-        totals = np.array([registers[slot].view(np.float32) for slot in accumulators])
+        totals = np.array([registers[slot].view(total_type.dtype) for slot in accumulators])
         for warpgroup in _warpgroups(lanes):
             members = slice(warpgroup * WARPGROUP, (warpgroup + 1) * WARPGROUP)
             if warpgroup not in block.flights.fenced_warpgroups:
@@ -236,9 +254,9 @@ def _wgmma(instruction: Instruction) -> Gated:
                 raise Fault(Kind.IN_FLIGHT, message, members.start)
             agent, tick = _tensor_core(block, warpgroup), block.clocks.tick()
             if shared_left is None:
-                left = _left_matrix(np.array([read(registers)[members] for read in lefts]), dtype)
+                left = _left_matrix(np.array([read(registers)[members] for read in lefts]), factor)
             else:
-                left = shared_left(block, warpgroup, agent).reshape(-1, 16, _DEPTH)
+                left = shared_left(block, warpgroup, agent).reshape(4, 16, -1)
             product = _accumulator_fragments(sign * left @ shared_right(block, warpgroup, agent).T)
             np.add(product, totals[:, members], out=product, where=accumulates(registers)[members])
             totals[:, members] = product

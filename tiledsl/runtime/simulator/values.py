@@ -45,13 +45,14 @@ def _all_types() -> dict[str, Type]:
         for letter, kind in (("b", "u"), ("u", "u"), ("s", "i")):
             types.append(Type(f"{letter}{bits}", np.dtype(f"{kind}{bits // 8}"), bits))
     floats: dict[str, Any] = {"f16": "f2", "bf16": ml_dtypes.bfloat16, "f32": "f4", "f64": "f8"}
+    floats |= {"tf32": "f4", "e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
     for name, scalar in floats.items():
         dtype = np.dtype(scalar)
         types.append(Type(name, dtype, 8 * dtype.itemsize, is_float=True))
     types += [
         Type(f"{half.name}x2", half.dtype, 2 * half.bits, half.is_float, is_packed=True)
         for half in types
-        if half.name in ("f16", "bf16", "f32", "s16", "u16")
+        if half.name in ("f16", "bf16", "f32", "s16", "u16", "e4m3", "e5m2")
     ]
     return {type_.name: type_ for type_ in types}
 

@@ -1,0 +1,188 @@
+"""Run-time loops: the variables that a body assigns become values that the loop carries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import CompileError, Location
+from ..ir.core import Constant, Value
+from ..ir.dtypes import i32, i64
+from ..ir.types import TileType
+from . import gaps
+from . import promotion as rules
+from .context import builder
+from .gaps import Gaps
+from .merging import (
+    UNSET,
+    Form,
+    Mismatch,
+    Variables,
+    is_numeric,
+    pairs,
+    placeholder,
+    quoted,
+    rebuild,
+    same,
+)
+from .scopes import Unusable
+from .tiles import Tile, describe
+
+
+@dataclass
+class _Carry:
+    """One leaf of a variable that a loop assigns, as far as tracing has understood it."""
+
+    first: Any
+    form: Form | None
+    """None for something that is not a number or a tile, and so has to stay as it is."""
+    later_gaps: Gaps
+    """The gaps that every trip leaves behind."""
+
+    def at(self, value: Value, has_started: Callable[[], Value]) -> Tile:
+        """The tile that holds the first value until `has_started`, and a later one after."""
+        assert self.form is not None
+        first, missing = rules.gaps_of(self.first), []
+        for gap in gaps.union(first, self.later_gaps):
+            if gap not in first:
+                gap = gaps.only_when(gap, has_started(), self.form.shape)
+            elif gap not in self.later_gaps:
+                waiting = builder().elementwise("not", has_started())
+                gap = gaps.only_when(gap, waiting, self.form.shape)
+            missing.append(gap)
+        return self.form.tile(value, tuple(missing))
+
+
+class Loop:
+    """Traces a loop's body again until the form and the gaps of all that it carries settle."""
+
+    MAX_TRACES = 12
+
+    def __init__(self, bounds: list[Value], before: Variables, assigned: Sequence[str]) -> None:
+        self.bounds, self.variables = bounds, dict(before)
+        self.location = builder().location
+        self.where = f"the loop on line {self.location.line}" if self.location else "a loop"
+        self.carries: dict[str, list[_Carry]] = {}
+        for name in assigned:
+            if name not in before:
+                reason = f"`{name}` is first set inside {self.where}; set it before the loop"
+                self.variables[name] = Unusable(reason, is_unset=True)
+            elif not isinstance(before[name], Unusable):
+                self._carry(name)
+
+    def _carry(self, name: str) -> None:
+        first = self.variables[name]
+        self.carries[name] = [
+            _Carry(leaf, Form.of(leaf) if is_numeric(leaf) else None, rules.gaps_of(leaf))
+            for leaf, _ in pairs(first, first)
+        ]
+
+    def run(
+        self,
+        body: Callable[[Tile, Variables], Variables],
+        assigned_at: dict[str, Location | None],
+        starts: Value | None,
+    ) -> Variables:
+        """If the loop can end early, `starts` is the first value of the first variable assigned."""
+        build, breaks = builder(), {} if starts is None else {"breaks": True}
+        for _ in range(self.MAX_TRACES):
+            carried = [c for carries in self.carries.values() for c in carries if c.form]
+            types = [TileType(c.form.dtype, c.form.shape) for c in carried if c.form]
+            index, arguments = Value(TileType(i64)), [Value(type) for type in types]
+            with build.region(index, *arguments) as region:
+                started = build.elementwise("ne", index, self.bounds[0])
+                inside = self._variables(arguments, lambda started=started: started)  # type: ignore[misc]
+                after = body(Tile(index, is_number=True), inside)
+                build.location = self.location
+                yielded = self._settle(after, assigned_at, len(build.scopes) - 1)
+                build.finish(yielded or [])
+            if yielded is not None:
+                first = [c.form.value(c.first) for c in carried if c.form]
+                loop = build.op("for", self.bounds + first, types, [region], None, **breaks)
+                return self._variables(loop.results, lambda: self._has_trips(starts))
+        raise CompileError("the dtypes of this loop's variables never settle; give them dtypes")
+
+    def _has_trips(self, starts: Value | None) -> Value:
+        build, (start, stop, step) = builder(), self.bounds
+        forward, backward = (
+            build.elementwise("sub", stop, start),
+            build.elementwise("sub", start, stop),
+        )
+        signed = build.elementwise("select", build.elementwise("lt", step, 0), backward, forward)
+        distance = build.elementwise("select", build.elementwise("eq", step, 0), 0, signed)
+        # As an `overlap`, a launch can settle this and drop it.
+        trips = build.value("overlap", [Constant(0, i64), distance], TileType(i32), size=1)
+        return build.elementwise("and", starts or 1, build.elementwise("ne", trips, 0))
+
+    def _variables(self, values: Sequence[Value], has_started: Callable[[], Value]) -> Variables:
+        variables, remaining = dict(self.variables), iter(values)
+        for name, carries in self.carries.items():
+            leaves = [c.at(next(remaining), has_started) if c.form else c.first for c in carries]
+            for leaf, carry in zip(leaves, carries):
+                if carry.form:
+                    leaf._value.name = name.strip("$").replace(" ", "_")
+            variables[name] = rebuild(variables[name], iter(leaves))
+        return variables
+
+    def _settle(
+        self, after: Variables, assigned_at: dict[str, Location | None], depth: int
+    ) -> list[Value] | None:
+        """What the body yields; or None, if this trace taught something new."""
+        settled, yielded = True, []
+        for name, carries in list(self.carries.items()):
+            fault = after[name] if isinstance(after[name], Unusable) else None
+            if self.variables[name] is UNSET and after[name] is not UNSET and fault is None:
+                self.variables[name], settled = placeholder(after[name]), False
+                self._carry(name)
+                continue
+            # A trip that never sets it, or that has returned, may hand on any value.
+            final = self.variables[name] if after[name] is UNSET else after[name]
+            try:
+                for carry, (first, last) in zip(
+                    carries, () if fault else pairs(self.variables[name], final)
+                ):
+                    if carry.form is None or first is not carry.first:
+                        if not same(first, last):
+                            raise Mismatch(describe(first), describe(last))
+                        continue
+                    form = carry.form.meet(Form.of(last)) if is_numeric(last) else None
+                    if form is None:
+                        raise Mismatch(describe(first), describe(last))
+                    missing = _steady_gaps(name, rules.gaps_of(last), depth)
+                    settled &= form == carry.form and set(missing) == set(carry.later_gaps)
+                    carry.form, carry.later_gaps = form, missing
+                    yielded.append(form.value(last))
+            except Mismatch as mismatch:
+                fault = Unusable(
+                    f"{quoted(name)} is {mismatch.args[0]} before {self.where}, but"
+                    f" {mismatch.args[1]} here; a loop carries only tiles and numbers that keep"
+                    " their dtype and shape. Start it in that form, or convert it back",
+                    assigned_at.get(name),
+                )
+            except CompileError as error:
+                fault = Unusable(error.message, assigned_at.get(name))
+            if fault is not None:
+                self.variables[name], settled = fault, False
+                del self.carries[name]
+        return yielded if settled else None
+
+
+def _steady_gaps(name: str, missing: Gaps, depth: int) -> Gaps:
+    """The gaps that are the same in every trip. Any other must hide behind one of those."""
+    for gap in missing:
+        builder().hoist(gap.value)
+    steady = tuple(gap for gap in missing if builder().depth(gap.value) < depth)
+    for gap in missing:
+        part = gap
+        while part not in steady:
+            choice = part.value.made_by("select")
+            if choice is None:
+                source = f" from the load at {gap.source}" if gap.source else ""
+                raise CompileError(
+                    f"{quoted(name)} is carried round a loop with missing positions{source},"
+                    " which differ from trip to trip. Call .fill(identity) on the value being"
+                    " accumulated, as in `total += tile.exp(t).fill(0)`"
+                )
+            part = replace(part, value=choice.operands[1])  # Undoes `gaps.only_when`.
+    return steady

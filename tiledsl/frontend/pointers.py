@@ -1,0 +1,69 @@
+"""Raw pointers, and the views that a kernel makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, Self, TypeVar
+
+from ..errors import CompileError
+from ..ir.core import Constant, Value
+from ..ir.dtypes import DType, i64
+from ..ir.types import ArrayType
+from . import promotion as rules
+from .context import builder, kernel_only
+from .tiles import describe
+from .views import Mut, whole_view
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pointer(Generic[T]):
+    """An unchecked address. `Pointer[tile.f32]` annotates one; adding `n` moves it `n` elements."""
+
+    _name: str
+    _memory: Value
+    _offset: Value
+
+    _as_tile_advice = "; make a view of it with tile.view(pointer, shape)"
+
+    def __repr__(self) -> str:
+        return f"the pointer `{self._name}`"
+
+    @property
+    def dtype(self) -> DType:
+        return self._memory.dtype
+
+    def __add__(self, elements: int) -> Self:
+        step = rules.as_index(elements, "a pointer's offset")
+        return replace(self, _offset=builder().elementwise("add", self._offset, step))
+
+    __radd__ = __add__
+
+    def __sub__(self, elements: int) -> Self:
+        return self + -elements
+
+
+@kernel_only
+def view(pointer: Pointer[T], shape: Sequence[int], strides: Sequence[int] | None = None) -> Mut:
+    """A writable view of the memory at `pointer`. Strides count elements; by default, row-major."""
+    if not isinstance(pointer, Pointer):
+        raise CompileError(f"tile.view takes a tile.Pointer parameter, not {describe(pointer)}")
+    build = builder()
+
+    def indices(sizes: object, role: str) -> list[Value]:
+        return [rules.as_index(s, role) for s in (sizes if isinstance(sizes, tuple) else (sizes,))]
+
+    extents = [build.elementwise("maximum", size, 0) for size in indices(shape, "a view's size")]
+    steps: list[Value] = [Constant(1, i64)] if extents else []
+    for extent in reversed(extents[1:]):
+        steps.insert(0, build.elementwise("mul", steps[0], extent))
+    steps = steps if strides is None else indices(strides, "a view's stride")
+    if len(steps) != len(extents):
+        raise CompileError(
+            f"a view with {len(extents)} axes needs as many strides, not {len(steps)}"
+        )
+    operands = [pointer._memory, pointer._offset, *extents, *steps]
+    array = build.value("view", operands, ArrayType(pointer.dtype, len(extents)))
+    return whole_view(Mut, pointer._name, array)

@@ -1,0 +1,104 @@
+"""How a launch lets each access reach memory: in which vectors, and whether TMA can take it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .core import Op, Value
+from .indexed_ops import INDEXED, Indexing
+from .memory_ops import Access, accessed_tile
+from .runs import Runs
+from .spans import Span, Spans
+
+VECTOR_BYTES = 16
+MAX_BOX_RANK = 5
+
+
+class Geometry(NamedTuple):
+    """An array without its data. Strides count elements, and are 0 on axes of extent 1."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int
+    """The address, modulo `VECTOR_BYTES`."""
+
+
+class AccessFacts(NamedTuple):
+    contiguous: int | None = None
+    """The tile axis along which neighbours in the tile are neighbours in memory."""
+    vector: int = 1
+    """Runs of this many elements along that axis are aligned, and masked alike."""
+    whole_vectors: bool = True
+    """No run is cut by the edge."""
+    boxed: bool = False
+    """The access is a box of the array, clipped only by the array, as TMA needs."""
+
+
+def access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessFacts:
+    alignment, strides = _memory_of(op.operands[0], arrays, spans)
+    units = [axis for axis, stride in enumerate(strides) if stride.point == 1]
+    shape = accessed_tile(op).shape
+
+    def vector(array_axis: int, tile_axis: int, *limits: int) -> int:
+        others = (stride.multiple for axis, stride in enumerate(strides) if axis != array_axis)
+        return math.gcd(alignment, shape[tile_axis], *others, *limits)
+
+    if op.kind in INDEXED:
+        (_, mask, indices, _), runs = Indexing.of(op), Runs(spans)
+        best = AccessFacts(max((axis for axis, size in enumerate(shape) if size > 1), default=None))
+        for unit in units if op.kind != "atomic" else ():
+            steady = mask, *indices[:unit], *indices[unit + 1 :]
+            for axis in range(len(shape)):
+                constant = (runs.constant(value, axis) for value in steady)
+                length = vector(unit, axis, runs.counting(indices[unit], axis), *constant)
+                best = AccessFacts(axis, length) if length > best.vector else best
+        return best
+
+    access = Access.of(op)
+    contiguous = [i for i, axis in enumerate(access.axes) if axis in units and shape[i] > 1]
+    if not contiguous:
+        return AccessFacts()
+    axis, unit = contiguous[-1], access.axes[contiguous[-1]]
+    masks = (Runs(spans).constant(mask, axis) for mask in access.rest[1:])
+    length = vector(unit, axis, spans[access.origins[unit]].multiple, *masks)
+    boxed = (
+        length * access.array.dtype.itemsize == VECTOR_BYTES
+        and access.array in arrays
+        and _is_box(access, shape, arrays[access.array], spans)
+    )
+    return AccessFacts(axis, length, spans[access.counts[unit]].multiple % length == 0, boxed)
+
+
+def _memory_of(array: Value, arrays: dict[Value, Geometry], spans: Spans) -> tuple[int, list[Span]]:
+    """An array's alignment and its strides, in elements."""
+    op = array.op
+    if op is None:
+        alignment = math.gcd(arrays[array].misalignment, VECTOR_BYTES) // array.dtype.itemsize
+        return alignment, [Span.exactly(stride) for stride in arrays[array].strides]
+    alignment, strides = _memory_of(op.operands[0], arrays, spans)
+    start, *sizes = (spans[operand] for operand in op.operands[1:])
+    if op.kind == "view":
+        return math.gcd(alignment, start.multiple), sizes[array.rank :]
+    stride = strides[op["axis"]]
+    if sizes[0].low <= 1:  # The window may repeat, with a stride of zero.
+        strides[op["axis"]] = Span(min(stride.low, 0), max(stride.high, 0), stride.multiple)
+    return math.gcd(alignment, start.multiple * stride.multiple), strides
+
+
+def _is_box(access: Access, shape: tuple[int, ...], geometry: Geometry, spans: Spans) -> bool:
+    for origin, count, size, extent, stride in zip(
+        access.origins, access.counts, access.box(shape), geometry.shape, geometry.strides
+    ):
+        place, stride_bytes = spans[origin], stride * access.array.dtype.itemsize
+        if not (0 < extent < 1 << 31 and (0 < stride_bytes < 1 << 40 or extent == 1)):
+            return False
+        if place.low < 0 or place.high + size >= 1 << 31:
+            return False
+        if overlap := count.made_by("overlap"):
+            start, limit = overlap.operands
+            if start != origin or overlap["size"] != size or spans[limit].point != extent:
+                return False
+        elif spans[count].low < size or place.high + size > extent:
+            return False
+    return len(geometry.shape) <= MAX_BOX_RANK

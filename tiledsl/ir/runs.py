@@ -1,0 +1,68 @@
+"""Finds the runs along a tile's axis over which an index counts up, or a mask stays the same.
+
+A run's length is a power of two, and it starts at a multiple of that length.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .core import Value
+from .elementwise import ELEMENTWISE
+from .spans import Spans
+from .types import unit_reshape_axes
+
+LONGEST = 16
+_MAX_DEPTH = 60
+
+
+class Runs:
+    def __init__(self, spans: Spans) -> None:
+        self._spans = spans
+        self._known: dict[tuple[Value, int], tuple[int, int]] = {}
+
+    def constant(self, value: Value, axis: int) -> int:
+        return self._find(value, axis, 0)[0]
+
+    def counting(self, value: Value, axis: int) -> int:
+        """Over such a run the value goes up by one, from a multiple of the run's length."""
+        return self._find(value, axis, 0)[1]
+
+    def _find(self, value: Value, axis: int, depth: int) -> tuple[int, int]:
+        if not value.shape or value.shape[axis] == 1:
+            return LONGEST, 1
+        if (value, axis) not in self._known:
+            found = self._derive(value, axis, depth + 1) if depth < _MAX_DEPTH else (1, 1)
+            self._known[value, axis] = found
+        return self._known[value, axis]
+
+    def _derive(self, value: Value, axis: int, depth: int) -> tuple[int, int]:
+        op = value.op
+        if op is None:
+            return 1, 1
+        if op.kind == "iota":
+            return 1, LONGEST
+        if op.kind in ("broadcast", "permute"):
+            return self._find(op.operands[0], op["axes"][axis] if op.attributes else axis, depth)
+        if op.kind == "reshape" and (back := unit_reshape_axes(value.shape, op.operands[0].shape)):
+            return self._find(op.operands[0], back[axis], depth)
+        if op.kind not in ELEMENTWISE or op.kind == "inline_ptx":
+            return 1, 1
+        runs = [self._find(operand, axis, depth) for operand in op.operands]
+        constant = min(run[0] for run in runs)
+        if not all(operand.dtype.is_integer for operand in op.operands):
+            return constant, 1
+
+        def aligned(counts: int, stays: int) -> int:
+            """The runs over which one operand counts, and the other is a steady multiple."""
+            return math.gcd(
+                runs[counts][1], runs[stays][0], self._spans[op.operands[stays]].multiple
+            )
+
+        if op.kind == "cast" and value.dtype.is_integer:
+            return runs[0]
+        if op.kind in ("add", "sub"):
+            return constant, max(aligned(0, 1), aligned(1, 0) if op.kind == "add" else 1)
+        if op.kind in ("lt", "le"):
+            return max(constant, aligned(0, 1) if op.kind == "lt" else aligned(1, 0)), 1
+        return constant, 1
