@@ -57,6 +57,8 @@ def _always_jumps(body: Sequence[ast.stmt]) -> bool:
 
 
 class Flow(Expressions):
+    loop_depth = 0
+
     def function_body(self) -> Any:
         body = self.frame.source.definition.body
         if isinstance(body, ast.expr):
@@ -64,16 +66,21 @@ class Flow(Expressions):
         self.frame.variables.update(dict.fromkeys(FLAGS, False))
         self.frame.variables[RESULT] = UNSET
         self.block(body)
-        self.unless(RETURNED, lambda: self.jump(RETURNED, None))
         with self.at(body[-1]):
-            return self.frame.lookup(RESULT)
+            result = self.frame.lookup(RESULT)
+            if result is UNSET or result is None:
+                return None
+            if self.frame.variables[RETURNED] is not True:
+                raise CompileError("this function returns a value on only some paths; end it with a `return`")
+            return result
 
     def block(self, body: Sequence[ast.stmt]) -> None:
         state = trace()
         for place, statement in enumerate(body):
             with self.at(statement):
                 if self.frame.variables[JUMPED] is not False:
-                    self.unless(JUMPED, functools.partial(self.block, body[place:]))
+                    flag = JUMPED if self.loop_depth else RETURNED
+                    self.unless(flag, functools.partial(self.block, body[place:]))
                     return
                 state.statements += 1
                 if state.statements > MAX_STATEMENTS:
@@ -169,7 +176,9 @@ class Flow(Expressions):
     def _trip(self, node: ast.For | ast.While, item: Any) -> None:
         if isinstance(node, ast.For):
             self.assign(node.target, item)
+        self.loop_depth += 1
         self.block(node.body)
+        self.loop_depth -= 1
 
     def _after_loop(self, node: ast.For | ast.While) -> None:
         if node.orelse:
@@ -198,7 +207,7 @@ class Flow(Expressions):
         before = self.frame.variables
         self.frame.variables = before | dict.fromkeys(FLAGS, False)
         with builder().region() as region:
-            self.block(node.body)
+            self._trip(node, None)
         after = self.frame.variables
         changed = [value for name, value in after.items() if value is not before.get(name)]
         if region.ops or not all(map(text.is_constant, changed)):

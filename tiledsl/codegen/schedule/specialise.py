@@ -23,7 +23,7 @@ def memories(kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> dict[Value, 
     parameters = kernel.body.arguments
     pointers = [op.operands[0] for op in kernel.find("view")]
     same = {parameters[read]: parameters[written] for read, written in aliases}
-    same |= dict.fromkeys(pointers, pointers[0])
+    same |= zip(pointers, pointers[:1] * len(pointers))
     return {parameter: same.get(parameter, parameter) for parameter in parameters}
 
 
