@@ -111,6 +111,21 @@ def test_a_carry_gets_its_gaps_only_once_a_trip_has_run(device, trips):
     assert_equal(counts(tile.partition(poison(8), (8,)), X[0], trips), expected)
 
 
+@pytest.mark.parametrize("first", [0, 2, 5])
+def test_a_carry_that_only_some_trips_update(device, first):
+    @tile.entry
+    def late(out: tile.Out, x: tile.Tensor, first: int):
+        t = tile.ones((2, 4))
+        for i in range(4):
+            if i < first:
+                continue
+            t = t + x.partition((1, 8)).load((i, 0)).reshape((2, 4))
+        out.store(t)
+
+    expected = 1 + padded(X[first:4].sum(0), (8,)) if first < 4 else np.ones(8)
+    assert_equal(late(tile.partition(poison((2, 4)), (2, 4)), X, first), expected.reshape(2, 4))
+
+
 def test_gaps_that_change_from_trip_to_trip_are_refused_at_any_size(device):
     @tile.entry
     def total(out: tile.Out, x: tile.Tensor, fills: tile.Const[bool]):

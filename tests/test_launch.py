@@ -244,6 +244,7 @@ def test_arrays(device):
     assert_equal(tile.device.full((2,), 0.1, tile.bf16).numpy(), [0.10009765625] * 2)
     assert tile.device.asarray([1.5]).dtype is tile.f32
     assert_equal(tile.device.randn(5, seed=3).numpy(), normal(5, seed=3))
+    assert_equal(np.asarray(a), expected)
     with pytest.raises(IndexError):
         a[[0, 1]]
 

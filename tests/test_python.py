@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import apply, assert_equal, poison, run_python
+from support import apply, assert_equal, poison, run_python, whole, wide
 
 import tiledsl as tile
 
@@ -61,7 +61,46 @@ def helpers(a, b):
     return twice(lambda x: x + b) + thrice(pair.low, *rest, shift=first) + len(rest) + int(b / 2)
 
 
-@pytest.mark.parametrize("function", [loops, branches, helpers])
+def collatz(a, b):
+    n, steps = abs(a) + b + 1, 0
+    while n != 1:
+        n, steps = n // 2 if n % 2 == 0 else 3 * n + 1, steps + 1
+        if steps == 12:
+            break
+    return 100 * n + steps
+
+
+def jumps(a, b):
+    total = 0
+    for i in range(b):
+        if i == a:
+            continue
+        for j in range(i, -1, -1):
+            if j % 4 == 1:
+                if j > 4:
+                    return -total
+                break
+            else:
+                gain = j
+            total += gain
+        for k in (1, 2, 3):
+            if k > a:
+                break
+            total += k
+    return total
+
+
+def search(a, b):
+    size = 1
+    while size < 5:  # Only constants, so `size` stays one.
+        size *= 2
+    while True:
+        a += tile.sum(tile.ones(size, tile.i64)) if b > 99 else size
+        if a % 3 == 0 or a > 3 * b:
+            return a * b
+
+
+@pytest.mark.parametrize("function", [loops, branches, helpers, collatz, jumps, search])
 def test_a_kernel_computes_what_python_does(device, function):
     for a, b in [(0, 0), (1, 8), (3, 4), (3, 11), (9, 5), (-2, 6), (7, 2)]:
         assert run(tile.partition(poison((), tile.i64), ()), function, a, b) == function(a, b)
@@ -75,6 +114,62 @@ def test_a_python_number_takes_the_form_that_a_loop_gives_it(device):
         return total + sum(i for i in tile.static_range(3))
 
     assert_equal(apply(powers, np.arange(5, dtype=np.float32)), np.arange(5) + 5)
+
+
+def test_early_return_from_a_kernel_and_break_from_a_pipeline(device):
+    @tile.entry
+    def partial_product(z: tile.Out, x: tile.Tensor, trips: int):
+        if tile.block_id(0) == 1:
+            return
+        xs, acc = x.partition((64, 32)), tile.zeros((64, 64))
+        for k in range(xs.count[1]):
+            if k == trips:
+                break
+            acc = tile.mma(xs.load((tile.block_id(0), k)), xs.load((0, k)).T, acc)
+        z.store(acc)
+
+    x = whole((256, 192), tile.f16)
+    for trips in (0, 2, 9):
+        expected = wide(x[:, : 32 * trips]) @ wide(x[:64, : 32 * trips]).T
+        expected[64:128] = np.nan
+        assert_equal(
+            partial_product(tile.partition(poison((256, 64)), (64, 64)), x, trips), expected
+        )
+
+
+ASSERTING = """import numpy as np, tiledsl as tile
+@tile.entry
+def kernel(x: tile.Tensor):
+    assert x[tile.block_id(0)] > 0, "not 100% positive"
+kernel[2](np.array([1, 2]))
+tile.device.synchronize()
+print("passed", flush=True)
+kernel[2](np.array([1, -2]))
+tile.device.synchronize()
+"""
+
+
+def test_an_assert_on_data_fails_on_the_device(device, tmp_path):
+    # In a process of its own, since on a GPU it ruins the context.
+    (tmp_path / "asserting.py").write_text(ASSERTING)
+    done = run_python(tmp_path / "asserting.py")
+    assert done.stdout == "passed\n" and done.returncode == 1
+    assert "not 100% positive" in done.stderr and "asserting.py:4" in done.stderr.replace(
+        '", line ', ":"
+    )
+    assert "SimulationError" in done.stderr or "DeviceError" in done.stderr
+
+
+def test_an_assert_on_scalars_fails_at_launch(device):
+    @tile.entry
+    def kernel(out: tile.Out, scale: float):
+        out.store(1)
+        assert 0 < scale <= 1 and out.array_shape[0] > 1, f"scale is {scale}"
+
+    out = tile.device.zeros(2)
+    with pytest.raises(tile.LaunchError, match=r"scale is 1\.5"):
+        kernel(out.partition((2,)), 1.5)
+    assert not out.numpy().any() and kernel(out.partition((2,)), 0.5).numpy().all()
 
 
 def test_printing(device, capsys):

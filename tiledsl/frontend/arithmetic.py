@@ -122,7 +122,8 @@ def power(base: Any, exponent: Any) -> Tile:
         return apply("pow", base, exponent)
     if not isinstance(exponent, int) or exponent < 0:
         raise CompileError(
-            "an integer's exponent must be a constant, 0 or more; convert the base to a float"
+            "an integer's exponent must be a constant, 0 or more; convert the base to a float,"
+            " or write 2 ** n as 1 << n"
         )
     result: Tile = base * 0 + 1
     for bit in f"{exponent:b}":

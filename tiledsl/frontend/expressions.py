@@ -49,6 +49,16 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 # What a mistake in a kernel makes Python raise, as in `1 // 0` or a call with too few arguments.
 _USER_ERRORS = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
+# What other array libraries and kernel languages call things.
+_ELSEWHERE = {
+    "arange": "tile.iota",
+    "concatenate": "tile.cat",
+    "dot": "tile.mma or @",
+    "load": "x.load_like(out) or x.partition(shape).load(index)",
+    "program_id": "tile.block_id",
+    "to": ".astype",
+    "transpose": ".T or .permute",
+}
 _FIXED_MODULES = ("tiledsl", "math", "numpy", "operator")
 
 
@@ -210,7 +220,8 @@ class Expressions:
             value = trace().dependencies.watch((id(owner), ".", name), read)
         if value is not MISSING:
             return as_constant(value, ast.unparse(node))
-        advice = did_you_mean(name, dir(owner))
+        known = _ELSEWHERE.get(name, "")
+        advice = f"; use {known}" if known else did_you_mean(name, dir(owner))
         if isinstance(owner, tuple) and hasattr(list, name):
             advice = "; lists cannot change inside a kernel, so build a new one with +"
         elif isinstance(owner, Tile) and name in ("sum", "max", "min", "mean", "exp", "sqrt"):

@@ -71,7 +71,9 @@ class Flow(Expressions):
             if result is UNSET or result is None:
                 return None
             if self.frame.variables[RETURNED] is not True:
-                raise CompileError("this function returns a value on only some paths; end it with a `return`")
+                raise CompileError(
+                    "this function returns a value on only some paths; end it with a `return`"
+                )
             return result
 
     def block(self, body: Sequence[ast.stmt]) -> None:

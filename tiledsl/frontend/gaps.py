@@ -166,7 +166,9 @@ def nothing_missing(gap: Gap, shape: Shape) -> Value:
     """The value that `gap` would have if every position were present."""
     if gap.is_edge:
         return Constant(shape[gap.axes[0]], i32)
-    return builder().broadcast(Constant(True, boolean), gap.value.shape)
+    everywhere = builder().broadcast(Constant(True, boolean), gap.value.shape)
+    builder().hoist(everywhere)
+    return everywhere
 
 
 def only_when(gap: Gap, condition: Value, shape: Shape) -> Gap:

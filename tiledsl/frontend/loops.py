@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import CompileError, Location
 from ..ir.core import Constant, Value
-from ..ir.dtypes import i32, i64
-from ..ir.types import TileType
+from ..ir.dtypes import boolean, i32, i64
+from ..ir.types import Shape, TileType
 from . import gaps
 from . import promotion as rules
 from .context import builder
-from .gaps import Gaps
+from .gaps import Gap, Gaps
 from .merging import (
     UNSET,
     Form,
@@ -30,6 +30,9 @@ from .scopes import Unusable
 from .tiles import Tile, describe
 
 
+ALWAYS, NEVER = Constant(True, boolean), Constant(False, boolean)
+
+
 @dataclass
 class _Carry:
     """One leaf of a variable that a loop assigns, as far as tracing has understood it."""
@@ -39,19 +42,42 @@ class _Carry:
     """None for something that is not a number or a tile, and so has to stay as it is."""
     later_gaps: Gaps
     """The gaps that every trip leaves behind."""
+    occasional_gaps: Gaps = ()
+    """Those that only some trips do. For each, the loop carries whether it is there."""
 
-    def at(self, value: Value, has_started: Callable[[], Value]) -> Tile:
-        """The tile that holds the first value until `has_started`, and a later one after."""
-        assert self.form is not None
-        first, missing = rules.gaps_of(self.first), []
-        for gap in gaps.union(first, self.later_gaps):
-            if gap not in first:
-                gap = gaps.only_when(gap, has_started(), self.form.shape)
-            elif gap not in self.later_gaps:
-                waiting = builder().elementwise("not", has_started())
-                gap = gaps.only_when(gap, waiting, self.form.shape)
-            missing.append(gap)
+    def first_values(self) -> list[Value]:
+        if self.form is None:
+            return []
+        flags = (
+            Constant(gap in rules.gaps_of(self.first), boolean) for gap in self.occasional_gaps
+        )
+        return [self.form.value(self.first), *flags]
+
+    def types(self) -> list[TileType]:
+        own = [TileType(self.form.dtype, self.form.shape)] if self.form else []
+        return own + [TileType(boolean)] * len(self.occasional_gaps)
+
+    def at(self, values: Iterator[Value], has_started: Callable[[], Value]) -> Any:
+        """The leaf that holds the first value until `has_started`, and a later one after."""
+        if self.form is None:
+            return self.first
+        value, first = next(values), rules.gaps_of(self.first)
+        flags, missing = dict(zip(self.occasional_gaps, values)), []
+        for gap in gaps.union(first, self.later_gaps, flags):
+            if gap in flags or (gap in first) == (gap in self.later_gaps):
+                applies = flags.get(gap, ALWAYS)
+            else:
+                applies = builder().elementwise("xor", has_started(), gap in first)
+            missing.append(gaps.only_when(gap, applies, self.form.shape))
         return self.form.tile(value, tuple(missing))
+
+    def learn(self, form: Form, conditions: dict[Gap, Value]) -> bool:
+        """Take in what a trip leaves behind. True if that is nothing new."""
+        known = self.form, set(self.later_gaps), self.occasional_gaps
+        sometimes = (gap for gap, applies in conditions.items() if applies != ALWAYS)
+        self.form, self.occasional_gaps = form, gaps.union(self.occasional_gaps, sometimes)
+        self.later_gaps = tuple(gap for gap in conditions if gap not in self.occasional_gaps)
+        return known == (form, set(self.later_gaps), self.occasional_gaps)
 
 
 class Loop:
@@ -87,8 +113,8 @@ class Loop:
         """If the loop can end early, `starts` is the first value of the first variable assigned."""
         build, breaks = builder(), {} if starts is None else {"breaks": True}
         for _ in range(self.MAX_TRACES):
-            carried = [c for carries in self.carries.values() for c in carries if c.form]
-            types = [TileType(c.form.dtype, c.form.shape) for c in carried if c.form]
+            carried = [c for carries in self.carries.values() for c in carries]
+            types = [type for carry in carried for type in carry.types()]
             index, arguments = Value(TileType(i64)), [Value(type) for type in types]
             with build.region(index, *arguments) as region:
                 started = build.elementwise("ne", index, self.bounds[0])
@@ -98,7 +124,7 @@ class Loop:
                 yielded = self._settle(after, assigned_at, len(build.scopes) - 1)
                 build.finish(yielded or [])
             if yielded is not None:
-                first = [c.form.value(c.first) for c in carried if c.form]
+                first = [value for carry in carried for value in carry.first_values()]
                 loop = build.op("for", self.bounds + first, types, [region], None, **breaks)
                 return self._variables(loop.results, lambda: self._has_trips(starts))
         raise CompileError("the dtypes of this loop's variables never settle; give them dtypes")
@@ -118,7 +144,7 @@ class Loop:
     def _variables(self, values: Sequence[Value], has_started: Callable[[], Value]) -> Variables:
         variables, remaining = dict(self.variables), iter(values)
         for name, carries in self.carries.items():
-            leaves = [c.at(next(remaining), has_started) if c.form else c.first for c in carries]
+            leaves = [carry.at(remaining, has_started) for carry in carries]
             for leaf, carry in zip(leaves, carries):
                 if carry.form:
                     leaf._value.name = name.strip("$").replace(" ", "_")
@@ -149,10 +175,10 @@ class Loop:
                     form = carry.form.meet(Form.of(last)) if is_numeric(last) else None
                     if form is None:
                         raise Mismatch(describe(first), describe(last))
-                    missing = _steady_gaps(name, rules.gaps_of(last), depth)
-                    settled &= form == carry.form and set(missing) == set(carry.later_gaps)
-                    carry.form, carry.later_gaps = form, missing
-                    yielded.append(form.value(last))
+                    conditions = _conditions(name, rules.gaps_of(last), form.shape, depth)
+                    settled &= carry.learn(form, conditions)
+                    flags = (conditions.get(gap, NEVER) for gap in carry.occasional_gaps)
+                    yielded += form.value(last), *flags
             except Mismatch as mismatch:
                 fault = Unusable(
                     f"{quoted(name)} is {mismatch.args[0]} before {self.where}, but"
@@ -168,21 +194,31 @@ class Loop:
         return yielded if settled else None
 
 
-def _steady_gaps(name: str, missing: Gaps, depth: int) -> Gaps:
-    """The gaps that are the same in every trip. Any other must hide behind one of those."""
-    for gap in missing:
-        builder().hoist(gap.value)
-    steady = tuple(gap for gap in missing if builder().depth(gap.value) < depth)
-    for gap in missing:
-        part = gap
-        while part not in steady:
-            choice = part.value.made_by("select")
-            if choice is None:
-                source = f" from the load at {gap.source}" if gap.source else ""
-                raise CompileError(
-                    f"{quoted(name)} is carried round a loop with missing positions{source},"
-                    " which differ from trip to trip. Call .fill(identity) on the value being"
-                    " accumulated, as in `total += tile.exp(t).fill(0)`"
+def _conditions(name: str, missing: Gaps, shape: Shape, depth: int) -> dict[Gap, Value]:
+    """Each gap that is the same in every trip, and whether this trip leaves it behind."""
+    build, conditions = builder(), dict[Gap, Value]()
+
+    def add(gap: Gap, applies: Value) -> None:
+        build.hoist(gap.value)
+        if gap.value == gaps.nothing_missing(gap, shape):
+            return
+        if build.depth(gap.value) < depth:
+            conditions[gap] = build.elementwise("or", conditions.get(gap, 0), applies)
+        elif choice := gap.value.made_by("select"):  # A branch or `gaps.only_when` made it.
+            test, *arms = choice.operands
+            for arm, holds in zip(arms, (test, build.elementwise("not", test))):
+                value = (
+                    arm if arm.shape == gap.value.shape else build.broadcast(arm, gap.value.shape)
                 )
-            part = replace(part, value=choice.operands[1])  # Undoes `gaps.only_when`.
-    return steady
+                add(replace(gap, value=value), build.elementwise("and", applies, holds))
+        else:
+            source = f" from the load at {gap.source}" if gap.source else ""
+            raise CompileError(
+                f"{quoted(name)} is carried round a loop with missing positions{source},"
+                " which differ from trip to trip. Call .fill(identity) on the value being"
+                " accumulated, as in `total += tile.exp(t).fill(0)`"
+            )
+
+    for gap in missing:
+        add(gap, ALWAYS)
+    return conditions

@@ -116,16 +116,25 @@ def branch(
     op_results: list[Value] = []
     yields: list[list[Value]] = [[], []]
 
-    def result_of(*makers: Callable[[], Value]) -> Value:
-        for scope, make, values in zip(scopes, makers, yields):
+    def result_of(*makers: Callable[[], Value], is_gap: bool = False) -> Value:
+        values = []
+        for scope, make in zip(scopes, makers):
             with build.inside(scope):
                 values.append(make())
-        op_results.append(Value(yields[0][-1].type))
+                if is_gap:
+                    build.hoist(values[-1])
+        # As a select, it stays visible to the host's checks and to loops.
+        is_ready = max(map(build.depth, values)) < len(build.scopes)
+        if is_ready and (is_gap or values[0].is_scalar):
+            return build.elementwise("select", condition, *values)
+        for own, value in zip(yields, values):
+            own.append(value)
+        op_results.append(Value(values[0].type))
         return op_results[-1]
 
     def merge_gap(gap: Gap, shape: Shape, arm: int) -> Gap:
         makers = [lambda: gap.value, lambda: gaps.nothing_missing(gap, shape)]
-        return replace(gap, value=result_of(*(makers[::-1] if arm else makers)))
+        return replace(gap, value=result_of(*(makers[::-1] if arm else makers), is_gap=True))
 
     def merge_leaf(a: Any, b: Any) -> Any:
         if same(a, b):

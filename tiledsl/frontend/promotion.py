@@ -13,7 +13,7 @@ from ..ir.dtypes import DTYPES, DType, boolean, f32, f64, i32, i64
 from ..ir.types import Shape
 from .context import builder
 from .gaps import Gaps
-from .tiles import Tile, describe
+from .tiles import CONSTANT_ADVICE, Tile, describe
 
 MAX_TILE_SIZE = 1 << 20
 
@@ -117,6 +117,8 @@ def as_index(operand: Any, role: str) -> Value:
 
 
 def as_view_index(index: Any) -> Value:
+    if shape_of(index):
+        raise CompileError(f"an index into a view is a scalar; for {describe(index)}, use .gather")
     value = as_index(index, "an index into a view")
     if (number_of(value) or 0) < 0:
         raise CompileError(
@@ -127,7 +129,12 @@ def as_view_index(index: Any) -> Value:
 
 def as_dtype(dtype: Any) -> DType:
     if not isinstance(dtype, DType):
-        raise CompileError(f"expected a dtype such as tile.f32, not {describe(dtype)}")
+        found = (
+            f"NumPy's {dtype.__name__}"
+            if isinstance(dtype, type) and issubclass(dtype, np.generic)
+            else describe(dtype)
+        )
+        raise CompileError(f"expected a dtype such as tile.f32, not {found}")
     return dtype
 
 
@@ -135,7 +142,7 @@ def constant_ints(values: Any, role: str) -> tuple[int, ...]:
     items = tuple(values) if isinstance(values, tuple | list | range) else (values,)
     for item in items:
         if isinstance(item, bool) or not isinstance(item, int):
-            advice = "; pass it as a tile.Const[int]" if isinstance(item, Tile) else ""
+            advice = CONSTANT_ADVICE if isinstance(item, Tile) else ""
             found = describe(item)
             raise CompileError(f"{role} must be made of constant integers, not {found}{advice}")
     return items
@@ -154,6 +161,11 @@ def as_shape(shape: Any) -> Shape:
 
 
 def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
+    if isinstance(axes, float) or shape_of(axes):
+        raise CompileError(
+            f"expected an axis, not {describe(axes)}; to compare position by position, use"
+            " tile.maximum or tile.minimum"
+        )
     listed = constant_ints(axes, "an axis")
     for axis in listed:
         if not -rank <= axis < rank:

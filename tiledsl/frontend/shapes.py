@@ -39,8 +39,8 @@ def ones(shape: int | Sequence[int], dtype: DType = f32) -> Tile:
 @kernel_only
 def iota(n: int, dtype: DType = i64) -> Tile:
     """The row 0, 1, ..., n - 1."""
-    shape = rules.as_shape((n,))
-    holds = rules.as_dtype(dtype).is_integer and rules.fits(n, dtype)
+    dtype, shape = rules.as_dtype(dtype), rules.as_shape((n,))
+    holds = dtype.is_integer and rules.fits(n, dtype)
     row = builder().value("iota", [], TileType(dtype if holds else i64, shape))
     return Tile(builder().cast(row, dtype))
 
@@ -131,7 +131,9 @@ def _pick(t: Tile, axis: int, index: Tile) -> Tile:
     """
     build, size = builder(), t.shape[axis]
     if index.shape:
-        raise CompileError("a tile's index must be a scalar; to index by tiles, gather from a view")
+        raise CompileError(
+            "a tile's index must be a scalar; choose by a mask with tile.where, or gather from a view"
+        )
     position = Tile(rules.as_index(index, "a tile's index"), is_number=True)
     position = arithmetic.select(position < 0, position + size, position)
     chosen = iota(size).reshape(resized((1,) * t.ndim, axis, size)) == position

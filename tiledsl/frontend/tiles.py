@@ -11,6 +11,9 @@ from ..ir.dtypes import DType
 from .gaps import Gaps
 
 
+CONSTANT_ADVICE = "; use a tile.Const parameter, or loop over tile.static_range"
+
+
 def _binary(kind: str, *, reflected: bool = False) -> Callable[[Tile, Operand], Tile]:
     def operator(self: Tile, other: Operand) -> Tile:
         return arithmetic.binary(kind, *((other, self) if reflected else (self, other)))
@@ -111,6 +114,9 @@ class Tile:
     def __abs__(self) -> Tile:
         return arithmetic.apply("abs", self)
 
+    def __round__(self) -> NoReturn:
+        raise CompileError("Python's round does not take a tile; use tile.round")
+
     def __invert__(self) -> Tile:
         return arithmetic.apply("not", self)
 
@@ -118,7 +124,7 @@ class Tile:
         return describe(self)
 
     def __bool__(self) -> NoReturn:
-        raise CompileError(f"{self} is not known at compile time, but a constant is needed here")
+        raise CompileError(f"a constant is needed here, not {self}{CONSTANT_ADVICE}")
 
     __index__ = __float__ = __bool__
 

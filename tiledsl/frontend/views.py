@@ -178,7 +178,13 @@ class Tensor:
 
     def load_like(self, out: Out, pad: Operand | None = None) -> Tile:
         """The tile that lies where `out`'s piece lies, broadcast as in NumPy."""
-        return self.view_like(out).load(pad)
+        part = self.view_like(out)
+        if any(isinstance(size, Tile) for size in part.shape):
+            raise CompileError(
+                f"{out} has an axis of size None, so its piece is no single tile; loop over"
+                f" {self._name}.view_like({out._name}).partition(shape)"
+            )
+        return part.load(pad)
 
     def load(self, pad: Operand | None = None) -> Tile:
         """The whole of a view of constant shape, such as a piece."""

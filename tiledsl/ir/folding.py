@@ -98,7 +98,9 @@ def _apply_identity(builder: Builder, op: Op) -> Value | None:
 
 def _with_literal(kind: str, known: Constant, other: Value) -> Value | None:
     number = known.number
-    if (kind, number) in (("add", 0), ("mul", 1), ("or", 0)) or (kind == "and" and number is True):
+    if (kind, number) in (("add", 0), ("mul", 1), ("or", 0), ("xor", 0)) or (
+        kind == "and" and number is True
+    ):
         return other
     if (kind, number) in (("mul", 0), ("and", 0)) or (kind == "or" and number is True):
         return known

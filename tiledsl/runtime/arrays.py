@@ -77,7 +77,9 @@ def spec(shape: int | Sequence[int], dtype: DType) -> Spec:
 class Array:
     """An array on the current device. Make one with the functions of `tile.device`."""
 
-    def __init__(self, memory: DeviceMemory | Any, view: Strided) -> None:
+    def __init__(self, memory: DeviceMemory | Any, view: Strided | None = None) -> None:
+        if view is None:
+            raise LaunchError("make a tile.Array with tile.device.asarray, empty or their like")
         # On the `cpu` and `sim` devices, the memory is a NumPy array of bytes.
         self._memory = memory
         self._view = view
@@ -127,6 +129,11 @@ class Array:
     def T(self) -> Array:
         """A view with the axes reversed."""
         return self._rearranged(lambda array: array.T)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError("a tile.Array becomes a NumPy array only by a copy")
+        return np.asarray(self.numpy(), dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
