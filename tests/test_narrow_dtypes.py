@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import apply, assert_equal, poison, whole, wide
+from tiledsl.kernels.products import gemm
 
 import tiledsl as tile
 from tiledsl.codegen.targets import TARGETS
-from tiledsl.kernels.products import gemm
 
 FP8 = [tile.f8e4m3, tile.f8e5m2]
 

@@ -29,7 +29,6 @@ from .merging import (
 from .scopes import Unusable
 from .tiles import Tile, describe
 
-
 ALWAYS, NEVER = Constant(True, boolean), Constant(False, boolean)
 
 
@@ -155,7 +154,7 @@ class Loop:
         self, after: Variables, assigned_at: dict[str, Location | None], depth: int
     ) -> list[Value] | None:
         """What the body yields; or None, if this trace taught something new."""
-        settled, yielded = True, []
+        settled, yielded = True, list[Value]()
         for name, carries in list(self.carries.items()):
             fault = after[name] if isinstance(after[name], Unusable) else None
             if self.variables[name] is UNSET and after[name] is not UNSET and fault is None:

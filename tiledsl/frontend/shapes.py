@@ -132,7 +132,7 @@ def _pick(t: Tile, axis: int, index: Tile) -> Tile:
     build, size = builder(), t.shape[axis]
     if index.shape:
         raise CompileError(
-            "a tile's index must be a scalar; choose by a mask with tile.where, or gather from a view"
+            "a tile's index must be a scalar; use tile.where for a mask, or gather from a view"
         )
     position = Tile(rules.as_index(index, "a tile's index"), is_number=True)
     position = arithmetic.select(position < 0, position + size, position)

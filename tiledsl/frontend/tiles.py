@@ -10,7 +10,6 @@ from ..ir.core import Constant, Value
 from ..ir.dtypes import DType
 from .gaps import Gaps
 
-
 CONSTANT_ADVICE = "; use a tile.Const parameter, or loop over tile.static_range"
 
 
