@@ -17,7 +17,7 @@ lint: $(VENV)/.installed
 
 # Rewrites the snapshots. Read `git diff snapshots` before you commit them.
 snapshots: $(VENV)/.installed
-	$(BIN)/python -m pytest tests/test_snapshots.py --snapshot-update
+	$(BIN)/python -m pytest tests/test_snapshots.py tests/test_diagnostics.py --snapshot-update
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

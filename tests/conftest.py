@@ -7,6 +7,8 @@ import functools
 import os
 
 import pytest
+from support import ROOT
+from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from tiledsl.runtime import driver
 
@@ -49,3 +51,28 @@ def gpu(monkeypatch):
 @pytest.fixture
 def torch(gpu):
     return pytest.importorskip("torch")
+
+
+class TextFile(SingleFileSnapshotExtension):
+    _write_mode = WriteMode.TEXT
+    folder = ""
+
+    @classmethod
+    def dirname(cls, *, test_location):
+        return str(ROOT / "snapshots" / cls.folder)
+
+    @classmethod
+    def get_snapshot_name(cls, *, test_location, index=0):
+        return index
+
+
+@pytest.fixture
+def stored(snapshot):
+    """`stored("a/b", "txt")` equals the text of snapshots/a/b.txt."""
+
+    def file(path, extension):
+        folder, _, name = path.rpartition("/")
+        kind = type("File", (TextFile,), {"file_extension": extension, "folder": folder})
+        return snapshot(name=name, extension_class=kind)
+
+    return file
