@@ -233,11 +233,14 @@ def shrunk(case, fault, *, assemble=False):
         lines, end = case.source.splitlines(True), start + 1
         while end < len(lines) and depth(lines[end]) > depth(lines[start]):
             end += 1
-        case = still_fails(source="".join(lines[:start] + lines[end:]))
+        # Without the lines that use its counter, a `while` would never end.
+        is_vital = re.search(r"if not c\d| = c\d", lines[start]) or "if not c" in lines[start - 1]
+        if not is_vital:
+            case = still_fails(source="".join(lines[:start] + lines[end:]))
     for option in case.options.keys() - {"precise"}:
         case = still_fails(options={k: v for k, v in case.options.items() if k != option})
     header, body = case.source.split("\n", 1)
     used = {name: a for name, a in case.arguments.items() if re.search(rf"\b{name}\b", body)}
-    kept = [p for p in re.findall(r"(\w+): ([\w.]+)", header) if p[0] in used]
+    kept = [p for p in re.findall(r"(\w+): ([\w.\[\]]+)", header) if p[0] in used]
     source = f"def kernel({', '.join(map(': '.join, kept))}):\n{body}"
     return still_fails(source=source, arguments=used)

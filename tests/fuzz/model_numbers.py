@@ -5,7 +5,13 @@ import numpy as np
 
 INTEGERS = ["i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"]
 FLOATS = ["f16", "bf16", "f32", "f64"]
+FP8 = ["f8e4m3", "f8e5m2"]
+STORAGE = [*FP8, "tf32"]
 DTYPES = {
+    "f8e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    # NumPy has no tf32, so the other byte order tells it from f32.
+    "tf32": np.dtype(np.float32).newbyteorder(),
     "bool": np.dtype(bool),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     **{
@@ -15,6 +21,9 @@ DTYPES = {
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BOOL, BF16, F32, F64, I32, I64 = (DTYPES[n] for n in ("bool", "bf16", "f32", "f64", "i32", "i64"))
+TF32 = DTYPES["tf32"]
+_NARROW_FORMATS = {"bf16": (8, -126), "tf32": (11, -126), "f8e4m3": (4, -6), "f8e5m2": (3, -14)}
+"""The bits of precision, and the exponent of the least normal number."""
 
 
 class Undefined(Exception):
@@ -22,7 +31,11 @@ class Undefined(Exception):
 
 
 def is_float(dtype):
-    return NAMES[dtype] in FLOATS
+    return NAMES[dtype] in FLOATS + STORAGE
+
+
+def is_fp8(dtype):
+    return NAMES[dtype] in FP8
 
 
 def level(dtype):
@@ -40,19 +53,23 @@ def join(a, b):
 
 
 def accumulator(dtype):
-    return dtype if dtype.itemsize >= 4 else F32 if is_float(dtype) else I32
+    return dtype if dtype.itemsize >= 4 and dtype != TF32 else F32 if is_float(dtype) else I32
 
 
 def cast(values, dtype):
     values = np.asarray(values)
     if values.dtype == dtype:
         return values
-    if values.dtype == BF16:
+    if NAMES[values.dtype] in _NARROW_FORMATS:
         values = values.astype(F32)
-    if dtype == BF16:
-        wide = values.astype(np.longdouble)
-        exponent = np.maximum(np.frexp(wide)[1], -125) - 8
-        return np.asarray(np.ldexp(np.rint(np.ldexp(wide, -exponent)), exponent), F32).astype(BF16)
+    if NAMES[dtype] in _NARROW_FORMATS:
+        (bits, least), wide = _NARROW_FORMATS[NAMES[dtype]], values.astype(np.longdouble)
+        if is_fp8(dtype):
+            largest = float(ml_dtypes.finfo(dtype).max)
+            wide = np.clip(wide, -largest, largest)
+        exponent = np.maximum(np.frexp(wide)[1], least + 1) - bits
+        rounded = np.ldexp(np.rint(np.ldexp(wide, -exponent)), exponent)
+        return np.asarray(rounded, F32).astype(dtype)
     if values.dtype.kind == "f" and dtype.kind in "iu":
         low, high, wide = np.iinfo(dtype).min, np.iinfo(dtype).max, values.astype(F64)
         result = np.where((wide > low) & (wide < high), wide, 0).astype(dtype)

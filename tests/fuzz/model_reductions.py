@@ -14,6 +14,7 @@ from fuzz.model_numbers import (
     cast,
     finite_size,
     is_float,
+    is_fp8,
     join,
     precision,
     quantum,
@@ -167,43 +168,92 @@ def scan(tiles, together, axes, identities, fn, reverse):
     return [Tile(t.values, together.gaps, t.slack) for t in tiles]
 
 
+def _ranks(t, axes, descending):
+    """Integers that order as the values do, with NaN greatest, and missing positions last."""
+    values = cast(t.values, F64) if is_float(t.dtype) else t.values
+    ranks = np.unique(values, return_inverse=True)[1].reshape(t.shape)
+    return np.where(_taking_part(t, axes), -ranks if descending else ranks, ranks.size)
+
+
+def _has_slack(t, axes):
+    return unknown_where(((t.slack > 0) & _taking_part(t, axes)).any(axes, keepdims=True))
+
+
+def _first_extreme(is_greatest, t, axis=None, keepdims=False):
+    axes = _axes(t, axis)
+    is_nan = np.isnan(cast(t.values, F64)) & _taking_part(t, axes)
+    ranks = np.where(is_nan, -t.values.size, _ranks(t, axes, is_greatest))
+    return _reduced(t, axes, keepdims, ranks.argmin(axis, keepdims=True), _has_slack(t, axes))
+
+
+def _sorted(t, axis, descending):
+    """The values in order, and where they came from."""
+    (axis,) = axes = _axes(t, axis)
+    order = np.argsort(_ranks(t, axes, descending), axis, kind="stable")
+    gaps = [(along, mask) for along, mask in t.gaps if axis not in along]
+    if spanned := {a for along, _ in t.gaps if axis in along for a in along}:
+        gaps.append((spanned, np.take_along_axis(_taking_part(t, axes), order, axis)))
+    values = np.take_along_axis(t.values, order, axis)
+    return Tile(values, gaps, _has_slack(t, axes)), Tile(order, gaps, _has_slack(t, axes))
+
+
+@provides("topk")
+def topk(t, k, axis):
+    return tuple(r[(*[slice(None)] * (axis % t.ndim), slice(k))] for r in _sorted(t, axis, True))
+
+
+vars(language).update(
+    argmax=functools.partial(_first_extreme, True),
+    argmin=functools.partial(_first_extreme, False),
+    sort=lambda *arguments: _sorted(*arguments)[0],
+    argsort=lambda *arguments: _sorted(*arguments)[1],
+)
+
+
 @provides("matmul")
 def matmul(a, b):
-    return mma(a, b, language.zeros(a.shape[:-1] + b.shape[1:], accumulator(promote(a, b))))
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = batch + a.shape[-2:-1] + b.shape[-1:] * (b.ndim > 1)
+    return mma(a, b, language.zeros(shape, accumulator(promote(a, b))))
 
 
 @provides("mma")
 def mma(a, b, acc):
-    dtype = promote(a, b)
-    a, b = a.astype(dtype).reshape((*a.shape,) if a.ndim == 2 else (1, *a.shape)), b.astype(dtype)
-    b = b if b.ndim == 2 else b[:, None]
-    wide = accumulator(join(dtype, acc.dtype))
-    total = acc.reshape((a.shape[0], b.shape[1])).astype(wide)
-    in_a, in_b = _taking_part(a, [1]), _taking_part(b, [0])
+    dtype, has_fp8 = promote(a, b), is_fp8(a.dtype) and is_fp8(b.dtype)
+    a, b = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (t.astype(dtype).broadcast(batch + t.shape[-2:]) for t in (a, b))
+    wide, row, column = accumulator(join(dtype, acc.dtype)), len(batch), len(batch) + 1
+    total = acc.reshape(a.shape[:-1] + b.shape[-1:]).astype(wide)
+    in_a, in_b = _taking_part(a, [column]), _taking_part(b, [row])
     left, right = _skipping(a, in_a, 0), _skipping(b, in_b, 0)
     slack = unknown_where((left.slack > 0) @ in_b | in_a @ (right.slack > 0) | (total.slack > 0))
     if is_float(wide):
-        values, error = _float_product(left.values, in_a, right.values, in_b, total.values)
-        slack = slack + error
+        x, y = cast(left.values, F64), cast(right.values, F64)
+        values = cast(_float_product(x, in_a, y, in_b) + total.values, wide)
+        slack = slack + _mma_slack(x, y, total.values, has_fp8 and not language.precise)
     else:
         values = total.values + left.values.astype(wide) @ right.values.astype(wide)
-    product = Tile(values, [*total.gaps, *_surviving(a, (1,)), *_surviving(b, (0,))], slack)
+    product = Tile(values, [*total.gaps, *_surviving(a, (column,)), *_surviving(b, (row,))], slack)
     return product.astype(acc.dtype).reshape(acc.shape)
 
 
-def _float_product(left, in_left, right, in_right, total):
-    x, y = cast(left, F64), cast(right, F64)
+def _float_product(x, in_x, y, in_y):
     if np.isfinite(x).all() and np.isfinite(y).all():
-        products = x @ y
-    else:
-        terms = (
-            np.where(np.outer(p, q), np.outer(u, v), 0)
-            for u, p, v, q in zip(x.T, in_left.T, y, in_right)
-        )
-        products = functools.reduce(operator.add, terms)
+        return x @ y
+    terms = (
+        np.where(in_x[..., [k]] & in_y[..., [k], :], x[..., [k]] * y[..., [k], :], 0)
+        for k in range(x.shape[-1])
+    )
+    return functools.reduce(operator.add, terms)
+
+
+def _mma_slack(x, y, total, is_fast_fp8):
     size = finite_size(x) @ finite_size(y) + finite_size(total)
-    unit = np.minimum(np.outer(quantum(x).min(1), quantum(y).min(0)), quantum(total))
+    unit = quantum(x).min(-1, keepdims=True) * quantum(y).min(-2, keepdims=True)
+    unit = np.minimum(unit, quantum(total))
+    if is_fast_fp8:  # Hopper keeps only about 13 bits of these sums.
+        return unknown_where(~always_fits(size, unit, F32, spare_bits=12))
     # Tensor cores line terms up and truncate, so leave them room.
     is_exact = always_fits(size, unit, total.dtype, spare_bits=2)
-    error = np.where(is_exact, 0, ulps(2 * len(y) + 2, size, total.dtype))
-    return cast(products + total, total.dtype), error
+    return np.where(is_exact, 0, ulps(2 * x.shape[-1] + 2, size, total.dtype))

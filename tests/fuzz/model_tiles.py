@@ -15,11 +15,13 @@ from fuzz.model_numbers import (
     F32,
     F64,
     I64,
+    TF32,
     Undefined,
     always_fits,
     cast,
     finite_size,
     is_float,
+    is_fp8,
     join,
     level,
     quantum,
@@ -27,6 +29,7 @@ from fuzz.model_numbers import (
 )
 
 language = types.SimpleNamespace(**DTYPES, Out=None, Mut=None, Tensor=None, precise=False)
+language.Pointer, language.static_range = dict.fromkeys(DTYPES.values()), range
 MAY_FUSE = 5e-324
 """The slack of a product that is right as it stands, but that a later sum may take unrounded."""
 
@@ -83,20 +86,32 @@ class Tile:
 
     def fill(self, value):
         values = np.where(self.present, self.values, as_tile(value, self.dtype).values)
-        return Tile(values, (), np.where(self.present, self.slack, 0))
+        return Tile(values.astype(self.dtype), (), np.where(self.present, self.slack, 0))
 
     def __getitem__(self, key):
         items = key if isinstance(key, tuple) else (key,)
+        items = tuple(int(item) if isinstance(item, Tile) else item for item in items)
+        for axis, item in enumerate(item for item in items if item is not None):
+            if isinstance(item, int) and not -self.shape[axis] <= item < self.shape[axis]:
+                gaps = [(axes, mask) for axes, mask in self.gaps if axis not in axes]
+                zeros = Tile(np.zeros(self.shape, self.dtype), gaps)
+                return zeros[(*items[:axis], 0, *items[axis + 1 :])]
         old, new, destinations = 0, 0, {}
         for item in (*items, *[slice(None)] * self.ndim):
             destinations[old] = [] if isinstance(item, int) else [new]
             old, new = old + (item is not None), new + (not isinstance(item, int))
-        return self.moved(lambda array: np.asarray(array[key]), destinations.get)
+        return self.moved(lambda array: array[(*items, ...)], destinations.get)
+
+    def _known(self):
+        if self.gaps or self.slack.any():
+            raise Undefined("a condition or an index must be known")
+        return self.values
 
     def __bool__(self):
-        if self.gaps or self.slack.any():
-            raise Undefined("a condition must be known")
-        return bool(self.values)
+        return bool(self._known())
+
+    def __int__(self):
+        return int(self._known())
 
     def __pow__(self, exponent):
         return functools.reduce(operator.mul, [self] * exponent)
@@ -142,7 +157,9 @@ def elementwise(function, slack_of=None, *, floats=False, compares=False):
 
     def apply(*operands):
         dtype = promote(*operands)
-        dtype = F32 if floats and not is_float(dtype) else dtype
+        if any(is_fp8(dtype_of(operand)) for operand in operands):
+            raise Undefined("fp8 has no arithmetic")
+        dtype = F32 if dtype == TF32 or (floats and not is_float(dtype)) else dtype
         tiles = [as_tile(o, dtype) if isinstance(o, Tile) else o for o in operands]
         is_narrow = is_float(dtype) and dtype.itemsize < 4
         working = F32 if is_narrow else dtype
@@ -261,7 +278,8 @@ vars(language).update(
 @provides("where")
 def where(condition, a, b):
     dtype = promote(a, b)
-    return positionwise(np.where, [as_tile(condition, BOOL), as_tile(a, dtype), as_tile(b, dtype)])
+    operands = [as_tile(condition, BOOL), as_tile(a, dtype), as_tile(b, dtype)]
+    return positionwise(lambda *inputs: np.where(*inputs).astype(dtype), operands)
 
 
 @provides("broadcast", method=True)
@@ -295,5 +313,26 @@ def cat(tiles, axis):
     for axes in {axes | {axis} for tile in tiles for axes, _ in tile.gaps}:
         masks = [all_of([m for a, m in t.gaps if a | {axis} == axes], t.shape) for t in tiles]
         gaps.append((axes, np.concatenate(masks, axis)))
-    values = np.concatenate([tile.values for tile in tiles], axis)
+    values = np.concatenate([tile.values for tile in tiles], axis).astype(tiles[0].dtype)
     return Tile(values, gaps, np.concatenate([tile.slack for tile in tiles], axis))
+
+
+INLINE_PTX = {
+    "mad.lo.s32 $0, $1, $2, $3;": ("i32 i32 i32", "i32", lambda a, b, c: a * b + c),
+    "max.s16 $0, $1, $2;": ("i16 i16", "i16", np.maximum),
+    "sub.u64 $0, $2, $1;": ("u64 u64", "u64", lambda a, b: b - a),
+    "add.rn.f64 $0, $1, $1;": ("f64", "f64", lambda a: a + a),
+    "mul.rn.f32 $0, $1, $2;": ("f32 f32", "f32", np.multiply),
+    "cvt.f32.f16 $0, $1;": ("f16", "f32", lambda a: a),
+    "cvt.rn.bf16.f32 $0, $1;": ("f32", "bf16", lambda a: a),
+    "setp.lt.s32 $0, $1, $2;": ("i32 i32", "bool", np.less),
+    "selp.b32 $0, $1, $2, $3;": ("u32 u32 bool", "u32", lambda a, b, c: np.where(c, a, b)),
+    "{ .reg .b32 r; not.b32 r, $1; and.b32 $0, r, $2; }": ("u32 u32", "u32", lambda a, b: ~a & b),
+    "mov.b32 $0, $1; add.s32 $0, $0, $2;": ("i32 i32", "i32", np.add),
+}
+"""The dtypes of the operands, that of the result, and the meaning."""
+
+
+@provides("inline_ptx")
+def inline_ptx(text, *operands, dtype):
+    return positionwise(lambda *inputs: cast(INLINE_PTX[text][2](*inputs), dtype), operands)

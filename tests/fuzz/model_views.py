@@ -3,13 +3,14 @@
 import dataclasses
 
 import numpy as np
-from fuzz import model_reductions  # noqa: F401 - adds its functions to `language`
+from fuzz import model_random, model_reductions  # noqa: F401 - they add functions to `language`
+from fuzz.model_indexing import Indexed
 from fuzz.model_numbers import Undefined
-from fuzz.model_tiles import Tile, as_tile, language
+from fuzz.model_tiles import Tile, as_tile, language, provides
 
 
 @dataclasses.dataclass
-class View:
+class View(Indexed):
     """`data` is the part of the view that lies in the array, and `shape` may hang over it."""
 
     data: np.ndarray
@@ -80,6 +81,10 @@ class View:
     def load_like(self, out, pad=None):
         return self.view_like(out).load(pad)
 
+    def __add__(self, elements):
+        """A pointer is a view of one axis."""
+        return self[elements:]
+
     def _corner(self):
         return (*map(slice, self.data.shape), ...)
 
@@ -113,6 +118,15 @@ class Partition:
 
     def store(self, index, t):
         self.view.piece(index, self.shape).store(t)
+
+
+@provides("view")
+def view(pointer, shape, strides=None):
+    def strided(row):
+        in_bytes = strides and [stride * row.itemsize for stride in strides]
+        return np.ndarray(shape, row.dtype, row.view(np.uint8), 0, in_bytes)
+
+    return View(strided(pointer.data), strided(pointer.slack), shape)
 
 
 def enter_block(block, grid, precise):

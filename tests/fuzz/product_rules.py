@@ -1,9 +1,12 @@
 """Rules for matrix products, with the shapes and alignments that reach each way of doing them."""
 
-from fuzz.model_numbers import DTYPES, NAMES, accumulator
+from fuzz.flow_rules import counting, jump
+from fuzz.index_rules import gathered
+from fuzz.model_numbers import DTYPES, FP8, NAMES, STORAGE, accumulator
 from fuzz.writer import require, rule
 
-OPERAND_DTYPES = ["f16", "bf16"] * 5 + ["f32", "f32", "f64", "i8", "u8", "i32", "i64"]
+TENSOR_CORE_DTYPES = ["f16", "bf16"] * 3 + [*STORAGE, "i8", "u8"]
+OPERAND_DTYPES = [*TENSOR_CORE_DTYPES, "f32", "f32", "f64", "f64", "i32", "i64"]
 
 
 def form(w):
@@ -11,9 +14,9 @@ def form(w):
     if w.suits_hopper:
         rows, columns = w.pick([64, 64, 64, 128, 128, 96, 192]), w.pick([16, 32, 64, 64, 48, 128])
         require(rows * columns <= 2048 * w.options.get("num_warps", 6))
-        return w.pick(["f16", "bf16"]), rows, columns, w.pick([16, 32, 32, 64, 48, 128])
+        return w.pick(TENSOR_CORE_DTYPES), rows, columns, w.pick([16, 32, 32, 64, 48, 128])
     dtype = w.pick(OPERAND_DTYPES)
-    if dtype not in ("f16", "bf16"):
+    if dtype not in TENSOR_CORE_DTYPES or w.chance(0.1):
         return dtype, *(w.pick([1, 2, 3, 5, 8, 8, 16, 17, 24]) for _ in range(3))
     rows = w.pick([64, 64, 64, 128, 16, 32, 48, 96, 100, 5, 33, 1, 192])
     columns = w.pick([16, 32, 64, 64, 8, 24, 40, 100, 128, 7, 1])
@@ -31,10 +34,18 @@ def details(w):
 
 def matrix(w, shape, dtype):
     """An expression for an operand: loaded or computed, and perhaps transposed."""
+    if dtype != "tf32" and w.chance(0.12):
+        return gathered(w, shape, dtype, **details(w))
     if w.chance(0.3):
         return f"{w.tile_of(shape[::-1], dtype, **details(w))}.T"
     t = w.tile_of(shape, dtype, **details(w))
-    return f"({t} + 1)" if w.chance(0.25) else t
+    return computed(t, "+ 1", dtype) if w.chance(0.25) else t
+
+
+def computed(t, operation, dtype):
+    if dtype in STORAGE:
+        return f"({t}.astype(tile.f32) {operation}).astype(tile.{dtype})"
+    return f"({t} {operation})"
 
 
 def accumulator_dtype(dtype):
@@ -52,21 +63,35 @@ def finish(w, t, dtype):
 def product(w):
     dtype, m, n, k = form(w)
     a = matrix(w, (k,) if m == 1 and w.chance(0.5) else (m, k), dtype)
-    b = matrix(w, (k,) if n == 1 and w.chance(0.5) else (k, n), dtype)
+    other = w.pick(FP8 if dtype in FP8 else ["i8", "u8"] if dtype in ("i8", "u8") else [dtype])
+    other = other if w.chance(0.3) else dtype
+    b = matrix(w, (k,) if n == 1 and w.chance(0.5) else (k, n), other)
     if w.chance(0.5):
         t = w.assign(f"{a} @ {b}")
     else:
         shape = w.sample(f"{a} @ {b}").shape
-        acc = w.tile_of(shape, dtype if w.chance(0.2) else accumulator_dtype(dtype), **details(w))
+        is_narrow = dtype == other and w.chance(0.2)
+        acc = w.tile_of(shape, dtype if is_narrow else accumulator_dtype(dtype), **details(w))
         t = w.assign(f"tile.mma({a}, {b}, {acc})")
     finish(w, t, dtype)
 
 
+@rule(3)
+def batched_product(w):
+    dtype, m, n, k = form(w)
+    batch = w.pick([(2,), (2,), (3,), (1,), (4,), (2, 2), (2, 1)])
+    require(m * n <= 4096 and k <= 64)
+    others = w.pick([batch, batch, (), (1,), batch[-1:]])
+    a, b = (matrix(w, x + y, dtype) for x, y in zip(w.shuffled([batch, others]), [(m, k), (k, n)]))
+    acc = w.tile_of((*batch, m, n), accumulator_dtype(dtype), **details(w))
+    finish(w, w.assign(w.pick([f"{a} @ {b}", f"tile.mma({a}, {b}, {acc})"])), dtype)
+
+
 @rule(2)
 def product_of_variable(w):
-    t = w.tile(lambda t: t.ndim == 2 and t.level and max(t.shape) <= 128)
-    dtype, size = w.pick(["f16", "bf16", t.dtype]), w.pick([8, 16, 24, 64])
-    require(t.size * size <= (1 << 18 if dtype in ("f16", "bf16") else 1 << 13))
+    t = w.any_tile(lambda t: t.ndim == 2 and t.level and max(t.shape) <= 128)
+    dtype, size = w.pick([*TENSOR_CORE_DTYPES, *[t.dtype] * 4]), w.pick([8, 16, 24, 64])
+    require(t.size * size <= (1 << 18 if dtype in TENSOR_CORE_DTYPES else 1 << 13))
     if w.chance(0.5):
         w.assign(f"{t}.astype(tile.{dtype}) @ {matrix(w, (t.shape[1], size), dtype)}")
     else:
@@ -85,14 +110,17 @@ def stream(w, dtype, size, depth, extent, side, out=None):
         axis = len(w.arguments[out].shape) - 2 + side
         across, place = w.arguments[out].shape[axis], f"tile.block_id({axis})"
     shape, extents = (size, depth)[::step], (across, extent)[::step]
+    stored = dtype.replace("tf32", "f32")
     if w.chance(0.2):
-        view = f"{w.array('Tensor', dtype, (2, *extents), **details(w))}[{w.index(2)}]"
+        view = f"{w.input(stored, (2, *extents), **details(w))}[{w.index(2)}]"
     else:
-        view = w.array("Tensor", dtype, extents, **details(w))
+        view = w.input(stored, extents, **details(w))
     tiles = w.assign(f"{view}.partition({shape})", w.name("s"))
     index = ", ".join((place, "{0}")[::step])
     text = f"{tiles}.load(({index})){'.T' * is_transposed}"
-    return f"({text} * 2)" if w.chance(0.15) else text, f"{tiles}.count[{int(step == 1)}]"
+    text += ".astype(tile.tf32)" * (dtype == "tf32")
+    text = computed(text, "* 2", dtype) if w.chance(0.15) else text
+    return text, f"{tiles}.count[{int(step == 1)}]"
 
 
 def trips(w, count):
@@ -108,7 +136,7 @@ def product_loop(w):
     left, count = stream(w, dtype, m, k, extent, 0, out)
     rights = [stream(w, dtype, n, k, extent, 1, out)[0] for _ in range(1 + w.chance(0.2))]
     totals = [w.assign(f"tile.zeros({(m, n)}, tile.{accumulator_dtype(dtype)})") for _ in rights]
-    with w.block(f"for {index} in {trips(w, count)}:"):
+    with w.block(f"for {index} in {trips(w, count)}:", jumps=[]):
         w.samples[index], known = 0, len(w.tiles)
         w.numbers.append(index)
         a = w.assign(left.format(index))
@@ -135,6 +163,31 @@ def product_loop(w):
         finish(w, w.assign(total), dtype)
 
 
+@rule(4)
+def jumping_product_loop(w):
+    dtype, m, n, k = form(w)
+    extent = w.extent(k, w.random.randint(2, 5))
+    (left, count), (right, _) = stream(w, dtype, m, k, extent, 0), stream(w, dtype, n, k, extent, 1)
+    total = w.assign(f"tile.zeros({(m, n)}, tile.{accumulator_dtype(dtype)})")
+    flags = w.array("Tensor", "i32", (6,), content="small")
+    bounds = w.pick([(0, count, 1), (0, count, 1), (f"{count} - 1", -1, -1), (0, count, 2)])
+
+    def maybe_jump():
+        tests = [f"{index} == {w.number()}", f"{index} % 2", f"{flags}[{index}] > 1", None]
+        if w.chance(0.35):
+            w.attempt(lambda w: jump(w, w.pick([*tests, f"tile.max({total}.fill(0)) > 60"])))
+
+    with counting(w, bounds, may_unroll=w.chance(0.3)) as index:
+        index, known = w.numbers[-1], len(w.tiles)
+        maybe_jump()
+        a, b = w.assign(left.format(index)), w.assign(right.format(index))
+        maybe_jump()
+        w.write(f"{total} = tile.mma({a}, {b}, {total})")
+        maybe_jump()
+        w.keep_unread(known)
+    finish(w, w.assign(total), dtype)
+
+
 @rule(2)
 def chained_product_loop(w):
     """Attention's pattern, with a clip in place of the exponential."""
@@ -146,7 +199,7 @@ def chained_product_loop(w):
     values, _ = stream(w, dtype, k, n, extent, 1)
     total = w.assign(f"tile.zeros({(m, k)}, tile.{wide})")
     weight = w.assign(f"tile.zeros({(m, 1)}, tile.{wide})")
-    with w.block(f"for {index} in {trips(w, count)}:"):
+    with w.block(f"for {index} in {trips(w, count)}:", jumps=[]):
         w.samples[index] = 0
         scores = w.assign(f"{query}.fill(0) @ {keys.format(index)}")
         weights = w.assign(f"tile.clip({scores} - tile.max({scores}, 1, True), -9, -1)")
@@ -158,4 +211,5 @@ def chained_product_loop(w):
 
 
 def any_product(w):
-    w.pick([product, product_loop, product_loop, chained_product_loop])(w)
+    loops = [product_loop, product_loop, jumping_product_loop, jumping_product_loop]
+    w.pick([product, batched_product, chained_product_loop, *loops])(w)

@@ -6,13 +6,12 @@ To cover a new operation, add a rule here that writes it, and its meaning to the
 import math
 
 import numpy as np
-from fuzz.cases import SameAs
-from fuzz.model_numbers import DTYPES, FLOATS, INTEGERS, Undefined
-from fuzz.model_views import block_view
+from fuzz import flow_rules, index_rules, view_rules  # noqa: F401 - they register their rules
+from fuzz.model_numbers import DTYPES, INTEGERS, STORAGE, Undefined
+from fuzz.model_tiles import INLINE_PTX
 from fuzz.product_rules import any_product
-from fuzz.writer import Writer, require, rule
+from fuzz.writer import BOOL, FLOAT, INTEGER, Writer, partner, require, rule
 
-BOOL, INTEGER, FLOAT = 0, 1, 2
 APPROXIMATE = "exp exp2 expm1 log log2 log1p rsqrt sin cos tan sinh cosh tanh sigmoid erf"
 
 
@@ -35,13 +34,6 @@ def generate(random):
     return case
 
 
-def partner(w, t, dtype=None):
-    """A tile that broadcasts with `t`."""
-    shape = tuple(1 if w.chance(0.25) else size for size in t.shape)
-    shape = shape[w.random.randint(0, t.ndim) :] if w.chance(0.25) else shape
-    return w.tile_of(shape, dtype or (t.dtype if w.chance(0.7) else w.dtype()))
-
-
 def operand(w, t, dtype=None):
     """A partner, or a Python number."""
     if t.level == BOOL or w.chance(0.7):
@@ -58,126 +50,6 @@ def either_order(w, template, a, b):
 def axes_of(w, t):
     axis = w.random.randrange(-t.ndim, t.ndim)
     return w.pick([axis, axis, axis, None, w.shuffled(range(t.ndim))[:2]])
-
-
-# Views
-
-
-@rule(3)
-def load(w):
-    w.load(w.shape(), w.dtype())
-
-
-@rule(4)
-def load_like(w):
-    dtype = w.dtype()
-    out = w.out(dtype, w.shape())
-    shape = w.arguments[out].shape
-    if w.chance(0.3):
-        shape = tuple(1 if w.chance(0.3) else n for n in shape[w.random.randint(0, len(shape)) :])
-    if w.chance(0.25):
-        view = f"{w.array('Tensor', dtype, shape[::-1])}.T"
-    elif shape and w.chance(0.25):
-        view = f"{w.array('Tensor', dtype, (2, shape[0] + 3, *shape[1:]))}[{w.index(2)}, 3:]"
-    else:
-        view = w.array("Tensor", dtype, shape)
-    t = w.assign(f"{view}.load_like({out}{w.pad(dtype)})")
-    w.writable.append(out)
-    w.write(f"{out}.store({t})")
-
-
-@rule(2)
-def load_in_place(w):
-    t = w.tile()
-    out, alias = w.out(t.dtype, t.shape), w.name("x")
-    w.parameters[alias], w.arguments[alias] = "tile.Tensor", SameAs(out)
-    data = w.arguments[out].build()[1]
-    w.samples[alias] = block_view(data, np.zeros(data.shape), None, ())
-    w.writable.append(out)
-    if w.chance(0.5):
-        w.write(f"{out}.store({t})")
-    w.assign(f"{alias}.load_like({out})")
-    w.write(f"{out}.store({w.tile_of(t.shape, t.dtype)})")
-
-
-def narrowed(w, view, extents, rank):
-    """`view` with its axes reordered, sliced, and all but `rank` of them indexed."""
-    order = w.shuffled(range(len(extents)))
-    if w.chance(0.4):
-        view, extents = f"{view}.permute({order})", [extents[axis] for axis in order]
-
-    def bounds(extent):
-        start = w.pick(["", "", "1", "8", None]) or (w.number() if w.chance(0.3) else "")
-        stop = w.pick(["", "", str(extent + 2), str(extent * 3 // 4)])
-        return f"{start}:{f'{extent} - {w.number()}' if w.chance(0.2) else stop}"
-
-    items = [bounds(n) if a in order[:rank] else w.index(n) for a, n in enumerate(extents)]
-    return f"{view}[{', '.join(items)}]"
-
-
-@rule(3)
-def load_from_narrowed_view(w):
-    shape, dtype = w.shape(w.random.randint(1, 3)), w.dtype()
-    extents = [w.extent(size, 2) for size in shape] + [3] * w.random.randint(0, 1)
-    view = narrowed(w, w.array("Tensor", dtype, tuple(extents)), extents, len(shape))
-    index = "".join(f"{w.pick(['0', w.index(2)])}, " for _ in shape)
-    w.assign(f"{view}.partition({shape}).load(({index}){w.pad(dtype)})")
-
-
-@rule(2)
-def load_scalar(w):
-    dtype = w.dtype()
-    array = w.array("Tensor", dtype, (3, 4), content="small")
-    name = w.assign(f"{array}[{w.index(3)}, {w.index(4)}]")
-    if isinstance(w.samples[name], int):
-        w.numbers.append(name)
-
-
-@rule(2)
-def store(w):
-    t = w.tile()
-    dtype = w.pick([name for name in DTYPES if t.level <= (name != "bool") + (name in FLOATS)])
-    out = w.out(dtype, t.shape)
-    w.writable.append(out)
-    w.write(f"{out}.store({t})")
-
-
-@rule(3)
-def revisit_out(w):
-    require(w.writable)
-    out = w.pick(w.writable)
-    array = w.arguments[out]
-    for _ in range(w.random.randint(1, 2)):
-        if w.chance(0.5):
-            w.assign(f"{out}{w.pick(['', '.T'])}.load({w.pad(array.dtype)[2:]})")
-        else:
-            w.write(f"{out}.store({w.tile_of(array.piece, array.dtype)})")
-
-
-@rule(3)
-def store_then_load(w):
-    """Through a block's own part of a `Mut`, or through a slab."""
-    t = w.tile(lambda t: t.ndim)
-    extents = [w.extent(size, w.random.randint(1, 2)) for size in t.shape]
-    blocks = "".join(f"tile.block_id({axis}), " for axis in range(len(w.grid)))
-    if w.chance(0.5):
-        view = f"{w.array('Mut', t.dtype, (*w.grid, *extents))}[{blocks}:]"
-    else:
-        piece = (1,) * len(w.grid) + (None,) * t.ndim
-        view = f"{w.array('Out', t.dtype, (*w.grid, *extents), piece)}[{'0, ' * len(w.grid)}:]"
-    view = w.assign(narrowed(w, view, extents, t.ndim) if w.chance(0.3) else view, w.name("v"))
-
-    def index():
-        return "".join(f"{w.pick(['0', '0', w.index(2)])}, " for _ in extents)
-
-    w.write(f"{view}.partition({t.shape}).store(({index()}), {t})")
-    if w.chance(0.3):
-        w.write(f"{view}[{index()}] = {w.literal(t.dtype)}")
-    if w.chance(0.8):
-        shape = w.pick([t.shape, w.shape(t.ndim)])
-        w.assign(f"{view}.partition({shape}).load(({index()}){w.pad(t.dtype)})")
-    if w.chance(0.3):
-        w.write(f"{view}.partition({t.shape}).store(({index()}), {partner(w, t, t.dtype)})")
 
 
 # Elementwise
@@ -236,7 +108,7 @@ def ternary(w):
 
 @rule(3)
 def where(w):
-    t = w.tile()
+    t = w.any_tile()
     arms = either_order(w, "{}, {}", t, w.pick([partner(w, t), w.literal(t.dtype)]))
     w.assign(f"tile.where({partner(w, t, 'bool')}, {arms})")
 
@@ -253,17 +125,41 @@ def approximate(w):
 
 @rule(5)
 def convert(w):
-    t, dtype = w.tile(), w.dtype()
-    same_width = DTYPES[dtype].itemsize == DTYPES[t.dtype].itemsize and "bool" not in (
-        dtype,
-        t.dtype,
-    )
-    w.assign(f"{t}.{'bitcast' if same_width and w.chance(0.5) else 'astype'}(tile.{dtype})")
+    t, dtype = w.any_tile(), w.pick(STORAGE) if w.chance(0.3) else w.dtype()
+    same_width = DTYPES[dtype].itemsize == DTYPES[t.dtype].itemsize
+    may_bitcast = same_width and not {dtype, t.dtype} & {"bool", "tf32"}
+    w.assign(f"{t}.{'bitcast' if may_bitcast and w.chance(0.5) else 'astype'}(tile.{dtype})")
+
+
+@rule(1)
+def arithmetic_on_tf32(w):
+    t = w.tile()
+    template = w.pick(["{} + {}", "{} < {}", "tile.maximum({}, {})", "{} // {}", "{} % {}"])
+    w.assign(either_order(w, template, f"{t}.astype(tile.tf32)", operand(w, t, "tf32")))
+
+
+@rule(2)
+def inline_ptx(w):
+    t, text = w.tile(lambda t: t.size <= 1024), w.pick(list(INLINE_PTX))
+    dtypes, result, _ = INLINE_PTX[text]
+    operands = ", ".join(partner(w, t, dtype) for dtype in dtypes.split())
+    w.assign(f"tile.inline_ptx({text!r}, {operands}, dtype=tile.{result})")
+
+
+@rule(2)
+def random_numbers(w):
+    shape, name = w.shape(), w.pick(["rand", "randint", "randn"])
+    require(math.prod(shape) <= 512)
+    seed = w.pick(["7", "-3", w.number(), w.scalar_parameter("int", w.random.getrandbits(63))])
+    start = w.pick(["0", "1", f"4 * {w.number()}", str((1 << 34) - 6)])
+    offsets = f"tile.iota({math.prod(shape)}).reshape({shape}) + {start}"
+    offsets = w.tile_of(shape, w.pick(INTEGERS)) if w.chance(0.4) else offsets
+    w.assign(f"tile.{name}({seed}, {offsets})")
 
 
 @rule(2)
 def fill(w):
-    t = w.tile()
+    t = w.any_tile()
     w.assign(f"{t}.fill({w.literal(t.dtype)})")
 
 
@@ -272,7 +168,7 @@ def fill(w):
 
 @rule(5)
 def reshape(w):
-    t = w.tile()
+    t = w.any_tile()
     sizes, left = [], t.size
     for _ in range(w.random.randint(0, 3)):
         sizes.append(w.pick([d for d in range(1, left + 1) if left % d == 0]))
@@ -282,13 +178,13 @@ def reshape(w):
 
 @rule(4)
 def permute(w):
-    t = w.tile(lambda t: t.ndim > 1)
+    t = w.any_tile(lambda t: t.ndim > 1)
     w.assign(w.pick([f"{t}.T", f"{t}.permute({w.shuffled(range(t.ndim))})"]))
 
 
 @rule(2)
 def broadcast(w):
-    t = w.tile(lambda t: t.ndim < 4)
+    t = w.any_tile(lambda t: t.ndim < 4)
     axis, size = w.random.randint(0, t.ndim), w.pick([2, 3, 5, 8, 32])
     require(t.size * size <= 2 * w.most_elements)
     shape = (*t.shape[:axis], size, *t.shape[axis:])
@@ -297,7 +193,7 @@ def broadcast(w):
 
 @rule(3)
 def cat(w):
-    t = w.tile(lambda t: t.ndim and t.size <= w.most_elements)
+    t = w.any_tile(lambda t: t.ndim and t.size <= w.most_elements)
     axis, parts = w.random.randrange(t.ndim), [t]
     for _ in range(w.random.randint(1, 2)):
         size = w.pick([t.shape[axis], w.random.randint(1, t.shape[axis])])
@@ -307,14 +203,14 @@ def cat(w):
 
 @rule(2)
 def stack(w):
-    t = w.tile(lambda t: t.ndim < 4 and t.size <= w.most_elements)
+    t = w.any_tile(lambda t: t.ndim < 4 and t.size <= w.most_elements)
     parts = [t] + [w.tile_of(t.shape, t.dtype) for _ in range(w.random.randint(1, 2))]
     w.assign(f"tile.stack(({', '.join(parts)}), {w.random.randint(0, t.ndim)})")
 
 
 @rule(2)
 def flip(w):
-    t = w.tile(lambda t: t.ndim)
+    t = w.any_tile(lambda t: t.ndim)
     w.assign(f"tile.flip({t}, {axes_of(w, t)})")
 
 
@@ -326,8 +222,40 @@ def subscript(w):
         half = w.pick([f"{size // 2}:", f":{size // 2 or 1}"])
         return w.pick([":", ":", half, f"{start}:{stop}", f"{start}::{step}", f"::{step}", start])
 
-    t = w.tile(lambda t: t.ndim)
+    t = w.any_tile(lambda t: t.ndim)
     w.assign(f"{t}[{', '.join(str(item(size)) for size in t.shape)}]")
+
+
+@rule(3)
+def subscript_at_run_time(w):
+    t = w.any_tile(lambda t: t.ndim)
+
+    def item(size):
+        if w.chance(0.2):
+            return f"tile.argmax({w.any_tile(lambda t: t.ndim)}.fill(0)) % {size + 1}"
+        start = w.pick([0, -1, size - 1, -size, w.random.randrange(size)])
+        return f"{w.scalar_parameter('int', start)} + {w.number()}"
+
+    axes = w.shuffled(range(t.ndim))[: w.pick([1, 1, 2])]
+    w.assign(f"{t}[{', '.join(item(n) if a in axes else ':' for a, n in enumerate(t.shape))}]")
+
+
+@rule(4)
+def split_and_join(w):
+    """Equal parts, which may stay in the registers that hold them."""
+    t = w.any_tile(lambda t: t.ndim and t.size <= 2 * w.most_elements)
+    axis, count = w.random.randrange(t.ndim), w.pick([2, 2, 2, 3, 4])
+    size, is_interleaved = t.shape[axis] // count, w.chance(0.3)
+    require(size * count == t.shape[axis])
+    parts = []
+    for n in w.shuffled(range(count))[: w.pick([count, count, 2])]:
+        item = f"{n}::{count}" if is_interleaved else f"{n * size}:{(n + 1) * size}"
+        parts.append(w.assign(f"{t}[{':, ' * axis}{item}]"))
+    if t.level and t.dtype not in STORAGE and w.chance(0.5):
+        parts[0] = f"{parts[0]} - {parts[1]}"
+    name = w.pick(["cat", "cat", "stack"])
+    place = w.pick([axis, w.random.randrange(t.ndim + (name == "stack"))])
+    w.assign(f"tile.{name}(({', '.join(parts)}), {place})")
 
 
 # Reductions and scans
@@ -378,89 +306,22 @@ def scan_by_function(w):
     w.assign(f"tile.scan({operands}, {axis}, {identity}, lambda a, b: {body}, {reverse})")
 
 
-# Control flow
-
-
-@rule(2)
-def number(w):
-    templates = ["{} + {}", "{} - {}", "{} * {}", "min({}, {})", "max({}, {})"]
-    templates += ["({} - {}) // 2", "({} - 2 * ({})) % 3", "abs({} - {})"]
-    w.numbers.append(w.assign(w.pick(templates).format(w.number(), w.number()), w.name("n")))
-
-
-@rule(2)
-def large_number(w):
-    """Integers near the limits of i32, which the compiler must not narrow."""
-    limit = w.pick([1 << 31, -(1 << 31), 1 << 32, 1 << 30]) + w.random.randint(-3, 3)
-    large = w.pick([f"({limit})", w.scalar_parameter("int", limit)])
-    value = f"({large} {w.pick('+-*')} {w.number()} % 4)"
-    use = w.pick(["tile", "index", "loop"])
-    if use == "tile":
-        row = f"(tile.iota({w.pick([3, 8, 40])}) {w.pick('+-*')} {value})"
-        w.assign(f"{row} {w.pick(['// 3', '% 1000', '< 5', '* 2', '+ 1'])}")
-    elif use == "index":
-        view, size = w.array("Tensor", w.dtype(), (9,)), w.pick([1, 2, 4])
-        index = w.pick([value, f"{value} - {large}", f"{value} % 3"])
-        w.assign(f"{view}.partition(({size},)).load(({index},), pad=1)")
-    else:
-        total, index = w.assign("tile.iota(2)"), w.name("i")
-        with w.block(f"for {index} in range({value}, {value} + 4, {w.pick([1, 3, 1 << 30])}):"):
-            w.write(f"{total} = {total} + {index}")
-        w.assign(total)
-
-
-def condition(w):
-    if w.chance(0.25):
-        t = w.tile(lambda t: t.level != BOOL)
-        text = f"tile.max({t}.fill(0)) > 3"
-        bool(w.sample(text))
-        return text
-    text = f"{w.number()} {w.pick(['<', '==', '!=', '>='])} {w.random.randint(0, 2)}"
-    return f"{text} {w.pick(['and', 'or', 'and not'])} {w.number()} > 0" if w.chance(0.2) else text
+# Order
 
 
 @rule(4)
-def branch(w):
-    t, name, test = w.tile(), w.name("t"), condition(w)
-    has_else = w.chance(0.6)
-    if not has_else:
-        w.write(f"{name} = {t}")
-    for header in (f"if {test}:", "else:")[: 1 + has_else]:
-        with w.block(header):
-            known = len(w.tiles)
-            w.statements(w.random.randint(0, 2))
-            result = w.assign(w.tile_of(t.shape, t.dtype), name)
-            w.tiles.pop()
-            w.keep_unread(known)
-    w.tiles.append(result)
+def first_extreme(w):
+    t = w.any_tile(lambda t: t.ndim)
+    axis = w.pick([None, *range(-t.ndim, t.ndim)])
+    w.assign(f"tile.{w.pick(['argmax', 'argmin'])}({t}, {axis}, {w.chance(0.5)})")
 
 
-@rule(1)
-def early_return(w):
-    require(w.depth == 0 and w.tiles)
-    test = condition(w)
-    with w.block(f"if {test}:"):
-        w.keep(w.tile())
-        w.write("return")
-
-
-@rule(6)
-def loop(w):
-    firsts = [w.tile() for _ in range(w.random.randint(1, 2))]
-    # Only gaps that are the same in every trip may be carried, so none come from another carry.
-    steady = [partner(w, t, t.dtype) if w.chance(0.3) else None for t in firsts]
-    carried = [w.assign(t) for t in firsts]
-    stop, index = f"{w.number()} % 4", w.name("i")
-    ranges = ["3", "0", stop, f"{stop} + 1", f"1, {stop} + 3, 2", f"{stop}, -1, -1", "4, 0, -3"]
-    ranges.append(f"{stop}, 2, {w.number()} % 2 * 2 - 1")
-    with w.block(f"for {index} in range({w.pick(ranges)}):"):
-        w.samples[index], known = 0, len(w.tiles)
-        w.numbers.append(index)
-        w.statements(w.random.randint(0, 3))
-        for t, outer in zip(carried, steady):
-            term = outer or f"{w.tile_of(t.shape, t.dtype)}.fill({w.literal(t.dtype)})"
-            templates = ["{0} + {1}", "tile.maximum({0}, {1})", "{1}.broadcast({2})"]
-            w.write(f"{t} = {w.pick(templates).format(t, term, t.shape)}")
-        w.keep_unread(known)
-    for t in carried:
-        w.assign(t)
+@rule(4)
+def sort(w):
+    t = w.any_tile(lambda t: t.ndim and t.size <= min(w.most_elements, 1024))
+    axis, name = w.random.randrange(-t.ndim, t.ndim), w.pick(["sort", "argsort", "topk"])
+    if name == "topk":
+        size = t.shape[axis]
+        w.assign(f"tile.topk({t}, {w.pick([1, size, w.random.randint(1, size)])}, {axis})")
+    else:
+        w.assign(f"tile.{name}({t}, {axis}, {w.chance(0.5)})")

@@ -9,15 +9,17 @@ import math
 
 import numpy as np
 from fuzz.cases import Array, Case
-from fuzz.model_numbers import DTYPES, NAMES, Undefined, is_float, level
+from fuzz.model_numbers import DTYPES, FP8, NAMES, STORAGE, Undefined, is_float, level
 from fuzz.model_tiles import Tile, language
 from fuzz.model_views import block_view, enter_block
 
 TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_86", "sm_89", "sm_100", "sm_120"]
 GRIDS = [(), (), (), (2,), (3,), (2, 2), (1, 2), (3, 1), (2, 1, 2)]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 24, 32, 32, 33, 64, 64, 96, 100, 128, 256, 768, 1000]
-COMMON_DTYPES = [*DTYPES, "f32", "f32", "f32", "i32", "i32", "f16", "bf16"]
-MAX_DEPTH = 2
+COMMON_DTYPES = [name for name in DTYPES if name not in STORAGE]
+COMMON_DTYPES += ["f32", "f32", "f32", "i32", "i32", "f16", "bf16"]
+MAX_DEPTH = 3
+BOOL, INTEGER, FLOAT = 0, 1, 2
 
 RULES = []
 
@@ -69,6 +71,10 @@ class Writer:
             self.most_elements = min(self.options.get("num_warps", 16) * 2048, 1 << 15)
         self.parameters, self.arguments, self.lines = {}, {}, []
         self.tiles, self.numbers, self.writable = [], [], []
+        self.own_views = []
+        """Writable views that no other block touches."""
+        self.jumps, self.result = [], None
+        """The loop jumps allowed here, and a variable of the form that `return` has to give."""
         self.samples, self.depth, self.names = {"tile": language}, 0, 0
         enter_block((0,) * len(self.grid), self.grid, self.options["precise"])
 
@@ -103,16 +109,18 @@ class Writer:
         return variables[0] if variables else names[0]
 
     @contextlib.contextmanager
-    def block(self, header):
-        """Variables that are first set in a block end with it."""
-        require(self.depth < MAX_DEPTH)
+    def block(self, header, *, is_leaf=False, **settings):
+        """Variables that are first set in a block end with it, and so do `settings`."""
+        require(is_leaf or self.depth < MAX_DEPTH)
         self.write(header)
-        tiles, numbers, length = self.tiles[:], self.numbers[:], len(self.lines)
-        self.depth += 1
+        outer = {name: getattr(self, name)[:] for name in ("tiles", "numbers", "own_views")}
+        outer |= {name: getattr(self, name) for name in ("depth", *settings)}
+        length = len(self.lines)
+        vars(self).update(settings, depth=self.depth + 1)
         yield
         if len(self.lines) == length:
             self.write("pass")
-        self.depth, self.tiles, self.numbers = self.depth - 1, tiles, numbers
+        vars(self).update(outer)
 
     def statements(self, count):
         for _ in range(count):
@@ -129,6 +137,9 @@ class Writer:
 
     def dtype(self):
         return self.pick(COMMON_DTYPES)
+
+    def array_dtype(self):
+        return self.pick(FP8) if self.chance(0.12) else self.dtype()
 
     def shape(self, rank=None):
         sizes = []
@@ -176,12 +187,35 @@ class Writer:
         self.samples[name] = block_view(array.build()[1], np.zeros(shape), piece, ())
         return name
 
+    def pointer(self, dtype, size, content):
+        name = self.array("Mut", dtype, (size,), content=content, is_tidy=True)
+        self.parameters[name] = f"tile.Pointer[tile.{dtype}]"
+        return name
+
+    def input(self, dtype, shape, **details):
+        """An expression for a new view to read: a parameter, or a view of a pointer."""
+        if not (shape and all(shape) and self.chance(0.1)):
+            return self.array("Tensor", dtype, shape, **details)
+        strides, size, multiple = [0] * len(shape), 1, self.pick([1, 16, 16])
+        for axis in self.shuffled(range(len(shape))):
+            strides[axis], size = size, size * shape[axis]
+            size += -size % multiple
+        offset = self.pick([0, 0, 16, 1, 3])
+        pointer = self.pointer(dtype, size + offset, details.get("content", "small"))
+
+        def given(number):
+            return self.scalar_parameter("int", number) if self.chance(0.4) else number
+
+        lists = [shape, strides][: self.pick([1, 2, 2])]
+        listed = ", ".join(f"({''.join(f'{given(n)}, ' for n in sizes)})" for sizes in lists)
+        return f"tile.view({pointer} + {given(offset)}, {listed})"
+
     def out(self, dtype, piece, **details):
         """A new `Out` on the kernel's grid. Its piece gains leading axes if the grid has more."""
         piece = (1,) * (len(self.grid) - len(piece)) + piece
         counts = self.grid + (1,) * len(piece)
         shape = tuple(self.extent(size, count) for size, count in zip(piece, counts))
-        return self.array("Out", dtype, shape, piece, **details)
+        return self.array("Out", dtype.replace("tf32", "f32"), shape, piece, **details)
 
     def number(self):
         """An expression for a small integer that is known only at run time."""
@@ -204,22 +238,28 @@ class Writer:
             0 if self.chance(0.01) else self.extent(*pair) for pair in zip(shape, counts)
         )
         index = "".join(f"{self.index(count)}, " for count in counts)
-        return f"{self.array('Tensor', dtype, extents, **details)}.partition({shape})", f"({index})"
+        return f"{self.input(dtype, extents, **details)}.partition({shape})", f"({index})"
 
     def pad(self, dtype):
         return f", pad={self.literal(dtype)}" if self.chance(0.25) else ""
 
     def load(self, shape, dtype, **details):
+        if dtype == "tf32":
+            return self.assign(f"{self.load(shape, 'f32', **details)}.astype(tile.tf32)")
         partition, index = self.tiled(shape, dtype, **details)
         return self.assign(f"{partition}.load({index}{self.pad(dtype)})")
 
     def tile(self, wanted=lambda t: True):
+        """A variable that is `wanted` and has arithmetic."""
+        return self.any_tile(lambda t: t.dtype not in STORAGE and wanted(t))
+
+    def any_tile(self, wanted=lambda t: True):
         """A variable that is `wanted`, most often a recent one."""
         found = [
             t for t in self.tiles if t.is_exact and t.size <= 4 * self.most_elements and wanted(t)
         ]
         if not found:
-            found = [self.load(self.shape(), self.dtype())]
+            found = [self.load(self.shape(), self.array_dtype())]
             require(wanted(found[0]))
         return self.pick(found[-2:] if self.chance(0.7) else found)
 
@@ -247,3 +287,43 @@ class Writer:
         source = "\n".join([f"def kernel({parameters}):", *self.lines, ""])
         schedule = self.pick(["late", "early", str(self.random.randrange(100))])
         return Case(source, self.arguments, self.grid, self.options, self.target, schedule)
+
+
+def partner(w, t, dtype=None):
+    """A tile that broadcasts with `t`."""
+    shape = tuple(1 if w.chance(0.25) else size for size in t.shape)
+    shape = shape[w.random.randint(0, t.ndim) :] if w.chance(0.25) else shape
+    return w.tile_of(shape, dtype or (t.dtype if w.chance(0.7) else w.dtype()))
+
+
+def narrowed(w, view, extents, rank):
+    """`view` with its axes reordered, sliced, and all but `rank` of them indexed."""
+    order = w.shuffled(range(len(extents)))
+    if w.chance(0.4):
+        view, extents = f"{view}.permute({order})", [extents[axis] for axis in order]
+
+    def bounds(extent):
+        start = w.pick(["", "", "1", "8", None]) or (w.number() if w.chance(0.3) else "")
+        stop = w.pick(["", "", str(extent + 2), str(extent * 3 // 4)])
+        return f"{start}:{f'{extent} - {w.number()}' if w.chance(0.2) else stop}"
+
+    items = [bounds(n) if a in order[:rank] else w.index(n) for a, n in enumerate(extents)]
+    return f"{view}[{', '.join(items)}]"
+
+
+def own_view(w, dtype, extents, content=None):
+    """A new variable for a block's own part of a `Mut` or of a pointer's memory, or for a slab."""
+    blocks, shape = (
+        "".join(f"tile.block_id({a}), " for a in range(len(w.grid))),
+        (*w.grid, *extents),
+    )
+    if w.chance(0.2):
+        view = f"tile.view({w.pointer(dtype, math.prod(shape), content)}, {shape})[{blocks}:]"
+    elif w.chance(0.5):
+        view = f"{w.array('Mut', dtype, shape, content=content)}[{blocks}:]"
+    else:
+        piece = (1,) * len(w.grid) + (None,) * len(extents)
+        view = f"{w.array('Out', dtype, shape, piece, content=content)}[{'0, ' * len(w.grid)}:]"
+    view = narrowed(w, view, extents, len(extents)) if w.chance(0.3) else view
+    w.own_views.append(w.assign(view, w.name("v")))
+    return w.own_views[-1]
