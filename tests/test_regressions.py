@@ -77,3 +77,48 @@ def test_the_last_trip_wins_when_a_loop_stores_a_product_again(device):
     z = np.zeros((64, 64), np.float16)
     kernel(tile.partition(z, z.shape), x, y)
     np.testing.assert_array_equal(z, x[:, 32:] @ y[32:])
+
+
+def test_a_while_loop_may_index_before_a_view_in_its_first_trip(device):
+    @tile.entry
+    def kernel(z: tile.Out, x: tile.Tensor):
+        i, total = 0, 0
+        while i < 3:
+            total += x[i - 1]
+            i += 1
+        z.store(total)
+
+    z = np.zeros(1, np.int64)
+    kernel(tile.partition(z, (1,)), np.array([1, 2, 4]))
+    assert z[0] == 3
+
+
+@pytest.mark.parametrize(("stop", "expected"), [(0, [7, 9, 11, -1]), (1, [0, 0, 0, 0])])
+def test_steady_gaps_are_carried_past_several_breaks(device, stop, expected):
+    @tile.entry
+    def kernel(z: tile.Out, x: tile.Tensor, stop: int):
+        total = tile.zeros((4,), tile.i64)
+        for i in range(x.shape[0]):
+            if stop:
+                break
+            row = x[i].partition((4,)).load((0,))
+            if tile.max(total.fill(0)) > 10:
+                break
+            total += row
+        z.store(total)
+
+    z = np.full(4, -1)
+    kernel(tile.partition(z, (4,)), np.arange(2, 14).reshape(4, 3), stop)
+    assert z.tolist() == expected
+
+
+def test_the_top_one_has_the_gaps_of_a_slice(device):
+    @tile.entry
+    def kernel(y: tile.Out, z: tile.Out, x: tile.Tensor):
+        outside = x.partition((4,)).load((1,))
+        y.store(tile.sum(tile.topk(outside, 1)[0]))
+        z.store(tile.sum(tile.sort(outside, descending=True)[:1]))
+
+    y, z = np.full(1, -1), np.full(1, -1)
+    kernel(tile.partition(y, (1,)), tile.partition(z, (1,)), np.arange(4))
+    assert y[0] == z[0]

@@ -7,6 +7,8 @@ from fuzz.model_numbers import DTYPES, FLOATS, INTEGERS, NAMES
 from fuzz.writer import narrowed, own_view, require, rule
 
 ATOMIC_DTYPES = [name for name in INTEGERS + FLOATS if DTYPES[name].itemsize > 1]
+MOST_UPDATES = 256
+"""For each warp. Many atomics are loops, which are slow to compile and to simulate."""
 
 
 def along(shape, axis):
@@ -99,7 +101,7 @@ def commuting(dtype):
     return list(COMMUTING) if dtype in INTEGERS else ["add", "add", "max", "min"]
 
 
-@rule(8)
+@rule(10)
 def accesses_in_program_order(w):
     """Every kind of access, to memory that is the block's own."""
     known = [view for view in w.own_views + w.writable if w.sample(view).shape]
@@ -110,7 +112,7 @@ def accesses_in_program_order(w):
         shape, dtype = w.shape(), w.pick([w.array_dtype(), w.pick(ATOMIC_DTYPES)])
         view = own_view(w, dtype, extents_for(w, shape), "small")
     dtype, rank = NAMES[w.sample(view).dtype], len(w.sample(view).shape)
-    require(math.prod(shape) <= w.most_elements // 2)
+    require(math.prod(shape) <= MOST_UPDATES * w.options.get("num_warps", 4))
     for _ in range(w.random.randint(1, 3)):
         kind = w.pick(["gather", "scatter", "scatter", "atomic", "atomic", "load", "store"])
         if kind == "gather":
@@ -130,7 +132,7 @@ def accesses_in_program_order(w):
 @rule(3)
 def atomics_of_all_blocks(w):
     shape, dtype = w.shape(), w.pick(ATOMIC_DTYPES)
-    require(math.prod(shape) <= w.most_elements // 2)
+    require(math.prod(shape) <= MOST_UPDATES * w.options.get("num_warps", 4))
     operation, content, values = w.pick(commuting(dtype)), w.pick(["small", "wild"]), None
     if operation == "add" and dtype in FLOATS:
         # A sum that only grows by ones is exact in every order if it is exact in one.

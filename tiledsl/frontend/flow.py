@@ -206,10 +206,14 @@ class Flow(Expressions):
 
     def _trip_on_constants(self, node: ast.While) -> bool:
         """Run a trip now if it only computes with constants, so that those stay constant."""
-        before = self.frame.variables
+        before, depth = self.frame.variables, self.loop_depth
         self.frame.variables = before | dict.fromkeys(FLAGS, False)
-        with builder().region() as region:
-            self._trip(node, None)
+        try:
+            with builder().region() as region:
+                self._trip(node, None)
+        except CompileError:  # It may be right with run-time values, as `x[i - 1]` is for 0.
+            self.frame.variables, self.loop_depth = before, depth
+            return False
         after = self.frame.variables
         changed = [value for name, value in after.items() if value is not before.get(name)]
         if region.ops or not all(map(text.is_constant, changed)):

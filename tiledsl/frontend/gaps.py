@@ -121,7 +121,8 @@ def sliced(gaps: Gaps, shape: Shape, axis: int, positions: range) -> Gaps:
             result.append(replace(gap, value=count))
         else:
             mask = build.slice(along([gap], shape, gap.axes), axis, positions)
-            result.append(from_mask(mask, mask.shape, gap.axes, gap.source))
+            axes = [each for each in gap.axes if mask.shape[each] > 1]
+            result.append(from_mask(mask, mask.shape, axes, gap.source))
     return tuple(result)
 
 
@@ -175,3 +176,25 @@ def only_when(gap: Gap, condition: Value, shape: Shape) -> Gap:
     """A gap that is there only if the scalar `condition` holds."""
     value = builder().elementwise("select", condition, gap.value, nothing_missing(gap, shape))
     return replace(gap, value=value)
+
+
+def conditions(gaps: Gaps, shape: Shape, whole: Gaps = ()) -> dict[Gap, Value]:
+    """Undoes `only_when`, except for those kept `whole`: each plain gap, and if it is there."""
+    build, found = builder(), dict[Gap, Value]()
+
+    def add(gap: Gap, applies: Value) -> None:
+        build.hoist(gap.value)
+        if gap.value == nothing_missing(gap, shape):
+            return
+        choice = gap.value.made_by("select")
+        if gap in whole or not choice or choice.operands[0].shape:
+            found[gap] = build.elementwise("or", found.get(gap, 0), applies)
+            return
+        test, *arms = choice.operands
+        for arm, holds in zip(arms, (test, build.elementwise("not", test))):
+            value = arm if arm.shape == gap.value.shape else build.broadcast(arm, gap.value.shape)
+            add(replace(gap, value=value), build.elementwise("and", applies, holds))
+
+    for gap in gaps:
+        add(gap, Constant(True, boolean))
+    return found

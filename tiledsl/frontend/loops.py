@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CompileError, Location
 from ..ir.core import Constant, Value
 from ..ir.dtypes import boolean, i32, i64
-from ..ir.types import Shape, TileType
+from ..ir.types import TileType
 from . import gaps
 from . import promotion as rules
 from .context import builder
@@ -174,7 +174,9 @@ class Loop:
                     form = carry.form.meet(Form.of(last)) if is_numeric(last) else None
                     if form is None:
                         raise Mismatch(describe(first), describe(last))
-                    conditions = _conditions(name, rules.gaps_of(last), form.shape, depth)
+                    whole = rules.gaps_of(first)
+                    conditions = gaps.conditions(rules.gaps_of(last), form.shape, whole)
+                    _expect_steady(name, conditions, depth)
                     settled &= carry.learn(form, conditions)
                     flags = (conditions.get(gap, NEVER) for gap in carry.occasional_gaps)
                     yielded += form.value(last), *flags
@@ -193,31 +195,13 @@ class Loop:
         return yielded if settled else None
 
 
-def _conditions(name: str, missing: Gaps, shape: Shape, depth: int) -> dict[Gap, Value]:
-    """Each gap that is the same in every trip, and whether this trip leaves it behind."""
-    build, conditions = builder(), dict[Gap, Value]()
-
-    def add(gap: Gap, applies: Value) -> None:
-        build.hoist(gap.value)
-        if gap.value == gaps.nothing_missing(gap, shape):
-            return
-        if build.depth(gap.value) < depth:
-            conditions[gap] = build.elementwise("or", conditions.get(gap, 0), applies)
-        elif choice := gap.value.made_by("select"):  # A branch or `gaps.only_when` made it.
-            test, *arms = choice.operands
-            for arm, holds in zip(arms, (test, build.elementwise("not", test))):
-                value = (
-                    arm if arm.shape == gap.value.shape else build.broadcast(arm, gap.value.shape)
-                )
-                add(replace(gap, value=value), build.elementwise("and", applies, holds))
-        else:
+def _expect_steady(name: str, missing: Iterable[Gap], depth: int) -> None:
+    """A loop carries only gaps that are made outside it."""
+    for gap in missing:
+        if builder().depth(gap.value) >= depth:
             source = f" from the load at {gap.source}" if gap.source else ""
             raise CompileError(
                 f"{quoted(name)} is carried round a loop with missing positions{source},"
                 " which differ from trip to trip. Call .fill(identity) on the value being"
                 " accumulated, as in `total += tile.exp(t).fill(0)`"
             )
-
-    for gap in missing:
-        add(gap, ALWAYS)
-    return conditions

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..ir.builder import Scope
-from ..ir.core import Region, Value
-from ..ir.dtypes import DType
+from ..ir.core import Constant, Region, Value
+from ..ir.dtypes import DType, boolean
 from ..ir.types import Shape
 from . import gaps
 from . import promotion as rules
@@ -116,25 +116,33 @@ def branch(
     op_results: list[Value] = []
     yields: list[list[Value]] = [[], []]
 
-    def result_of(*makers: Callable[[], Value], is_gap: bool = False) -> Value:
+    def result_of(*makers: Callable[[], Value]) -> Value:
         values = []
         for scope, make in zip(scopes, makers):
             with build.inside(scope):
                 values.append(make())
-                if is_gap:
-                    build.hoist(values[-1])
         # As a select, it stays visible to the host's checks and to loops.
         is_ready = max(map(build.depth, values)) < len(build.scopes)
-        if is_ready and (is_gap or values[0].is_scalar):
+        if is_ready and values[0].is_scalar:
             return build.elementwise("select", condition, *values)
         for own, value in zip(yields, values):
             own.append(value)
         op_results.append(Value(values[0].type))
         return op_results[-1]
 
-    def merge_gap(gap: Gap, shape: Shape, arm: int) -> Gap:
-        makers = [lambda: gap.value, lambda: gaps.nothing_missing(gap, shape)]
-        return replace(gap, value=result_of(*(makers[::-1] if arm else makers), is_gap=True))
+    def merge_gap(gap: Gap, shape: Shape, arm: int) -> Iterator[Gap]:
+        def on_arm(value: Value, otherwise: Callable[[], Value]) -> Value:
+            makers = [lambda: value, otherwise]
+            return result_of(*(makers[::-1] if arm else makers))
+
+        with build.inside(scopes[arm]):
+            conditions = gaps.conditions((gap,), shape)
+        if any(build.depth(plain.value) >= len(build.scopes) for plain in conditions):
+            yield replace(gap, value=on_arm(gap.value, lambda: gaps.nothing_missing(gap, shape)))
+            return
+        # Only the conditions pass through the `if`, so that a loop still knows the gaps.
+        for plain, applies in conditions.items():
+            yield gaps.only_when(plain, on_arm(applies, lambda: Constant(False, boolean)), shape)
 
     def merge_leaf(a: Any, b: Any) -> Any:
         if same(a, b):
@@ -143,9 +151,10 @@ def branch(
         value = result_of(lambda: form.value(a), lambda: form.value(b))
         own = rules.gaps_of(a), rules.gaps_of(b)
         missing = [
-            gap if gap in own[1 - arm] else merge_gap(gap, form.shape, arm)
+            merged
             for arm in (0, 1)
             for gap in own[arm]
+            for merged in ((gap,) if gap in own[1 - arm] else merge_gap(gap, form.shape, arm))
         ]
         return form.tile(value, gaps.union(missing))
 
