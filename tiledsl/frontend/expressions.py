@@ -136,7 +136,7 @@ class Expressions:
 
     def unsupported(self, node: ast.AST) -> None:
         first_line = ast.unparse(node).splitlines()[0]
-        raise CompileError(f"`{first_line}` is not supported inside a kernel")
+        raise CompileError(f"`{first_line}` is not supported inside a kernel; do it on the host")
 
     def assign(self, target: ast.expr, value: Any) -> None:
         with self.at(target):
@@ -223,8 +223,8 @@ class Expressions:
         known = _ELSEWHERE.get(name, "")
         advice = f"; use {known}" if known else did_you_mean(name, dir(owner))
         if isinstance(owner, tuple) and hasattr(list, name):
-            advice = "; lists cannot change inside a kernel, so build a new one with +"
-        elif isinstance(owner, Tile) and name in ("sum", "max", "min", "mean", "exp", "sqrt"):
+            raise CompileError("a list cannot change inside a kernel; build a new one with +")
+        if isinstance(owner, Tile) and name in ("sum", "max", "min", "mean", "exp", "sqrt"):
             advice = f"; use tile.{name}(t)"
         raise CompileError(f"{describe(owner)} has no `{name}`{advice}")
 

@@ -55,7 +55,8 @@ def mma(a: Tile, b: Tile, acc: Tile) -> Tile:
     acc = rules.as_tile(acc)
     if acc.shape != shape:
         raise CompileError(
-            f"the accumulator must have the product's shape {shape}, not {acc.shape}"
+            f"the accumulator must have the product's shape, not {acc.shape}; start from"
+            f" tile.zeros({shape})"
         )
     if rules.level(acc.dtype) != rules.level(a.dtype):
         raise CompileError(f"cannot add products of {a.dtype} to {acc}; convert one with .astype")

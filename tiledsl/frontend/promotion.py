@@ -112,7 +112,7 @@ def as_scalar(operand: Any, role: str) -> Any:
 
 def as_index(operand: Any, role: str) -> Value:
     if not dtype_of(as_scalar(operand, role)).is_integer:
-        raise CompileError(f"{role} must be an integer, not {describe(operand)}")
+        raise CompileError(f"{role} must be an integer, not {describe(operand)}; use // or int()")
     return coerce(operand, i64)
 
 
@@ -169,7 +169,9 @@ def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
     listed = constant_ints(axes, "an axis")
     for axis in listed:
         if not -rank <= axis < rank:
-            raise CompileError(f"there is no axis {axis} among {rank}")
+            raise CompileError(
+                f"there is no axis {axis} among {rank}; they count from 0, or back from -1"
+            )
     if len({axis % rank for axis in listed}) < len(listed):
         raise CompileError(f"{listed} names an axis twice")
     return tuple(axis % rank for axis in listed)

@@ -101,7 +101,12 @@ def _conversion(dtype: DType, name: str) -> Callable[[Any], Any]:
 
 
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: function(*map(_to_float, values))
+    def on_numbers(*values: Any) -> Any:
+        if any(map(rules.shape_of, values)):
+            raise CompileError(f"Python's math takes scalars; use tile.{function.__name__}")
+        return function(*map(_to_float, values))
+
+    return on_numbers
 
 
 def _sum(values: Any, start: Any = 0) -> Any:
@@ -150,7 +155,10 @@ def call_host(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if run_time and function in _ON_RUN_TIME_VALUES:
         return _ON_RUN_TIME_VALUES[function](*args, **kwargs)
     if not _is_pure(function, run_time):
-        raise CompileError(f"{describe(function)} cannot be called inside a kernel")
+        raise CompileError(
+            f"{describe(function)} cannot be called inside a kernel; call it on the host,"
+            " and pass the result"
+        )
     result = function(*args, **kwargs)
     if isinstance(result, type({}.keys()) | type({}.values()) | type({}.items())):
         result = tuple(result)

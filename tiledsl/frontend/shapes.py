@@ -54,7 +54,9 @@ def reshape(t: Operand, shape: int | Sequence[int]) -> Tile:
     if sizes.count(-1) == 1 and given and size % given == 0:
         sizes = resized(sizes, sizes.index(-1), size // given)
     if math.prod(sizes) != size:
-        raise CompileError(f"cannot reshape {t} to {sizes}: the sizes differ")
+        raise CompileError(
+            f"cannot reshape {t} to {sizes}: it has {size} elements, so slice it or use tile.cat"
+        )
     sizes = rules.as_shape(sizes)
     return Tile(builder().reshape(t._value, sizes), gaps.reshaped(t._gaps, t.shape, sizes))
 
@@ -92,7 +94,9 @@ def cat(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     axis = rules.as_axis(axis, parts[0].ndim)
     if len({(part.ndim, resized(part.shape, axis, 1)) for part in parts}) > 1:
         listed = " and ".join(str(part.shape) for part in parts)
-        raise CompileError(f"cannot join shapes {listed} along axis {axis}")
+        raise CompileError(
+            f"cannot join shapes {listed} along axis {axis}; the other sizes must agree"
+        )
     if len(parts) == 1:
         return parts[0]
     value = builder().cat([part._value for part in parts], axis)

@@ -150,7 +150,9 @@ class Tensor:
         """Cut the view into a grid of tiles of `shape`."""
         sizes = rules.as_shape(shape)
         if len(sizes) != self.ndim:
-            raise CompileError(f"{self} has {self.ndim} axes, so tiles of shape {sizes} do not fit")
+            raise CompileError(
+                f"{self} has {self.ndim} axes, so tiles need as many sizes, not {sizes}"
+            )
         return Partition(self, sizes)
 
     def view_like(self, out: Out) -> Tensor:
@@ -288,7 +290,9 @@ class Tensor:
         try:
             tile = tile.broadcast(shape)
         except CompileError:
-            raise CompileError(f"cannot store {describe(t)} to a piece of shape {shape}") from None
+            raise CompileError(
+                f"cannot store {describe(t)} to a piece of shape {shape}; reshape or permute it"
+            ) from None
         build, (origins, counts) = builder(), self._place(offsets, shape)
         for gap in tile._gaps:
             if gap.is_edge:
@@ -375,7 +379,9 @@ class Partition:
     def _offsets(self, index: Any) -> list[Value]:
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) != len(self._shape):
-            raise CompileError(f"{self} needs {len(self._shape)} indices, not {len(indices)}")
+            raise CompileError(
+                f"{self} needs {len(self._shape)} indices, one for each axis, not {len(indices)}"
+            )
         return [
             builder().elementwise("mul", rules.as_view_index(i), s)
             for i, s in zip(indices, self._shape)

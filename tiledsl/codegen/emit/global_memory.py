@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...ir.core import Op, Value, number_of
 from ...ir.memory_ops import Access, accessed_tile
 from ...ir.types import Layout, Shape
-from .. import layouts
+from .. import buffers, layouts
 from ..layouts import COLUMN
 from . import shared_memory, transfers
 from .state import Array, Emitter, Registers, lowers
@@ -54,7 +54,15 @@ def _overlap(emitter: Emitter, op: Op) -> Registers:
 class _Place:
     """Where a thread's part of an access lies, and which of it is inside the counts."""
 
-    def __init__(self, emitter: Emitter, op: Op, layout: Layout, contiguous: int | None) -> None:
+    def __init__(
+        self,
+        emitter: Emitter,
+        op: Op,
+        layout: Layout,
+        contiguous: int | None,
+        skipped: Index | None = None,
+    ) -> None:
+        """The tile starts `skipped` elements along the contiguous axis from the op's origin."""
         self.emitter, self.contiguous = emitter, contiguous
         access, array = Access.of(op), emitter[op.operands[0]]
         self.itemsize = access.array.dtype.itemsize
@@ -70,6 +78,9 @@ class _Place:
         self.rows: dict[Shape, Index] = {}
 
         self.counts = [self.count(access.counts[axis]) for axis in access.axes]
+        if skipped is not None and contiguous is not None:
+            self.start += skipped.widened() * self.itemsize
+            self.counts[contiguous] = emitter.index(self.counts[contiguous]) - skipped
         thin = [self.count(c) for axis, c in enumerate(access.counts) if axis not in access.axes]
         tests = [emitter.index(count).compare("sgt", 0) for count in thin if count != 1]
         self.reaches, self.bounds = emitter.writer.both(*tests), emitter.bounds(layout, self.counts)
@@ -142,27 +153,52 @@ def _store(emitter: Emitter, op: Op) -> None:
 
 @lowers("copy_async")
 def _copy_async(emitter: Emitter, op: Op) -> None:
-    """Fills the whole buffer: a copy that reads fewer bytes than it writes adds zeros."""
+    """Fills the whole buffer: a copy told to read no bytes writes zeros."""
     writer, (buffer,), length = emitter.writer, Access.of(op).rest, op["vector"]
     layout = layouts.blocked(buffer.shape, emitter.threads, COLUMN, length)
     place, nbytes = _Place(emitter, op, layout, COLUMN), length * buffer.dtype.itemsize
     in_buffer, is_owner = emitter.bounds(layout, buffer.shape), emitter.is_owner(layout)
     targets = shared_memory.addresses(emitter, buffer, layout.threads)
     instruction = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global"
+    count = emitter.index(place.counts[COLUMN])
     for offsets, _ in transfers.runs(layout, 2, COLUMN, length):
-        size = literal(nbytes)
+        when = writer.both(is_owner, in_buffer(offsets))
         if not op["whole_vectors"]:
-            left = emitter.index(place.counts[COLUMN]) - place.position[COLUMN] - offsets[COLUMN]
-            size = writer.call(
-                "i32", "llvm.smin.i32", (left * buffer.dtype.itemsize).register, size
-            )
-        size = writer.select(place.is_inside(offsets), size, literal(0))
-        target, source = targets[offsets], place.address(offsets)
+            left = count - place.position[COLUMN] - offsets[COLUMN]
+            when = writer.both(when, (left - 1).compare("uge", length - 1))
+        target, source, inside = targets[offsets], place.address(offsets), place.is_inside(offsets)
         text = f"{instruction} {target.operand(0)}, {source.operand(1)}, {nbytes}"
         operands = [target.base.register, source.base.register]
-        if size != literal(nbytes):
-            text, operands = f"{text}, #2", [*operands, size]
-        writer.asm(f"{text};", *operands, when=writer.both(is_owner, in_buffer(offsets)))
+        if inside != TRUE:
+            text += ", #2"
+            operands.append(writer.select(inside, literal(nbytes), literal(0)))
+        writer.asm(f"{text};", *operands, when=when)
+    if not op["whole_vectors"]:
+        with writer.when((count % length).compare("ne", 0)):
+            _copy_cut_vectors(emitter, op, count - count % length)
+
+
+def _copy_cut_vectors(emitter: Emitter, op: Op, first_column: Index) -> None:
+    """The one vector of each row that the edge cuts goes by plain loads and stores.
+
+    `cp.async` could read part of it, but compute-sanitizer takes that for a read of the whole.
+    """
+    writer, (buffer,) = emitter.writer, Access.of(op).rest
+    shape = buffer.shape[0], op["vector"]
+    layout = layouts.blocked(shape, emitter.threads, COLUMN, 1)
+    place = _Place(emitter, op, layout, COLUMN, first_column)
+    in_buffer, is_owner = emitter.bounds(layout, shape), emitter.is_owner(layout)
+    elements = {
+        at: transfers.load(
+            writer, "global.nc", place.address(at), buffer.dtype, 1, place.is_inside(at)
+        )
+        for at in layouts.register_places(layout, 2)
+    }
+    for at, element in elements.items():
+        row, column = (start + offset for start, offset in zip(place.position, at))
+        offset = buffers.offset(shared_memory.buffer_type(buffer), row, first_column + column)
+        when = writer.both(is_owner, in_buffer(at))
+        transfers.store(writer, "shared", Address(emitter[buffer] + offset), element, when)
 
 
 @lowers("commit_copies")
