@@ -76,6 +76,12 @@ def test_hopper_products_use_a_producer_tma_and_wgmma(name):
     assert "relayout" not in compiled(name).scheduled_ir
 
 
+def test_attention_overlaps_its_softmax_with_the_second_product():
+    loop = tile.ir.parse(compiled("attention").scheduled_ir).find("for")[-1]
+    steps = [op.kind for op in loop.regions[0].ops if op.kind in ("mma", "wait_mma", "exp")]
+    assert steps == ["mma", "mma", "wait_mma", "exp", "exp", "wait_mma"]
+
+
 @pytest.mark.parametrize("target", sorted(set(TARGETS) - {"sm_90a"}))
 @pytest.mark.parametrize("name", ["gemm", "gemm_ragged", "attention"])
 def test_other_targets_use_async_copies_and_mma_sync(name, target):

@@ -117,6 +117,23 @@ def test_gemm_with_any_number_of_warps(device, warps):
     )
 
 
+@pytest.mark.parametrize("keys", [0, 64, 128, 192])
+def test_two_products_a_trip_with_few_trips(device, keys):
+    @tile.entry
+    def relay(out: tile.Out, q: tile.Tensor, k: tile.Tensor):
+        queries, ks, acc = q.load_like(out), k.partition((64, 64)), tile.ones((64, 64))
+        for j in range(ks.count[0]):
+            scores = queries @ ks.load((j, 0)).T
+            acc = tile.mma(scores.astype(q.dtype), ks.load((j, 0)), acc * 2)
+        out.store(acc)
+
+    q, k = whole((320, 64), tile.f16, limit=2), whole((192, 64), tile.f16, 1, limit=2)
+    expected = np.ones((320, 64))
+    for part in wide(k[:keys]).reshape(-1, 64, 64):
+        expected = expected * 2 + wide(q) @ part.T @ part
+    assert_equal(relay(tile.partition(poison((320, 64)), (64, 64)), q, k[:keys]), expected)
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "depth", "tiles"),
     [

@@ -6,24 +6,43 @@ import math
 from collections.abc import Sequence
 
 from ...ir.control_ops import ends_early
-from ...ir.core import Op, Value, number_of
+from ...ir.core import Op, Region, Value, number_of
 from ...ir.dtypes import i64
 from .. import program
 from . import transfers
+from .products import packed
 from .state import Emitter, Registers, lowers
 from .transfers import Address
 from .writer import Index, Register, Writer, literal
 
 
-def _flat(tiles: Sequence[Registers]) -> Registers:
+def _is_packed(emitter: Emitter, value: Value) -> bool:
+    """16-bit elements cross a branch in pairs, or LLVM would give each a register."""
+    return value.dtype.bits == 16 and emitter.layout(value).register_count % 2 == 0
+
+
+def _flat(emitter: Emitter, values: Sequence[Value]) -> Registers:
+    tiles = (packed(emitter, emitter[v]) if _is_packed(emitter, v) else emitter[v] for v in values)
     return [register for tile in tiles for register in tile]
 
 
 def _split(
     emitter: Emitter, registers: Registers, values: Sequence[Value]
 ) -> tuple[Registers, ...]:
-    remaining = iter(registers)
-    return tuple([next(remaining) for _ in range(emitter.layout(v).register_count)] for v in values)
+    remaining, tiles = iter(registers), []
+    for value in values:
+        tile: Registers = []
+        while len(tile) < emitter.layout(value).register_count:
+            word = [next(remaining)]
+            is_pair = _is_packed(emitter, value)
+            tile += transfers.from_words(emitter.writer, word, value.dtype, 2) if is_pair else word
+        tiles.append(tile)
+    return tuple(tiles)
+
+
+def _run(emitter: Emitter, region: Region, arguments: Sequence[Registers] = ()) -> Registers:
+    emitter.emit(region, arguments)
+    return _flat(emitter, region.yielded)
 
 
 @lowers("blocks")
@@ -36,7 +55,7 @@ def _blocks(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
 @lowers("if")
 def _if(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     first, second = op.regions
-    arms = [lambda: _flat(emitter.emit(first)), lambda: _flat(emitter.emit(second))]
+    arms = [lambda: _run(emitter, first), lambda: _run(emitter, second)]
     return _split(emitter, emitter.writer.branch(emitter.scalar(op.operands[0]), arms), op.results)
 
 
@@ -57,11 +76,11 @@ def _for(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
         )
 
     def trip(state: Registers) -> Registers:
-        yielded = emitter.emit(body, _split(emitter, state, body.arguments))
+        yielded = _run(emitter, body, _split(emitter, state, body.arguments))
         writer.locate(op.location)
-        return [writer.binary("add nsw", state[0], step.register), *_flat(yielded)]
+        return [writer.binary("add nsw", state[0], step.register), *yielded]
 
-    first = [start.register, *_flat([emitter[value] for value in op.operands[3:]])]
+    first = [start.register, *_flat(emitter, op.operands[3:])]
     return _split(emitter, writer.loop(first, goes_on, trip)[1:], op.results)
 
 
