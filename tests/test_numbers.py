@@ -56,6 +56,24 @@ def test_float_operators_match_numpy(device, dtype):
     assert_equal(stacked(ours, b), unary)
 
 
+@pytest.mark.parametrize("spread", [20, 140])
+def test_division_by_a_shared_divisor_is_correctly_rounded(device, spread):
+    @tile.entry(num_warps=1)
+    def divide(out: tile.Out, x: tile.Tensor, by: tile.Tensor):
+        out.store(x.load_like(out) / by[tile.block_id(0)])
+
+    random, rows = np.random.default_rng(0), 16384 if device == "cuda" else 48
+    with np.errstate(all="ignore"):
+        x, by = (np.float32(2 ** random.uniform(-spread, spread, s)) for s in ((rows, 512), rows))
+        x[:, ::3] *= -1
+        x[:, :2], x[9, 2:5] = (0, -0.0), (np.inf, -np.inf, 1e-45)
+        by[:6] = 2 - 2**-23, 1, 3, -3, 2**24, np.inf
+        expected = x / by[:, None]
+    out = divide(tile.partition(poison(x.shape), (1, 512)), x, by)
+    assert_equal(out, expected)
+    assert_equal(np.signbit(out[out == 0]), np.signbit(expected[out == 0]))
+
+
 def test_negative_division_floors_for_constants_too(device):
     def constants(_):
         return tile.stack([tile.stack((n // 2, n % 2)) for n in (-5, -4, -3, -2)]).T

@@ -8,6 +8,7 @@ import re
 from ...ir.core import Constant, Op
 from ...ir.dtypes import DType, f32
 from ...ir.elementwise import ARITHMETIC
+from . import division
 from .casts import SUFFIXES, narrowed, once_each
 from .state import Emitter, Registers, constant, llvm_type, lowers
 from .writer import Register, Writer, literal
@@ -50,6 +51,8 @@ def compute(
     """An arithmetic op on each row of operands."""
     if not dtype.is_float:
         return once_each(rows, lambda *row: integer(writer, kind, dtype, *row))
+    if kind == "div" and dtype is f32 and division.shares_divisors(rows):
+        return division.divide(writer, rows)
     # An fma worked in f32 would round twice, which is harmless only for the simpler ops.
     if dtype.bits >= 32 or kind == "fma":
         return once_each(rows, lambda *row: floating(writer, kind, precise, *row))

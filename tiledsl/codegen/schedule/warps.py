@@ -93,7 +93,9 @@ def _power_of_two(at_least: int, most: int) -> int:
 
 def _for_tiles(size: int) -> int:
     few = _power_of_two(ceil_div(size, WARP * 8), 4)
-    return max(few, _power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), 32))
+    many = _power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), 16)
+    # Thirty-two warps leave a thread only 64 registers, so they come last.
+    return 32 if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD else max(few, many)
 
 
 def _for_products(products: list[Op], largest_tile: int) -> int:
