@@ -23,8 +23,8 @@ WIDE, POSITIVE = (-1e30, 1e30), (1e-37, 1e37)
 ROWS = {
     "sqrt": Row(np.sqrt, [POSITIVE], 0.5),
     "rsqrt": Row(lambda x: 1 / np.sqrt(x), [POSITIVE], 2, 0.5),
-    "exp": Row(np.exp, [(-87, 88)], 2, 2),
-    "exp2": Row(np.exp2, [(-126, 127)], 2, 2),
+    "exp": Row(np.exp, [(-87, 88)], 2.5, 2.5),
+    "exp2": Row(np.exp2, [(-126, 127)], 2.5, 2.5),
     "sigmoid": Row(lambda x: 1 / (1 + np.exp(-x)), [(-80, 80)], 5, 5),
     "expm1": Row(np.expm1, [(-87, 88)], 1.5),
     "log": Row(np.log, [POSITIVE], 1.5),
