@@ -122,3 +122,19 @@ def test_the_top_one_has_the_gaps_of_a_slice(device):
     y, z = np.full(1, -1), np.full(1, -1)
     kernel(tile.partition(y, (1,)), tile.partition(z, (1,)), np.arange(4))
     assert y[0] == z[0]
+
+
+@pytest.mark.parametrize(("first", "expected"), [(0, [3, 5, 7, -1]), (9, [0, 0, 0, 0])])
+def test_gaps_follow_the_breaks_of_an_unrolled_loop(device, first, expected):
+    @tile.entry
+    def kernel(z: tile.Out, x: tile.Tensor, stops: tile.Tensor):
+        total = tile.zeros((4,), tile.i64)
+        for i in tile.static_range(3):
+            if stops[i] > 1:
+                break
+            total += x[i].partition((4,)).load((0,))
+        z.store(total)
+
+    z = np.full(4, -1)
+    kernel(tile.partition(z, (4,)), np.arange(9).reshape(3, 3), np.array([first, 0, 9]))
+    assert z.tolist() == expected

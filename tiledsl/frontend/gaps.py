@@ -35,6 +35,7 @@ class Gap:
 
 
 Gaps = tuple[Gap, ...]
+ALWAYS, NEVER = Constant(True, boolean), Constant(False, boolean)
 
 
 def union(*lists: Iterable[Gap]) -> Gaps:
@@ -174,6 +175,8 @@ def nothing_missing(gap: Gap, shape: Shape) -> Value:
 
 def only_when(gap: Gap, condition: Value, shape: Shape) -> Gap:
     """A gap that is there only if the scalar `condition` holds."""
+    if condition == ALWAYS:
+        return gap
     value = builder().elementwise("select", condition, gap.value, nothing_missing(gap, shape))
     return replace(gap, value=value)
 
@@ -196,5 +199,5 @@ def conditions(gaps: Gaps, shape: Shape, whole: Gaps = ()) -> dict[Gap, Value]:
             add(replace(gap, value=value), build.elementwise("and", applies, holds))
 
     for gap in gaps:
-        add(gap, Constant(True, boolean))
+        add(gap, ALWAYS)
     return found

@@ -13,7 +13,7 @@ from ..ir.types import TileType
 from . import gaps
 from . import promotion as rules
 from .context import builder
-from .gaps import Gap, Gaps
+from .gaps import ALWAYS, NEVER, Gap, Gaps
 from .merging import (
     UNSET,
     Form,
@@ -28,8 +28,6 @@ from .merging import (
 )
 from .scopes import Unusable
 from .tiles import Tile, describe
-
-ALWAYS, NEVER = Constant(True, boolean), Constant(False, boolean)
 
 
 @dataclass

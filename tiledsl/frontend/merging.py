@@ -11,14 +11,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..ir.builder import Scope
-from ..ir.core import Constant, Region, Value
-from ..ir.dtypes import DType, boolean
+from ..ir.core import Region, Value
+from ..ir.dtypes import DType
 from ..ir.types import Shape
 from . import gaps
 from . import promotion as rules
 from .context import builder
 from .dependencies import fingerprint
-from .gaps import Gap, Gaps
+from .gaps import ALWAYS, NEVER, Gap, Gaps
 from .scopes import Unusable
 from .text import is_constant
 from .tiles import Tile, describe
@@ -130,7 +130,7 @@ def branch(
         op_results.append(Value(values[0].type))
         return op_results[-1]
 
-    def merge_gap(gap: Gap, shape: Shape, arm: int) -> Iterator[Gap]:
+    def merge_gap(gap: Gap, shape: Shape, arm: int) -> list[tuple[Gap, Value]]:
         def on_arm(value: Value, otherwise: Callable[[], Value]) -> Value:
             makers = [lambda: value, otherwise]
             return result_of(*(makers[::-1] if arm else makers))
@@ -138,15 +138,15 @@ def branch(
         with build.inside(scopes[arm]):
             conditions = gaps.conditions((gap,), shape)
         if any(build.depth(plain.value) >= len(build.scopes) for plain in conditions):
-            yield replace(gap, value=on_arm(gap.value, lambda: gaps.nothing_missing(gap, shape)))
-            return
+            value = on_arm(gap.value, lambda: gaps.nothing_missing(gap, shape))
+            return [(replace(gap, value=value), ALWAYS)]
         # Only the conditions pass through the `if`, so that a loop still knows the gaps.
-        for plain, applies in conditions.items():
-            yield gaps.only_when(plain, on_arm(applies, lambda: Constant(False, boolean)), shape)
+        return [(plain, on_arm(applies, lambda: NEVER)) for plain, applies in conditions.items()]
 
-    def merge_leaf(a: Any, b: Any) -> Any:
+    def merge_leaf(a: Any, b: Any) -> Callable[[], Any]:
+        """The leaf is made later, since its gaps need the results of the `if`."""
         if same(a, b):
-            return a
+            return lambda: a
         form = _common_form(a, b)
         value = result_of(lambda: form.value(a), lambda: form.value(b))
         own = rules.gaps_of(a), rules.gaps_of(b)
@@ -154,11 +154,16 @@ def branch(
             merged
             for arm in (0, 1)
             for gap in own[arm]
-            for merged in ((gap,) if gap in own[1 - arm] else merge_gap(gap, form.shape, arm))
+            for merged in (
+                [(gap, ALWAYS)] if gap in own[1 - arm] else merge_gap(gap, form.shape, arm)
+            )
         ]
-        return form.tile(value, gaps.union(missing))
+        return lambda: form.tile(
+            value, gaps.union(gaps.only_when(*pair, form.shape) for pair in missing)
+        )
 
     merged: Variables = {}
+    leaves: dict[str, list[Callable[[], Any]]] = {}
     where = f"the `if` on line {location.line}" if location else "an `if`"
     for name in first | second:
         a, b = first.get(name), second.get(name)
@@ -175,7 +180,7 @@ def branch(
             merged[name] = min(faults, key=lambda fault: fault.is_unset)
         else:
             try:
-                merged[name] = rebuild(a, iter([merge_leaf(*pair) for pair in pairs(a, b)]))
+                merged[name], leaves[name] = a, [merge_leaf(*pair) for pair in pairs(a, b)]
             except Mismatch as fault:
                 merged[name] = Unusable(
                     f"{quoted(name)} is {fault.args[0]} on one branch of {where} and"
@@ -186,4 +191,6 @@ def branch(
         with build.inside(scope):
             build.finish(values)
     build.adopt(build.op("if", [condition], regions=[s.region for s in scopes]), op_results)
+    for name, makers in leaves.items():
+        merged[name] = rebuild(merged[name], (make() for make in makers))
     return merged
