@@ -1,0 +1,106 @@
+"""Checks the arguments of host functions. Every error names the argument at fault."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import tiledsl as tile
+
+from ._arrays import Array, Shape, dtype_of, empty, is_array
+
+FLOATS: tuple[tile.DType, ...] = tile.f32, tile.f16, tile.bf16
+INDICES: tuple[tile.DType, ...] = tile.i32, tile.i64
+
+
+def refuse(name: str, problem: str) -> tile.LaunchError:
+    return tile.LaunchError(f"argument `{name}` {problem}")
+
+
+def check(
+    name: str, array: Array, dtypes: Sequence[tile.DType] = FLOATS, shape: Shape | None = None
+) -> tile.DType:
+    """The dtype of `array`, which must be one of `dtypes`."""
+    if not is_array(array):
+        kinds = "a NumPy array, a strided PyTorch tensor or a tile.Array"
+        raise refuse(name, f"must be {kinds}, not {type(array).__name__}")
+    dtype = dtype_of(array)
+    if dtype is None or dtype not in dtypes:
+        wanted = " or ".join(map(str, dict.fromkeys(dtypes)))
+        raise refuse(name, f"has dtype {dtype or array.dtype}, not {wanted}")
+    if shape is not None and array.shape != shape:
+        raise refuse(name, f"has shape {tuple(array.shape)}, not {tuple(shape)}")
+    return dtype
+
+
+def check_rank(name: str, array: Array, least: int) -> None:
+    if array.ndim < least:
+        raise refuse(name, f"has shape {tuple(array.shape)}, but needs a rank of {least} or more")
+
+
+def common_dtype(**arrays: Array) -> tile.DType:
+    """The dtype of float arrays, or f32 if they differ."""
+    first, *others = {check(name, array) for name, array in arrays.items()}
+    return tile.f32 if others else first
+
+
+def common_shape(**shapes: Shape) -> Shape:
+    common: Shape = ()
+    for name, shape in shapes.items():
+        try:
+            common = np.broadcast_shapes(common, shape) if common and common != shape else shape
+        except ValueError:
+            problem = f"has axes {tuple(shape)}, which do not broadcast with {tuple(common)}"
+            raise refuse(name, problem) from None
+    return tuple(common)
+
+
+def check_broadcasts(name: str, array: Array, shape: Shape) -> None:
+    sizes = zip(reversed(array.shape), reversed(shape))
+    if array.ndim > len(shape) or any(own not in (1, size) for own, size in sizes):
+        raise refuse(
+            name, f"has shape {tuple(array.shape)}, which does not broadcast to {tuple(shape)}"
+        )
+
+
+def as_float(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise refuse(name, f"must be a number, not {type(value).__name__}")
+    return float(value)
+
+
+def as_integer(name: str, value: Any, least: int, most: int) -> int:
+    try:
+        integer = operator.index(value)
+    except TypeError:
+        raise refuse(name, f"must be an integer, not {type(value).__name__}") from None
+    if not least <= integer <= most:
+        raise refuse(name, f"is {integer}, which is not from {least} to {most}")
+    return integer
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    return as_integer("axis", axis, -rank, rank - 1) % rank
+
+
+def output(
+    out: Array | None, like: Array, shape: Shape, *dtypes: tile.DType, name: str = "out"
+) -> Array:
+    """`out`, which may have any of `dtypes`; or a new array of the first, of `like`'s kind."""
+    if out is None:
+        return empty(like, shape, dtypes[0])
+    check(name, out, dtypes, shape)
+    return out
+
+
+def outputs(
+    out: Sequence[Array] | None, like: Array, *forms: tuple[Shape, tile.DType]
+) -> tuple[Array, ...]:
+    """`output` for a function with several results, each of a shape and a dtype."""
+    if out is None:
+        return tuple(empty(like, *form) for form in forms)
+    if not isinstance(out, tuple | list) or len(out) != len(forms):
+        raise refuse("out", f"must be a tuple of {len(forms)} arrays")
+    return tuple(output(out[i], like, *form, name=f"out[{i}]") for i, form in enumerate(forms))

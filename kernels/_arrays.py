@@ -1,0 +1,79 @@
+"""Treats NumPy arrays, PyTorch tensors and `tile.Array`s alike."""
+
+import functools
+import math
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import tiledsl as tile
+
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+_DTYPES: tuple[tile.DType, ...] = tile.f32, tile.f16, tile.bf16, tile.i32, tile.i64, tile.bool
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | tile.Array):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and value.layout is torch.strided
+
+
+def dtype_of(array: Array) -> tile.DType | None:
+    """None for a dtype that no host function takes."""
+    return array.dtype if isinstance(array, tile.Array) else _from_foreign(array.dtype)
+
+
+@functools.cache
+def _from_foreign(dtype: Any) -> tile.DType | None:
+    name = str(dtype).removeprefix("torch.")
+    return next((own for own in _DTYPES if own.numpy.name == name), None)
+
+
+def empty(like: Array, shape: Shape, dtype: tile.DType) -> Array:
+    """A dense array of the same kind as `like`."""
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, dtype.numpy)
+    if isinstance(like, tile.Array):
+        return tile.device.empty(shape, dtype)
+    return like.new_empty(shape, dtype=_to_torch(dtype))
+
+
+@functools.cache
+def _to_torch(dtype: tile.DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.numpy.name)
+
+
+def address(array: Array) -> int:
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data
+    return array.ptr if isinstance(array, tile.Array) else int(array.data_ptr())
+
+
+def strides(array: Array) -> Shape:
+    """In elements."""
+    if isinstance(array, np.ndarray):
+        return tuple(stride // array.itemsize for stride in array.strides)
+    return array._view.strides if isinstance(array, tile.Array) else tuple(array.stride())
+
+
+def is_dense(array: Array) -> bool:
+    """Whether the array is row-major with no holes, so that `reshape` gives a view."""
+    if isinstance(array, np.ndarray):
+        return array.flags.c_contiguous
+    if not isinstance(array, tile.Array):
+        return bool(array.is_contiguous())
+    shape = array.shape
+    return 0 in shape or all(
+        shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])
+        for axis, stride in enumerate(strides(array))
+    )
+
+
+def with_new_axes(array: Array, axes: Shape) -> Array:
+    """A view that has an extent of 1 at each of `axes`, and the array's own axes between."""
+    key = [None if axis in axes else slice(None) for axis in range(array.ndim + len(axes))]
+    return array[(*key, ...)] if axes else array

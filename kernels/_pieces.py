@@ -1,0 +1,64 @@
+"""Default piece sizes. They come from few values, since each one is compiled apart."""
+
+import math
+
+import tiledsl as tile
+
+from ._arrays import Shape
+
+ELEMENTWISE = 1024
+"""Elements of a piece: four warps, with 16 or 32 bytes of each array for a thread."""
+LOOPED = 4096
+"""Elements of a tile that a loop loads on each trip."""
+LONGEST_ROW = 32768
+"""The most elements that one block holds in registers without spilling them."""
+ENOUGH_BLOCKS = 128
+"""About one for each multiprocessor of a large GPU."""
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def count_blocks(shape: Shape, piece: Shape) -> int:
+    return math.prod(tile.cdiv(extent, size) for extent, size in zip(shape, piece))
+
+
+def fitted(shape: Shape, elements: int) -> Shape:
+    """A piece of at most `elements`, as long as it can be along the last axes."""
+    piece: Shape = ()
+    for extent in reversed(shape):
+        piece = min(power_of_two(extent), max(elements // math.prod(piece), 1)), *piece
+    return piece
+
+
+def ending_with(shape: Shape, last: Shape, elements: int) -> Shape:
+    """A piece whose last sizes are `last`, with leading sizes that bring it up to `elements`."""
+    return *fitted(
+        shape[: len(shape) - len(last)], elements // power_of_two(math.prod(last))
+    ), *last
+
+
+def whole_rows(shape: Shape) -> Shape:
+    """A piece that holds whole rows, and overhangs a long one by under a quarter."""
+    step = max(power_of_two(shape[-1]) // 8, 8)
+    return ending_with(shape, (max(tile.cdiv(shape[-1], step), 1) * step,), 2 * ELEMENTWISE)
+
+
+def along(shape: Shape, axis: int) -> tuple[Shape, int]:
+    """A tile for walking along `axis`, and how many tiles a block walks.
+
+    Blocks share the axis only if the other axes give too few of them.
+    """
+    inner = fitted(shape[axis + 1 :], 128)
+    depth = min(power_of_two(shape[axis]), LOOPED // math.prod(inner))
+    piece = ending_with(shape, (depth, *inner), LOOPED)
+    tiles = max(tile.cdiv(shape[axis], depth), 1)
+    blocks = max(count_blocks(shape, piece) // tiles, 1)
+    if blocks >= 2 * ENOUGH_BLOCKS:
+        return piece, tiles
+    return piece, max(power_of_two(tiles * blocks // (16 * ENOUGH_BLOCKS)), 8)
+
+
+def replaced(sizes: Shape, axis: int, size: int) -> Shape:
+    return *sizes[:axis], size, *sizes[axis + 1 :]

@@ -1,0 +1,98 @@
+"""What all host functions share: kinds of array, strides, broadcasting, `out` and errors."""
+
+import re
+
+import numpy as np
+import pytest
+from library_support import scattered
+from support import ROOT, assert_equal, normal, poison, whole
+from test_docs import run
+
+import tiledsl as tile
+from tiledsl import kernels as K
+
+X, ROW, INTEGERS = whole((3, 4)), whole(4), whole((3, 4), tile.i32)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((), ()), ((), (5,)), ((7, 1), (1, 1500)), ((2, 1, 3, 1), (4, 1, 5)), ((0, 3), (3,))],
+    ids=str,
+)
+def test_operands_broadcast(device, shapes):
+    a, b = np.asarray(whole(shapes[0])), np.asarray(whole(shapes[1], seed=1))
+    assert_equal(K.sub(a, b), a - b)
+
+
+def test_any_strides(device):
+    a, b, room = whole((70, 45)).T, whole((45, 140), seed=1)[::-1, ::2], poison((45, 75))
+    out = room[:, :70]
+    assert K.mul(a, b, out=out) is out
+    assert_equal(out, a * b)
+    assert np.isnan(room[:, 70:]).all()
+
+
+@pytest.mark.parametrize("arrange", [np.copy, scattered])
+def test_in_place(cpu, arrange):
+    x = arrange(X)
+    assert K.mul(x, x, out=x) is x
+    assert_equal(x, X * X)
+
+
+def test_mixed_dtypes_give_f32(cpu):
+    a, b = normal(9, tile.f16), normal(9, tile.bf16, 1)
+    out = K.add(a, b)
+    assert out.dtype == np.float32
+    assert_equal(out, a.astype(np.float32) + b.astype(np.float32))
+
+
+def test_a_tile_array_gives_a_tile_array(device):
+    x, out = tile.device.asarray(X, tile.bf16), tile.device.empty((4, 3), tile.bf16).T
+    results = K.mul(x, x), K.mul(x, x, out=out), K.sum(x.T)
+    assert results[1] is out
+    for result, expected in zip(results, (X * X, X * X, X.sum())):
+        assert isinstance(result, tile.Array) and result.dtype is tile.bf16
+        assert_equal(result.numpy(), expected)
+
+
+@pytest.mark.parametrize("place", ["cuda", "cpu"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_tensor_gives_a_tensor(torch, place, dtype):
+    x = torch.tensor(X, dtype=getattr(torch, dtype), device=place, requires_grad=True)
+    torch.testing.assert_close(K.mul(x, x), x * x)
+    torch.testing.assert_close(K.less(x.T, x[:, 0]), x[:, 0] > x.T)
+    torch.testing.assert_close(K.sum(x), x.sum())
+    torch.testing.assert_close(K.cumsum(x.T), x.T.flatten().cumsum(0))
+    torch.testing.assert_close(K.mul_backward(x, x, x[0])[1], (x * x).sum(0))
+
+
+MISTAKES = {
+    "`a` must be a NumPy array": lambda: K.mul([1.0], X),
+    "`b` has dtype i32, not f32 or f16 or bf16": lambda: K.mul(X, INTEGERS),
+    "`a` has dtype float64": lambda: K.less(np.ones(3), X),
+    "`b` has axes (3,), which do not broadcast with (3, 4)": lambda: K.add(X, ROW[:3]),
+    "`out` has shape (4,), not (3, 4)": lambda: K.add(X, X, out=ROW),
+    "`out` has dtype f16, not f32": lambda: K.add(X, X, out=poison((3, 4), tile.f16)),
+    "`condition` has dtype i32": lambda: K.where(INTEGERS, X, X),
+    "`condition` has shape (3, 4), which does not broadcast": lambda: K.where_backward(ROW, X),
+    "`high` must be a number": lambda: K.clip(X, 0, X),
+    "`dy` has shape (4,), not (3, 4)": lambda: K.mul_backward(ROW, X, ROW),
+    "`out` must be a tuple of 2 arrays": lambda: K.sub_backward(X, out=X),
+    "`out[1]` has shape (4,)": lambda: K.sub_backward(X, out=(poison((3, 4)), ROW)),
+    "`axis` is 2, which is not from -2 to 1": lambda: K.sum(X, 2),
+    "`axis` is (0, -2), which repeats an axis": lambda: K.sum(X, (0, -2)),
+    "`axis` must be an integer": lambda: K.cumsum(X, 1.0),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_an_error_names_the_argument(cpu, message):
+    with pytest.raises(tile.LaunchError, match=re.escape(f"argument {message}")):
+        MISTAKES[message]()
+
+
+def test_the_manual_runs_and_covers_the_public_names(cpu, monkeypatch):
+    page = ROOT / "docs/kernels.md"
+    run(page, monkeypatch)
+    assert {name for name in vars(K) if not name.startswith("_")} == set(K.__all__)
+    assert set(K.__all__) <= set(re.findall(r"`(\w+)", page.read_text(encoding="utf-8")))

@@ -1,0 +1,26 @@
+"""Source, IR and PTX for sm_89, in snapshots/library/. `--snapshot-update` rewrites them."""
+
+import inspect
+
+import catalogue
+import pytest
+from library_catalogue import CASES, compiled
+from support import ROOT
+
+import tiledsl as tile
+from tiledsl import kernels as K
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_source_ir_and_ptx(name, stored):
+    assert f".entry {name}(" in compiled(name).ptx
+    assert compiled(name).source == stored(f"library/{name}", "source")
+    assert compiled(name).ir == stored(f"library/{name}", "ir")
+    assert compiled(name).ptx == stored(f"library/{name}", "ptx")
+
+
+def test_every_kernel_has_snapshots_and_every_snapshot_a_kernel():
+    modules = filter(inspect.ismodule, (getattr(K, name) for name in K.__all__))
+    kernels = {k for module in modules for k in vars(module).values() if isinstance(k, tile.Kernel)}
+    assert kernels <= {kernel for kernel, *_ in (*CASES.values(), *catalogue.CASES.values())}
+    assert {path.stem for path in (ROOT / "snapshots/library").iterdir()} == set(CASES)
