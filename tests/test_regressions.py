@@ -138,3 +138,24 @@ def test_gaps_follow_the_breaks_of_an_unrolled_loop(device, first, expected):
     z = np.full(4, -1)
     kernel(tile.partition(z, (4,)), np.arange(9).reshape(3, 3), np.array([first, 0, 9]))
     assert z.tolist() == expected
+
+
+def test_a_late_wgmma_keeps_its_left_operand_until_it_is_done(device):
+    @tile.entry(num_warps=16)
+    def kernel(z: tile.Out, q: tile.Tensor, k: tile.Tensor, v: tile.Tensor):
+        query = q.partition((64, 192)).load((0, 0)).T
+        keys, values = k.partition((64, 16)), v.partition((64, 16))
+        total = tile.zeros((192, 64), tile.f32)
+        for j in range(keys.count[1]):
+            scores = query @ keys.load((0, j))
+            weights = tile.clip(scores - tile.max(scores, 1, keepdims=True), -9, -1)
+            total = tile.mma(weights.astype(tile.f16), values.load((0, j)).T, total)
+        z.store(total)
+
+    random = np.random.default_rng(0)
+    q, k, v = (random.integers(-2, 3, (64, n)).astype(np.float16) for n in (192, 48, 48))
+    z = np.zeros((192, 64), np.float32)
+    kernel(tile.partition(z, z.shape), q, k, v)
+    scores = (q.T @ k).reshape(192, 3, 16)
+    weights = np.clip(scores - scores.max(2, keepdims=True), -9, -1).reshape(192, 48)
+    np.testing.assert_array_equal(z, weights @ v.T)

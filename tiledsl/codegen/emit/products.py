@@ -82,6 +82,7 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
         fragments = {
             at: writer.asm("", outputs=words) for at, words in _left_fragments(emitter, op).items()
         }
+        emitter.wgmma_words[op.result] = [word for words in fragments.values() for word in words]
     else:
         left = _Descriptors(emitter, a, corner[ROW], is_depth_major=not a_is_transposed)
 
@@ -142,9 +143,10 @@ class _Descriptors:
 def _wait_mma(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     # Tying the accumulators to the wait keeps LLVM from reading them before it.
     held = [register for operand in op.operands for register in emitter[operand]]
-    ready = iter(
-        emitter.writer.asm(f"wgmma.wait_group.sync.aligned {op['pending']};", outputs=held)
-    )
+    # As inputs, the left operand's registers cannot be given to another value before it.
+    read = [word for operand in op.operands for word in emitter.wgmma_words.pop(operand, [])]
+    text = f"wgmma.wait_group.sync.aligned {op['pending']};"
+    ready = iter(emitter.writer.asm(text, *read, outputs=held))
     return tuple([next(ready) for _ in emitter[operand]] for operand in op.operands)
 
 

@@ -52,6 +52,8 @@ class Emitter:
         self.kernel, self.target, self.options = kernel, target, options
         self.writer = Writer(options.line_info)
         self.values: dict[Value, Any] = {}
+        self.wgmma_words: dict[Value, Registers] = {}
+        """The registers that the wgmma behind a value reads until it has been waited for."""
         self.threads = WARP * kernel.attributes["warps"]
         self.has_producer = bool(kernel.find("roles"))
         self.has_wgmma = any(op["engine"] == "wgmma" for op in kernel.find("mma"))
