@@ -9,6 +9,7 @@ from tiledsl.kernels.elementwise import add
 from tiledsl.kernels.products import gemm
 
 import tiledsl as tile
+from tiledsl.runtime.simulator import Buffer, Program
 
 OFFSET = 123
 
@@ -159,15 +160,44 @@ def test_rank_five_and_rank_zero(device):
     assert_equal(copy(tile.partition(poison(()), ()), np.array(2, np.float32)), 2)
 
 
-@pytest.mark.parametrize("shape", [(2, 65538), (65538, 2)])
-def test_more_blocks_than_a_hardware_axis_has(device, shape):
-    if device != "cuda":  # Too slow to run, so check the mapping that is chosen.
-        x = tile.spec(shape, tile.f32)
-        is_flat = 'grid="flat"' in copy.compile(x.partition((1, 1)), x).scheduled_ir
-        assert is_flat == (shape[0] > 65535)
-        return
+@tile.entry
+def mark_last_blocks(out: tile.Mut, axis: tile.Const[int]):
+    if tile.block_id(axis) >= 65534:
+        out[tile.block_id(axis) - 65534] = tile.num_blocks(axis)
+
+
+def test_more_pieces_than_65535(device):
+    mark_last_blocks[1, 65538](out := poison(5, tile.i64), 1)
+    assert_equal(out, [65538] * 4 + [99])
+
+
+@pytest.mark.parametrize("shape", [(2, 65538), (65538, 2), (65538, 1, 2)])
+def test_a_grid_past_the_limit_of_any_hardware_axis(gpu, shape):
     x = normal(shape)
-    assert_equal(copy(tile.partition(poison(shape), (1, 1)), x), x)
+    assert_equal(copy(tile.partition(poison(shape), (1,) * len(shape)), x), x)
+
+
+def test_a_wide_pitch(device):
+    x = whole((3, 100288), tile.f16)[:, :100278]
+    assert_equal(copy(tile.partition(poison(x.shape, tile.f16), (2, 8192)), x), x)
+
+
+def test_rows_a_gigabyte_apart(cpu):
+    """A launch would copy such a view densely to a GPU, so the simulator gets the rows by hand."""
+    rows, out = whole((3, 16), tile.i8), poison((3, 16), tile.i8)
+    x = np.ndarray((3, 16), np.int8, np.zeros((1 << 31) + 16, np.int8), strides=(1 << 30, 1))
+    x[...] = rows
+    assert_equal(copy(tile.partition(out.copy(), (4, 16)), x), rows)
+
+    start, compiled = 1 << 40, copy.compile(tile.partition(out, (4, 16)), x)
+    buffers = [Buffer("x", start + (i << 30), rows[i].view(np.uint8), False) for i in range(3)]
+    buffers.append(Buffer("out", 4096, out.reshape(-1).view(np.uint8), True))
+    words = 4096, 3, 16, 16, 1, start, 3, 16, 1 << 30, 1
+    parameters = [word.to_bytes(8, "little") for word in words]
+    Program(compiled.ptx).launch(
+        grid=(1, 1, 1), threads=32, shared_bytes=0, parameters=parameters, buffers=buffers
+    )
+    assert_equal(out, rows)
 
 
 def test_several_outputs_optional_inputs_and_slabs(device):

@@ -1,6 +1,7 @@
 """Python inside a kernel: control flow, helpers, printing, names and where the source is."""
 
 import functools
+import linecache
 import sys
 from typing import NamedTuple
 
@@ -215,6 +216,47 @@ def test_source_from_the_command_line_runs_or_says_what_to_do():
         assert done.stdout == "[7.]\n", done.stderr
     else:
         assert "Define it with `def` in a file or a notebook cell" in done.stderr
+
+
+def test_source_from_the_prompt_says_what_to_do(cpu):
+    with pytest.raises(tile.CompileError, match="Define it with `def` in a file or a notebook"):
+        exec(compile(SCRIPT.format(name="kernel"), "<stdin>", "exec"), {})
+
+
+def test_a_notebook_cell_that_is_run_again(device, monkeypatch, capsys):
+    for value in "78":
+        cell = SCRIPT.format(name="kernel").replace("7", value)
+        monkeypatch.setitem(linecache.cache, "<cell>", (0, None, cell.splitlines(True), "<cell>"))
+        exec(compile(cell, "<cell>", "exec"), {})
+    assert capsys.readouterr().out == "[7.]\n[8.]\n"
+
+
+def test_decorated_kernels_and_helpers(device):
+    def doubling(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function(*args, **kwargs) * 2
+
+        return wrapper
+
+    def twice(function):
+        @functools.wraps(function)
+        def wrapper(*args):
+            function(*args)
+            function(*args)
+
+        return wrapper
+
+    @doubling
+    def successor(t):
+        return t + 1
+
+    @tile.entry
+    @twice
+    def kernel(out: tile.Out, step: int):
+        out.store(successor(out.load() + step))
+
+    assert kernel(tile.partition(np.zeros(1), (1,)), 1) == 12
 
 
 def test_editing_the_file_does_not_change_a_defined_kernel(cpu, tmp_path):

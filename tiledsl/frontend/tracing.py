@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import types
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,12 +52,18 @@ def trace_kernel(
     """
     body = Region()
     state = Trace(Builder(body), call)
-    frame = Frame(function, source, None)
+    frame = Frame(inspect.unwrap(function), source, None)
     here = state.builder.location = source.locate(source.definition, None)
     token = ACTIVE.set(state)
     try:
         _bind_parameters(state, frame, parameters, forms, grid_rank)
-        if Walker(frame).function_body() is not None:
+        if frame.function is function:
+            result = Walker(frame).function_body()
+        else:  # Another decorator lies under @tile.entry, and its wrapper is part of the kernel.
+            values = {parameter.name: frame.variables[parameter.name] for parameter in parameters}
+            bound = inspect.BoundArguments(inspect.signature(function), OrderedDict(values))
+            result = call(function, *bound.args, **bound.kwargs)
+        if result is not None:
             raise CompileError("a kernel returns nothing; store results to a tile.Out")
     except RecursionError:
         raise CompileError("this kernel's calls and expressions nest too deeply", here) from None

@@ -35,8 +35,8 @@ class _Definition:
     """What all the copies of a kernel with other options or grids share."""
 
     def __init__(self, function: types.FunctionType) -> None:
-        self.function = function
-        self.lines = read_lines(function)  # Now, before an edit can change the file.
+        self.function, self.declared = function, inspect.unwrap(function)
+        self.lines = read_lines(self.declared)  # Now, before an edit can change the file.
         self.signature = inspect.signature(function)
         self.traces: dict[Hashable, Variants] = {}
         self.replays = Replays()
@@ -45,11 +45,11 @@ class _Definition:
 
     @functools.cached_property
     def source(self) -> Source:
-        return find_source(self.function, self.lines)
+        return find_source(self.declared, self.lines)
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
-        return read_parameters(self.function, self.source)
+        return read_parameters(self.declared, self.source)
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """The value of each parameter. Python's own binding is slow, so its outcome is kept."""
@@ -80,7 +80,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":
             raise CompileError(f"@tile.entry goes on a function made with `def`, not {function!r}")
-        self._definition = _Definition(inspect.unwrap(function))
+        self._definition = _Definition(function)
         self._options, self._stream = Options(), None
         self._grid: tuple[int, ...] | None = None
         self._configure(options)
