@@ -330,3 +330,16 @@ def endless_recursion(out, x, ids, t, n):
 def too_many_unrolled_trips(out, x, ids, t, n):
     for i in tile.static_range(1_000_000):
         out.store(i)
+
+
+@mistake
+def too_many_nested_trips(out, x, ids, t, n):
+    for i in tile.static_range(1000):
+        for j in tile.static_range(1000):
+            out.store(i + j)
+
+
+@mistake
+def loops_nest_too_deep(out, x, ids, t, n):
+    for _ in range(n):
+        loops_nest_too_deep(out, x, ids, t, n)

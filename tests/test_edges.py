@@ -126,6 +126,20 @@ def test_a_carry_that_only_some_trips_update(device, first):
     assert_equal(late(tile.partition(poison((2, 4)), (2, 4)), X, first), expected.reshape(2, 4))
 
 
+def test_many_branches_keep_one_gap(cpu):
+    @tile.entry
+    def steps(out: tile.Out, x: tile.Tensor, n: int, count: tile.Const[int]):
+        t = tile.zeros(8)
+        for i in tile.static_range(count):
+            if n > i:
+                t += x.partition((8,)).load((0,))
+        out.store(t)
+
+    out = tile.partition(poison(8), (8,))
+    assert_equal(steps(out, X[0], 3, 40), padded(3 * X[0], (8,)))
+    assert steps.compile(out, X[0], 3, 40).ir.count("minimum") == 1
+
+
 def test_gaps_that_change_from_trip_to_trip_are_refused_at_any_size(device):
     @tile.entry
     def total(out: tile.Out, x: tile.Tensor, fills: tile.Const[bool]):

@@ -30,6 +30,9 @@ class Trace:
     """For each array parameter, the `Out`s whose pieces it was read at; None for anywhere else."""
     call_depth: int = 0
     statements: int = 0
+    loop_depth: int = 0
+    unrolled_trips: int = 1
+    """The product of the trips of the unrolled loops around this point."""
 
     def check(self, condition: Value, message: Sequence[str | Value], *, always: bool) -> None:
         """Fail with `message` unless `condition` holds, as early as that can be known.

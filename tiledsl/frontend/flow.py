@@ -26,6 +26,8 @@ from .source import Definition
 from .tiles import Tile, number
 
 MAX_STATEMENTS = 100_000
+MAX_LOOP_DEPTH = 8
+"""A loop's body is traced two or three times, and so an inner loop's many more."""
 # Each of these implies the one before it.
 JUMPED, BROKE, RETURNED = FLAGS = "$jumped", "$broke", "$returned"
 RESULT, GOES_ON = "the result", "$goes_on"
@@ -171,9 +173,22 @@ class Flow(Expressions):
         if isinstance(iterable, LoopRange):
             self._loop(node, bounds, True)
         else:
+            self._unroll(node, items)
+        self._after_loop(node)
+
+    def _unroll(self, node: ast.For, items: Sequence[Any]) -> None:
+        state = trace()
+        if (trips := state.unrolled_trips * len(items)) > MAX_STATEMENTS:
+            raise CompileError(
+                f"with the loops around it, this unrolls to {trips} trips, past the"
+                f" limit of {MAX_STATEMENTS} statements; use `for` over range(...)"
+            )
+        outer, state.unrolled_trips = state.unrolled_trips, trips
+        try:
             for item in items:
                 self.unless(BROKE, functools.partial(self._trip, node, item))
-        self._after_loop(node)
+        finally:
+            state.unrolled_trips = outer
 
     def _trip(self, node: ast.For | ast.While, item: Any) -> None:
         if isinstance(node, ast.For):
@@ -247,5 +262,12 @@ class Flow(Expressions):
         )
         loop = Loop(bounds, self.frame.variables | {GOES_ON: starts}, hidden + assigned)
         starts_value = rules.coerce(starts, boolean) if ends_early else None
-        self.frame.variables = loop.run(trip, self.frame.assigned_at, starts_value)
+        state = trace()
+        if state.loop_depth >= MAX_LOOP_DEPTH:
+            raise CompileError(f"run-time loops nest more than {MAX_LOOP_DEPTH} deep; merge some")
+        state.loop_depth += 1
+        try:
+            self.frame.variables = loop.run(trip, self.frame.assigned_at, starts_value)
+        finally:
+            state.loop_depth -= 1
         del self.frame.variables[GOES_ON]

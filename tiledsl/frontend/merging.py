@@ -6,6 +6,7 @@ if the kernel goes on to read it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -98,6 +99,14 @@ def _common_form(a: Any, b: Any) -> Form:
     return form
 
 
+def _condition(gap: Gap, conditions: dict[Gap, Value]) -> Value:
+    return conditions.get(gap, NEVER)
+
+
+def _value_if(gap: Gap, is_there: bool, shape: Shape) -> Value:
+    return gap.value if is_there else gaps.nothing_missing(gap, shape)
+
+
 def branch(
     condition: Value,
     arms: Sequence[Callable[[], Variables]],
@@ -130,18 +139,23 @@ def branch(
         op_results.append(Value(values[0].type))
         return op_results[-1]
 
-    def merge_gap(gap: Gap, shape: Shape, arm: int) -> list[tuple[Gap, Value]]:
-        def on_arm(value: Value, otherwise: Callable[[], Value]) -> Value:
-            makers = [lambda: value, otherwise]
-            return result_of(*(makers[::-1] if arm else makers))
-
-        with build.inside(scopes[arm]):
-            conditions = gaps.conditions((gap,), shape)
-        if any(build.depth(plain.value) >= len(build.scopes) for plain in conditions):
-            value = on_arm(gap.value, lambda: gaps.nothing_missing(gap, shape))
-            return [(replace(gap, value=value), ALWAYS)]
-        # Only the conditions pass through the `if`, so that a loop still knows the gaps.
-        return [(plain, on_arm(applies, lambda: NEVER)) for plain, applies in conditions.items()]
+    def merge_gaps(own: Sequence[Gaps], shape: Shape) -> Iterator[tuple[Gap, Value]]:
+        """Each plain gap once, with whether it is there. A loop can then still tell them apart."""
+        if set(own[0]) == set(own[1]):
+            yield from ((gap, ALWAYS) for gap in own[0])
+            return
+        found = []
+        for scope, missing in zip(scopes, own):
+            with build.inside(scope):
+                found.append(gaps.conditions(missing, shape))
+        for plain in gaps.union(*found):
+            applies = result_of(*(functools.partial(_condition, plain, each) for each in found))
+            if build.depth(plain.value) >= len(build.scopes):  # It was made inside its arm.
+                value = (
+                    functools.partial(_value_if, plain, plain in each, shape) for each in found
+                )
+                plain = replace(plain, value=result_of(*value))
+            yield plain, applies
 
     def merge_leaf(a: Any, b: Any) -> Callable[[], Any]:
         """The leaf is made later, since its gaps need the results of the `if`."""
@@ -149,15 +163,7 @@ def branch(
             return lambda: a
         form = _common_form(a, b)
         value = result_of(lambda: form.value(a), lambda: form.value(b))
-        own = rules.gaps_of(a), rules.gaps_of(b)
-        missing = [
-            merged
-            for arm in (0, 1)
-            for gap in own[arm]
-            for merged in (
-                [(gap, ALWAYS)] if gap in own[1 - arm] else merge_gap(gap, form.shape, arm)
-            )
-        ]
+        missing = list(merge_gaps([rules.gaps_of(a), rules.gaps_of(b)], form.shape))
         return lambda: form.tile(
             value, gaps.union(gaps.only_when(*pair, form.shape) for pair in missing)
         )
