@@ -76,6 +76,20 @@ def test_hopper_products_use_a_producer_tma_and_wgmma(name):
     assert "relayout" not in compiled(name).scheduled_ir
 
 
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+def test_ragged_attention_keeps_edges_out_of_its_main_loop(target):
+    x = bf16(4, 32, 4000, 128)
+    ragged = products.flash_attention.compile(
+        x.partition((1, 1, 128, 128)), x, x, x, 0.1, target=target
+    )
+    *_, main, edge = tile.ir.parse(ragged.scheduled_ir).find("for")
+    assert ["fill_edge" in {op.kind for op in loop.walk()} for loop in (main, edge)] == [
+        False,
+        True,
+    ]
+    assert not ragged._assembly.spilled_bytes and not ragged._assembly.serialises_wgmma
+
+
 def test_attention_overlaps_its_softmax_with_the_second_product():
     loop = tile.ir.parse(compiled("attention").scheduled_ir).find("for")[-1]
     steps = [op.kind for op in loop.regions[0].ops if op.kind in ("mma", "wait_mma", "exp")]

@@ -13,6 +13,7 @@ from .copies import pipeline_copies
 from .grid import flatten_grid
 from .layout_assignment import assign_layouts
 from .operands import share_operands
+from .peeling import peel_edges
 from .roles import split_roles
 from .rotation import rotate_products
 from .specialise import specialise
@@ -36,7 +37,8 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
 
     most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
     for stages in range(most if kernel.find("fetch") else 1, 0, -1):
-        pipelined = rotate_products(split_roles(pipeline_copies(kernel, stages), stages))
+        pipelined = split_roles(pipeline_copies(kernel, stages), stages)
+        pipelined = rotate_products(peel_edges(pipelined))
         if allocate(pipelined) <= target.shared_bytes:
             break
     else:
