@@ -4,7 +4,17 @@ Host functions, such as `K.mul`, check their arguments, choose piece sizes and a
 behind them, such as `K.elementwise.mul`, use only the public language and are meant to be copied.
 """
 
-from . import elementwise, gradients, movement, normalization, products, reductions
+from . import (
+    elementwise,
+    gradients,
+    losses,
+    movement,
+    normalization,
+    products,
+    reductions,
+    selection,
+    transformer,
+)
 from ._elementwise import (
     add,
     clip,
@@ -36,23 +46,47 @@ from ._gradients import (
     sum2_backward,
     where_backward,
 )
+from ._losses import cross_entropy, cross_entropy_backward
+from ._movement import transpose
+from ._normalization import (
+    layer_norm,
+    layer_norm_backward,
+    residual_rms_norm,
+    rms_norm,
+    rms_norm_backward,
+    softmax,
+    softmax_backward,
+)
+from ._products import attention, matmul
 from ._reductions import cumsum, sum
+from ._selection import dropout, embedding, topk
+from ._transformer import gelu, rope, scale, silu, swiglu
 
 __all__ = [
     "add",
+    "attention",
     "clip",
     "clip_backward",
+    "cross_entropy",
+    "cross_entropy_backward",
     "cumsum",
     "div",
     "div_backward",
+    "dropout",
     "elementwise",
+    "embedding",
     "equal",
     "fmod",
+    "gelu",
     "gradients",
     "greater",
     "greater_equal",
+    "layer_norm",
+    "layer_norm_backward",
     "less",
     "less_equal",
+    "losses",
+    "matmul",
     "maximum",
     "maximum_backward",
     "mean2",
@@ -67,11 +101,24 @@ __all__ = [
     "pow_backward",
     "products",
     "reductions",
+    "residual_rms_norm",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "scale",
+    "selection",
+    "silu",
+    "softmax",
+    "softmax_backward",
     "sub",
     "sub_backward",
     "sum",
     "sum2",
     "sum2_backward",
+    "swiglu",
+    "topk",
+    "transformer",
+    "transpose",
     "where",
     "where_backward",
 ]

@@ -45,6 +45,13 @@ def whole_rows(shape: Shape) -> Shape:
     return ending_with(shape, (max(tile.cdiv(shape[-1], step), 1) * step,), 2 * ELEMENTWISE)
 
 
+def for_rows(shape: Shape, held: int = 1) -> tuple[tuple[int | None, ...], int | None]:
+    """The piece and the `chunk` for a matrix, if the kernel keeps `held` rows in registers."""
+    if shape[1] * held <= LONGEST_ROW:
+        return whole_rows(shape), None
+    return (1, None), 2 * LOOPED
+
+
 def along(shape: Shape, axis: int) -> tuple[Shape, int]:
     """A tile for walking along `axis`, and how many tiles a block walks.
 

@@ -1,6 +1,12 @@
-"""Kernels that scale each row. A piece of the output must hold whole rows."""
+"""Kernels that scale each row, and their gradients.
+
+A piece of the output must hold whole rows. A kernel that is given a `chunk` instead takes pieces
+of shape (rows, None), and loops over rows of any length, `chunk` elements at a time.
+"""
 
 import tiledsl as tile
+
+from ._rows import held, max_and_sum_exp, row_mean, row_sum, store_rows
 
 
 @tile.entry
@@ -19,3 +25,111 @@ def fused_residual_rmsnorm(
     h = x.load_like(out).astype(tile.f32) + residual.load_like(out)
     scale = tile.rsqrt(tile.mean(h * h, axis=-1, keepdims=True) + eps)
     out.store(h * scale * weight.load_like(out))
+
+
+@tile.entry
+def online_softmax(out: tile.Out, x: tile.Tensor, chunk: tile.Const[int]) -> None:
+    top, total = max_and_sum_exp(x.view_like(out), (out.shape[0], chunk), 0)
+    inverse = 1 / total
+    store_rows(out, chunk, lambda x: tile.exp(x - top) * inverse, x)
+
+
+@tile.entry
+def softmax_backward(
+    dx: tile.Out, dy: tile.Tensor, y: tile.Tensor, chunk: tile.Const[int | None] = None
+) -> None:
+    both = held(dy, dx, chunk), held(y, dx, chunk)
+    dot = row_sum(dx, chunk, lambda dy, y: dy * y, *both)
+    store_rows(dx, chunk, lambda dy, y: y * (dy - dot), *both)
+
+
+def _plus(x: tile.Tile, y: tile.Tile | None) -> tile.Tile:
+    return x if y is None else x + y
+
+
+def _times(x: tile.Tile, y: tile.Tile | None) -> tile.Tile:
+    return x if y is None else x * y
+
+
+@tile.entry
+def rms_norm(
+    out: tile.Out,
+    x: tile.Tensor,
+    residual: tile.Tensor | None,
+    weight: tile.Tensor | None,
+    eps: float = 1e-5,
+    chunk: tile.Const[int | None] = None,
+) -> None:
+    both = held(x, out, chunk), held(residual, out, chunk)
+    scale = tile.rsqrt(row_mean(out, chunk, lambda x, r: _plus(x, r) ** 2, *both) + eps)
+    store_rows(out, chunk, lambda x, r, w: _times(_plus(x, r) * scale, w), *both, weight)
+
+
+@tile.entry
+def layer_norm(
+    out: tile.Out,
+    x: tile.Tensor,
+    weight: tile.Tensor | None,
+    bias: tile.Tensor | None,
+    eps: float = 1e-5,
+    chunk: tile.Const[int | None] = None,
+) -> None:
+    xs = held(x, out, chunk)
+    mean = row_mean(out, chunk, lambda x: x, xs)
+    scale = tile.rsqrt(row_mean(out, chunk, lambda x: (x - mean) ** 2, xs) + eps)
+    store_rows(
+        out, chunk, lambda x, w, b: _plus(_times((x - mean) * scale, w), b), xs, weight, bias
+    )
+
+
+@tile.entry
+def norm_backward(
+    dx: tile.Out,
+    means: tile.Out | None,
+    scales: tile.Out,
+    dy: tile.Tensor,
+    x: tile.Tensor,
+    weight: tile.Tensor | None,
+    eps: float = 1e-5,
+    chunk: tile.Const[int | None] = None,
+) -> None:
+    """For `layer_norm`, or with no `means` for `rms_norm`. `means` and `scales` are columns."""
+    dys, ws, xs = held(dy, dx, chunk), held(weight, dx, chunk), held(x, dx, chunk)
+    mean = shift = tile.zeros(())
+    if means is not None:
+        mean, shift = row_mean(dx, chunk, lambda x: x, xs), row_mean(dx, chunk, _times, dys, ws)
+        means.store(mean)
+    scale = tile.rsqrt(row_mean(dx, chunk, lambda x: (x - mean) ** 2, xs) + eps)
+    covariance = row_mean(dx, chunk, lambda dy, w, x: _times(dy, w) * (x - mean), dys, ws, xs)
+
+    def gradient(dy: tile.Tile, w: tile.Tile | None, x: tile.Tile) -> tile.Tile:
+        return (_times(dy, w) - shift - (x - mean) * (covariance * scale * scale)) * scale
+
+    store_rows(dx, chunk, gradient, dys, ws, xs)
+    scales.store(scale)
+
+
+@tile.entry
+def norm_weight_backward(
+    dweight: tile.Out,
+    dbias: tile.Out | None,
+    dy: tile.Tensor,
+    x: tile.Tensor,
+    means: tile.Tensor | None,
+    scales: tile.Tensor,
+    depth: tile.Const[int],
+    trips: int,
+) -> None:
+    """Each row of the outputs is a piece high, and sums `trips` tiles of `depth` rows."""
+    shape, first, j = (depth, dweight.shape[1]), tile.block_id(0) * trips, tile.block_id(1)
+    dys, xs = dy.partition(shape), x.partition(shape)
+    weight_terms, bias_terms = tile.zeros(shape), tile.zeros(shape)
+    for i in range(first, min(first + trips, xs.count[0])):
+        g, t = dys.load((i, j)).astype(tile.f32), xs.load((i, j)).astype(tile.f32)
+        if means is not None:
+            t -= means.partition((depth, 1)).load((i, 0))
+        weight_terms += (g * t * scales.partition((depth, 1)).load((i, 0))).fill(0)
+        bias_terms += g.fill(0)
+    dweight.store(tile.sum(weight_terms, axis=0))
+    if dbias is not None:
+        dbias.store(tile.sum(bias_terms, axis=0))

@@ -7,7 +7,13 @@ from tiledsl import kernels as K
 
 X = tile.spec(1024, tile.f32)
 OUT = X.partition((32,))
-ROWS = tile.spec((8, 1024), tile.f32)
+ROWS, VECTOR = tile.spec((8, 32), tile.f32), tile.spec(32, tile.f32)
+ROW, LONG_ROW = ROWS.partition((1, 32)), ROWS.partition((1, None))
+COLUMN, TARGETS = tile.spec((8, 1), tile.f32), tile.spec((8, 1), tile.i64)
+CELL = COLUMN.partition((1, 1))
+BATCH = tile.spec((8, 768), tile.f32)
+SQUARES, HEADS = tile.spec((8, 64, 64), tile.f16), tile.spec((2, 2, 64, 16), tile.f16)
+SQUARE = tile.spec((64, 64), tile.f32)
 
 
 def each(module, names, *arguments):
@@ -27,6 +33,29 @@ CASES = {
     **each(K.movement, "copy", OUT, X),
     **each(K.reductions, "partial_sums", tile.spec(4, tile.f32).partition((1,)), X, 0, 32, 8),
     **each(K.reductions, "cumsum", X.partition((None,)), X, None, 0, 32),
+    **each(K.transformer, "residual_add elementwise_mul fused_swiglu", OUT, X, X),
+    **each(
+        K.transformer, "batched_residual_add batched_swiglu", BATCH.partition((1, 32)), BATCH, BATCH
+    ),
+    **each(K.transformer, "silu gelu", OUT, X),
+    **each(K.transformer, "scale", OUT, X, 2.0),
+    **each(K.transformer, "batched_scale", BATCH.partition((1, 32)), BATCH, 2.0),
+    **each(K.transformer, "rope", ROW, ROWS),
+    **each(K.movement, "transpose", SQUARE.partition((8, 8)), SQUARE),
+    **each(K.movement, "batched_transpose", SQUARES.partition((1, 8, 8)), SQUARES),
+    **each(K.products, "batched_gemm", SQUARES.partition((1, 16, 16)), SQUARES, SQUARES, 16),
+    **each(K.products, "causal_attention", HEADS.partition((1, 1, 16, 16)), *[HEADS] * 3, 0.25, 16),
+    **each(K.normalization, "fused_residual_rmsnorm rms_norm", ROW, ROWS, ROWS, VECTOR),
+    **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
+    **each(K.normalization, "online_softmax", LONG_ROW, ROWS, 32),
+    **each(K.normalization, "softmax_backward", ROW, ROWS, ROWS),
+    **each(K.normalization, "norm_backward", ROW, CELL, CELL, ROWS, ROWS, VECTOR),
+    **each(K.normalization, "norm_weight_backward", ROW, ROW, ROWS, ROWS, COLUMN, COLUMN, 1, 1),
+    **each(K.losses, "cross_entropy", CELL, ROWS, TARGETS, -100, 32),
+    **each(K.losses, "cross_entropy_backward", LONG_ROW, COLUMN, ROWS, TARGETS, -100, 32),
+    **each(K.selection, "embedding", ROW, ROWS, tile.spec(8, tile.i64)),
+    **each(K.selection, "dropout", OUT, X, 0.1, 0),
+    **each(K.selection, "topk", CELL, TARGETS.partition((1, 1)), ROWS, None, 32),
 }
 
 

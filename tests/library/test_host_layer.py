@@ -12,6 +12,7 @@ import tiledsl as tile
 from tiledsl import kernels as K
 
 X, ROW, INTEGERS = whole((3, 4)), whole(4), whole((3, 4), tile.i32)
+HEADS = whole((1, 2, 3, 4))
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,37 @@ def test_a_tensor_gives_a_tensor(torch, place, dtype):
     torch.testing.assert_close(K.mul_backward(x, x, x[0])[1], (x * x).sum(0))
 
 
+CALLS = {
+    "transpose": lambda x, ids: K.transpose(x),
+    "rope": lambda x, ids: K.rope(x),
+    "matmul": lambda x, ids: K.matmul(x, x[0, 0, 0]),
+    "attention": lambda x, ids: K.attention(x, x, x, causal=True),
+    "softmax": lambda x, ids: K.softmax(x),
+    "layer_norm_backward": lambda x, ids: K.layer_norm_backward(x, x)[1],
+    "cross_entropy": lambda x, ids: K.cross_entropy(x, ids),
+    "embedding": lambda x, ids: K.embedding(x[0, 0], ids),
+    "dropout": lambda x, ids: K.dropout(x, 0.5, 1),
+    "topk": lambda x, ids: K.topk(x, 2)[1],
+}
+
+
+def check_kind(name, convert, back):
+    x, ids = normal((2, 2, 5, 8)), whole((2, 2, 3), tile.i64) % 3
+    out = CALLS[name](convert(x)[:, :, :3], convert(ids))
+    assert type(out) is type(convert(x))
+    assert_equal(back(out), CALLS[name](x[:, :, :3], ids))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_strided_tile_array_gives_what_numpy_does(cpu, name):
+    check_kind(name, tile.device.asarray, tile.Array.numpy)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_strided_tensor_gives_what_numpy_does(torch, name):
+    check_kind(name, lambda array: torch.tensor(array).cuda(), lambda out: out.cpu().numpy())
+
+
 MISTAKES = {
     "`a` must be a NumPy array": lambda: K.mul([1.0], X),
     "`b` has dtype i32, not f32 or f16 or bf16": lambda: K.mul(X, INTEGERS),
@@ -82,6 +114,23 @@ MISTAKES = {
     "`axis` is 2, which is not from -2 to 1": lambda: K.sum(X, 2),
     "`axis` is (0, -2), which repeats an axis": lambda: K.sum(X, (0, -2)),
     "`axis` must be an integer": lambda: K.cumsum(X, 1.0),
+    "`factor` must be a number": lambda: K.scale(X, "2"),
+    "`x` has shape (4,), but needs a rank of 2": lambda: K.transpose(ROW),
+    "`x` has rows of 3 elements": lambda: K.rope(X.T),
+    "`theta` is 0, which is not positive": lambda: K.rope(X, theta=0),
+    "`b` has shape (3, 4), which `a` of (3, 4) cannot": lambda: K.matmul(X, X),
+    "`b` has dtype f16, not f32": lambda: K.matmul(X, whole(4, tile.f16)),
+    "`q` has shape (3, 4), not (batch,": lambda: K.attention(X, X, X),
+    "`k` has shape (1, 1, 3, 4), not (1, 2, 3, 4)": lambda: K.attention(HEADS, HEADS[:, :1], HEADS),
+    "`v` has shape (1, 2, 2, 4)": lambda: K.attention(HEADS, HEADS, HEADS[:, :, :2]),
+    "`k` has no keys": lambda: K.attention(HEADS, *[HEADS[:, :, :0]] * 2),
+    "`bias` has shape (3,), not (4,)": lambda: K.layer_norm(X, ROW, ROW[:3]),
+    "`residual` has shape (4,)": lambda: K.residual_rms_norm(X, ROW, ROW),
+    "`out[0]` shares memory": lambda: K.rms_norm_backward(X, X, out=(X, poison(4))),
+    "`targets` has dtype f32, not i32 or i64": lambda: K.cross_entropy(X, ROW[:3]),
+    "`table` has shape (4,)": lambda: K.embedding(ROW, INTEGERS),
+    "`p` is 1.5": lambda: K.dropout(X, 1.5, 0),
+    "`k` is 5, which is not from 1 to 4": lambda: K.topk(X, 5),
 }
 
 

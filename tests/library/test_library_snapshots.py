@@ -9,14 +9,22 @@ from support import ROOT
 
 import tiledsl as tile
 from tiledsl import kernels as K
+from tiledsl.codegen.targets import find_target
+from tiledsl.codegen.toolchain import to_ptx
+
+
+def own_ptx(variant):
+    """With libdevice called and not inlined: its code is NVIDIA's, and differs by release."""
+    return to_ptx(variant.llvm.replace("@__nv_", "@libdevice_"), find_target(variant.target))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_source_ir_and_ptx(name, stored):
-    assert f".entry {name}(" in compiled(name).ptx
+    ptx = own_ptx(compiled(name))
+    assert f".entry {name}(" in ptx
     assert compiled(name).source == stored(f"library/{name}", "source")
     assert compiled(name).ir == stored(f"library/{name}", "ir")
-    assert compiled(name).ptx == stored(f"library/{name}", "ptx")
+    assert ptx == stored(f"library/{name}", "ptx")
 
 
 def test_every_kernel_has_snapshots_and_every_snapshot_a_kernel():

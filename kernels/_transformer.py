@@ -1,0 +1,57 @@
+"""Host functions for the kernels of `transformer`."""
+
+import tiledsl as tile
+
+from . import _pieces
+from . import transformer as kernels
+from ._arguments import as_float, as_integer, check, check_rank, output, refuse
+from ._arrays import Array
+from ._launch import elementwise
+
+_EXACT_IN_F32 = 1 << 24
+
+
+def scale(x: Array, factor: float, *, out: Array | None = None) -> Array:
+    """`x` times a number."""
+    return elementwise(kernels.scale, out, as_float("factor", factor), x=x)
+
+
+def silu(x: Array, *, out: Array | None = None) -> Array:
+    """`x / (1 + exp(-x))`."""
+    return elementwise(kernels.silu, out, x=x)
+
+
+def gelu(x: Array, erf: bool = False, *, out: Array | None = None) -> Array:
+    """GELU in its tanh form, or with `erf` in its exact form."""
+    return elementwise(kernels.gelu, out, bool(erf), x=x)
+
+
+def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
+    """`silu(gate) * up`."""
+    return elementwise(kernels.fused_swiglu, out, gate=gate, up=up)
+
+
+def rope(
+    x: Array,
+    start: int = 0,
+    theta: float = 10000.0,
+    interleaved: bool = False,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """The rotary embedding of `x`, of shape (..., sequence, depth), from position `start`.
+
+    It pairs the halves of each row, or with `interleaved` each even element with the next.
+    """
+    dtype = check("x", x)
+    check_rank("x", x, 2)
+    if x.shape[-1] % 2 or not x.shape[-1]:
+        raise refuse("x", f"has rows of {x.shape[-1]} elements, which do not make pairs")
+    start = as_integer("start", start, 0, _EXACT_IN_F32)
+    if not as_float("theta", theta) > 0:
+        raise refuse("theta", f"is {theta}, which is not positive")
+    out = output(out, x, x.shape, dtype)
+    # A piece spans several heads, which share its sines and cosines.
+    rows = _pieces.ending_with(x.shape[-2:], x.shape[-1:], _pieces.ELEMENTWISE)
+    piece = _pieces.ending_with(x.shape, rows, _pieces.LOOPED)
+    return kernels.rope(tile.partition(out, piece), x, start, theta, bool(interleaved))

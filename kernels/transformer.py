@@ -1,0 +1,90 @@
+"""The elementwise steps of a transformer, and its rotary embedding.
+
+A `batched_` kernel is for a batch of rows with any stride between them, on a grid of two axes.
+"""
+
+import math
+
+import tiledsl as tile
+
+from ._loads import as_f32
+
+
+def _silu(x: tile.Tile) -> tile.Tile:
+    return x / (1 + tile.exp(-x))
+
+
+@tile.entry
+def residual_add(out: tile.Out, x: tile.Tensor, residual: tile.Tensor) -> None:
+    out.store(as_f32(x, out) + as_f32(residual, out))
+
+
+@tile.entry
+def batched_residual_add(out: tile.Out, x: tile.Tensor, residual: tile.Tensor) -> None:
+    assert out.ndim == 2, "`out` must be a batch of rows"
+    out.store(as_f32(x, out) + as_f32(residual, out))
+
+
+@tile.entry
+def elementwise_mul(out: tile.Out, a: tile.Tensor, b: tile.Tensor) -> None:
+    out.store(as_f32(a, out) * as_f32(b, out))
+
+
+@tile.entry
+def scale(out: tile.Out, x: tile.Tensor, factor: float) -> None:
+    out.store(as_f32(x, out) * factor)
+
+
+@tile.entry
+def batched_scale(out: tile.Out, x: tile.Tensor, factor: float) -> None:
+    assert out.ndim == 2, "`out` must be a batch of rows"
+    out.store(as_f32(x, out) * factor)
+
+
+@tile.entry
+def silu(out: tile.Out, x: tile.Tensor) -> None:
+    out.store(_silu(as_f32(x, out)))
+
+
+@tile.entry
+def gelu(out: tile.Out, x: tile.Tensor, erf: tile.Const[bool] = False) -> None:
+    t = as_f32(x, out)
+    if erf:
+        out.store(0.5 * t * (1 + tile.erf(t * math.sqrt(0.5))))
+    else:
+        u = math.sqrt(2 / math.pi) * (t + 0.044715 * t * t * t)
+        out.store(t * tile.sigmoid(2 * u))  # (1 + tanh(u)) / 2, which would cancel for u < 0
+
+
+@tile.entry
+def fused_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
+    out.store(_silu(as_f32(gate, out)) * as_f32(up, out))
+
+
+@tile.entry
+def batched_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
+    assert out.ndim == 2, "`out` must be a batch of rows"
+    out.store(_silu(as_f32(gate, out)) * as_f32(up, out))
+
+
+@tile.entry
+def rope(
+    out: tile.Out,
+    x: tile.Tensor,
+    start: int = 0,
+    theta: float = 10000.0,
+    interleaved: tile.Const[bool] = False,
+) -> None:
+    """Turns pair `i` of the row at position `p` by `p * theta ** (-i / pairs)` radians."""
+    rows, depth = out.shape[-2:]
+    assert out.array_shape[-1] == depth and depth % 2 == 0, "a piece must be one even row wide"
+    pairs = depth // 2
+    position = (start + out.origin[-2] + tile.iota(rows)).astype(tile.f32)
+    frequency = tile.exp2(tile.iota(pairs, tile.i32) * (-tile.log2(theta) / pairs))
+    angle = position[:, None] * frequency
+    cos, sin, t = tile.cos(angle), tile.sin(angle), as_f32(x, out)
+    a, b = (t[..., 0::2], t[..., 1::2]) if interleaved else (t[..., :pairs], t[..., pairs:])
+    turned = a * cos - b * sin, b * cos + a * sin
+    out.store(
+        tile.stack(turned, axis=-1).reshape(out.shape) if interleaved else tile.cat(turned, axis=-1)
+    )
