@@ -34,7 +34,8 @@ def poison(shape, dtype=tile.f32):
 
 
 def wide(array):
-    return np.asarray(array).astype(np.float64)
+    with np.errstate(invalid="ignore"):  # Some fp8 patterns are signalling NaNs.
+        return np.asarray(array).astype(np.float64)
 
 
 def assert_equal(actual, expected):

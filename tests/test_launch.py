@@ -1,5 +1,6 @@
 """Arguments, grids and arrays. A refused launch names its argument and has written nothing."""
 
+import collections
 import threading
 
 import numpy as np
@@ -228,11 +229,11 @@ def test_constants_that_python_calls_equal_stay_apart(device):
 
 
 def test_globals_and_closures_are_read_again(device, monkeypatch):
-    scale, table = 2, [10]
+    scale, table, settings = 2, [10], collections.UserDict(more=0)
 
     @tile.entry
     def kernel(out: tile.Out):
-        out.store(OFFSET * scale + table[0])
+        out.store(OFFSET * scale + table[0] + settings["more"])
 
     out = tile.device.empty(1).partition((1,))
     first = kernel.compile(out)
@@ -243,6 +244,8 @@ def test_globals_and_closures_are_read_again(device, monkeypatch):
     assert kernel(out).numpy() == 382
     table[0] = 20
     assert kernel(out).numpy() == 392
+    settings["more"] = 8
+    assert kernel(out).numpy() == 400
 
 
 def test_threads_share_one_kernel(device):

@@ -16,7 +16,7 @@ from ..ir.dtypes import DType, boolean
 from . import merging, text
 from . import promotion as rules
 from .context import builder, trace
-from .dependencies import MISSING
+from .dependencies import MISSING, fingerprint
 from .pointers import Pointer
 from .python_builtins import items_of
 from .scopes import Frame, Unusable, as_constant, did_you_mean
@@ -100,6 +100,13 @@ def _compare(comparison: ast.cmpop, a: Any, b: Any) -> Any:
     if isinstance(comparison, ast.NotEq):
         return negation(_equal(a, b)) if isinstance(a, tuple) else a != b
     return operate(comparison, a, b)
+
+
+def _item_or_missing(container: Any, key: Any) -> Any:
+    try:
+        return container[key]
+    except LookupError:
+        return MISSING
 
 
 def operate(symbol: ast.AST, *operands: Any) -> Any:
@@ -206,6 +213,10 @@ class Expressions:
         container, key = self.evaluate(node.value), self.evaluate(node.slice)
         if isinstance(container, Partition):
             raise CompileError(f"{container} has no subscripts; use .load(index)")
+        # A list or a dict is watched as a whole, where its name is read.
+        if not isinstance(container, Tile | Tensor | tuple | range | str | dict):
+            read = functools.partial(_item_or_missing, container, key)
+            trace().dependencies.watch((id(container), "[]", fingerprint(key)), read)
         return as_constant(container[key], ast.unparse(node))
 
     def _Attribute(self, node: ast.Attribute) -> Any:
