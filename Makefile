@@ -17,7 +17,8 @@ lint: $(VENV)/.installed
 
 # Rewrites the snapshots. Read `git diff snapshots` before you commit them.
 snapshots: $(VENV)/.installed
-	$(BIN)/python -m pytest tests/test_snapshots.py tests/test_diagnostics.py --snapshot-update
+	$(BIN)/python -m pytest --snapshot-update tests/test_snapshots.py tests/test_diagnostics.py \
+		tests/library/test_library_snapshots.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

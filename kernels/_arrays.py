@@ -55,9 +55,9 @@ def address(array: Array) -> int:
 
 def strides(array: Array) -> Shape:
     """In elements."""
-    if isinstance(array, np.ndarray):
-        return tuple(stride // array.itemsize for stride in array.strides)
-    return array._view.strides if isinstance(array, tile.Array) else tuple(array.stride())
+    if isinstance(array, np.ndarray | tile.Array):
+        return tuple(stride // array.dtype.itemsize for stride in array.strides)
+    return tuple(array.stride())
 
 
 def is_dense(array: Array) -> bool:

@@ -270,6 +270,7 @@ def test_arrays(device):
     a = tile.device.arange(24).reshape(2, 3, 4)
     expected = np.arange(24).reshape(2, 3, 4)
     assert (a.shape, a.ndim, a.dtype, len(a)) == ((2, 3, 4), 3, tile.i64, 2)
+    assert a.T.strides == expected.T.strides
     assert a[1].ptr == a.ptr + 96 and a.copy().ptr != a.ptr
     for key in (np.s_[1, ::-1], np.s_[..., None, 1:3], np.s_[1, 2, 3], np.s_[:0]):
         assert_equal(a[key].numpy(), expected[key])

@@ -121,6 +121,11 @@ class Array:
         return self._view.dtype
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as in NumPy. An axis of extent 1 has 0."""
+        return tuple(stride * self.dtype.itemsize for stride in self._view.strides)
+
+    @property
     def ptr(self) -> int:
         """The address of the first element."""
         return self._view.address
