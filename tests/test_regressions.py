@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support import assert_equal, poison
 
 import tiledsl as tile
 
@@ -159,3 +160,21 @@ def test_a_late_wgmma_keeps_its_left_operand_until_it_is_done(device):
     scores = (q.T @ k).reshape(192, 3, 16)
     weights = np.clip(scores - scores.max(2, keepdims=True), -9, -1).reshape(192, 48)
     np.testing.assert_array_equal(z, weights @ v.T)
+
+
+@pytest.mark.parametrize("dtype", [tile.f32, tile.f16], ids=str)
+@pytest.mark.parametrize("special", [1, np.inf, np.nan])
+def test_a_hole_in_one_factor_skips_an_infinity_in_the_other(device, dtype, special):
+    @tile.entry
+    def triangular(out: tile.Out, a: tile.Tensor, b: tile.Tensor):
+        row, column = tile.iota(64)[:, None], tile.iota(64)
+        lower, full = (
+            a.gather((row, column), mask=column <= row),
+            b.partition((64, 16)).load((0, 0)),
+        )
+        out.store(tile.stack((lower @ full, (full.T @ lower.T).T)))
+
+    a, b = np.ones((64, 64), dtype.numpy), np.ones((64, 16), dtype.numpy)
+    b[40, 3] = special
+    out = triangular(tile.partition(poison((2, 64, 16)), (2, 64, 16)), a, b)
+    assert_equal(out, [b.cumsum(axis=0)] * 2)

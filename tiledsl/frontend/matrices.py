@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
-from ..ir.dtypes import boolean, f16
-from ..ir.types import Shape
-from . import gaps, shapes
+from ..ir.dtypes import boolean, f16, i64
+from ..ir.types import Shape, TileType
+from . import arithmetic, gaps, shapes
 from . import promotion as rules
 from .context import builder, kernel_only
 from .tiles import Tile
@@ -77,8 +79,46 @@ def mma(a: Tile, b: Tile, acc: Tile) -> Tile:
         gaps.surviving(a._gaps, a.shape, [column]),
         gaps.surviving(b._gaps, b.shape, [row]),
     )
-    product = Tile(_multiply(left, right, total._value), gaps.union(total._gaps, rows, columns))
+    mixed = [g for g in a_skips if row in g.axes], [g for g in b_skips if column in g.axes]
+    if any(mixed) and a.dtype.is_float:
+        value = _multiply_around_holes((left, right), mixed, total._value)
+    else:
+        value = _multiply(left, right, total._value)
+    product = Tile(value, gaps.union(total._gaps, rows, columns))
     return product.astype(acc.dtype).reshape(shape)
+
+
+def _multiply_around_holes(
+    factors: tuple[Value, Value], holes: Sequence[Sequence[gaps.Gap]], total: Value
+) -> Value:
+    """A hole in one factor spares only part of the other's row, so that row cannot be zeroed.
+
+    The zero in the hole is harmless unless it meets an infinity or a NaN. If the other factor
+    has one, the product is summed a term at a time, leaving out those that are missing.
+    """
+    build, wide = builder(), [Tile(factor).astype(total.dtype) for factor in factors]
+    either = functools.partial(build.elementwise, "or")
+    is_unsafe: Value = gaps.NEVER
+    for other in (tile for tile, own in zip(wide[::-1], holes) if own):
+        not_finite = (~(abs(other) < math.inf))._value
+        for axis in range(other.ndim):
+            not_finite = build.reduce(not_finite, axis, gaps.NEVER, either)
+        is_unsafe = either(is_unsafe, build.reshape(not_finite, ()))
+
+    def outer(pair: Sequence[Tile], k: Tile, kind: str) -> Tile:
+        return arithmetic.binary(kind, pair[0][..., k][..., None], pair[1][..., k, :][..., None, :])
+
+    with build.region() as term_by_term:
+        masks = [Tile(gaps.present(h, t.shape)).broadcast(t.shape) for h, t in zip(holes, wide)]
+        with build.region(Value(TileType(i64)), Value(total.type)) as trip:
+            k, running = map(Tile, trip.arguments)
+            term = arithmetic.select(outer(masks, k, "and"), outer(wide, k, "mul"), 0)
+            build.finish([(running + term)._value])
+        bounds = [Constant(bound, i64) for bound in (0, factors[0].shape[-1], 1)]
+        build.finish(build.op("for", [*bounds, total], [total.type], [trip]).results)
+    with build.region() as at_once:
+        build.finish([_multiply(*factors, total)])
+    return build.op("if", [is_unsafe], [total.type], [term_by_term, at_once]).result
 
 
 def _multiply(a: Value, b: Value, total: Value) -> Value:
