@@ -16,7 +16,7 @@ import numpy as np
 
 from ..ir.access_facts import VECTOR_BYTES
 from ..ir.core import Op, Value
-from ..ir.types import Layout, Shape
+from ..ir.types import Layout, Shape, dense_strides
 from . import layouts
 from .layouts import Table
 from .targets import KIB, WARP
@@ -112,13 +112,6 @@ def plan(op: Op, threads: int) -> Renaming | Staged:
     return _plan(op.kind, sources, form(op.result), attributes, op.result.dtype.itemsize)
 
 
-def _strides(shape: Shape, fastest: int | None = None) -> Shape:
-    order = sorted(range(len(shape)), key=lambda axis: (axis != fastest, -axis))
-    return tuple(
-        math.prod(shape[a] for a in order[: order.index(axis)]) for axis in range(len(shape))
-    )
-
-
 @functools.lru_cache(maxsize=256)
 def _plan(
     kind: str,
@@ -131,13 +124,13 @@ def _plan(
     whole = result[1] if kind == "cat" else sources[0][1]
 
     def staged(fastest: int | None) -> Staged:
-        weights = wanted = _strides(whole, fastest)
+        weights = wanted = dense_strides(whole, fastest)
         sides, base = [], 0
         for source in sources:
             sides.append(Side(*source, weights, base))
             base += source[1][axis] * weights[axis] if kind == "cat" else 0
         if kind == "reshape":
-            wanted = _strides(result[1])
+            wanted = dense_strides(result[1])
         elif kind == "slice":
             wanted = tuple(w * step if a == axis else w for a, w in enumerate(weights))
         first = start * weights[axis] if kind == "slice" else 0

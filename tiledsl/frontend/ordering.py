@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ..errors import CompileError
-from ..ir.dtypes import DTYPES, DType, boolean, f32, i32, i64, u32, u64
+from ..ir.dtypes import DType, boolean, f32, i32, i64, u32, u64
 from ..ir.types import resized
 from . import functions, gaps, reductions, shapes
 from . import promotion as rules
@@ -19,16 +19,12 @@ def positions(t: Tile, axis: int, dtype: DType = i32) -> Tile:
     return shapes.iota(t.shape[axis], dtype).reshape(resized((1,) * t.ndim, axis, t.shape[axis]))
 
 
-def unsigned(dtype: DType) -> DType:
-    return DTYPES[f"u{8 * dtype.itemsize}"]
-
-
 def _keys(t: Tile, *, descending: bool, merges_zeros: bool) -> Tile:
     """Unsigned integers that order as the values do, with NaN as the greatest. No gaps."""
     t = Tile(t._value)
     if t.dtype.is_storage:
         t = t.astype(f32)
-    bits = t.astype(unsigned(t.dtype)) if t.dtype is boolean else t.bitcast(unsigned(t.dtype))
+    bits = t.astype(t.dtype._unsigned) if t.dtype is boolean else t.bitcast(t.dtype._unsigned)
     top, ones = 1 << bits.dtype.bits - 1, bits.dtype.limits[1]
     if t.dtype.is_float:
         bits = functions.where(t == 0, 0, bits) if merges_zeros else bits

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
-from ..ir.dtypes import DTYPES, DType, boolean, f32, i64
+from ..ir.dtypes import DType, boolean, f32, i64
 from ..ir.types import TileType, resized
 from . import arithmetic, gaps
 from . import promotion as rules
@@ -143,7 +143,7 @@ def _pick(t: Tile, axis: int, index: Tile) -> Tile:
     chosen = iota(size).reshape(resized((1,) * t.ndim, axis, size)) == position
 
     def picked(value: Value) -> Value:
-        bits = value.dtype if value.dtype is boolean else DTYPES[f"u{value.dtype.bits}"]
+        bits = value.dtype if value.dtype is boolean else value.dtype._unsigned
         masked = arithmetic.select(
             chosen, Tile(build.elementwise("bitcast", value, dtype=bits)), False
         )

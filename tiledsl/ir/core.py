@@ -156,6 +156,10 @@ class Kernel:
     def find(self, *kinds: str) -> list[Op]:
         return [op for op in self.body.walk() if op.kind in kinds]
 
+    def regions(self) -> list[Region]:
+        """The body, and every region inside it."""
+        return [self.body, *(region for op in self.body.walk() for region in op.regions)]
+
     def users(self) -> dict[Value, list[Op]]:
         """The ops that read each value, once for each reading, in program order."""
         users: dict[Value, list[Op]] = {}

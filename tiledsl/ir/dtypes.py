@@ -52,6 +52,11 @@ class DType:
         return self.is_fp8 or self is tf32
 
     @property
+    def _unsigned(self) -> DType:
+        """The unsigned integer of the same size in memory."""
+        return DTYPES[f"u{8 * self.itemsize}"]
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer or bool type."""
         if self.kind == "signed":

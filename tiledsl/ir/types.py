@@ -93,6 +93,14 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def dense_strides(shape: Shape, fastest: int | None = None) -> Shape:
+    """Row-major strides, except that the `fastest` axis comes last."""
+    order = sorted(range(len(shape)), key=lambda axis: (axis != fastest, -axis))
+    return tuple(
+        math.prod(shape[a] for a in order[: order.index(axis)]) for axis in range(len(shape))
+    )
+
+
 def without_units(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 

@@ -12,12 +12,10 @@ from ..frontend.functions import inline_ptx
 from ..frontend.parameters import Const
 from ..frontend.views import Out, Tensor
 from ..ir.core import Op
-from ..ir.dtypes import DType, boolean, f32, tf32, u8, u16, u32, u64
+from ..ir.dtypes import DType, boolean, f32, tf32
 from .arrays import partition
 from .devices import Device
 from .kernel import entry
-
-_BITS = {1: u8, 2: u16, 4: u32, 8: u64}
 
 
 @entry
@@ -26,7 +24,7 @@ def _apply(out: Out, rows: Tensor, text: Const[str], dtypes: Const[tuple[DType, 
     operands = [
         rows[n].load_like(out).astype(dtype)
         if dtype is boolean
-        else rows[n].load_like(out).astype(_BITS[dtype.itemsize]).bitcast(dtype)
+        else rows[n].load_like(out).astype(dtype._unsigned).bitcast(dtype)
         for n, dtype in enumerate(dtypes[:-1])
     ]
     out.store(inline_ptx(text, *operands, dtype=dtypes[-1]))

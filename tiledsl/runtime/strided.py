@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.dtypes import DType
-from ..ir.types import Shape
+from ..ir.types import Shape, dense_strides
 
 
 class Strided(NamedTuple):
@@ -29,8 +29,7 @@ class Strided(NamedTuple):
 
     @staticmethod
     def dense(address: int, dtype: DType, shape: Shape) -> Strided:
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return Strided(address, dtype, shape, normalised(shape, strides))
+        return Strided(address, dtype, shape, normalised(shape, dense_strides(shape)))
 
     @property
     def reach(self) -> tuple[int, int]:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from ...ir.control_ops import ends_early
 from ...ir.core import Op, Region, Value, number_of
 from ...ir.dtypes import i64
+from ...ir.types import dense_strides
 from .. import program
 from . import transfers
-from .products import packed
 from .state import Emitter, Registers, lowers
-from .transfers import Address
+from .transfers import Address, packed
 from .writer import Index, Register, Writer, literal
 
 
@@ -122,9 +121,7 @@ def _print(emitter: Emitter, op: Op) -> None:
         transfers.store(writer, "global", Address(record), [literal(number, "i64")], is_first)
         for value, offset in zip(op.operands, offsets):
             layout, shape = emitter.layout(value), value.shape
-            strides = [
-                math.prod(shape[axis + 1 :]) * value.dtype.itemsize for axis in range(len(shape))
-            ]
+            strides = [stride * value.dtype.itemsize for stride in dense_strides(shape)]
             position = emitter.position(layout.threads, len(shape))
             own = sum((p.widened() * stride for p, stride in zip(position, strides)), record)
             is_owner, is_inside = emitter.is_owner(layout), emitter.bounds(layout, shape)

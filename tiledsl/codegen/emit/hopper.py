@@ -12,10 +12,10 @@ from .. import buffers, layouts, program
 from ..layouts import COLUMN, ROW
 from ..targets import WARP, WARPGROUP
 from . import transfers
-from .products import STEP, packed, strip
+from .products import STEP, strip
 from .shared_memory import buffer_type
 from .state import Emitter, Registers, lowers
-from .transfers import listed
+from .transfers import listed, packed
 from .writer import Index, Register, Variable, literal
 
 REGISTER_FILE = 65536

@@ -14,7 +14,7 @@ from ..layouts import COLUMN, ROW
 from . import arithmetic, casts, shapes, transfers
 from .shared_memory import addresses, buffer_type
 from .state import Emitter, Registers, constant, lowers
-from .transfers import listed
+from .transfers import listed, packed
 from .writer import Index, Register, literal
 
 STEP = 16
@@ -47,12 +47,6 @@ def strip(layout: Layout, row: int, columns: range) -> list[int]:
     """The registers of 16 rows of a fragment, in the order that the instructions list them."""
     places = layouts.register_places(layout, 2)
     return [places[row + r, column + c] for column in columns[::8] for r in (0, 8) for c in (0, 1)]
-
-
-def packed(emitter: Emitter, elements: Registers) -> Registers:
-    return [
-        transfers.to_words(emitter.writer, pair)[0] for pair in zip(elements[::2], elements[1::2])
-    ]
 
 
 def _left_fragments(emitter: Emitter, op: Op) -> dict[Shape, Registers]:

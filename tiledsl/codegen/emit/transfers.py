@@ -35,6 +35,11 @@ def to_words(writer: Writer, elements: Sequence[Register]) -> Registers:
     return writer.elements(writer.convert("bitcast", whole, f"<{bits // 32} x i32>"))
 
 
+def packed(emitter: Emitter, elements: Registers) -> Registers:
+    """16-bit elements, two to a word."""
+    return [to_words(emitter.writer, pair)[0] for pair in zip(elements[::2], elements[1::2])]
+
+
 def from_words(writer: Writer, words: Registers, dtype: DType, count: int) -> Registers:
     type = "i8" if dtype.kind == "bool" else llvm_type(dtype)
     whole = writer.vector(words) if len(words) > 1 else words[0]

@@ -51,7 +51,7 @@ class _Copier(Rewriter):
         self.ahead: dict[Op, Value] = {}
         """For each fetch that a loop runs ahead: the slot that holds this trip's tile."""
         self.waits: dict[Op, list[Value]] = {}
-        for region in [kernel.body, *(r for op in kernel.body.walk() for r in op.regions)]:
+        for region in kernel.regions():
             for fetch in filter(_is_copy, region.ops):
                 self.waits.setdefault(ops_using(region, fetch.results)[0], []).append(fetch.result)
 

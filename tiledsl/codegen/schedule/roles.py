@@ -89,7 +89,7 @@ class _Splitter(Rewriter):
     def open_streams(self) -> None:
         build, body = self.builder, self.kernel.body
         has_inner = any(fetch not in body.ops for fetch in self.kernel.find("fetch"))
-        for region in [body, *(r for op in body.walk() for r in op.regions)]:
+        for region in self.kernel.regions():
             groups: dict[tuple[Op, ...], list[Op]] = {}
             for op in region.ops:
                 if op.kind == "fetch":
