@@ -6,6 +6,7 @@ from ...errors import CompileError
 from ...ir.core import Kernel
 from ...ir.facts import Facts, Survey
 from ...ir.verifier import verify
+from ..journal import after
 from ..targets import Options, Target
 from .arena import allocate, describe_usage
 from .barriers import insert_barriers
@@ -25,15 +26,15 @@ DEFAULT_COPY_STAGES = 3
 
 
 def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> Kernel:
-    kernel = specialise(survey, facts)
-    kernel = choose_warps(kernel, target, options)
-    kernel = share_operands(kernel)
-    kernel = assign_layouts(kernel)
+    kernel = after("specialise", specialise(survey, facts))
+    kernel = after("choose_warps", choose_warps(kernel, target, options))
+    kernel = after("share_operands", share_operands(kernel))
+    kernel = after("assign_layouts", assign_layouts(kernel))
     if target.is_hopper:
-        kernel = store_by_tma(kernel)
+        kernel = after("store_by_tma", store_by_tma(kernel))
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))
     if not uses_tma and not facts.small_grid:
-        kernel = flatten_grid(kernel)
+        kernel = after("flatten_grid", flatten_grid(kernel))
 
     most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
     for stages in range(most if kernel.find("fetch") else 1, 0, -1):
@@ -43,7 +44,7 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
             break
     else:
         raise CompileError(*describe_usage(pipelined, target))
-    kernel = insert_barriers(pipelined, facts.aliases)
+    kernel = insert_barriers(after("pipeline", pipelined), facts.aliases)
     kernel.attributes["target"] = target.name
     verify(kernel)
-    return kernel
+    return after("insert_barriers", kernel)
