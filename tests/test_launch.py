@@ -274,6 +274,7 @@ def test_arrays(device):
     assert a[1].ptr == a.ptr + 96 and a.copy().ptr != a.ptr
     for key in (np.s_[1, ::-1], np.s_[..., None, 1:3], np.s_[1, 2, 3], np.s_[:0]):
         assert_equal(a[key].numpy(), expected[key])
+    assert_equal(a.permute((1, 0, 2)).numpy(), expected.swapaxes(0, 1))
     assert_equal(a.T.reshape(-1).numpy(), expected.T.reshape(-1))
     assert_equal(tile.device.full((2,), 0.1, tile.bf16).numpy(), [0.10009765625] * 2)
     assert tile.device.asarray([1.5]).dtype is tile.f32

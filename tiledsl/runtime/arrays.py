@@ -135,6 +135,10 @@ class Array:
         """A view with the axes reversed."""
         return self._rearranged(lambda array: array.T)
 
+    def permute(self, axes: Sequence[int]) -> Array:
+        """A view with the axes in this order."""
+        return self._rearranged(lambda array: array.transpose(axes))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise ValueError("a tile.Array becomes a NumPy array only by a copy")
