@@ -6,6 +6,7 @@ behind them, such as `K.elementwise.mul`, use only the public language and are m
 
 from . import (
     elementwise,
+    flash,
     gradients,
     losses,
     movement,
@@ -34,6 +35,7 @@ from ._elementwise import (
     sum2,
     where,
 )
+from ._flash import attention, attention_backward
 from ._gradients import (
     clip_backward,
     div_backward,
@@ -57,7 +59,7 @@ from ._normalization import (
     softmax,
     softmax_backward,
 )
-from ._products import attention, matmul
+from ._products import matmul
 from ._reductions import cumsum, sum
 from ._selection import dropout, embedding, topk
 from ._transformer import gelu, rope, scale, silu, swiglu
@@ -65,6 +67,7 @@ from ._transformer import gelu, rope, scale, silu, swiglu
 __all__ = [
     "add",
     "attention",
+    "attention_backward",
     "clip",
     "clip_backward",
     "cross_entropy",
@@ -76,6 +79,7 @@ __all__ = [
     "elementwise",
     "embedding",
     "equal",
+    "flash",
     "fmod",
     "gelu",
     "gradients",

@@ -12,7 +12,10 @@ import tiledsl as tile
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
-_DTYPES: tuple[tile.DType, ...] = tile.f32, tile.f16, tile.bf16, tile.i32, tile.i64, tile.bool
+_DTYPES: tuple[tile.DType, ...] = (
+    *(tile.f32, tile.f16, tile.bf16, tile.f8e4m3, tile.f8e5m2),
+    *(tile.i8, tile.u8, tile.i32, tile.i64, tile.bool),
+)
 
 
 def is_array(value: Any) -> bool:

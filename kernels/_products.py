@@ -4,20 +4,48 @@ import math
 
 import tiledsl as tile
 
+from . import _tiles
 from . import products as kernels
-from ._arguments import as_float, check, check_rank, common_shape, output, refuse
-from ._arrays import Array, Shape, is_dense, with_new_axes
-from ._pieces import ENOUGH_BLOCKS, count_blocks, power_of_two
+from ._activations import BY_NAME, Activation
+from ._arguments import FLOATS, check, check_broadcasts, check_rank, common_shape, output, refuse
+from ._arrays import Array, is_dense, with_new_axes
 
-_TENSOR_CORE_PIECES = (128, 256), (128, 128), (64, 128), (64, 64)
-_F32_PIECES = (128, 128), (64, 64), (32, 32)
-_DEEPEST_HEAD = 256
+_FP8: tuple[tile.DType, ...] = tile.f8e4m3, tile.f8e5m2
 
 
-def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
-    """`a @ b` as in NumPy: for vectors, matrices and batches that broadcast. `out` may be f32."""
-    dtype = check("a", a)
-    check("b", b, [dtype])
+def _as_activation(activation: str | Activation | None) -> Activation | None:
+    if activation is None or callable(activation):
+        return activation
+    if not isinstance(activation, str) or activation not in BY_NAME:
+        choices = ", ".join(map(repr, BY_NAME))
+        raise refuse("activation", f"is {activation!r}, not a function or one of {choices}")
+    return BY_NAME[activation]
+
+
+def _result_dtypes(dtype: tile.DType, is_plain: bool) -> tuple[tile.DType, ...]:
+    """Those that `out` may have, with the default first."""
+    if dtype in FLOATS:
+        return dtype, tile.f32
+    return (tile.i32,) if dtype is tile.i8 and is_plain else (tile.bf16, *FLOATS)
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    activation: str | Activation | None = None,
+    tf32: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """`activation(a @ b * scale + bias)`, for vectors, matrices and batches as in NumPy.
+
+    `scale` and `bias` are float arrays that broadcast to the result. `activation` is "relu",
+    "silu", "gelu", "gelu_erf" or a function of a tile. `tf32` rounds factors of f32 to tf32.
+    """
+    dtype = check("a", a, (*FLOATS, *_FP8, tile.i8))
+    check("b", b, _FP8 if dtype in _FP8 else [dtype])
     check_rank("a", a, 1)
     check_rank("b", b, 1)
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
@@ -26,70 +54,33 @@ def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
             "b", f"has shape {tuple(b.shape)}, which `a` of {tuple(a.shape)} cannot multiply"
         )
     batch = common_shape(a=a.shape[:-2], b=b.shape[:-2])
-    z = out = output(out, a, (*batch, *rows, *columns), dtype, tile.f32)
+    shape = *batch, *rows, *columns
+    terms = {name: x for name, x in (("scale", scale), ("bias", bias)) if x is not None}
+    for name, term in terms.items():
+        check(name, term)
+        check_broadcasts(name, term, shape)
+    activation = _as_activation(activation)
+    z = out = output(out, a, shape, *_result_dtypes(dtype, not terms and activation is None))
+
     if not columns:
         b, z = b[:, None], z[..., None]
+        terms = {name: term[..., None] for name, term in terms.items()}
     if not rows:
         a, z = a[None], z[..., None, :]
-    if batch and b.ndim == 2 and is_dense(a) and is_dense(z):
+        terms = {name: x[..., None, :] if x.ndim > 1 else x for name, x in terms.items()}
+    by_row = {name: term for name, term in terms.items() if term.ndim > 1}
+    folds = all(term.shape == z.shape and is_dense(term) for term in (z, *by_row.values()))
+    if batch and b.ndim == 2 and is_dense(a) and folds:
         # One tall product fills its pieces better than many short ones.
-        a, z = (each.reshape(math.prod(z.shape[:-1]), each.shape[-1]) for each in (a, z))
+        a, z = _as_rows(a), _as_rows(z)
+        terms |= {name: _as_rows(term) for name, term in by_row.items()}
     a, b = (with_new_axes(each, tuple(range(z.ndim - each.ndim))) for each in (a, b))
-    kernel = kernels.gemm if z.ndim == 2 else kernels.batched_gemm
-    kernel(tile.partition(z, _product_piece(z.shape, dtype)), a, b, 16 if dtype is tile.f32 else 64)
+    tf32 = bool(tf32) and dtype is tile.f32
+    piece, depth = _tiles.for_matmul(z.shape, tile.tf32 if tf32 else dtype)
+    pieces = tile.partition(z, piece)
+    kernels.fused_gemm(pieces, a, b, terms.get("scale"), terms.get("bias"), activation, tf32, depth)
     return out
 
 
-def _product_piece(shape: Shape, dtype: tile.DType) -> Shape:
-    """The largest piece that leaves enough blocks, cut down to a short or narrow result."""
-    for sides in _F32_PIECES if dtype is tile.f32 else _TENSOR_CORE_PIECES:
-        piece = *(1 for _ in shape[:-2]), *map(_at_most, shape[-2:], sides)
-        if count_blocks(shape, piece) >= ENOUGH_BLOCKS:
-            break
-    return piece
-
-
-def _at_most(extent: int, size: int) -> int:
-    return min(max(power_of_two(extent), 16), size)
-
-
-def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    causal: bool = False,
-    scale: float | None = None,
-    *,
-    out: Array | None = None,
-) -> Array:
-    """`softmax(q @ k.mT * scale) @ v`, for arrays of shape (batch, heads, sequence, depth).
-
-    `scale` defaults to `depth ** -0.5`. If `causal`, query `i` sees keys 0 to `i`.
-    """
-    dtype = check("q", q)
-    for name, array in (("q", q), ("k", k)):
-        check(name, array, [dtype])
-        if array.ndim != 4:
-            raise refuse(
-                name, f"has shape {tuple(array.shape)}, not (batch, heads, sequence, depth)"
-            )
-    batch, heads, queries, depth = q.shape
-    if not 1 <= depth <= _DEEPEST_HEAD:
-        raise refuse("q", f"has a depth of {depth}, which is not from 1 to {_DEEPEST_HEAD}")
-    check("k", k, shape=(batch, heads, k.shape[2], depth))
-    check("v", v, [dtype], k.shape)
-    if queries and not k.shape[2]:
-        raise refuse("k", "has no keys to attend to")
-    scale = depth**-0.5 if scale is None else as_float("scale", scale)
-    out = output(out, q, q.shape, dtype)
-    rows, keys = _attention_tiles(depth, dtype)
-    pieces = tile.partition(out, (1, 1, _at_most(queries, rows), depth))
-    kernel = kernels.causal_attention if causal else kernels.flash_attention
-    return kernel(pieces, q, k, v, scale, keys)
-
-
-def _attention_tiles(depth: int, dtype: tile.DType) -> tuple[int, int]:
-    """How many queries and keys a trip takes. They fit the shared memory of every target."""
-    if dtype is tile.f32:
-        return (32, 32) if depth <= 128 else (16, 16)
-    return (128, 128) if depth <= 128 else (64, 32)
+def _as_rows(dense: Array) -> Array:
+    return dense.reshape(math.prod(dense.shape[:-1]), dense.shape[-1])

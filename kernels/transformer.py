@@ -3,15 +3,10 @@
 A `batched_` kernel is for a batch of rows with any stride between them, on a grid of two axes.
 """
 
-import math
-
 import tiledsl as tile
 
+from . import _activations
 from ._loads import as_f32
-
-
-def _silu(x: tile.Tile) -> tile.Tile:
-    return x / (1 + tile.exp(-x))
 
 
 @tile.entry
@@ -43,28 +38,24 @@ def batched_scale(out: tile.Out, x: tile.Tensor, factor: float) -> None:
 
 @tile.entry
 def silu(out: tile.Out, x: tile.Tensor) -> None:
-    out.store(_silu(as_f32(x, out)))
+    out.store(_activations.silu(as_f32(x, out)))
 
 
 @tile.entry
 def gelu(out: tile.Out, x: tile.Tensor, erf: tile.Const[bool] = False) -> None:
     t = as_f32(x, out)
-    if erf:
-        out.store(0.5 * t * (1 + tile.erf(t * math.sqrt(0.5))))
-    else:
-        u = math.sqrt(2 / math.pi) * (t + 0.044715 * t * t * t)
-        out.store(t * tile.sigmoid(2 * u))  # (1 + tanh(u)) / 2, which would cancel for u < 0
+    out.store(_activations.gelu_erf(t) if erf else _activations.gelu(t))
 
 
 @tile.entry
 def fused_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
-    out.store(_silu(as_f32(gate, out)) * as_f32(up, out))
+    out.store(_activations.silu(as_f32(gate, out)) * as_f32(up, out))
 
 
 @tile.entry
 def batched_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
     assert out.ndim == 2, "`out` must be a batch of rows"
-    out.store(_silu(as_f32(gate, out)) * as_f32(up, out))
+    out.store(_activations.silu(as_f32(gate, out)) * as_f32(up, out))
 
 
 @tile.entry

@@ -13,7 +13,9 @@ COLUMN, TARGETS = tile.spec((8, 1), tile.f32), tile.spec((8, 1), tile.i64)
 CELL = COLUMN.partition((1, 1))
 BATCH = tile.spec((8, 768), tile.f32)
 SQUARES, HEADS = tile.spec((8, 64, 64), tile.f16), tile.spec((2, 2, 64, 16), tile.f16)
-SQUARE = tile.spec((64, 64), tile.f32)
+SQUARE, SUMS = tile.spec((64, 64), tile.f32), tile.spec((2, 2, 64), tile.f32)
+HEAD, PER_QUERY = HEADS.partition((1, 1, 16, 16)), SUMS.partition((1, 1, 16))
+CAUSAL = 0.25, True, 0, 16
 
 
 def each(module, names, *arguments):
@@ -43,8 +45,15 @@ CASES = {
     **each(K.transformer, "rope", ROW, ROWS),
     **each(K.movement, "transpose", SQUARE.partition((8, 8)), SQUARE),
     **each(K.movement, "batched_transpose", SQUARES.partition((1, 8, 8)), SQUARES),
-    **each(K.products, "batched_gemm", SQUARES.partition((1, 16, 16)), SQUARES, SQUARES, 16),
-    **each(K.products, "causal_attention", HEADS.partition((1, 1, 16, 16)), *[HEADS] * 3, 0.25, 16),
+    **each(
+        K.products,
+        "fused_gemm",
+        *(SQUARES.partition((1, 16, 16)), SQUARES, SQUARES, None, tile.spec(64, tile.f32)),
+        *(tile.abs, False, 16),
+    ),
+    **each(K.flash, "attention", HEAD, PER_QUERY, *[HEADS] * 3, *CAUSAL),
+    **each(K.flash, "attention_query_backward", HEAD, PER_QUERY, *[HEADS] * 5, SUMS, *CAUSAL),
+    **each(K.flash, "attention_key_backward", HEAD, HEAD, *[HEADS] * 4, SUMS, SUMS, *CAUSAL),
     **each(K.normalization, "fused_residual_rmsnorm rms_norm", ROW, ROWS, ROWS, VECTOR),
     **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
     **each(K.normalization, "online_softmax", LONG_ROW, ROWS, 32),

@@ -121,7 +121,7 @@ MISTAKES = {
     "`b` has shape (3, 4), which `a` of (3, 4) cannot": lambda: K.matmul(X, X),
     "`b` has dtype f16, not f32": lambda: K.matmul(X, whole(4, tile.f16)),
     "`q` has shape (3, 4), not (batch,": lambda: K.attention(X, X, X),
-    "`k` has shape (1, 1, 3, 4), not (1, 2, 3, 4)": lambda: K.attention(HEADS, HEADS[:, :1], HEADS),
+    "`k` has 2 heads, which do not divide the 1": lambda: K.attention(HEADS[:, :1], HEADS, HEADS),
     "`v` has shape (1, 2, 2, 4)": lambda: K.attention(HEADS, HEADS, HEADS[:, :, :2]),
     "`k` has no keys": lambda: K.attention(HEADS, *[HEADS[:, :, :0]] * 2),
     "`bias` has shape (3,), not (4,)": lambda: K.layer_norm(X, ROW, ROW[:3]),

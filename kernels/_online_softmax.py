@@ -1,0 +1,32 @@
+"""`softmax(scores * scale) @ values`, a tile of keys at a time. `scale` must be positive.
+
+Weights are powers of two, so that each costs one multiply-add and one `exp2`.
+"""
+
+import math
+
+import tiledsl as tile
+
+LOG2_E = math.log2(math.e)
+
+State = tuple[tile.Tile, tile.Tile, tile.Tile]
+"""For each row: the greatest exponent so far, the sum of weights, and the weighted values."""
+
+
+def begin(rows: int, depth: int) -> State:
+    column = rows, 1
+    return tile.full(column, -math.inf, tile.f32), tile.zeros(column), tile.zeros((rows, depth))
+
+
+def add(state: State, scores: tile.Tile, scale: float, values: tile.Tile) -> State:
+    (m, l, acc), c = state, scale * LOG2_E
+    top = tile.maximum(m, tile.max(scores, axis=1, keepdims=True) * c)
+    p, alpha = tile.exp2(scores * c - top), tile.exp2(m - top)
+    l = l * alpha + tile.sum(p, axis=1, keepdims=True)
+    return top, l, tile.mma(p.astype(values.dtype), values, acc * alpha)
+
+
+def finish(state: State) -> tuple[tile.Tile, tile.Tile]:
+    """The weighted mean of the values, and the natural log of the sum of `exp(scores * scale)`."""
+    m, l, acc = state
+    return acc / l, ((m + tile.log2(l)) * math.log(2))[:, 0]
