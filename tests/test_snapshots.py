@@ -7,15 +7,16 @@ import pytest
 from catalogue import CASES, compiled
 from support import ROOT, run_python
 
+from tiledsl.inspection.ptx import without_line_info
+
 NAMES = [name for name in CASES if name != "gemm_ragged"]
 PIPELINED = ["gemm", "attention"]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_source_ir_and_ptx(name, stored):
-    assert compiled(name).source == stored(name, "source")
-    assert compiled(name).ir == stored(name, "ir")
-    assert compiled(name).ptx == stored(name, "ptx")
+    for stage in ("source", "ir", "ptx"):
+        assert compiled(name) == stored(name, stage)
 
 
 @pytest.mark.parametrize("name", PIPELINED)
@@ -25,7 +26,7 @@ def test_schedule(name, target, stored):
 
 
 def test_ptx_without_wgmma(stored):
-    assert compiled("gemm", "sm_80").ptx == stored("gemm.sm_80", "ptx")
+    assert compiled("gemm", "sm_80") == stored("gemm.sm_80", "ptx")
 
 
 def test_every_file_belongs_to_a_kernel():
@@ -33,7 +34,9 @@ def test_every_file_belongs_to_a_kernel():
 
 
 def digest():
-    stages = [(c.source, c.ir, c.scheduled_ir, c.ptx) for c in map(compiled, CASES)]
+    stages = [
+        (c.source, c.ir, c.scheduled_ir, without_line_info(c.ptx)) for c in map(compiled, CASES)
+    ]
     return hashlib.sha256(repr(stages).encode()).hexdigest()
 
 
