@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -43,9 +44,36 @@ def find_ptxas() -> Path | None:
     return find_tool("bin/ptxas.exe" if os.name == "nt" else "bin/ptxas")
 
 
+def find_libdevice() -> Path | None:
+    return find_tool("nvvm/libdevice/libdevice.10.bc")
+
+
+def _identity(path: Path | None) -> object:
+    """Stands for a tool that is too large to hash. Container images keep only whole seconds."""
+    if path is None:
+        return None
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return str(path.resolve()), status.st_size, int(status.st_mtime)
+    return None
+
+
+@functools.cache
+def ptx_makers() -> object:
+    """Changes whenever LLVM or libdevice does, and loads neither."""
+    package = importlib.util.find_spec("llvmlite")
+    roots = package.submodule_search_locations or () if package else ()
+    libraries = sorted(path for root in roots for path in Path(root).glob("binding/*llvmlite.*"))
+    return [_identity(path) for path in (*libraries, find_libdevice())]
+
+
+def cubin_maker() -> object:
+    return _identity(find_ptxas())
+
+
 @functools.cache
 def _libdevice() -> bytes:
-    path = find_tool("nvvm/libdevice/libdevice.10.bc")
+    path = find_libdevice()
     if path is None:
         raise CompileError(
             "this kernel's math needs NVIDIA's libdevice: pip install nvidia-cuda-nvcc-cu12"

@@ -1,0 +1,129 @@
+"""How to launch one variant, as plain data that the cache and exported files can hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codegen import program as conventions
+from ..codegen.layouts import round_up
+from ..codegen.program import TensorMap
+from ..ir.core import Kernel, Op
+from ..ir.dtypes import DTYPES
+from ..ir.formatting import format_print
+from ..ir.types import ArrayType
+
+GRIDS = ("axes", "flat", "persistent")
+SLOT_KINDS = ("map", "address", "extent", "stride", "scalar", "workers", "log")
+
+
+class Slot(NamedTuple):
+    """One parameter of the entry."""
+
+    kind: str
+    number: int = 0
+    """Which tensor map, or which parameter of the IR."""
+    axis: int = 0
+
+
+class Print(NamedTuple):
+    """A record in the log holds the number of its print, and then the operands."""
+
+    text: tuple[str, ...]
+    formats: tuple[str, ...]
+    operands: tuple[tuple[int, str, tuple[int, ...]], ...]
+    """The offset, dtype and shape of each."""
+    size: int
+
+    def show(self, log: Any, start: int) -> str:
+        values = [
+            np.ndarray(shape, DTYPES[dtype].numpy, log, start + offset)
+            for offset, dtype, shape in self.operands
+        ]
+        op = Op("print", attributes={"text": self.text, "formats": self.formats})
+        return format_print(op, values)
+
+
+class Program(NamedTuple):
+    """Exported files hold these fields, so each keeps its meaning, and a new one has a default."""
+
+    entry: str
+    threads: int
+    shared_bytes: int
+    grid: str
+    """`axes`: the last three, reversed. `flat`: all on x. `persistent`: blocks loop over them."""
+    cluster: int
+    """Persistent blocks come in whole clusters. Otherwise a cluster stands for one block."""
+    slots: tuple[Slot, ...]
+    tensor_maps: tuple[TensorMap, ...]
+    prints: tuple[Print, ...]
+    log_bytes: int
+    """No record starts past this."""
+
+    def blocks(self, grid: Sequence[int], resident: Callable[[], int]) -> tuple[int, int, int]:
+        """The hardware's grid. `resident` gives the number of blocks that can run at once."""
+        x, y, z = (*(grid[::-1] if self.grid == "axes" else [math.prod(grid)]), 1, 1, 1)[:3]
+        if self.grid == "persistent":
+            return min(round_up(x, self.cluster), resident() // self.cluster * self.cluster), 1, 1
+        return x * self.cluster, y, z
+
+    @staticmethod
+    def of(kernel: Kernel) -> Program:
+        """Describes a scheduled kernel."""
+        grid, maps = kernel.attributes.get("grid", "axes"), conventions.tensor_maps(kernel)
+        prints = tuple(map(_describe_print, kernel.find("print")))
+        slots = [Slot("map", number) for number in range(len(maps))]
+        for number, parameter in enumerate(kernel.body.arguments):
+            if isinstance(parameter.type, ArrayType):
+                slots.append(Slot("address", number))
+                for kind in ("extent", "stride"):
+                    slots += [Slot(kind, number, axis) for axis in range(parameter.rank)]
+            else:
+                slots.append(Slot("scalar", number))
+        if grid == "persistent":
+            slots[-1] = Slot("workers")
+        return Program(
+            conventions.entry_name(kernel),
+            conventions.block_threads(kernel),
+            kernel.attributes["shared_bytes"],
+            grid,
+            kernel.attributes.get("cluster", 1),
+            (*slots, Slot("log")) if prints else tuple(slots),
+            tuple(maps),
+            prints,
+            conventions.LOG_BYTES,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "tensor_maps": [each._asdict() for each in self.tensor_maps],
+            "prints": [each._asdict() for each in self.prints],
+        }
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> Program:
+        plain = Program(**frozen(fields))
+        program = plain._replace(
+            slots=tuple(Slot(*slot) for slot in plain.slots),
+            tensor_maps=tuple(TensorMap(**frozen(each)) for each in fields["tensor_maps"]),
+            prints=tuple(Print(**frozen(each)) for each in fields["prints"]),
+        )
+        if program.grid not in GRIDS or any(slot.kind not in SLOT_KINDS for slot in program.slots):
+            raise ValueError("it has an unknown kind of grid or parameter")
+        return program
+
+
+def frozen(value: Any) -> Any:
+    """JSON's data, with tuples for its lists."""
+    if isinstance(value, dict):
+        return {name: frozen(item) for name, item in value.items()}
+    return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+
+def _describe_print(op: Op) -> Print:
+    *offsets, size = conventions.record_offsets(op)
+    operands = tuple((at, value.dtype.name, value.shape) for at, value in zip(offsets, op.operands))
+    return Print(op["text"], op["formats"], operands, size)
