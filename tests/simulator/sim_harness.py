@@ -14,7 +14,7 @@ def address_of(position):
     return (position + 1) << 32
 
 
-def kernel(body, arrays, maps=0, preamble="", target="sm_90a"):
+def kernel(body, arrays, maps=0, preamble="", target="sm_90a", cluster=1):
     """A module in which `body` has these registers set.
 
     %t and %block are the thread and the block, and %s is the address of shared memory. %a0, %a1,
@@ -27,13 +27,14 @@ def kernel(body, arrays, maps=0, preamble="", target="sm_90a"):
         f"ld.param.u64 %a{i}, [array{i}]; mad.wide.u32 %w{i}, %t, 4, %a{i};" for i in range(arrays)
     ]
     setup += [f"mov.b64 %m{i}, map{i}; cvta.param.u64 %m{i}, %m{i};" for i in range(maps)]
+    clustering = f" .reqnctapercluster {cluster}, 1, 1" if cluster > 1 else ""
     return f"""
 .version 8.7
 .target {target}
 .address_size 64
 .extern .shared .align 1024 .b8 arena[];
 {preamble}
-.visible .entry example({", ".join(parameters)})
+.visible .entry example({", ".join(parameters)}){clustering}
 {{
 .reg .pred %p<8>;
 .reg .b16 %h<8>;
@@ -69,8 +70,9 @@ def launch(ptx, arrays, maps=(), threads=128, blocks=1, shared=1024, schedule=SC
     )
 
 
-def run(body, *arrays, maps=(), preamble="", **options):
-    launch(kernel(body, len(arrays), len(maps), preamble), arrays, maps, **options)
+def run(body, *arrays, maps=(), preamble="", cluster=1, **options):
+    ptx = kernel(body, len(arrays), len(maps), preamble, cluster=cluster)
+    launch(ptx, arrays, maps, **{"blocks": cluster} | options)
 
 
 def report(body, *arrays, **options):

@@ -84,7 +84,7 @@ class NamedBarriers:
 
 @dataclass(slots=True, eq=False)
 class MBarrier:
-    offset: int
+    name: str
     expected: int
     pending: int
     initialised: int  # the stamp of mbarrier.init
@@ -99,7 +99,7 @@ class MBarrier:
 
     @property
     def agent(self) -> Agent:
-        name = f"the bulk copy that signals the mbarrier at offset {self.offset}"
+        name = f"the bulk copy that signals {self.name}"
         return Agent(name, is_asynchronous=True, uses_async_proxy=True)
 
     def signal(self, clock: Array | None, arrivals: int, transactions: int) -> None:
@@ -114,23 +114,33 @@ class MBarrier:
 
     def __str__(self) -> str:
         return (
-            f"the mbarrier at offset {self.offset} is in phase {self.phase}, and lacks "
+            f"{self.name} is in phase {self.phase}, and lacks "
             f"{self.pending} of {self.expected} arrivals and {self.transactions} bytes"
         )
 
 
 class MBarriers:
-    def __init__(self, clocks: Clocks, shared_bytes: int) -> None:
+    def __init__(self, clocks: Clocks, shared_bytes: int, rank: int) -> None:
         self._clocks = clocks
+        self._owner = f" of the block of rank {rank}" if rank else ""
         self._shared_bytes = shared_bytes
         self.by_address: dict[int, MBarrier] = {}
+        # Covers the inits that a `fence.mbarrier_init` has followed.
+        self.fenced_inits: Array | None = None
 
     def initialise(self, address: int, count: int, thread: int) -> None:
         offset = self._offset(address, thread)
         if not 1 <= count <= _MBARRIER_LIMIT:
             raise Fault(Kind.INVALID, f"an mbarrier cannot count {count} arrivals", thread)
         stamp = self._clocks.tick() << AGENT_BITS | thread
-        self.by_address[address] = MBarrier(offset, count, count, stamp)
+        name = f"the mbarrier at offset {offset}{self._owner}"
+        self.by_address[address] = MBarrier(name, count, count, stamp)
+
+    def fence_inits(self, lanes: Lanes) -> None:
+        for barrier in self.by_address.values():
+            tick, thread = divmod(barrier.initialised, 1 << AGENT_BITS)
+            if lanes.mask[thread]:
+                self.fenced_inits = join(self.fenced_inits, self._clocks.covering(thread, tick))
 
     def find(self, address: int, lanes: Lanes) -> MBarrier:
         barrier = self.by_address.get(address)
@@ -141,7 +151,7 @@ class MBarriers:
         if barrier.initialised >> AGENT_BITS > self._clocks.settled:
             early = self._clocks.unordered(np.array([barrier.initialised]), lanes.threads)
             if early.any():
-                message = f"use of the mbarrier at offset {barrier.offset} races with its init"
+                message = f"use of {barrier.name} races with its init"
                 earlier = self._clocks.party(barrier.initialised)
                 raise Fault(Kind.RACE, message, lanes.threads[early.argmax()], earlier)
         return barrier
@@ -190,7 +200,7 @@ class Flags:
         self._clocks = clocks
         self._last_release: dict[Region, int] = {}
 
-    def start_block(self) -> None:
+    def start_cluster(self) -> None:
         clocks = self._clocks
         self._fenced: Array | None = None
         self._observed: Array | None = None

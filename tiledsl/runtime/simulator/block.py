@@ -1,4 +1,4 @@
-"""The state of the running block."""
+"""The state of a running block."""
 
 from __future__ import annotations
 
@@ -8,16 +8,28 @@ import numpy as np
 
 from .barriers import Flags, Groups, MBarriers, NamedBarriers
 from .clocks import Clocks
+from .cluster import Cluster
 from .flights import Flights
 from .memory import Memory, check_alignment
+from .reports import BlockIndex
 from .shadow import Access
 from .values import WARP, Array, Lanes, Registers
 
 
 class Block:
     def __init__(
-        self, registers: Registers, live: Array, clocks: Clocks, memory: Memory, flags: Flags
+        self,
+        index: BlockIndex,
+        cluster: Cluster,
+        registers: Registers,
+        live: Array,
+        clocks: Clocks,
+        memory: Memory,
+        flags: Flags,
     ) -> None:
+        """Arrays have an element for each thread of the cluster. The block's own are `live`."""
+        self.index = index
+        self.cluster = cluster
         self.registers = registers
         self.live = live
         self.size = len(live)
@@ -25,7 +37,7 @@ class Block:
         self.memory = memory
         self.flags = flags
         self.barriers = NamedBarriers(clocks, live)
-        self.mbarriers = MBarriers(clocks, len(memory.shared.data))
+        self.mbarriers = MBarriers(clocks, len(memory.shared.data), len(cluster.blocks))
         self.flights = Flights(clocks)
         self.groups: defaultdict[str, Groups] = defaultdict(lambda: Groups(len(live)))
         # The stamp of each thread's last bulk store, as a reader of shared memory.

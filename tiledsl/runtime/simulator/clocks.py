@@ -44,7 +44,7 @@ def join(left: Array | None, right: Array) -> Array:
 
 
 class Clocks:
-    """The clocks of the running block. Ticks and agent numbers last for the whole launch."""
+    """The clocks of the running cluster. Ticks and agent numbers last for the whole launch."""
 
     def __init__(self, threads: int, has_async_proxy: bool) -> None:
         self.agents = [Agent(f"thread {thread}") for thread in range(threads)]
@@ -62,8 +62,7 @@ class Clocks:
         self._events = [(self.block, self.site)]
         self._numbers: dict[Agent, int] = {}
 
-    def start_block(self, block: BlockIndex) -> None:
-        self.block = block
+    def start_cluster(self) -> None:
         self.block_start = self.now + 1
         self.known.fill(0)
         np.fill_diagonal(self.known[ORDERED], _NEVER_BEHIND)

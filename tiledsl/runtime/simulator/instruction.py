@@ -80,6 +80,11 @@ class Instruction:
     def type(self) -> Type:
         return self.types[-1]
 
+    @property
+    def reaches_cluster(self) -> bool:
+        """Whether its shared addresses may be those of other blocks."""
+        return "shared::cluster" in self.opcode
+
     def has(self, modifier: str) -> bool:
         return modifier in self.words
 
@@ -212,7 +217,7 @@ def decodes(
 @cache
 def _split(opcode: str) -> tuple[list[str], list[Type]]:
     words = opcode.split(".")
-    # Without clusters, these name the same memory.
+    # Only the address tells which block's memory is meant.
     words = ["shared" if word in ("shared::cta", "shared::cluster") else word for word in words]
     return words, [TYPES[word] for word in words if word in TYPES]
 

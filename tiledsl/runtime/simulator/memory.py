@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -135,7 +136,7 @@ Share = tuple[Region, Access, Array | slice]
 
 
 class Memory:
-    """All the memory that the running block can address."""
+    """All the memory that a block can address."""
 
     def __init__(self, buffers: Sequence[Buffer], clocks: Clocks) -> None:
         self._clocks = clocks
@@ -143,13 +144,18 @@ class Memory:
         ordered = sorted([nothing, *buffers], key=lambda buffer: (buffer.address, len(buffer.data)))
         self._regions = [Region(buffer, clocks) for buffer in ordered]
         self._starts = [region.address for region in self._regions]
+        self.shared = self._local = self._regions[0]
+        self._local_bytes = 0
 
-    def start_block(self, shared_bytes: int, local_bytes: int, threads: int) -> None:
+    def for_block(self, shared_bytes: int, local_bytes: int, threads: int) -> Memory:
+        """The same global memory, with fresh shared and local memory."""
+        own = copy.copy(self)
         shared = np.full(shared_bytes, GARBAGE_BYTE, np.uint8)
-        self.shared = Region(Buffer("shared memory", SHARED_AT, shared, True), self._clocks, True)
+        own.shared = Region(Buffer("shared memory", SHARED_AT, shared, True), self._clocks, True)
         local = np.full(local_bytes * threads, GARBAGE_BYTE, np.uint8)
-        self._local = Region(Buffer("local memory", 0, local, True), None)
-        self._local_bytes = local_bytes
+        own._local = Region(Buffer("local memory", 0, local, True), None)
+        own._local_bytes = local_bytes
+        return own
 
     def load(self, space: str, access: Access, is_atomic: bool = False) -> Array:
         """The bytes of each access, as one row each."""

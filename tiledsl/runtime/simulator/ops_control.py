@@ -55,7 +55,6 @@ def _fail_assertion(instruction: Instruction) -> Run:
 
 @decodes("setmaxnreg", "inc dec sync aligned")
 @decodes("prefetch", "tensormap param const global local L1 L2 L2::evict_last L2::evict_normal")
-@decodes("fence.mbarrier_init", "release cluster")
 @decodes("griddepcontrol", "wait launch_dependents")
 @decodes("createpolicy", "fractional L2::evict_first L2::evict_last L2::evict_normal")
 @decodes("nanosleep")

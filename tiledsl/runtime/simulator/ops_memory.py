@@ -10,7 +10,8 @@ import numpy as np
 from .barriers import Groups
 from .block import Block
 from .clocks import Agent
-from .instruction import Instruction, Run, decodes
+from .cluster import own_address
+from .instruction import Instruction, Reader, Run, decodes
 from .memory import check_alignment
 from .operands import Address, Register, Symbol
 from .reports import Fault, Kind, Unsupported
@@ -77,6 +78,27 @@ def relax_first_guesses(instructions: list[Instruction]) -> None:
                 wanted += instruction.operands[1:]
 
 
+def _in_cluster(instruction: Instruction, address: Reader, size: int, is_store: bool) -> Run:
+    """A plain `ld` or `st` whose address may be in another block's shared memory."""
+    type_, parts = instruction.type, instruction.vector(int(is_store))
+    reads = [instruction.reader(part, type_) for part in parts if is_store]
+    writes = [instruction.writer(part, type_) for part in parts if not is_store]
+
+    def run(block: Block, lanes: Lanes) -> None:
+        registers, addresses = block.registers, address(block.registers)
+        for owner, group in block.cluster.owners(block, lanes, addresses):
+            access = block.access(group, own_address(addresses), size)
+            if is_store:
+                values = np.array([read(registers)[group.index] for read in reads]).T.copy()
+                owner.memory.store("shared", access, values)
+                continue
+            loaded = owner.memory.load("shared", access).view(type_.dtype)
+            for write, values in zip(writes, group.spread(loaded.T)):
+                write(registers, group, values)
+
+    return run
+
+
 def _is_strong(instruction: Instruction) -> bool:
     return bool(instruction.choice("volatile relaxed acquire release", ""))
 
@@ -87,6 +109,8 @@ def _load(instruction: Instruction) -> Run:
     writes = [instruction.writer(target, type_) for target in instruction.vector(0)]
     address, size = instruction.address(1, space), type_.size * len(writes)
     is_strong, acquires = _is_strong(instruction), instruction.has("acquire")
+    if instruction.reaches_cluster:
+        return _in_cluster(instruction, address, size, is_store=False)
 
     def run(block: Block, lanes: Lanes) -> None:
         access = block.access(lanes, address(block.registers), size)
@@ -105,6 +129,8 @@ def _store(instruction: Instruction) -> Run:
     reads = [instruction.reader(source, type_) for source in instruction.vector(1)]
     address, size = instruction.address(0, space), type_.size * len(reads)
     is_strong, releases = _is_strong(instruction), instruction.has("release")
+    if instruction.reaches_cluster:
+        return _in_cluster(instruction, address, size, is_store=True)
 
     def run(block: Block, lanes: Lanes) -> None:
         registers = block.registers

@@ -8,6 +8,7 @@ import numpy as np
 
 from .barriers import MBarrier
 from .block import Block
+from .cluster import own_address
 from .instruction import Gated, Instruction, Run, decodes
 from .memory import WINDOWS
 from .ops_memory import copiers
@@ -74,10 +75,19 @@ def _mbarriers(
 ) -> Callable[[Block, Lanes], list[tuple[MBarrier, Lanes]]]:
     """Finds the mbarriers that an operand names, each with the threads that name it."""
     addresses = _mbarrier_address(instruction, position)
-    return lambda block, lanes: [
-        (block.mbarriers.find(address, group), group)
-        for address, group in lanes.split_by(addresses(block))
-    ]
+    reaches_cluster = instruction.reaches_cluster
+
+    def find(block: Block, lanes: Lanes) -> list[tuple[MBarrier, Lanes]]:
+        places, owners = addresses(block), [(block, lanes)]
+        if reaches_cluster:
+            places, owners = own_address(places), block.cluster.owners(block, lanes, places)
+        return [
+            (owner.mbarriers.find(address, group), group)
+            for owner, visitors in owners
+            for address, group in visitors.split_by(places)
+        ]
+
+    return find
 
 
 @decodes("mbarrier.init", "shared")

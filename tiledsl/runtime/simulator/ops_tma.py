@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,9 @@ from .ops_memory import commit_group, groups_left_pending
 from .reports import Fault, Kind, Unsupported
 from .shadow import Access
 from .tensor_maps import CHUNK, MAP_BYTES, TensorMap, decode_tensor_map, swizzle
-from .values import S32, Array, Lanes
+from .values import S32, UNSIGNED, Array, Lanes
+
+_MULTICAST = "multicast::cluster"
 
 
 class _Box(NamedTuple):
@@ -94,18 +96,29 @@ def _store_agents(block: Block, thread: int) -> tuple[int, int]:
 
 def _load(instruction: Instruction) -> Run:
     read_box, barrier_address = _box_reader(instruction, True), instruction.address(2, "shared")
+    read_mask = instruction.source(3, UNSIGNED[16]) if instruction.has(_MULTICAST) else None
+
+    def receivers(block: Block, lanes: Lanes) -> Iterator[tuple[Block, Lanes]]:
+        if read_mask is None:
+            yield block, lanes
+            return
+        for mask, group in lanes.split_by(read_mask(block.registers)):
+            for rank in (rank for rank in range(mask.bit_length()) if mask >> rank & 1):
+                # The receiver's own check that nothing is in flight covers its exit.
+                yield block.cluster.visit(block, rank, group, is_awaited=True), group
 
     def run(block: Block, lanes: Lanes) -> None:
-        for address, group in lanes.split_by(barrier_address(block.registers)):
-            barrier = block.mbarriers.find(address, group)
-            agent = block.clocks.number(barrier.agent)
-            for thread in group.threads.tolist():
-                box, tick = read_box(block, thread), block.clocks.tick()
-                source = _access(box.in_global, thread, agent, tick)
-                values = block.memory.load_padded(source, box.lengths)
-                block.memory.shared.store(source._replace(addresses=box.in_shared), values)
-                barrier.copies.append((tick, values.size))
-                barrier.last_copy = tick << AGENT_BITS | agent
+        for owner, senders in receivers(block, lanes):
+            for address, group in senders.split_by(barrier_address(block.registers)):
+                barrier = owner.mbarriers.find(address, group)
+                agent = block.clocks.number(barrier.agent)
+                for thread in group.threads.tolist():
+                    box, tick = read_box(block, thread), block.clocks.tick()
+                    source = _access(box.in_global, thread, agent, tick)
+                    values = block.memory.load_padded(source, box.lengths)
+                    owner.memory.shared.store(source._replace(addresses=box.in_shared), values)
+                    barrier.copies.append((tick, values.size))
+                    barrier.last_copy = tick << AGENT_BITS | agent
 
     return run
 
@@ -130,7 +143,8 @@ def _store(instruction: Instruction) -> Run:
 
 @decodes(
     "cp.async.bulk.tensor",
-    "1d 2d 3d 4d 5d shared global tile mbarrier::complete_tx::bytes bulk_group L2::cache_hint",
+    "1d 2d 3d 4d 5d shared global tile mbarrier::complete_tx::bytes bulk_group L2::cache_hint "
+    + _MULTICAST,
 )
 def _copy(instruction: Instruction) -> Run:
     return _store(instruction) if instruction.has("bulk_group") else _load(instruction)

@@ -13,6 +13,7 @@ from tiledsl.errors import LaunchError
 
 # Importing these registers their decoders.
 from . import (  # noqa: F401
+    ops_cluster,
     ops_control,
     ops_convert,
     ops_float,
@@ -26,16 +27,19 @@ from . import (  # noqa: F401
 from .barriers import Flags
 from .block import Block
 from .clocks import Clocks
+from .cluster import Cluster
 from .flow import basic_blocks
 from .instruction import decode
 from .linker import Linked
 from .memory import Buffer, Memory
+from .reports import BlockIndex
 from .schedule import Schedule
-from .scheduler import Scheduler
+from .scheduler import Scheduler, run_together
 from .special_registers import Geometry, is_special, special_value
 from .syntax import parse
 
 _MOST_THREADS = 1024
+_MOST_BLOCKS = 8
 _DEFAULT_SCHEDULE = Schedule()
 
 
@@ -62,27 +66,40 @@ class Program:
         buffers: Sequence[Buffer],
         schedule: Schedule = _DEFAULT_SCHEDULE,
     ) -> None:
-        """Runs the blocks one after another, and raises `SimulationError` at the first fault."""
+        """Runs the clusters one after another, and raises `SimulationError` at the first fault."""
         self._check_threads(threads)
-        linked, geometry = self._linked, Geometry(grid, threads, shared_bytes)
-        size = geometry.padded_threads
+        linked, count = self._linked, self._cluster_size(grid)
+        geometry = Geometry(grid, threads, shared_bytes, count)
+        size = count * geometry.padded_threads
+        ranks, own_numbers = np.divmod(np.arange(size), geometry.padded_threads)
         clocks = Clocks(size, self._has_async_proxy)
         memory = Memory([*buffers, *self._own_buffers(parameters)], clocks)
         flags, random = Flags(clocks), Random(schedule.seed)
         initial_registers = linked.slots.initial_registers(size)
 
+        def start(index: BlockIndex, cluster: Cluster) -> Scheduler:
+            registers = initial_registers.copy()
+            for name, register in linked.slots.specials.items():
+                if is_special(name):
+                    registers[register.slot] = special_value(name, index, geometry)
+            live = (ranks == index[0] % count) & (own_numbers < threads)
+            own = memory.for_block(linked.shared_bytes(shared_bytes), linked.local_bytes, size)
+            cluster.add(block := Block(index, cluster, registers, live, clocks, own, flags))
+            return Scheduler(self._code, block, schedule, random)
+
         # A GPU raises no floating-point exceptions, and inactive threads compute on garbage.
         with np.errstate(all="ignore"):
-            for z, y, x in itertools.product(*map(range, reversed(grid))):
-                clocks.start_block((x, y, z))
-                memory.start_block(linked.shared_bytes(shared_bytes), linked.local_bytes, size)
-                flags.start_block()
-                registers = initial_registers.copy()
-                for name, register in linked.slots.specials.items():
-                    if is_special(name):
-                        registers[register.slot] = special_value(name, (x, y, z), geometry)
-                block = Block(registers, np.arange(size) < threads, clocks, memory, flags)
-                Scheduler(self._code, block, schedule, random).run()
+            for z, y, x in itertools.product(*map(range, grid[:0:-1]), range(0, grid[0], count)):
+                clocks.start_cluster()
+                flags.start_cluster()
+                cluster = Cluster(clocks, size)
+                run_together([start((x + rank, y, z), cluster) for rank in range(count)])
+
+    def _cluster_size(self, grid: BlockIndex) -> int:
+        count, *others = self._linked.entry.tunings.get("reqnctapercluster", [1])
+        if math.prod(others) > 1 or count > _MOST_BLOCKS or grid[0] % count:
+            raise LaunchError(f"{self.name} cannot run the grid {grid} in clusters of {count}")
+        return count
 
     def _check_threads(self, threads: int) -> None:
         tunings = self._linked.entry.tunings

@@ -1,15 +1,32 @@
-"""Runs one block to its end, with all the threads that are at one instruction together."""
+"""Runs the blocks of a cluster, with all of a block's threads at one instruction together."""
 
 from __future__ import annotations
 
 from random import Random
 
+from .barriers import MBarrier
 from .block import Block
 from .flow import BasicBlock, Rank
 from .instruction import Step
 from .reports import Fault, Kind, Party, SimulationError
 from .schedule import Schedule
 from .values import Lanes
+
+
+def run_together(schedulers: list[Scheduler]) -> None:
+    """Each block goes as far as it can before the next has a turn."""
+    while unfinished := [scheduler for scheduler in schedulers if not scheduler.is_finished]:
+        moves = [scheduler.run() for scheduler in unfinished]
+        if not any(moves):
+            raise _deadlock(unfinished)
+
+
+def _deadlock(schedulers: list[Scheduler]) -> SimulationError:
+    parties = [party for scheduler in schedulers for party in scheduler.waiting_parties()]
+    lines = ["every thread that has not exited is waiting"]
+    lines += [f"at {party}" for party in parties]
+    lines += [str(barrier) for scheduler in schedulers for barrier in scheduler.mbarriers()]
+    return SimulationError(Kind.DEADLOCK, "\n  ".join(lines), parties[0].site.location)
 
 
 class Scheduler:
@@ -23,10 +40,17 @@ class Scheduler:
         # Threads by the basic block that they are about to enter.
         self._ready: dict[int, tuple[Rank, Lanes]] = {}
         self._waiting: dict[int, tuple[Rank, Lanes]] = {}
+        self._everyone = Lanes(block.live.copy())
+        self._send(0, (), self._everyone)
 
-    def run(self) -> None:
-        block, ready, waiting = self._block, self._ready, self._waiting
-        self._send(0, (), Lanes(block.live.copy()))
+    @property
+    def is_finished(self) -> bool:
+        return not (self._ready or self._waiting)
+
+    def run(self) -> bool:
+        """Goes on until every thread has exited or waits. Returns whether any had cause to try."""
+        block, ready, waiting, has_moved = self._block, self._ready, self._waiting, False
+        block.clocks.block = block.index
         try:
             while ready or waiting:
                 if self._order != "late" or not (ready or block.has_news):
@@ -36,12 +60,14 @@ class Scheduler:
                     ready.update(waiting)
                     waiting.clear()
                 if not ready:
-                    raise self._deadlock()
-                start = self._pick()
+                    return has_moved
+                start, has_moved = self._pick(), True
                 self._advance(start, *ready.pop(start))
         except Fault as fault:
             raise fault.report(block.clocks.block, block.clocks.site) from None
         self._check_nothing_in_flight()
+        block.cluster.check_exit(block, self._everyone.threads)
+        return True
 
     def _pick(self) -> int:
         ready = self._ready
@@ -132,23 +158,22 @@ class Scheduler:
     def _exit(self, lanes: Lanes) -> None:
         self._block.live[lanes.index] = False
         self._block.barriers.notice_exits()
+        self._block.cluster.notice_progress()
         self._block.has_news = True
 
-    def _deadlock(self) -> SimulationError:
-        block = self._block
-        parties = [
-            Party(block.clocks.block, str(lanes), self._code[start].steps[0].site)
+    def waiting_parties(self) -> list[Party]:
+        return [
+            Party(self._block.index, str(lanes), self._code[start].steps[0].site)
             for start, (_, lanes) in sorted(self._waiting.items())
         ]
-        lines = ["every thread that has not exited is waiting"]
-        lines += [f"at {party}" for party in parties]
-        lines += [str(barrier) for barrier in block.mbarriers.by_address.values()]
-        return SimulationError(Kind.DEADLOCK, "\n  ".join(lines), parties[0].site.location)
+
+    def mbarriers(self) -> list[MBarrier]:
+        return list(self._block.mbarriers.by_address.values())
 
     def _check_nothing_in_flight(self) -> None:
         """The next block takes over the shared memory, so no bulk copy may still be using it."""
         block = self._block
-        loads = [barrier.last_copy for barrier in block.mbarriers.by_address.values()]
+        loads = [barrier.last_copy for barrier in self.mbarriers()]
         for stamp in [*loads, *block.bulk_stores.values()]:
             if stamp and block.clocks.is_in_flight(stamp):
                 party = block.clocks.party(stamp)

@@ -16,10 +16,12 @@ class Geometry:
     grid: BlockIndex
     threads: int
     dynamic_shared_bytes: int
+    cluster: int
+    """The blocks of a cluster, which lie along x."""
 
     @property
     def padded_threads(self) -> int:
-        """The length of a register's array: whole warps."""
+        """A block's part of a register's array: whole warps."""
         return -(-self.threads // WARP) * WARP
 
 
@@ -38,6 +40,12 @@ _FORMULAS: dict[str, _Formula] = {
     "%nctaid.x": lambda thread, block, geometry: geometry.grid[0],
     "%nctaid.y": lambda thread, block, geometry: geometry.grid[1],
     "%nctaid.z": lambda thread, block, geometry: geometry.grid[2],
+    "%clusterid.x": lambda thread, block, geometry: block[0] // geometry.cluster,
+    "%clusterid.y": lambda thread, block, geometry: block[1],
+    "%clusterid.z": lambda thread, block, geometry: block[2],
+    "%nclusterid.x": lambda thread, block, geometry: geometry.grid[0] // geometry.cluster,
+    "%cluster_ctarank": lambda thread, block, geometry: block[0] % geometry.cluster,
+    "%cluster_nctarank": lambda thread, block, geometry: geometry.cluster,
     "%laneid": lambda thread, block, geometry: thread % WARP,
     "%warpid": lambda thread, block, geometry: thread // WARP,
     "%lanemask_eq": lambda thread, block, geometry: 1 << thread % WARP,
@@ -55,5 +63,5 @@ def is_special(name: str) -> bool:
 
 
 def special_value(name: str, block: BlockIndex, geometry: Geometry) -> Array:
-    thread = np.arange(geometry.padded_threads)
+    thread = np.tile(np.arange(geometry.padded_threads), geometry.cluster)
     return np.full_like(thread, _FORMULAS[name](thread, block, geometry)).astype(np.uint32)
