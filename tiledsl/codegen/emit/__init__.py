@@ -28,6 +28,8 @@ def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
     emitter.emit(kernel.body)
 
     attributes = f'"nvvm.reqntid"="{program.block_threads(kernel)}"'
+    if "cluster" in kernel.attributes:
+        attributes += f' "nvvm.cluster_dim"="{kernel.attributes["cluster"]},1,1"'
     if emitter.has_producer and emitter.threads > WARPGROUP:
         attributes += ' "nvvm.minctasm"="1"'  # setmaxnreg needs a known count at entry.
     lines = [
