@@ -33,7 +33,8 @@ class Facts(NamedTuple):
 
 
 Edges = tuple[int | None, ...]
-"""For each `overlap`: None if its tiles are whole, else the first overlap that it equals."""
+"""For each `overlap`: None if its tiles are whole, else the first overlap that it equals.
+Then, for each extent that clips a slice, the first of those extents that it equals."""
 
 
 class Survey:
@@ -43,6 +44,12 @@ class Survey:
         self.kernel = kernel
         self.tracked = tracked_ops(kernel)
         self.overlaps = kernel.find("overlap")
+        limits = [op.operands[1] for op in self.overlaps]
+        clipped = slice_of([limit for limit in limits if not limit.made_by("dim")])
+        self.clips = [
+            op for op in kernel.find("dim") if op.result in clipped and op.operands[0].op is None
+        ]
+        """Merging those that are equal gives `k[a:b]` and `v[a:b]` one edge, not two."""
         self.accesses = kernel.find(*ACCESSES)
         self.narrowable = _narrowable(kernel, self.tracked)
         addressing = [value for op in self.accesses for value in _addressing(op)]
@@ -72,7 +79,8 @@ class Survey:
                 edges.append(first.setdefault((origin, op["size"], spans[limit]), number))
             else:
                 edges.append(number)
-        return tuple(edges)
+        extents = [spans[op.result] for op in self.clips]
+        return *edges, *map(extents.index, extents)
 
     def trimmed(self, edges: Edges) -> Kernel:
         """The kernel without the edge handling that launches with these `edges` do not need."""
@@ -98,12 +106,14 @@ class _Trimmer(Rewriter):
             op: None if twin is None else survey.overlaps[twin]
             for op, twin in zip(survey.overlaps, edges)
         }
+        firsts = zip(survey.clips, edges[len(survey.overlaps) :])
+        self.equal_extents = {op: survey.clips[first or 0] for op, first in firsts}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "require":
             return []
         if op.kind != "overlap":
-            return self.copy(op)
+            return self.copy(self.equal_extents.get(op, op))
         twin = self.twins[op]
         if twin is None:
             return [Constant(op["size"], i32)]
