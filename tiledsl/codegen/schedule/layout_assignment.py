@@ -148,6 +148,15 @@ class _Solver:
                 if op.kind == "mma"
             ]
         )
+        # A left factor that is computed, as when it is dequantised, is made where it is needed.
+        self.spread(
+            [
+                (factor, buffers.left_operand_layout(op, self.threads))
+                for op in ops
+                if op.kind == "mma"
+                for factor in self.members(op.operands[:1])
+            ]
+        )
         seeds: list[tuple[int, Value, Op | None]] = []
         for op in ops:
             if op.kind in ACCESSES:
