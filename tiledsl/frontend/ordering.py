@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..errors import CompileError
-from ..ir.dtypes import DType, boolean, f32, i32, i64, u32, u64
+from ..ir.dtypes import DType, boolean, f32, i16, i32, i64, u16, u32, u64
 from ..ir.types import resized
 from . import functions, gaps, reductions, shapes
 from . import promotion as rules
 from .context import builder, kernel_only
 from .tiles import Operand, Tile
+
+Words = tuple[Tile, ...]
+"""Unsigned integers that are compared in turn."""
 
 
 def positions(t: Tile, axis: int, dtype: DType = i32) -> Tile:
@@ -42,19 +44,39 @@ def _values(keys: Tile, dtype: DType, *, descending: bool) -> Tile:
     return (bits ^ top if dtype.kind == "signed" else bits).astype(dtype)
 
 
-def _ranked(t: Tile, keys: Tile, index: Tile) -> tuple[Tile, ...]:
+def _ranked(t: Tile, keys: Tile, index: Tile) -> Words:
     """Words that order by key and then by index, with missing positions after all others."""
+    is_short = keys.dtype.bits <= 16 and math.prod(index.shape) < 1 << 15
+    half, whole = (u16, u32) if is_short else (u32, u64)
     keys = Tile(keys._value, t._gaps).fill(keys.dtype.limits[1])
-    index = Tile(index.astype(u32).broadcast(t.shape)._value, t._gaps).fill(u32.limits[1])
-    return (keys, index) if keys.dtype is u64 else (keys.astype(u64) << 32 | index.astype(u64),)
+    index = Tile(index.astype(half).broadcast(t.shape)._value, t._gaps).fill(half.limits[1])
+    if keys.dtype is u64:
+        return keys, index
+    return (keys.astype(whole) << half.bits | index.astype(whole),)
 
 
-def _precedes(a: tuple[Tile, ...], b: tuple[Tile, ...]) -> Tile:
+def _unranked(words: Words, key_dtype: DType) -> tuple[Tile, Tile]:
+    """The keys and the indices. That of a missing position is -1."""
+    if len(words) == 2:
+        return words[0], words[1].astype(i32)
+    half = i16 if words[0].dtype is u32 else i32
+    return (words[0] >> half.bits).astype(key_dtype), words[0].astype(half)
+
+
+def _precedes(a: Words, b: Words) -> Tile:
     return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
 
 
-def _choose(condition: Tile, a: tuple[Tile, ...], b: tuple[Tile, ...]) -> tuple[Tile, ...]:
+def _choose(condition: Tile, a: Words, b: Words) -> Words:
     return tuple(functions.where(condition, *pair) for pair in zip(a, b))
+
+
+def _least(words: Words, axis: int | tuple[int, ...], keepdims: bool = False) -> Words:
+    identities = tuple(word.dtype.limits[1] for word in words)
+    least: Words = reductions.reduce(
+        words, axis, identities, lambda a, b: _choose(_precedes(a, b), a, b), keepdims
+    )
+    return least
 
 
 def _first_extreme(operand: Operand, axis: int | None, keepdims: bool, greatest: bool) -> Tile:
@@ -70,11 +92,8 @@ def _first_extreme(operand: Operand, axis: int | None, keepdims: bool, greatest:
         else positions(t, axes[0])
     )
     words = tuple(Tile(word._value, t._gaps) for word in _ranked(t, keys, index))
-    identities = tuple(word.dtype.limits[1] for word in words)
-    least = reductions.reduce(
-        words, axes, identities, lambda a, b: _choose(_precedes(a, b), a, b), keepdims
-    )
-    return functions.maximum(least[-1].astype(i32), 0).astype(i64)
+    _, first = _unranked(_least(words, axes, keepdims), keys.dtype)
+    return functions.maximum(first, 0).astype(i64)
 
 
 @kernel_only
@@ -89,28 +108,45 @@ def argmin(t: Operand, axis: int | None = None, keepdims: bool = False) -> Tile:
     return _first_extreme(t, axis, keepdims, greatest=False)
 
 
-def _bitonic(words: tuple[Tile, ...], axis: int) -> tuple[Tile, ...]:
-    """Sort by a network in which each position meets the one whose index differs in a bit."""
+def _exchanged(words: Words, axis: int, bit: int, stage: int) -> Words:
+    """Each position meets the one whose index differs in `bit`, and keeps one of their values.
+
+    Runs of `2 ** stage` rise and fall in turn.
+    """
+    shape, position = words[0].shape, positions(words[0], axis)
+
+    def partner(word: Tile) -> Tile:
+        pairs = word.reshape((*shape[:axis], -1, 2, 1 << bit, *shape[axis + 1 :]))
+        both: Tile = reductions.reduce(pairs, axis + 1, 0, lambda a, b: a ^ b, keepdims=True)
+        return (pairs ^ both).reshape(shape)
+
+    others = tuple(map(partner, words))
+    keeps_lesser = (position >> bit & 1) == (position >> stage & 1)
+    return _choose(_precedes(words, others) == keeps_lesser, words, others)
+
+
+def _lesser_halves(words: Words, axis: int, run: int) -> Words:
+    """Of each rising run and the falling one after it, the lesser half, as a bitonic run."""
+    before, after = words[0].shape[:axis], words[0].shape[axis + 1 :]
+    pairs = tuple(word.reshape((*before, -1, 2, run, *after)) for word in words)
+    return tuple(word.reshape((*before, -1, *after)) for word in _least(pairs, axis + 1))
+
+
+def _bitonic(words: Words, axis: int, count: int) -> Words:
+    """The `count` least, in order. Once runs of that length are sorted, each merge drops half."""
     size = words[0].shape[axis]
-    length = 1 << (size - 1).bit_length()
+    length, stages = 1 << (size - 1).bit_length(), (count - 1).bit_length()
     if length > size:
         extra = resized(words[0].shape, axis, length - size)
         words = tuple(
             shapes.cat((w, shapes.full(extra, w.dtype.limits[1], w.dtype)), axis) for w in words
         )
-    shape, position = words[0].shape, positions(words[0], axis)
-
-    def partner(word: Tile, distance: int) -> Tile:
-        pairs = word.reshape((*shape[:axis], -1, 2, distance, *shape[axis + 1 :]))
-        both: Tile = reductions.reduce(pairs, axis + 1, 0, lambda a, b: a ^ b, keepdims=True)
-        return (pairs ^ both).reshape(shape)
-
     for stage in range(1, length.bit_length()):
-        for bit in reversed(range(stage)):
-            others = tuple(partner(word, 1 << bit) for word in words)
-            keeps_lesser = (position >> bit & 1) == (position >> stage & 1)
-            words = _choose(_precedes(words, others) == keeps_lesser, words, others)
-    return tuple(shapes.take(word, axis, range(size)) for word in words)
+        if stage > stages:
+            words = _lesser_halves(words, axis, 1 << stages)
+        for bit in reversed(range(min(stage, stages))):
+            words = _exchanged(words, axis, bit, min(stage, stages))
+    return tuple(shapes.take(word, axis, range(count)) for word in words)
 
 
 def _sorted_gaps(t: Tile, axis: int) -> gaps.Gaps:
@@ -130,34 +166,36 @@ def sort(t: Tile, axis: int = -1, descending: bool = False) -> Tile:
     """The values in order along an axis. NaN is the greatest, and missing positions come last."""
     t = rules.as_tile(t)
     axis, keys = rules.as_axis(axis, t.ndim), _keys(t, descending=descending, merges_zeros=False)
-    (keys,) = _bitonic((Tile(keys._value, t._gaps).fill(keys.dtype.limits[1]),), axis)
+    (keys,) = _bitonic(
+        (Tile(keys._value, t._gaps).fill(keys.dtype.limits[1]),), axis, t.shape[axis]
+    )
     return Tile(_values(keys, t.dtype, descending=descending)._value, _sorted_gaps(t, axis))
 
 
-def _sort_stably(operand: Tile, axis: Any, descending: bool) -> tuple[Tile, Tile]:
-    t = rules.as_tile(operand)
-    axis, keys = rules.as_axis(axis, t.ndim), _keys(t, descending=descending, merges_zeros=True)
-    words = _bitonic(_ranked(t, keys, positions(t, axis)), axis)
-    ordered = words[0] if len(words) == 2 else (words[0] >> 32).astype(keys.dtype)
-    values, order = (
-        _values(ordered, t.dtype, descending=descending),
-        words[-1].astype(u32).astype(i64),
-    )
+def _sort_stably(t: Tile, axis: int, descending: bool, count: int) -> tuple[Tile, Tile]:
+    keys = _keys(t, descending=descending, merges_zeros=True)
+    words = _bitonic(_ranked(t, keys, positions(t, axis)), axis, count)
+    keys, order = _unranked(words, keys.dtype)
     missing = _sorted_gaps(t, axis)
-    return Tile(values._value, missing), Tile(order._value, missing)
+    if count < t.shape[axis]:
+        missing = gaps.sliced(missing, t.shape, axis, range(count))
+    values = _values(keys, t.dtype, descending=descending)
+    return Tile(values._value, missing), Tile(order.astype(i64)._value, missing)
 
 
 @kernel_only
 def argsort(t: Tile, axis: int = -1, descending: bool = False) -> Tile:
     """The positions that `sort` takes its values from. Equal values keep their order."""
-    return _sort_stably(t, axis, descending)[1]
+    t = rules.as_tile(t)
+    axis = rules.as_axis(axis, t.ndim)
+    return _sort_stably(t, axis, descending, t.shape[axis])[1]
 
 
 @kernel_only
 def topk(t: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
     """The `k` greatest values along an axis, greatest first, and their positions."""
-    values, order = _sort_stably(t, axis, descending=True)
-    axis, (count,) = rules.as_axis(axis, values.ndim), rules.constant_ints((k,), "topk's k")
-    if not 1 <= count <= values.shape[axis]:
-        raise CompileError(f"k must be from 1 to the axis's size, {values.shape[axis]}, not {k}")
-    return shapes.take(values, axis, range(count)), shapes.take(order, axis, range(count))
+    t = rules.as_tile(t)
+    axis, (count,) = rules.as_axis(axis, t.ndim), rules.constant_ints((k,), "topk's k")
+    if not 1 <= count <= t.shape[axis]:
+        raise CompileError(f"k must be from 1 to the axis's size, {t.shape[axis]}, not {k}")
+    return _sort_stably(t, axis, descending=True, count=count)
