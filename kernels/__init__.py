@@ -35,7 +35,7 @@ from ._elementwise import (
     sum2,
     where,
 )
-from ._flash import attention, attention_backward
+from ._flash import attention, attention_backward, paged_attention, varlen_attention
 from ._gradients import (
     clip_backward,
     div_backward,
@@ -59,10 +59,10 @@ from ._normalization import (
     softmax,
     softmax_backward,
 )
-from ._products import matmul
+from ._products import grouped_matmul, int4_matmul, matmul
 from ._reductions import cumsum, sum
 from ._selection import dropout, embedding, topk
-from ._transformer import gelu, rope, scale, silu, swiglu
+from ._transformer import gelu, rope, rope_backward, scale, silu, swiglu
 
 __all__ = [
     "add",
@@ -85,6 +85,8 @@ __all__ = [
     "gradients",
     "greater",
     "greater_equal",
+    "grouped_matmul",
+    "int4_matmul",
     "layer_norm",
     "layer_norm_backward",
     "less",
@@ -101,6 +103,7 @@ __all__ = [
     "mul",
     "mul_backward",
     "normalization",
+    "paged_attention",
     "pow",
     "pow_backward",
     "products",
@@ -109,6 +112,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "rope_backward",
     "scale",
     "selection",
     "silu",
@@ -123,6 +127,7 @@ __all__ = [
     "topk",
     "transformer",
     "transpose",
+    "varlen_attention",
     "where",
     "where_backward",
 ]

@@ -40,6 +40,21 @@ def check_rank(name: str, array: Array, least: int) -> None:
         raise refuse(name, f"has shape {tuple(array.shape)}, but needs a rank of {least} or more")
 
 
+def check_axes(name: str, array: Array, *axes: str) -> None:
+    if array.ndim != len(axes):
+        raise refuse(name, f"has shape {tuple(array.shape)}, not ({', '.join(axes)})")
+
+
+def check_offsets(name: str, offsets: Array, rows: int, shape: Shape | None = None) -> None:
+    """Values are checked only in a NumPy array, since reading others would wait for the GPU."""
+    check(name, offsets, INDICES, shape)
+    check_axes(name, offsets, "segments + 1")
+    if not offsets.shape[0]:
+        raise refuse(name, "is empty, but must begin with the first segment's start")
+    if isinstance(offsets, np.ndarray) and (np.diff(offsets, prepend=0, append=rows) < 0).any():
+        raise refuse(name, f"must be in rising order, and from 0 to {rows}")
+
+
 def common_dtype(**arrays: Array) -> tile.DType:
     """The dtype of float arrays, or f32 if they differ."""
     first, *others = {check(name, array) for name, array in arrays.items()}

@@ -14,7 +14,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 _DTYPES: tuple[tile.DType, ...] = (
     *(tile.f32, tile.f16, tile.bf16, tile.f8e4m3, tile.f8e5m2),
-    *(tile.i8, tile.u8, tile.i32, tile.i64, tile.bool),
+    *(tile.i8, tile.i32, tile.i64, tile.bool),
 )
 
 
@@ -43,6 +43,12 @@ def empty(like: Array, shape: Shape, dtype: tile.DType) -> Array:
     if isinstance(like, tile.Array):
         return tile.device.empty(shape, dtype)
     return like.new_empty(shape, dtype=_to_torch(dtype))
+
+
+def dense_like(array: Array) -> Array:
+    dtype = dtype_of(array)
+    assert dtype is not None
+    return empty(array, tuple(array.shape), dtype)
 
 
 @functools.cache
@@ -80,3 +86,10 @@ def with_new_axes(array: Array, axes: Shape) -> Array:
     """A view that has an extent of 1 at each of `axes`, and the array's own axes between."""
     key = [None if axis in axes else slice(None) for axis in range(array.ndim + len(axes))]
     return array[(*key, ...)] if axes else array
+
+
+def swapped(array: Array) -> Array:
+    """A view with the last two axes swapped."""
+    if isinstance(array, tile.Array):
+        return array.permute((*range(array.ndim - 2), -1, -2))
+    return array.swapaxes(-1, -2)

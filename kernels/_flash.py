@@ -4,29 +4,46 @@ import math
 
 import tiledsl as tile
 
-from . import _tiles, _transformer
+from . import _pieces, _segments, _tiles, _transformer
 from . import flash as kernels
-from ._arguments import as_float, as_integer, check, output, outputs, refuse
+from ._arguments import (
+    INDICES,
+    as_float,
+    as_integer,
+    check,
+    check_axes,
+    check_offsets,
+    output,
+    outputs,
+    refuse,
+)
 from ._arrays import Array, empty
 
-_AXES = "batch", "heads", "sequence", "depth"
 _DEEPEST_HEAD = 256
 _LEAST_SCALE = 1e-37
+_BY_ONE_WARP = kernels.paged_attention.options(num_warps=1)
+"""A warp that holds whole rows of scores shares nothing with others."""
 
 
-def _check_heads(q: Array, k: Array, v: Array) -> tile.DType:
+def _check_heads(q: Array, k: Array, v: Array, q_axes: str, k_axes: str) -> tile.DType:
+    """In every layout, the heads come second and the depth last."""
     dtype = check("q", q)
-    for name, array in (("q", q), ("k", k)):
-        check(name, array, [dtype])
-        if array.ndim != len(_AXES):
-            raise refuse(name, f"has shape {tuple(array.shape)}, not ({', '.join(_AXES)})")
+    check("k", k, [dtype])
+    check_axes("q", q, *q_axes.split(", "))
+    check_axes("k", k, *k_axes.split(", "))
     heads, depth = q.shape[1], q.shape[-1]
     if not 1 <= depth <= _DEEPEST_HEAD:
         raise refuse("q", f"has a depth of {depth}, which is not from 1 to {_DEEPEST_HEAD}")
     if not k.shape[1] or heads % k.shape[1]:
         raise refuse("k", f"has {k.shape[1]} heads, which do not divide the {heads} of `q`")
-    check("k", k, shape=(q.shape[0], *k.shape[1:-1], depth))
+    check("k", k, shape=(*k.shape[:-1], depth))
     check("v", v, [dtype], k.shape)
+    return dtype
+
+
+def _check_batches(q: Array, k: Array, v: Array) -> tile.DType:
+    dtype = _check_heads(q, k, v, *["batch, heads, sequence, depth"] * 2)
+    check("k", k, shape=(q.shape[0], *k.shape[1:]))
     if q.shape[2] and not k.shape[2]:
         raise refuse("k", "has no keys to attend to")
     return dtype
@@ -64,7 +81,7 @@ def attention(
     `depth ** -0.5`. If `causal`, query `i` sees keys 0 to `start + i`. With `return_lse`, the
     result is a pair, whose second part is each query's `log(sum(exp(scores)))` in f32.
     """
-    dtype, start = _check_heads(q, k, v), _as_start(start)
+    dtype, start = _check_batches(q, k, v), _as_start(start)
     q, scale, _ = _with_positive_scale(q, scale)
     if return_lse:
         y, lse = outputs(out, q, (q.shape, dtype), (q.shape[:-1], tile.f32))
@@ -91,7 +108,7 @@ def attention_backward(
     out: tuple[Array, Array, Array] | None = None,
 ) -> tuple[Array, Array, Array]:
     """`(dq, dk, dv)`, where `y, lse = attention(q, k, v, ..., return_lse=True)`."""
-    dtype, start, depth = _check_heads(q, k, v), _as_start(start), q.shape[-1]
+    dtype, start, depth = _check_batches(q, k, v), _as_start(start), q.shape[-1]
     check("dy", dy, [dtype], q.shape)
     check("y", y, [dtype], q.shape)
     check("lse", lse, [tile.f32], q.shape[:-1])
@@ -108,3 +125,71 @@ def attention_backward(
     if sign != 1:
         _transformer.scale(dq, sign, out=dq)
     return dq, dk, dv
+
+
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    offsets: Array,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    key_offsets: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`attention` within each of several sequences, in arrays of shape (tokens, heads, depth).
+
+    Sequence `s` has the tokens from `offsets[s]` to `offsets[s + 1]`. Its keys lie at the same
+    place, or at `key_offsets`. If `causal`, its last query sees all of its keys.
+    """
+    dtype = _check_heads(q, k, v, *["tokens, heads, depth"] * 2)
+    tokens, heads, depth = q.shape
+    check_offsets("offsets", offsets, tokens)
+    if key_offsets is None:
+        check("k", k, shape=(tokens, *k.shape[1:]))
+        key_offsets = offsets
+    check_offsets("key_offsets", key_offsets, k.shape[0], offsets.shape)
+    q, scale, _ = _with_positive_scale(q, scale)
+    out = output(out, q, q.shape, dtype)
+    rows, keys = _tiles.for_attention((tokens, depth), dtype)
+    kernel = kernels.varlen_attention[heads, _segments.count_blocks(tokens, len(offsets), rows)]
+    kernel(out, q, k, v, offsets, key_offsets, scale, bool(causal), (rows, depth), keys)
+    return out
+
+
+def paged_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    table: Array,
+    lengths: Array,
+    scale: float | None = None,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """`attention` of one query for each sequence, in `q` of shape (batch, heads, depth).
+
+    `k` and `v` have shape (pages, heads, page size, depth). Sequence `b` has the first
+    `lengths[b]` keys of the pages `table[b]`.
+    """
+    dtype = _check_heads(q, k, v, "batch, heads, depth", "pages, heads, page size, depth")
+    batch, heads, depth = q.shape
+    check("table", table, INDICES)
+    check_axes("table", table, "batch", "pages")
+    check("table", table, INDICES, (batch, table.shape[1]))
+    check("lengths", lengths, INDICES, (batch,))
+    if not k.shape[2]:
+        raise refuse("k", "has pages of no keys")
+    q, scale, _ = _with_positive_scale(q, scale)
+    out = output(out, q, q.shape, dtype)
+    together, keys, parts = _tiles.for_decoding(q.shape, k.shape, table.shape[1], dtype)
+    kernel, piece = _BY_ONE_WARP, (1, 1, together, depth)
+    if parts == 1:
+        kernel(tile.partition(out[None], piece), None, q, k, v, table, lengths, scale, keys)
+        return out
+    ys, lse = (empty(q, (parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
+    pieces = tile.partition(ys, piece), tile.partition(lse, piece[:3])
+    kernel(*pieces, q, k, v, table, lengths, scale, keys)
+    most = _pieces.power_of_two(parts)
+    return kernels.merge_attention(tile.partition(out, (1, 1, depth)), ys, lse, most)

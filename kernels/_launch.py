@@ -9,7 +9,7 @@ import tiledsl as tile
 
 from . import _pieces, movement
 from ._arguments import common_dtype, common_shape, output
-from ._arrays import Array, Shape, dtype_of, empty, is_dense, strides
+from ._arrays import Array, Shape, dense_like, is_dense, strides
 
 
 def over_positions(
@@ -38,18 +38,12 @@ def elementwise(kernel: tile.Kernel, out: Array | None, *scalars: Any, **inputs:
     return out
 
 
-def _dense_like(array: Array) -> Array:
-    dtype = dtype_of(array)
-    assert dtype is not None
-    return empty(array, tuple(array.shape), dtype)
-
-
 def reshaped(array: Array, shape: Shape) -> Array:
     """An input in another shape: a view, or else a copy that a kernel makes."""
     if array.shape == shape:
         return array
     if not is_dense(array):
-        source, array = array, _dense_like(array)
+        source, array = array, dense_like(array)
         over_positions(movement.copy, [array], [source])
     return array.reshape(shape)
 
@@ -60,7 +54,7 @@ def writing_as(out: Array, shape: Shape) -> Iterator[Array]:
     if out.shape == shape or is_dense(out):
         yield reshaped(out, shape)
     else:
-        dense = _dense_like(out)
+        dense = dense_like(out)
         yield dense.reshape(shape)
         over_positions(movement.copy, [out], [dense])
 

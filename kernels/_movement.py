@@ -5,7 +5,7 @@ import tiledsl as tile
 from . import _pieces
 from . import movement as kernels
 from ._arguments import check, check_rank, output
-from ._arrays import Array
+from ._arrays import Array, dense_like, strides, swapped
 
 _SIDE = 64
 
@@ -14,8 +14,18 @@ def transpose(x: Array, *, out: Array | None = None) -> Array:
     """A copy of `x` with its last two axes swapped."""
     dtype = check("x", x)
     check_rank("x", x, 2)
-    shape = *x.shape[:-2], x.shape[-1], x.shape[-2]
-    out = output(out, x, shape, dtype)
+    return _transpose(output(out, x, swapped(x).shape, dtype), x)
+
+
+def with_dense_rows(x: Array) -> Array:
+    """`x`, of any dtype; or a copy, if neighbours in a row are not neighbours in memory."""
+    if x.shape[-1] == 1 or strides(x)[-1] == 1:
+        return x
+    return _transpose(dense_like(x), swapped(x))
+
+
+def _transpose(out: Array, x: Array) -> Array:
+    shape = out.shape
     sides = tuple(min(_pieces.power_of_two(extent), _SIDE) for extent in shape[-2:])
     kernel = kernels.transpose if x.ndim == 2 else kernels.batched_transpose
     return kernel(tile.partition(out, _pieces.ending_with(shape, sides, _SIDE * _SIDE)), x)

@@ -7,6 +7,8 @@ import math
 
 import tiledsl as tile
 
+from ._rows import LEAST_F32
+
 LOG2_E = math.log2(math.e)
 
 State = tuple[tile.Tile, tile.Tile, tile.Tile]
@@ -14,8 +16,9 @@ State = tuple[tile.Tile, tile.Tile, tile.Tile]
 
 
 def begin(rows: int, depth: int) -> State:
-    column = rows, 1
-    return tile.full(column, -math.inf, tile.f32), tile.zeros(column), tile.zeros((rows, depth))
+    # A finite start keeps a row that is all -inf from giving inf - inf.
+    top = tile.full((rows, 1), LEAST_F32, tile.f32)
+    return top, tile.zeros((rows, 1)), tile.zeros((rows, depth))
 
 
 def add(state: State, scores: tile.Tile, scale: float, values: tile.Tile) -> State:
@@ -27,6 +30,6 @@ def add(state: State, scores: tile.Tile, scale: float, values: tile.Tile) -> Sta
 
 
 def finish(state: State) -> tuple[tile.Tile, tile.Tile]:
-    """The weighted mean of the values, and the natural log of the sum of `exp(scores * scale)`."""
+    """The weighted mean of the values, or 0 if none had weight, and the log of the weights' sum."""
     m, l, acc = state
-    return acc / l, ((m + tile.log2(l)) * math.log(2))[:, 0]
+    return acc * tile.where(l == 0, 0, 1 / l), ((m + tile.log2(l)) * math.log(2))[:, 0]

@@ -4,13 +4,27 @@ import math
 
 import tiledsl as tile
 
-from . import _tiles
+from . import _segments, _tiles
 from . import products as kernels
 from ._activations import BY_NAME, Activation
-from ._arguments import FLOATS, check, check_broadcasts, check_rank, common_shape, output, refuse
-from ._arrays import Array, is_dense, with_new_axes
+from ._arguments import (
+    FLOATS,
+    check,
+    check_axes,
+    check_broadcasts,
+    check_offsets,
+    check_rank,
+    common_shape,
+    output,
+    refuse,
+)
+from ._arrays import Array, is_dense, swapped, with_new_axes
+from ._launch import matrix_shape, reshaped, writing_as
+from ._movement import with_dense_rows
 
 _FP8: tuple[tile.DType, ...] = tile.f8e4m3, tile.f8e5m2
+_WORTH_A_COPY = 256
+"""How often each element of a factor must be used."""
 
 
 def _as_activation(activation: str | Activation | None) -> Activation | None:
@@ -76,6 +90,9 @@ def matmul(
         terms |= {name: _as_rows(term) for name, term in by_row.items()}
     a, b = (with_new_axes(each, tuple(range(z.ndim - each.ndim))) for each in (a, b))
     tf32 = bool(tf32) and dtype is tile.f32
+    if tf32 or dtype.itemsize == 1:  # Tensor cores transpose only 16-bit factors by themselves.
+        a = with_dense_rows(a) if z.shape[-1] >= _WORTH_A_COPY else a
+        b = swapped(with_dense_rows(swapped(b))) if z.shape[-2] >= _WORTH_A_COPY else b
     piece, depth = _tiles.for_matmul(z.shape, tile.tf32 if tf32 else dtype)
     pieces = tile.partition(z, piece)
     kernels.fused_gemm(pieces, a, b, terms.get("scale"), terms.get("bias"), activation, tf32, depth)
@@ -84,3 +101,50 @@ def matmul(
 
 def _as_rows(dense: Array) -> Array:
     return dense.reshape(math.prod(dense.shape[:-1]), dense.shape[-1])
+
+
+def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = None) -> Array:
+    """Rows `offsets[g]` to `offsets[g + 1]` of `a`, times `b[g]`, for each group `g`."""
+    dtype = check("a", a)
+    check("b", b, [dtype])
+    check_axes("a", a, "rows", "depth")
+    check_axes("b", b, "groups", "depth", "columns")
+    (rows, depth), groups, columns = a.shape, b.shape[0], b.shape[2]
+    check("b", b, shape=(groups, depth, columns))
+    check_offsets("offsets", offsets, rows, (groups + 1,))
+    out = output(out, a, (rows, columns), dtype, tile.f32)
+    piece, step = _tiles.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), dtype)
+    grid = _segments.count_blocks(rows, groups + 1, piece[1]), tile.cdiv(columns, piece[2])
+    kernels.grouped_gemm[grid](out, a, b, offsets, piece[1:], step)
+    return out
+
+
+def int4_matmul(
+    a: Array, packed: Array, scales: Array, zeros: Array | None = None, *, out: Array | None = None
+) -> Array:
+    """`a @ w.T`, where `w` is `(nibbles - zeros) * scales`, rounded to the dtype of `a`.
+
+    Each i32 of `packed` holds eight neighbours of a row of nibbles, the first in its low bits.
+    `scales` and `zeros` have an element for each equal group of a row. `zeros` defaults to 8.
+    """
+    dtype = check("a", a)
+    check_rank("a", a, 1)
+    check("packed", packed, [tile.i32])
+    check_axes("packed", packed, "columns", "depth / 8")
+    (rows, depth), columns = matrix_shape(a), packed.shape[0]
+    if depth != 8 * packed.shape[1]:
+        raise refuse("packed", f"has rows of {8 * packed.shape[1]} nibbles, but `a` has {depth}")
+    check("scales", scales)
+    check_axes("scales", scales, "columns", "groups")
+    groups = scales.shape[1]
+    check("scales", scales, shape=(columns, groups))
+    if not 0 < groups <= depth or depth % groups:
+        raise refuse("scales", f"has {groups} groups, which do not divide a depth of {depth}")
+    if zeros is not None:
+        check("zeros", zeros, shape=scales.shape)
+    out = output(out, a, (*a.shape[:-1], columns), dtype, tile.f32)
+    piece, step = _tiles.for_int4((rows, columns), dtype)
+    a, run = reshaped(a, (rows, depth)), math.gcd(depth // groups, step)
+    with writing_as(out, (rows, columns)) as z:
+        kernels.int4_gemm(tile.partition(z, piece), a, packed, scales, zeros, run, step)
+    return out

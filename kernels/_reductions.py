@@ -55,7 +55,9 @@ def _partial_sums(x: Array, axis: int, out: Array | None = None) -> Array:
     return kernels.partial_sums(pieces, x, axis, piece[axis], trips)
 
 
-def cumsum(x: Array, axis: int | None = None, *, out: Array | None = None) -> Array:
+def cumsum(
+    x: Array, axis: int | None = None, reverse: bool = False, *, out: Array | None = None
+) -> Array:
     """The running sum along an axis, or of the flattened array. `out` may also be f32."""
     dtype = check("x", x)
     if axis is None:
@@ -66,6 +68,6 @@ def cumsum(x: Array, axis: int | None = None, *, out: Array | None = None) -> Ar
     piece, trips = along(x.shape, axis)
     span, totals = piece[axis] * trips, None
     if span < x.shape[axis]:
-        totals = cumsum(_partial_sums(x, axis), axis)
+        totals = cumsum(_partial_sums(x, axis), axis, reverse)
     spans = *piece[:axis], None if totals is None else span, *piece[axis + 1 :]
-    return kernels.cumsum(tile.partition(out, spans), x, totals, axis, piece[axis])
+    return kernels.cumsum(tile.partition(out, spans), x, totals, axis, piece[axis], bool(reverse))

@@ -14,7 +14,7 @@ Rows = tile.Tensor | tile.Tile | None
 Formula = Callable[..., tile.Tile]
 """Takes a tile in f32 for each operand, and None for one that is None."""
 
-_LEAST_F32 = -3.4028234663852886e38
+LEAST_F32 = -3.4028234663852886e38
 
 
 def _width(out: tile.Out, chunk: int | None) -> int:
@@ -76,7 +76,7 @@ def max_and_sum_exp(
     """
     chunks = rows.partition(shape)
     # A finite start keeps a chunk that is all -inf from giving inf - inf.
-    top, total = tile.full((shape[0], 1), _LEAST_F32, tile.f32), tile.zeros((shape[0], 1))
+    top, total = tile.full((shape[0], 1), LEAST_F32, tile.f32), tile.zeros((shape[0], 1))
     for j in range(chunks.count[1]):
         t = chunks.load((i, j)).astype(tile.f32)
         higher = tile.maximum(top, tile.max(t, axis=1, keepdims=True))

@@ -53,6 +53,8 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
     values, indices = outputs(out, x, ((*x.shape[:-1], k), dtype), ((*x.shape[:-1], k), tile.i64))
     x, origins = reshaped(x, matrix_shape(x)), None
     chunk, count = max(_pieces.ELEMENTWISE, 4 * _pieces.power_of_two(k)), x.shape[0]
+    if x.shape[1] > 2 * chunk and (run := _run_length(x.shape[1], k)) >= 4:
+        x, origins = _best_runs(x, k, run, dtype)
     while x.shape[1] > chunk:
         whole, rest = divmod(x.shape[1], chunk)
         shape = count, whole * k + min(rest, k)
@@ -62,6 +64,24 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
     with writing_as(values, (count, k)) as best, writing_as(indices, (count, k)) as places:
         _topk_round((best, places), x, origins, k, chunk)
     return values, indices
+
+
+def _run_length(length: int, k: int) -> int:
+    """One that leaves about as many maxima to rank as candidates."""
+    even = _pieces.power_of_two(math.isqrt(length // k) + 1) // 2
+    return min(even, 2 * _pieces.LOOPED // _pieces.power_of_two(k), 128)
+
+
+def _best_runs(x: Array, k: int, run: int, dtype: tile.DType) -> tuple[Array, Array]:
+    """The `k` runs with the greatest maxima, which hold the `k` greatest, and their places."""
+    count = x.shape[0]
+    maxima = empty(x, (count, tile.cdiv(x.shape[1], run)), dtype)
+    kernels.run_maxima(tile.partition(maxima, (1, 2 * _pieces.ELEMENTWISE // run)), x, run)
+    _, runs = topk(maxima, k)
+    outs = empty(x, (count, k, run), dtype), empty(x, (count, k, run), tile.i64)
+    piece = 1, _pieces.power_of_two(k), run
+    kernels.gather_runs(*(tile.partition(out, piece) for out in outs), x, runs)
+    return outs[0].reshape(count, k * run), outs[1].reshape(count, k * run)
 
 
 def _topk_round(

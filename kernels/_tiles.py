@@ -43,3 +43,18 @@ def for_query_gradient(shape: Shape, dtype: tile.DType) -> tuple[int, int]:
 def for_key_gradient(shape: Shape, dtype: tile.DType) -> tuple[int, int]:
     """How many keys a block takes, and how many queries a trip does."""
     return for_query_gradient(shape, dtype)
+
+
+def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> tuple[int, int, int]:
+    """How many heads a block takes, how many keys a trip does, and how many blocks share keys."""
+    together = max(n for n in range(1, 17) if q[1] // k[1] % n == 0)
+    keys = _at_most(k[2], 32 if q[2] * dtype.itemsize <= 256 else 16)
+    blocks, trips = max(q[0] * q[1] // together, 1), pages * tile.cdiv(k[2], keys)
+    return together, keys, max(min(16 * ENOUGH_BLOCKS // blocks, trips // 4, 64), 1)
+
+
+def for_int4(shape: Shape, dtype: tile.DType) -> tuple[Shape, int]:
+    """The piece, and the depth of a trip."""
+    if dtype is tile.f32:
+        return (_at_most(shape[0], 64), 64), 32
+    return ((_at_most(shape[0], 32), 32), 256) if shape[0] <= 32 else ((128, 128), 64)

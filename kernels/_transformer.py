@@ -43,10 +43,29 @@ def rope(
 
     It pairs the halves of each row, or with `interleaved` each even element with the next.
     """
-    dtype = check("x", x)
-    check_rank("x", x, 2)
+    return _rope(x, start, theta, interleaved, out, backward=False)
+
+
+def rope_backward(
+    dy: Array,
+    start: int = 0,
+    theta: float = 10000.0,
+    interleaved: bool = False,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """The gradient of `rope`, which is also its inverse."""
+    return _rope(dy, start, theta, interleaved, out, backward=True)
+
+
+def _rope(
+    x: Array, start: int, theta: float, interleaved: bool, out: Array | None, backward: bool
+) -> Array:
+    name = "dy" if backward else "x"
+    dtype = check(name, x)
+    check_rank(name, x, 2)
     if x.shape[-1] % 2 or not x.shape[-1]:
-        raise refuse("x", f"has rows of {x.shape[-1]} elements, which do not make pairs")
+        raise refuse(name, f"has rows of {x.shape[-1]} elements, which do not make pairs")
     start = as_integer("start", start, 0, _EXACT_IN_F32)
     if not as_float("theta", theta) > 0:
         raise refuse("theta", f"is {theta}, which is not positive")
@@ -54,4 +73,4 @@ def rope(
     # A piece spans several heads, which share its sines and cosines.
     rows = _pieces.ending_with(x.shape[-2:], x.shape[-1:], _pieces.ELEMENTWISE)
     piece = _pieces.ending_with(x.shape, rows, _pieces.LOOPED)
-    return kernels.rope(tile.partition(out, piece), x, start, theta, bool(interleaved))
+    return kernels.rope(tile.partition(out, piece), x, start, theta, bool(interleaved), backward)

@@ -9,7 +9,9 @@ import math
 import tiledsl as tile
 
 from . import _online_softmax as online
+from . import _segments
 from ._online_softmax import LOG2_E
+from ._rows import LEAST_F32
 
 
 def _masked(scores: tile.Tile, first_query: int, first_key: int, key_axis: int = 1) -> tile.Tile:
@@ -55,6 +57,81 @@ def attention(
     out.store(y)
     if lse is not None:
         lse.store(log_sum)
+
+
+@tile.entry
+def varlen_attention(
+    out: tile.Mut,
+    q: tile.Tensor,
+    k: tile.Tensor,
+    v: tile.Tensor,
+    offsets: tile.Tensor,
+    key_offsets: tile.Tensor,
+    scale: float,
+    causal: tile.Const[bool],
+    piece: tile.Const[tuple[int, int]],
+    BN: tile.Const[int] = 128,
+) -> None:
+    """For sequences laid end to end, in arrays of shape (tokens, heads, depth).
+
+    The grid is (heads, tokens // piece[0] + sequences). Queries are the last of their sequence.
+    """
+    assert scale > 0
+    head, h = tile.block_id(0), tile.block_id(0) // (q.shape[1] // k.shape[1])
+    s, row = _segments.locate(offsets, piece[0], tile.block_id(1))
+    end, low, high = offsets[s + 1], key_offsets[s], key_offsets[s + 1]
+    if row < end:
+        tq = q[row:end, head].partition(piece).load((0, 0))
+        first = (high - low) - (end - row) if causal else None
+        y, _ = _attend(tq, k[low:high, h], v[low:high, h], scale, first, BN)
+        out[row:end, head].partition(piece).store((0, 0), y)
+
+
+@tile.entry
+def paged_attention(
+    out: tile.Out,
+    lse: tile.Out | None,
+    q: tile.Tensor,
+    k: tile.Tensor,
+    v: tile.Tensor,
+    table: tile.Tensor,
+    lengths: tile.Tensor,
+    scale: float,
+    BN: tile.Const[int] = 32,
+) -> None:
+    """One query for each sequence, against keys of shape (pages, heads, page size, depth).
+
+    `out` has shape (parts, batch, heads, depth), and each part attends to its share of the keys.
+    A piece holds heads of one group, which read their keys once.
+    """
+    assert scale > 0
+    part, b, h = tile.block_id(0), tile.block_id(1), out.origin[2] // (q.shape[1] // k.shape[1])
+    (heads, D), size = out.shape[2:], k.shape[2]
+    length, per_page = min(lengths[b], table.shape[1] * size), tile.cdiv(size, BN)
+    tiles = length // size * per_page + tile.cdiv(length % size, BN)
+    share = tile.cdiv(tiles, tile.num_blocks(0))
+    tq, state = q.load_like(out).reshape((heads, D)), online.begin(heads, D)
+    for j in range(part * share, min((part + 1) * share, tiles)):
+        page, used = table[b, j // per_page], length - j // per_page * size
+        tk, tv = [x[page, h, :used].partition((BN, D)).load((j % per_page, 0)) for x in (k, v)]
+        state = online.add(state, tq @ tk.T, scale if 0 <= page < k.shape[0] else math.nan, tv)
+    y, log_sum = online.finish(state)
+    out.store(y)
+    if lse is not None:
+        lse.store(log_sum)
+
+
+@tile.entry
+def merge_attention(
+    out: tile.Out, parts: tile.Tensor, lse: tile.Tensor, most: tile.Const[int]
+) -> None:
+    """Joins up to `most` parts of `paged_attention`. A piece is one head of one sequence."""
+    assert parts.shape[0] <= most
+    b, h = tile.block_id(0), tile.block_id(1)
+    logs = lse[:, b, h].partition((most,)).load((0,))[:, None]
+    weights = tile.exp(logs - tile.maximum(tile.max(logs), LEAST_F32))
+    ys, total = parts[:, b, h].partition((most, out.shape[2])).load((0, 0)), tile.sum(weights)
+    out.store(tile.sum(ys * weights, axis=0) * tile.where(total == 0, 0, 1 / total))
 
 
 @tile.entry

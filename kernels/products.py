@@ -4,6 +4,7 @@ import math
 
 import tiledsl as tile
 
+from . import _segments
 from ._activations import Activation
 from ._loads import as_f32
 
@@ -51,8 +52,17 @@ def _matrix_of_block(batch: tile.Tensor) -> tile.Tensor:
     return batch
 
 
-def _factor(x: tile.Tile, tf32: bool) -> tile.Tile:
-    return x.astype(tile.tf32) if tf32 else x
+def _product(
+    x: tile.Tensor, y: tile.Tensor, i: int, j: int, sizes: tuple[int, ...], tf32: bool = False
+) -> tile.Tile:
+    """Tile `(i, j)` of `x @ y`."""
+    BM, BN, BK = sizes
+    xs, ys = x.partition((BM, BK)), y.partition((BK, BN))
+    acc = tile.zeros((BM, BN), tile.f32 if x.dtype.is_float else tile.i32)
+    for k in range(xs.count[1]):
+        a, b = [t.astype(tile.tf32) if tf32 else t for t in (xs.load((i, k)), ys.load((k, j)))]
+        acc = tile.mma(a, b, acc)
+    return acc
 
 
 @tile.entry
@@ -69,14 +79,65 @@ def fused_gemm(
     """`activation(x @ y * scale + bias)`, for batches of one rank. A piece lies in one matrix."""
     assert x.ndim == y.ndim == z.ndim and math.prod(z.shape[:-2]) == 1
     assert x.shape[-1] == y.shape[-2]
-    BM, BN = z.shape[-2:]
     i, j = tile.block_id(z.ndim - 2), tile.block_id(z.ndim - 1)
-    xs, ys = _matrix_of_block(x).partition((BM, BK)), _matrix_of_block(y).partition((BK, BN))
-    acc = tile.zeros((BM, BN), tile.f32 if x.dtype.is_float else tile.i32)
-    for k in range(xs.count[1]):
-        acc = tile.mma(_factor(xs.load((i, k)), tf32), _factor(ys.load((k, j)), tf32), acc)
+    acc = _product(_matrix_of_block(x), _matrix_of_block(y), i, j, (*z.shape[-2:], BK), tf32)
     if scale is not None:
         acc *= as_f32(scale, z)
     if bias is not None:
         acc += as_f32(bias, z)
     z.store(acc if activation is None else activation(acc.astype(tile.f32)))
+
+
+@tile.entry
+def grouped_gemm(
+    z: tile.Mut,
+    x: tile.Tensor,
+    y: tile.Tensor,
+    offsets: tile.Tensor,
+    piece: tile.Const[tuple[int, int]],
+    BK: tile.Const[int] = 64,
+) -> None:
+    """Multiplies rows `offsets[g]` to `offsets[g + 1]` of `x` by `y[g]`, for each group `g`.
+
+    The grid is (rows // piece[0] + groups, cdiv(columns, piece[1])).
+    """
+    assert x.shape[1] == y.shape[1]
+    g, row = _segments.locate(offsets, piece[0], tile.block_id(0))
+    j, end = tile.block_id(1), offsets[g + 1]
+    if row < end:
+        acc = _product(x[row:], y[g], 0, j, (*piece, BK))
+        z[row:end].partition(piece).store((0, j), acc)
+
+
+def _nibbles(words: tile.Tile) -> tile.Tile:
+    """The eight parts of each i32, from the lowest, in f32 along a new last axis."""
+    parts = words[..., None] >> 4 * tile.iota(8, tile.i32) & 15
+    # As the last bits of 2 ** 23 they need no conversion, which GPUs do slowly.
+    return (parts | 0x4B000000).bitcast(tile.f32) - 2.0**23
+
+
+@tile.entry
+def int4_gemm(
+    z: tile.Out,
+    x: tile.Tensor,
+    packed: tile.Tensor,
+    scales: tile.Tensor,
+    zeros: tile.Tensor | None,
+    run: tile.Const[int],
+    BK: tile.Const[int] = 128,
+) -> None:
+    """`x @ ((nibbles - zeros) * scales).T`. `run` divides both `BK` and a scale's group."""
+    group = x.shape[1] // scales.shape[1]
+    assert x.shape[1] == 8 * packed.shape[1] and group % run == 0 and BK % run == 0
+    BM, BN = z.shape
+    i, j = tile.block_id(0), tile.block_id(1)
+    xs, ws = x.partition((BM, BK)), packed.partition((BN, BK // 8))
+    rows = z.origin[1] + tile.iota(BN)[:, None, None]
+    # The product is transposed, since tensor cores take only their left factor from registers.
+    acc = tile.zeros((BN, BM), tile.f32)
+    for k in range(xs.count[1]):
+        at = rows, (k * BK + tile.iota(BK // run)[:, None] * run) // group
+        w = _nibbles(ws.load((j, k), pad=0)).reshape((BN, -1, run))
+        w = (w - (8 if zeros is None else zeros.gather(at, pad=0))) * scales.gather(at, pad=0)
+        acc = tile.mma(w.reshape((BN, BK)).astype(x.dtype), xs.load((i, k)).T, acc)
+    z.store(acc.T)

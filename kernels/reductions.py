@@ -26,16 +26,18 @@ def cumsum(
     totals: tile.Tensor | None,
     axis: tile.Const[int],
     depth: tile.Const[int],
+    reverse: tile.Const[bool] = False,
 ) -> None:
-    """If several pieces lie along `axis`, `totals` has the sum up to the end of each."""
+    """If several pieces lie along `axis`, `totals` has the running sum of whole pieces."""
     shape, across = replaced(out.shape, axis, depth), replaced(out.shape, axis, 1)
     tiles, sums = x.view_like(out).partition(shape), out.partition(shape)
     before = tile.zeros(across)
     if totals is not None:
         block = tuple([tile.block_id(each) for each in tile.static_range(x.ndim)])
-        before = totals.partition(across).load(replaced(block, axis, block[axis] - 1), pad=0)
+        neighbour = replaced(block, axis, block[axis] + (1 if reverse else -1))
+        before = totals.partition(across).load(neighbour, pad=0)
     for j in range(tiles.count[axis]):
-        index = replaced((0,) * x.ndim, axis, j)
+        index = replaced((0,) * x.ndim, axis, tiles.count[axis] - 1 - j if reverse else j)
         t = tiles.load(index, pad=0)
-        sums.store(index, before + tile.cumsum(t, axis))
+        sums.store(index, before + tile.cumsum(t, axis, reverse))
         before += tile.sum(t, axis, keepdims=True)

@@ -40,3 +40,21 @@ def topk(
         places = origins.gather((i * rows + tile.iota(rows)[:, None], places))
     values.store(best)
     indices.store(places)
+
+
+@tile.entry
+def run_maxima(out: tile.Out, x: tile.Tensor, run: tile.Const[int]) -> None:
+    """The greatest of each `run` neighbours of a row."""
+    (rows, runs), i, j = out.shape, tile.block_id(0), tile.block_id(1)
+    t = x.partition((rows, runs * run)).load((i, j), pad=-math.inf)
+    out.store(tile.max(t.reshape((rows, runs, run)), axis=2))
+
+
+@tile.entry
+def gather_runs(values: tile.Out, origins: tile.Out, x: tile.Tensor, runs: tile.Tensor) -> None:
+    """Copies the `runs` of a row, in their order in it. A piece has shape (1, runs, run)."""
+    (_, count, run), i = values.shape, tile.block_id(0)
+    chosen = tile.sort(runs[i].partition((count,)).load((0,)).astype(tile.i32))
+    places = chosen.astype(tile.i64)[:, None] * run + tile.iota(run)
+    values.store(x[i].gather(places, pad=-math.inf))
+    origins.store(places)

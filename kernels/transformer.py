@@ -65,8 +65,9 @@ def rope(
     start: int = 0,
     theta: float = 10000.0,
     interleaved: tile.Const[bool] = False,
+    backward: tile.Const[bool] = False,
 ) -> None:
-    """Turns pair `i` of the row at position `p` by `p * theta ** (-i / pairs)` radians."""
+    """Turns pair `i` of the row at position `p` by `p * theta ** (-i / pairs)` radians, or back."""
     rows, depth = out.shape[-2:]
     assert out.array_shape[-1] == depth and depth % 2 == 0, "a piece must be one even row wide"
     pairs = depth // 2
@@ -74,6 +75,7 @@ def rope(
     frequency = tile.exp2(tile.iota(pairs, tile.i32) * (-tile.log2(theta) / pairs))
     angle = position[:, None] * frequency
     cos, sin, t = tile.cos(angle), tile.sin(angle), as_f32(x, out)
+    sin = -sin if backward else sin
     a, b = (t[..., 0::2], t[..., 1::2]) if interleaved else (t[..., :pairs], t[..., pairs:])
     turned = a * cos - b * sin, b * cos + a * sin
     out.store(

@@ -15,6 +15,10 @@ BATCH = tile.spec((8, 768), tile.f32)
 SQUARES, HEADS = tile.spec((8, 64, 64), tile.f16), tile.spec((2, 2, 64, 16), tile.f16)
 SQUARE, SUMS = tile.spec((64, 64), tile.f32), tile.spec((2, 2, 64), tile.f32)
 HEAD, PER_QUERY = HEADS.partition((1, 1, 16, 16)), SUMS.partition((1, 1, 16))
+HALVES, SCALES = tile.spec((64, 64), tile.f16), tile.spec((64, 4), tile.f16)
+INDICES, WORDS = tile.spec(9, tile.i32), tile.spec((64, 8), tile.i32)
+TOKENS, PARTS = tile.spec((64, 32, 16), tile.f16), tile.spec((2, 64, 32, 16), tile.f32)
+RUNS = [tile.spec((8, 2, 16), dtype).partition((1, 2, 16)) for dtype in (tile.f32, tile.i64)]
 CAUSAL = 0.25, True, 0, 16
 
 
@@ -51,6 +55,33 @@ CASES = {
         *(SQUARES.partition((1, 16, 16)), SQUARES, SQUARES, None, tile.spec(64, tile.f32)),
         *(tile.abs, False, 16),
     ),
+    "grouped_gemm": (K.products.grouped_gemm[5, 4], HALVES, HALVES, SQUARES, INDICES, (16, 16), 16),
+    **each(
+        K.products, "int4_gemm", HALVES.partition((16, 16)), HALVES, WORDS, SCALES, None, 16, 16
+    ),
+    "varlen_attention": (
+        K.flash.varlen_attention[2, 12],
+        *[TOKENS] * 4,
+        INDICES,
+        INDICES,
+        0.25,
+        True,
+        (16, 16),
+        16,
+    ),
+    "paged_attention": (
+        K.flash.paged_attention,
+        PARTS.partition((1, 1, 16, 16)),
+        None,
+        TOKENS,
+        HEADS,
+        HEADS,
+        WORDS,
+        INDICES,
+        0.25,
+        16,
+    ),
+    **each(K.flash, "merge_attention", TOKENS.partition((1, 1, 16)), PARTS, SUMS, 2),
     **each(K.flash, "attention", HEAD, PER_QUERY, *[HEADS] * 3, *CAUSAL),
     **each(K.flash, "attention_query_backward", HEAD, PER_QUERY, *[HEADS] * 5, SUMS, *CAUSAL),
     **each(K.flash, "attention_key_backward", HEAD, HEAD, *[HEADS] * 4, SUMS, SUMS, *CAUSAL),
@@ -65,6 +96,8 @@ CASES = {
     **each(K.selection, "embedding", ROW, ROWS, tile.spec(8, tile.i64)),
     **each(K.selection, "dropout", OUT, X, 0.1, 0),
     **each(K.selection, "topk", CELL, TARGETS.partition((1, 1)), ROWS, None, 32),
+    **each(K.selection, "run_maxima", CELL, ROWS, 32),
+    **each(K.selection, "gather_runs", *RUNS, ROWS, tile.spec((8, 2), tile.i64)),
 }
 
 

@@ -1,6 +1,7 @@
 """What the tests of host functions share."""
 
 import numpy as np
+import pytest
 from support import wide
 
 import tiledsl as tile
@@ -13,8 +14,9 @@ def with_dtypes(names):
     return [(name, dtype) for i, name in enumerate(names) for dtype in (tile.f32, NARROW[i % 2])]
 
 
-def autograd(torch, function, dy, *inputs):
+def autograd(function, dy, *inputs):
     """PyTorch's gradients of `function` in float64."""
+    torch = pytest.importorskip("torch")
     leaves = [torch.tensor(wide(array), requires_grad=True) for array in inputs]
     return [
         g.numpy() for g in torch.autograd.grad(function(*leaves), leaves, torch.tensor(wide(dy)))

@@ -1,9 +1,11 @@
 """Attention in all its forms against float64, and its gradients against PyTorch's autograd."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from library_support import autograd
-from support import FLOATS, assert_close, normal, softmax, wide
+from support import FLOATS, assert_close, normal, poison, softmax, wide
 
 import tiledsl as tile
 from tiledsl import kernels as K
@@ -50,7 +52,7 @@ def check_gradients(queries, keys, depth, dtype, groups=1, causal=False, scale=N
         return torch.softmax(q @ k.mT * (depth**-0.5 if scale is None else scale) + mask, -1) @ v
 
     gradients = K.attention_backward(dy, q, k, v, y, lse, start=start, **options)
-    for actual, expected in zip(gradients, autograd(torch, formula, dy, q, k, v)):
+    for actual, expected in zip(gradients, autograd(formula, dy, q, k, v)):
         # `y` and the gradient of the scores are rounded too.
         assert_close(actual, expected, 2 * SLACK[dtype])
 
@@ -83,6 +85,79 @@ def test_any_scale(cpu, scale):
     check_gradients(40, 40, 16, tile.f32, causal=True, scale=scale)
 
 
+def check_sequences(lengths, key_lengths, depth, dtype, causal):
+    offsets, key_offsets = (
+        np.cumsum([2, *each], dtype=np.int32) for each in (lengths, key_lengths)
+    )
+    q, (k, v) = (
+        normal((offsets[-1] + 1, 2, depth), dtype),
+        normal((2, key_offsets[-1] + 1, 1, depth), dtype, 1),
+    )
+    k[-1] = v[-1] = np.nan  # Tokens of no sequence take no part.
+    out, keys = (
+        poison(q.shape, dtype),
+        {} if lengths == key_lengths else {"key_offsets": key_offsets},
+    )
+    K.varlen_attention(q, k, v, offsets, causal, **keys, out=out)
+    assert np.isnan(wide(out[[0, 1, -1]])).all()
+    for (first, end), (low, high) in zip(pairwise(offsets), pairwise(key_offsets)):
+        blind = max(end - first - (high - low), 0) if causal or low == high else 0
+        assert not out[first : first + blind].any()
+        if (first := first + blind) < end:
+            arrays = (x.swapaxes(0, 1) for x in (q[first:end], k[low:high], v[low:high]))
+            expected, _ = reference(*arrays, causal, start=high - low - (end - first))
+            assert_close(out[first:end].swapaxes(0, 1), expected, SLACK[dtype])
+
+
+def test_sequences_of_many_lengths(device):
+    check_sequences([3, 0, 133], [3, 0, 133], 32, tile.f16, causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_sequences_with_keys_of_their_own(cpu, causal):
+    check_sequences([1, 70, 32, 5, 0, 40], [90, 70, 33, 0, 4, 9], 8, tile.f32, causal)
+
+
+def paged(lengths, size, shape, dtype):
+    """Arguments whose pages are shuffled, and hold NaN wherever they are not in use."""
+    heads, groups, depth = shape
+    pages = tile.cdiv(max(lengths), size)
+    table = np.random.default_rng(0).permutation(len(lengths) * pages).reshape(-1, pages)
+    q, expected = normal((len(lengths), heads, depth), dtype), []
+    cache = poison((2, table.size, size, groups, depth), dtype)
+    for b, length in enumerate(lengths):
+        places, kv = np.arange(length), normal((2, length, groups, depth), dtype, 1 + b)
+        cache[:, table[b, places // size], places % size] = kv
+        table[b, tile.cdiv(length, size) :] = -1
+        arrays = q[b, :, None], *kv.swapaxes(1, 2)
+        expected.append(reference(*arrays)[0][:, 0] if length else np.zeros(q[b].shape))
+    return (q, *cache.swapaxes(2, 3), table, np.array(lengths, np.int32)), np.array(expected)
+
+
+def check_pages(lengths, size, shape, dtype):
+    arguments, expected = paged(lengths, size, shape, dtype)
+    assert_close(K.paged_attention(*arguments), expected, SLACK[dtype])
+
+
+def test_paged_attention(device):
+    check_pages([137, 0, 16], 16, (4, 1, 32), tile.bf16)
+
+
+@pytest.mark.parametrize("size", [1, 24, 100, 300])
+@pytest.mark.parametrize("shape", [(2, 2, 8), (34, 1, 8)], ids=str)
+def test_pages_of_any_size(cpu, size, shape):
+    check_pages([min(size * 9, 290), 1], size, shape, tile.f32)
+
+
+@pytest.mark.parametrize("page", [-1, 99])
+def test_a_page_that_does_not_exist_gives_nan(cpu, page):
+    (q, k, v, table, lengths), expected = paged([20, 20], 16, (2, 1, 8), tile.f32)
+    table[0, 1] = page
+    out = K.paged_attention(q, k, v, table, lengths)
+    assert np.isnan(out[0]).all()
+    assert_close(out[1], expected[1])
+
+
 @pytest.mark.parametrize("target", ["sm_90a", "sm_89"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("depth", [64, 80, 96, 128, 256])
@@ -90,3 +165,5 @@ def test_common_depths(gpu, monkeypatch, target, depth, dtype):
     """sm_89 has the least shared memory."""
     monkeypatch.setenv("TILEDSL_TARGET", "" if target == "sm_90a" else target)
     check_gradients(515, 515, depth, dtype, causal=dtype is not tile.f16)
+    check_sequences([300, 1, 129], [300, 1, 129], depth, dtype, causal=dtype is not tile.f16)
+    check_pages([1000, 33], 48, (4, 4 if dtype is tile.f16 else 1, depth), dtype)

@@ -121,33 +121,33 @@ def test_the_gradient_of_a_broadcast_operand_is_summed(device):
     assert_close(db, (wide(dy) * wide(a)).sum(axis=(0, 2))[:, None])
 
 
-def in_torch(torch, name):
+def in_torch(name):
+    torch = pytest.importorskip("torch")
     return {"sum2": torch.add, "mean2": lambda a, b: (a + b) / 2}.get(name) or getattr(torch, name)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", DERIVATIVES)
-def test_gradient_against_autograd(torch, name, dtype):
+@pytest.mark.devices("cpu", "cuda")
+def test_gradient_against_autograd(device, name, dtype):
     (a, b), dy = operands(name, dtype), normal(LENGTH, dtype)
-    for ours, theirs in zip(
-        backward(name, dy, a, b), autograd(torch, in_torch(torch, name), dy, a, b)
-    ):
+    for ours, theirs in zip(backward(name, dy, a, b), autograd(in_torch(name), dy, a, b)):
         assert_each_close(ours, theirs)
 
 
 @pytest.mark.parametrize("name", DERIVATIVES)
-def test_edges_against_autograd(torch, name):
+@pytest.mark.devices("cpu", "cuda")
+def test_edges_against_autograd(device, name):
     a, b = np.array(list(itertools.product(EDGES, EDGES))).T
     dy = normal(len(a))
-    for ours, theirs in zip(
-        backward(name, dy, a, b), autograd(torch, in_torch(torch, name), dy, a, b)
-    ):
+    for ours, theirs in zip(backward(name, dy, a, b), autograd(in_torch(name), dy, a, b)):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 
-def test_where_and_clip_against_autograd(torch):
+@pytest.mark.devices("cpu", "cuda")
+def test_where_and_clip_against_autograd(device):
     dy, condition = normal(len(EDGES)), EDGES > 0
-    expected = autograd(torch, lambda a, b: a.where(torch.tensor(condition), b), dy, dy, dy)
+    expected = autograd(lambda a, b: a.where(a.new_tensor(EDGES) > 0, b), dy, dy, dy)
     assert_equal(np.array(K.where_backward(dy, condition)), expected)
-    (expected,) = autograd(torch, lambda x: x.clamp(-1, 1), dy, EDGES)
+    (expected,) = autograd(lambda x: x.clamp(-1, 1), dy, EDGES)
     assert_equal(K.clip_backward(dy, EDGES, -1, 1), expected)

@@ -12,7 +12,7 @@ import tiledsl as tile
 from tiledsl import kernels as K
 
 X, ROW, INTEGERS = whole((3, 4)), whole(4), whole((3, 4), tile.i32)
-HEADS = whole((1, 2, 3, 4))
+HEADS, OFFSETS = whole((1, 2, 3, 4)), np.array([0, 2, 1])
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,13 @@ CALLS = {
     "rope": lambda x, ids: K.rope(x),
     "matmul": lambda x, ids: K.matmul(x, x[0, 0, 0]),
     "attention": lambda x, ids: K.attention(x, x, x, causal=True),
+    "attention_backward": lambda x, ids: K.attention_backward(x, x, x, x, x, x[..., 0])[1],
+    "varlen_attention": lambda x, ids: K.varlen_attention(x[0], x[0], x[1], ids[0, 0]),
+    "paged_attention": lambda x, ids: K.paged_attention(
+        x[:, :, 0], x, x, ids[0, :, :1], ids[0, :, 1]
+    ),
+    "grouped_matmul": lambda x, ids: K.grouped_matmul(x[0, :, 0, :3], x[1], ids[0, 0]),
+    "int4_matmul": lambda x, ids: K.int4_matmul(x, ids[0, :, :1], x[0, :, 0, :2]),
     "softmax": lambda x, ids: K.softmax(x),
     "layer_norm_backward": lambda x, ids: K.layer_norm_backward(x, x)[1],
     "cross_entropy": lambda x, ids: K.cross_entropy(x, ids),
@@ -82,7 +89,8 @@ CALLS = {
 
 
 def check_kind(name, convert, back):
-    x, ids = normal((2, 2, 5, 8)), whole((2, 2, 3), tile.i64) % 3
+    x, ids = normal((2, 2, 5, 8)), whole((2, 2, 3), tile.i32) % 3
+    ids[0] = [0, 1, 2], [1, 2, 0]  # These also serve as offsets, pages and lengths.
     out = CALLS[name](convert(x)[:, :, :3], convert(ids))
     assert type(out) is type(convert(x))
     assert_equal(back(out), CALLS[name](x[:, :, :3], ids))
@@ -124,6 +132,19 @@ MISTAKES = {
     "`k` has 2 heads, which do not divide the 1": lambda: K.attention(HEADS[:, :1], HEADS, HEADS),
     "`v` has shape (1, 2, 2, 4)": lambda: K.attention(HEADS, HEADS, HEADS[:, :, :2]),
     "`k` has no keys": lambda: K.attention(HEADS, *[HEADS[:, :, :0]] * 2),
+    "`bias` has shape (4,), which does not broadcast": lambda: K.matmul(X, X.T, bias=ROW),
+    "`scale` must be a NumPy array": lambda: K.matmul(X, X.T, scale=2.0),
+    "`activation` is 'elu', not a function or one": lambda: K.matmul(X, X.T, activation="elu"),
+    "`offsets` has shape (3,), not (2,)": lambda: K.grouped_matmul(X, X.T[None], OFFSETS),
+    "`offsets` must be in rising order": lambda: K.varlen_attention(*HEADS[[0] * 3], OFFSETS),
+    "`packed` has rows of 32 nibbles, but `a` has 4": lambda: K.int4_matmul(X, INTEGERS, X),
+    "`scales` has 3 groups": lambda: K.int4_matmul(whole(32), INTEGERS, X[:, :3]),
+    "`start` is -1": lambda: K.attention(HEADS, HEADS, HEADS, start=-1),
+    "`scale` is nan": lambda: K.attention(HEADS, HEADS, HEADS, scale=np.nan),
+    "`lse` has shape (1, 2, 3, 4), not (1, 2, 3)": lambda: K.attention_backward(*[HEADS] * 6),
+    "`table` has shape (3, 4), not (1, 4)": lambda: K.paged_attention(
+        HEADS[:, :, 0], HEADS, HEADS, INTEGERS, OFFSETS[:1]
+    ),
     "`bias` has shape (3,), not (4,)": lambda: K.layer_norm(X, ROW, ROW[:3]),
     "`residual` has shape (4,)": lambda: K.residual_rms_norm(X, ROW, ROW),
     "`out[0]` shares memory": lambda: K.rms_norm_backward(X, X, out=(X, poison(4))),

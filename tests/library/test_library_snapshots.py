@@ -29,6 +29,7 @@ def test_source_ir_and_ptx(name, stored):
 
 def test_every_kernel_has_snapshots_and_every_snapshot_a_kernel():
     modules = filter(inspect.ismodule, (getattr(K, name) for name in K.__all__))
-    kernels = {k for module in modules for k in vars(module).values() if isinstance(k, tile.Kernel)}
-    assert kernels <= {kernel for kernel, *_ in (*CASES.values(), *catalogue.CASES.values())}
+    kernels = [k for module in modules for k in vars(module).values() if isinstance(k, tile.Kernel)]
+    cases = *CASES.values(), *catalogue.CASES.values()
+    assert {k.__wrapped__ for k in kernels} <= {kernel.__wrapped__ for kernel, *_ in cases}
     assert {path.stem for path in (ROOT / "snapshots/library").iterdir()} == set(CASES)

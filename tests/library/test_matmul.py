@@ -100,6 +100,18 @@ def test_factors_of_eight_bits(device, left, right, result):
     assert_equal(out, wide(a) @ wide(b))
 
 
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize(
+    "dtypes", [(tile.i8,) * 2, (tile.f8e4m3, tile.f8e5m2), (tile.f32,) * 2], ids=str
+)
+@pytest.mark.parametrize("side", [21, 301])
+def test_factors_that_tensor_cores_cannot_transpose(device, dtypes, side):
+    a, b = whole((2, 80, side), dtypes[0]).swapaxes(1, 2), whole((80, side), dtypes[1], 1)
+    scale = whole((side, 1))
+    out = K.matmul(a, b, scale=scale, tf32=True, out=poison((2, side, side)))
+    assert_equal(out, wide(a) @ wide(b) * scale)
+
+
 def test_tf32_rounds_the_factors(device):
     a, b = whole((70, 40)), whole((40, 24), seed=1)
     assert_equal(K.matmul(a * np.float32(1 + 2**-13), b, tf32=True), a @ b)
@@ -112,3 +124,53 @@ def test_matmul_in_large_pieces(gpu, sizes, batch, dtype):
     m, n, k = sizes
     a, b = normal((*batch, m, k), dtype), normal((*batch, n, k), dtype, 1).swapaxes(-1, -2)
     assert_close(K.matmul(a, b), wide(a) @ wide(b))
+
+
+def check_groups(lengths, depth, columns, dtype):
+    offsets = np.cumsum([1, *lengths])
+    a = normal((offsets[-1] + 2, depth), dtype)
+    b = normal((len(lengths), columns, depth), dtype, 1).swapaxes(1, 2)
+    out = K.grouped_matmul(a, b, offsets, out=poison((len(a), columns), dtype))
+    parts = [wide(rows) @ wide(own) for rows, own in zip(np.split(a, offsets)[1:], b)]
+    assert_close(out[1:-2], np.concatenate(parts))
+    assert np.isnan(wide(out[[0, -2, -1]])).all()
+
+
+def test_grouped_matmul(device):
+    check_groups([130, 0, 7], 72, 24, tile.bf16)
+
+
+@pytest.mark.parametrize("lengths", [[5], [0, 0, 40, 0], [15, 16, 17, 1, 1, 1, 99]], ids=str)
+def test_groups_of_any_length(cpu, lengths):
+    check_groups(lengths, 5, 40, tile.f32)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_groups_in_large_pieces(gpu, dtype):
+    check_groups([700, 0, 3, 1500, 128, 129], 200, 2056, dtype)
+
+
+def check_int4(rows, columns, depth, group, dtype, has_zeros):
+    a, rng = normal((*rows, depth), dtype), np.random.default_rng(1)
+    nibbles = rng.integers(16, size=(columns, depth), dtype=np.uint8)
+    packed = (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(np.int32)
+    scales = normal((columns, depth // group), dtype, 2)
+    zeros = rng.integers(16, size=scales.shape).astype(dtype.numpy) if has_zeros else None
+    centred = wide(nibbles) - (wide(zeros).repeat(group, 1) if has_zeros else 8)
+    weights = (centred * wide(scales).repeat(group, 1)).astype(dtype.numpy)
+    assert_close(K.int4_matmul(a, packed, scales, zeros), wide(a) @ wide(weights).T)
+
+
+def test_int4_matmul(device):
+    check_int4((3,), 40, 288, 96, tile.bf16, has_zeros=True)
+
+
+@pytest.mark.parametrize(("rows", "group"), [((), 4), ((2, 20), 600), ((1,), 75)], ids=str)
+def test_int4_in_groups_of_any_length(cpu, rows, group):
+    check_int4(rows, 9, 600, group, tile.f16, has_zeros=False)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("rows", [1, 30, 333])
+def test_int4_in_large_pieces(gpu, rows, dtype):
+    check_int4((rows,), 1001, 1152, 128, dtype, has_zeros=rows == 30)

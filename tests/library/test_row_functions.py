@@ -141,14 +141,10 @@ def test_a_target_that_is_no_class_gives_nan(cpu):
     assert loss[2] == 0 and not gradient[2].any()
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("shape", [(1001, 768), (9, 16001), (3, 50257)], ids=str)
-def test_gradients_against_autograd(torch, shape, dtype):
-    functional, (x, dy, weight), targets = (
-        torch.nn.functional,
-        inputs(shape, dtype),
-        targets_for(shape),
-    )
+def check_against_autograd(shape, dtype):
+    torch = pytest.importorskip("torch")
+    functional, (x, dy, weight) = torch.nn.functional, inputs(shape, dtype)
+    targets = targets_for(shape)
     y, dloss = K.softmax(x.astype(np.float32)), normal(shape[0])
     ours = [
         K.softmax_backward(dy, y),
@@ -157,18 +153,16 @@ def test_gradients_against_autograd(torch, shape, dtype):
         K.cross_entropy_backward(dloss, x, targets),
     ]
     theirs = [
-        *autograd(torch, lambda x: x.softmax(-1), dy, x),
+        *autograd(lambda x: x.softmax(-1), dy, x),
         *autograd(
-            torch,
             lambda x, w, b: functional.layer_norm(x, w.shape, w, b, EPS),
             dy,
             x,
             weight,
             weight,
         ),
-        *autograd(torch, lambda x, w: functional.rms_norm(x, w.shape, w, EPS), dy, x, weight),
+        *autograd(lambda x, w: functional.rms_norm(x, w.shape, w, EPS), dy, x, weight),
         *autograd(
-            torch,
             lambda x: functional.cross_entropy(x, torch.tensor(targets), reduction="none"),
             dloss,
             x,
@@ -176,3 +170,16 @@ def test_gradients_against_autograd(torch, shape, dtype):
     ]
     for gradient, reference in zip(ours, theirs, strict=True):
         assert_close(gradient, reference)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((21, 77), tile.f32), ((2, 16400), tile.bf16)], ids=str
+)
+def test_gradients_against_autograd(cpu, shape, dtype):
+    check_against_autograd(shape, dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(1001, 768), (9, 16001), (3, 50257)], ids=str)
+def test_large_gradients_against_autograd(gpu, shape, dtype):
+    check_against_autograd(shape, dtype)

@@ -59,8 +59,17 @@ def test_topk(device, shape, k, dtype):
     check_topk(shape, k, dtype)
 
 
-def test_topk_in_three_rounds(cpu):
-    check_topk((2, 1, 5200), 250, tile.f16)
+@pytest.mark.parametrize(("length", "k"), [(3900, 250), (5200, 250), (2049, 1), (9001, 7)])
+def test_topk_in_rounds_and_by_runs(cpu, length, k):
+    check_topk((2, 1, length), k, tile.f16)
+
+
+def test_topk_of_a_long_row_with_few_finite_values(device):
+    x = np.full(2051, -np.inf, np.float32)
+    x[[700, 2050]] = np.nan, 1
+    values, indices = K.topk(x, 3)
+    assert_equal(indices, [700, 2050, 0])
+    assert_equal(values, x[indices])
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,12 @@ def test_a_narrow_sum_into_f32_is_not_rounded(cpu):
     assert_equal(K.cumsum(x, 0, out=poison(1001)), np.arange(1, 1002))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((37 * 1001,), 0), ((70, 3), 0)], ids=str)
+def test_cumsum_from_the_end(device, shape, axis):
+    x = whole(shape)
+    assert_equal(K.cumsum(x, axis, reverse=True), np.flip(np.flip(x, axis).cumsum(axis), axis))
+
+
 def test_cumsum_in_place(device):
     x = whole(37 * 1001)
     expected = x.cumsum()

@@ -108,6 +108,13 @@ def test_rope(device, depth, interleaved, dtype):
     assert_close(K.rope(x, start=5, interleaved=interleaved), expected)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_backward_is_its_transpose(device, interleaved):
+    basis, dy = np.eye(8, dtype=np.float32)[:, None].repeat(3, axis=1), normal((3, 8))
+    jacobian = wide(K.rope(basis, 5, interleaved=interleaved))
+    assert_close(K.rope_backward(dy, 5, interleaved=interleaved), (jacobian * dy).sum(axis=2).T)
+
+
 def test_rope_counts_positions_across_pieces(cpu):
     x = normal((2, 50, 64))
     assert_close(K.rope(x, theta=500.0)[:, 37:], wide(K.rope(x[:, 37:], start=37, theta=500.0)))
