@@ -118,6 +118,18 @@ class Compiled:
         """The machine code, from ptxas."""
         return self._assembly.cubin
 
+    def explain(self) -> str:
+        """A report: resources, how each line runs, and the fast paths that were not taken."""
+        from ..inspection import explain
+
+        return explain(self)
+
+    def _repr_html_(self) -> str:
+        """Jupyter shows the explorer."""
+        from ..inspection import notebook_html
+
+        return notebook_html(self)
+
     def __repr__(self) -> str:
         return f"<tile.Compiled {self.name} for {self.target}>"
 

@@ -1,0 +1,144 @@
+"""`explain()` says what the generated code does."""
+
+import re
+
+import numpy as np
+import pytest
+import tool_kernels as kernels
+from catalogue import CASES, compiled
+
+import tiledsl as tile
+from tiledsl.codegen import journal, schedule
+from tiledsl.codegen.targets import TARGETS
+from tiledsl.inspection import resources
+from tiledsl.inspection.listings import ptx_listing
+from tiledsl.inspection.ptx import without_line_info
+from tiledsl.runtime import devices
+
+
+def under(report, text):
+    """What the report says of the line that holds `text`."""
+    heading = rf"  tool_kernels\.py:{kernels.line_of(text)}  .*\n"
+    return [
+        line.strip() for line in re.search(heading + r"((?: {6}.*\n)+)", report)[1].splitlines()
+    ]
+
+
+def figure(report, name):
+    return re.search(rf"^  {name}  +(.*)", report, re.MULTILINE)[1]
+
+
+def test_resources_are_those_of_ptxas_and_the_launch():
+    variant = kernels.compile_gemm(stages=3)
+    report, registers = variant.explain(), re.search(r"Used (\d+) reg", variant._assembly.report)[1]
+    shared_bytes = int(re.search(r"shared_bytes=(\d+)", variant.scheduled_ir)[1])
+    threads = re.search(r"\.reqntid (\d+)", variant.ptx)[1]
+    assert figure(report, "Registers").startswith(f"{registers} a thread")
+    assert figure(report, "Shared memory") == f"{shared_bytes:,} of 232,448 bytes"
+    assert f" {threads} threads" in figure(report, "Block")
+    assert figure(report, "Spills") == "none"
+    assert repr(report) == report.rstrip()
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "load", "product"),
+    [
+        ("sm_90a", tile.bf16, "TMA, 2 stages", "wgmma.mma_async.m64n128k16.f32.bf16.bf16"),
+        ("sm_80", tile.f16, "cp.async, 16 bytes at a time, 2 stages", "mma.sync.m16n8k16"),
+        ("sm_80", tile.f32, "cp.async, 16 bytes at a time, 2 stages", "not tensor cores"),
+    ],
+)
+def test_loads_stages_and_products_are_under_their_lines(target, dtype, load, product):
+    report = kernels.compile_gemm(dtype, target, stages=2).explain()
+    assert under(report, "left = ") == [f"load {dtype}[128, 64] of x: {load}"]
+    assert under(report, "right = ") == [f"load {dtype}[64, 128] of y: {load}"]
+    (note,) = under(report, "tile.mma")
+    assert note.startswith("mma 128x128x64: ") and product in note
+
+
+@pytest.mark.parametrize(
+    ("view", "expected"),
+    [
+        (np.s_[:4096], "vectors of 4, 16 bytes at a time"),
+        (np.s_[::2], "single elements, 4 bytes at a time"),
+    ],
+)
+def test_vector_width_follows_the_arguments(view, expected):
+    out, x = tile.spec(4096, tile.f32), np.zeros(8192, np.float32)[view]
+    report = kernels.scale.options(line_info=False).compile(out.partition((1024,)), x).explain()
+    assert under(report, "loaded = ") == [f"load f32[1024] of x: {expected}"]
+    assert under(report, "store(scaled)") == [
+        "store f32[1024] of out: vectors of 4, 16 bytes at a time"
+    ]
+
+
+def test_relayouts_and_inlined_lines():
+    x = tile.spec((64, 64), tile.f32)
+    report = kernels.symmetrise.compile(x.partition((64, 64)), x, 3).explain()
+    cause = f"the permute at tool_kernels.py:{kernels.line_of('square + square.T')}"
+    assert under(report, "range(trips)") == [
+        f"relayout f32[64, 64] for {cause}: through shared memory, in every trip of the loop"
+    ]
+    where = f"(tool_kernels.py:{kernels.line_of('tile.sum')})"
+    notes = under(report, "square / row_sums")
+    assert any(note.startswith("reduce f32[64, 64]") and note.endswith(where) for note in notes)
+
+
+def test_spills_are_a_missed_fast_path():
+    matrix = tile.spec((1024, 1024), tile.f16)
+    kernel = kernels.gemm.options(num_warps=1)
+    variant = kernel.compile(matrix.partition((128, 80)), matrix, matrix, 16, target="sm_80")
+    spilled = f"{variant._assembly.spilled_bytes:,} bytes"
+    assert figure(variant.explain(), "Spills") == spilled
+    assert f"so {spilled} spill" in variant.explain().partition("Fast paths not taken")[2]
+
+
+def test_the_schedulers_remarks_are_shown(monkeypatch):
+    def remarking(survey, *rest, original=schedule.schedule):
+        journal.remark(survey.kernel.find("load")[0].location, "a path", "a reason", "a remedy")
+        return original(survey, *rest)
+
+    monkeypatch.setattr(schedule, "schedule", remarking)
+    x = tile.spec(24, tile.f64)
+    missed = kernels.scale.compile(x.partition((24,)), x).explain().partition("not taken\n")[2]
+    place = f"tool_kernels.py:{kernels.line_of('loaded = ')}"
+    assert f"  {place}  a path\n      why: a reason\n      try: a remedy\n" in missed
+
+
+def test_without_ptxas_the_rest_is_still_said(monkeypatch):
+    monkeypatch.setattr(resources, "find_ptxas", lambda: None)
+    report = kernels.compile_gemm(stages=3).explain()
+    assert "ptxas was not found" in figure(report, "Registers")
+    assert under(report, "left = ") == ["load bf16[128, 64] of x: TMA, 3 stages"]
+
+
+@pytest.mark.parametrize("name", ["core_scan", "tutorial1_hello", "transpose", "softmax", "gemm"])
+def test_the_ptx_that_is_explained_is_the_ptx_that_runs(name):
+    listed = "".join(f"{line}\n" for line, _ in ptx_listing(compiled(name)))
+    assert listed == without_line_info(compiled(name).ptx)
+
+
+@pytest.mark.parametrize(
+    ("target", "warps", "registers", "shared_bytes", "blocks"),
+    [
+        ("sm_90a", 4, 32, 0, 16),
+        ("sm_90a", 4, 33, 0, 12),
+        ("sm_90a", 1, 16, 0, 32),
+        ("sm_90a", 4, 32, 113 << 10, 2),
+        ("sm_90a", 4, 32, 114 << 10, 1),
+        ("sm_86", 8, 32, 0, 6),
+    ],
+)
+def test_occupancy(target, warps, registers, shared_bytes, blocks):
+    limits = resources.block_limits(TARGETS[target], warps, registers, shared_bytes)
+    assert min(limits.values()) == blocks
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_occupancy_is_the_drivers(gpu, name):
+    device = devices.device_for([])
+    variant = compiled(name, device.target.name)
+    program, function = variant._program, device.load(variant)
+    blocks = device.resident_blocks(function, program.threads, program.shared_bytes)
+    said = int(figure(variant.explain(), "Occupancy").split()[0])
+    assert said * device.context.processors == blocks

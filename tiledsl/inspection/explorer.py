@@ -1,0 +1,127 @@
+"""Makes the explorer: one HTML file with every stage side by side, which fetches nothing."""
+
+from __future__ import annotations
+
+import html
+import json
+import linecache
+import re
+import string
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
+from ..errors import Location
+from ..ir.core import Op
+from ..ir.types import TileType
+from .listings import Excerpt, Listing, excerpts, frames, ir_listing, ptx_listing, short
+from .notes import notes
+from .resources import remarks, resources
+
+if TYPE_CHECKING:
+    from ..runtime.variants import Compiled
+
+_TAB = 4
+
+
+def explorer_page(compiled: Compiled) -> str:
+    def asset(suffix: str) -> str:
+        return Path(__file__).with_suffix(suffix).read_text(encoding="utf-8")
+
+    # The script puts this in the page as text. With no `<` in it, it cannot end its own element.
+    data = json.dumps(_Model(compiled).data, separators=(",", ":")).replace("<", "\\u003c")
+    title = html.escape(f"{compiled.name} for {compiled.target}")
+    template = string.Template(asset(".html"))
+    return template.substitute(title=title, style=asset(".css"), script=asset(".js"), data=data)
+
+
+def notebook_html(compiled: Compiled) -> str:
+    """In a frame, so that neither the page nor the notebook can disturb the other."""
+    style, page = "width: 100%; height: 760px; border: 0", html.escape(explorer_page(compiled))
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def _highlighted(text: str, language: str) -> list[list[str]]:
+    """For each line, the class and the text of each token in turn."""
+    from pygments.token import STANDARD_TYPES
+
+    from .lexers import lexer
+
+    lines: list[list[str]] = [[]]
+    for kind, piece in lexer(language).get_tokens(text.expandtabs(_TAB)):
+        name = STANDARD_TYPES.get(kind, "")
+        for number, part in enumerate(piece.split("\n")):
+            lines += [[]] if number else []
+            if lines[-1] and lines[-1][-2] == name:
+                lines[-1][-1] += part
+            elif part:
+                lines[-1] += [name, part]
+    return lines[:-1]
+
+
+class _Model:
+    """What the script shows. A *site* is a span of source, reached through one chain of calls."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        generic, scheduled = ir_listing(compiled._generic), ir_listing(compiled._scheduled)
+        ptx, missed = ptx_listing(compiled), remarks(compiled)
+        self.notes = notes(compiled._scheduled, ptx)
+        ptx = [(re.sub(r" ?\t", " ", re.sub(r"^\t", "  ", line)), op) for line, op in ptx]
+        locations = [op.location for _, op in generic + scheduled if op]
+        locations += [remark.location for remark in missed]
+        self.sites = {site: n for n, site in enumerate(dict.fromkeys(filter(None, locations)))}
+        self.excerpts = excerpts(compiled, self.sites)
+        self.scheduled_rows = {op: row for row, (_, op) in enumerate(scheduled) if op}
+        self.data = {
+            "resources": resources(compiled),
+            "source": [row for excerpt in self.excerpts for row in self.source_rows(excerpt)],
+            "ir": self.rows(generic, "ir"),
+            "scheduled": self.rows(scheduled, "ir"),
+            "ptx": self.rows(ptx, "ptx"),
+            "sites": [list(map(self.span, frames(site))) for site in self.sites],
+            "notes": {self.scheduled_rows[op]: text for op, text in self.notes.items()},
+            "tiles": {row: tile for op, row in self.scheduled_rows.items() if (tile := _tile(op))},
+            "remarks": [self.remark(*remark) for remark in missed],
+        }
+
+    def remark(self, location: Location | None, *texts: str) -> dict[str, Any]:
+        place = {"site": self.sites[location], "place": short(location)} if location else {}
+        return dict(zip(("missed", "reason", "remedy"), texts)) | place
+
+    def source_rows(self, excerpt: Excerpt) -> Iterator[dict[str, Any]]:
+        language = "python" if any(site.function for site in self.sites) else "ir"
+        for offset, tokens in enumerate(_highlighted("\n".join(excerpt.lines) + "\n", language)):
+            heading = {} if offset else {"heading": PurePath(excerpt.file).name}
+            yield {"number": excerpt.first + offset, "tokens": tokens} | heading
+
+    def rows(self, listing: Listing, language: str) -> list[dict[str, Any]]:
+        lines = _highlighted("".join(f"{line}\n" for line, _ in listing), language)
+        rows: list[dict[str, Any]] = [{"tokens": tokens} for tokens in lines]
+        for row, (_, op) in zip(rows, listing):
+            if op is not None and op.location is not None:
+                row["site"] = self.sites[op.location]
+            if op in self.scheduled_rows:
+                row["op"] = self.scheduled_rows[op]
+        return rows
+
+    def span(self, frame: Location) -> tuple[int, int, int]:
+        """The row of the source pane, and the first column and the one after the last."""
+        index = next(n for n, excerpt in enumerate(self.excerpts) if excerpt.holds(frame))
+        excerpt, above = self.excerpts[index], sum(len(e.lines) for e in self.excerpts[:index])
+        shown = excerpt.lines[frame.line - excerpt.first].rstrip().encode()
+        # Columns count the bytes of the line as it is in its file, with all of its indentation.
+        indent = len(linecache.getline(frame.file, frame.line).rstrip().encode()) - len(shown)
+        start, end = (
+            len(shown[: max(column - max(indent, 0), 0)].decode(errors="ignore").expandtabs(_TAB))
+            for column in (frame.column, frame.end_column)
+        )
+        return above + frame.line - excerpt.first, start, end
+
+
+def _tile(op: Op) -> dict[str, Any] | None:
+    """The layout of the tile that an op makes, or else of one that it takes."""
+    for value in (*op.results, *op.operands):
+        if isinstance(value.type, TileType) and (layout := value.type.layout):
+            digits = {"threads": layout.threads, "registers": layout.registers}
+            return {"op": op.kind, "dtype": value.dtype.name, "shape": value.shape} | digits
+    return None

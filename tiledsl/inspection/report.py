@@ -1,0 +1,62 @@
+"""`Compiled.explain()`."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from ..codegen.journal import Remark
+from .listings import excerpts, frames, ptx_listing, short
+from .notes import notes
+from .resources import remarks, resources
+
+if TYPE_CHECKING:
+    from ..runtime.variants import Compiled
+
+
+class _Report(str):
+    """Shows as itself at a prompt, and not as one quoted line."""
+
+    def __repr__(self) -> str:
+        return self.rstrip()
+
+
+def explain(compiled: Compiled) -> str:
+    sections = {
+        f"{compiled.name} for {compiled.target}": [
+            f"{name:<15}{text}" for name, text in resources(compiled).items()
+        ],
+        "Line by line": _by_line(compiled),
+        "Fast paths not taken": [line for r in remarks(compiled) for line in _remark(r)],
+    }
+    paragraphs = (
+        "".join([f"{title}\n", *(f"  {line}\n" for line in lines or ["none"])])
+        for title, lines in sections.items()
+    )
+    return _Report("\n".join(paragraphs))
+
+
+def _by_line(compiled: Compiled) -> list[str]:
+    """What happens in an inlined function is listed under the kernel's line that calls it."""
+    found = notes(compiled._scheduled, ptx_listing(compiled))
+    texts = excerpts(compiled, (op.location for op in found))
+    grouped: dict[str, list[str]] = {}
+    chains = sorted(
+        ((chain, note) for op, note in found.items() if (chain := frames(op.location))),
+        key=lambda pair: (pair[0][0].file, pair[0][0].line),
+    )
+    for (outer, *inner), note in chains:
+        excerpt = next(excerpt for excerpt in texts if excerpt.holds(outer))
+        heading = f"{short(outer)}  {excerpt.lines[outer.line - excerpt.first].strip()}"
+        where = f"  ({short(inner[-1])})" if inner else ""
+        grouped.setdefault(heading, []).append(f"    {note}{where}")
+    return [line for heading, own in grouped.items() for line in (heading, *dict.fromkeys(own))]
+
+
+def _remark(remark: Remark) -> list[str]:
+    chain = frames(remark.location)
+    place = " -> ".join(dict.fromkeys(map(short, chain[:1] + chain[-1:]))) or "the whole kernel"
+    lines = [f"{place}  {remark.missed}"]
+    for label, text in (("why", remark.reason), ("try", remark.remedy)):
+        lines += textwrap.wrap(text, 98, initial_indent=f"    {label}: ", subsequent_indent=" " * 9)
+    return lines

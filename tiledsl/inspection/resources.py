@@ -1,0 +1,88 @@
+"""What a block needs of a GPU, and so how many run at once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..codegen import program
+from ..codegen.journal import Remark
+from ..codegen.layouts import round_up
+from ..codegen.targets import KIB, WARP, Target
+from ..codegen.toolchain import Assembly, find_ptxas
+
+if TYPE_CHECKING:
+    from ..runtime.variants import Compiled
+
+_WARPS_AND_BLOCKS = {"sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
+_QUARTER_REGISTERS = 16384
+"""An SM has four quarters, and a warp's registers lie in one of them."""
+_DRIVER_SHARED_BYTES = KIB
+_GRIDS = {"persistent": "persistent: a block stays on its SM, and takes piece after piece"}
+
+
+def _slots(target: Target) -> tuple[int, int]:
+    return _WARPS_AND_BLOCKS.get(target.name, (64, 32))
+
+
+def block_limits(target: Target, warps: int, registers: int, shared_bytes: int) -> dict[str, int]:
+    """How many blocks each resource of an SM has room for."""
+    warp_slots, block_slots = _slots(target)
+    return {
+        "registers": 4 * (_QUARTER_REGISTERS // (WARP * round_up(registers, 8))) // warps,
+        "shared memory": (target.shared_bytes + _DRIVER_SHARED_BYTES)
+        // round_up(shared_bytes + _DRIVER_SHARED_BYTES, 128),
+        "warp slots": warp_slots // warps,
+        "block slots": block_slots,
+    }
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _assembly(compiled: Compiled) -> Assembly | None:
+    return compiled._assembly if find_ptxas() else None
+
+
+def resources(compiled: Compiled) -> dict[str, str]:
+    kernel, target, assembly = compiled._scheduled, compiled._target, _assembly(compiled)
+    threads, shared_bytes = program.block_threads(kernel), kernel.attributes["shared_bytes"]
+    warps, holders = threads // WARP, kernel.attributes["warps"]
+    rows = {"Block": f"{counted(warps, 'warp')}, {threads} threads"}
+    if warps > holders:
+        rows["Block"] += f"; {holders} warps hold tiles, and {warps - holders} are the producer's"
+    if (cluster := kernel.attributes.get("cluster", 1)) != 1:
+        rows["Cluster"] = f"{cluster} blocks"
+    if grid := _GRIDS.get(kernel.attributes.get("grid", "")):
+        rows["Grid"] = grid
+    rows["Shared memory"] = f"{shared_bytes:,} of {target.shared_bytes:,} bytes"
+    if assembly is None:
+        return rows | {"Registers": "unknown, as are spills and occupancy: ptxas was not found"}
+
+    rows["Registers"] = f"{assembly.registers} a thread"
+    if "setmaxnreg" in compiled.ptx:
+        rows["Registers"] += " at launch; the producer then hands most of its own to the others"
+    rows["Spills"] = f"{assembly.spilled_bytes:,} bytes" if assembly.spilled_bytes else "none"
+    limits = block_limits(target, warps, assembly.registers, shared_bytes)
+    blocks = min(limits.values())
+    causes = " and ".join(name for name, room in limits.items() if room == blocks)
+    rows["Occupancy"] = (
+        f"{counted(blocks, 'block')} an SM, {blocks * warps} of {_slots(target)[0]} warps;"
+        f" limited by {causes}"
+    )
+    return rows
+
+
+def remarks(compiled: Compiled) -> list[Remark]:
+    """The fast paths that the scheduler passed up, and those that ptxas did."""
+    found, assembly = list(compiled._remarks), _assembly(compiled)
+    if assembly and assembly.spilled_bytes:
+        reason = f"a thread holds more than fits, so {assembly.spilled_bytes:,} bytes spill"
+        remedy = "use smaller tiles or more warps, or keep fewer tiles alive at once"
+        found.append(Remark(None, "keeping every tile in registers", reason, remedy))
+    if assembly and assembly.serialises_wgmma:
+        products = [op for op in compiled._scheduled.find("mma") if op["engine"] == "wgmma"]
+        reason = "ptxas waits after each one, since registers ran short or were touched in between"
+        remedy = "use a smaller accumulator"
+        found.append(Remark(products[0].location, "overlapping wgmmas", reason, remedy))
+    return found
