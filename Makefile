@@ -1,26 +1,36 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test lint snapshots
+.PHONY: demo test references lint snapshots
 
 demo: $(VENV)/.installed
-	$(BIN)/python examples/demo.py
+	$(BIN)/tiledsl demo
 
-test: $(VENV)/.installed
+test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
-lint: $(VENV)/.installed
+# Installs PyTorch and transformers, which are large. Without them, the tests that need them skip.
+references: $(VENV)/.installed-references
+
+lint: $(VENV)/.installed-lint $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # Rewrites the snapshots. Read `git diff snapshots` before you commit them.
-snapshots: $(VENV)/.installed
+snapshots: $(VENV)/.installed-test
 	$(BIN)/python -m pytest --snapshot-update tests/test_snapshots.py tests/test_diagnostics.py \
 		tests/library/test_library_snapshots.py
 
-$(VENV)/.installed: pyproject.toml
+$(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[test,references,lint]"
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(INSTALL) .
 	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(INSTALL) ".[$*]"
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,106 @@
+"""Compiles and launches a kernel from a file of tile IR."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..codegen.targets import Options, find_target
+from ..errors import CompileError, TileError
+from ..frontend.dependencies import Dependencies
+from ..frontend.parameters import Parameter, Role
+from ..frontend.tracing import Traced
+from ..ir import parse
+from ..ir.core import Value
+from ..ir.kinds import KINDS
+from ..ir.memory_ops import WRITES, parameter_behind
+from ..ir.types import TileType
+from ..runtime import devices
+from ..runtime.arguments import ArrayArgument, read_array, read_scalar, refuse
+from ..runtime.arrays import Partitioned
+from ..runtime.calls import Call
+from ..runtime.variants import Compiled, Variants
+from .terminal import UsageError
+
+
+class IrFile:
+    def __init__(self, path: str) -> None:
+        try:
+            self.text = Path(path).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise CompileError(f"{path} is not text in UTF-8; save it as that") from None
+        self.path, self.kernel = path, parse(self.text, path)
+        self.options = Options()
+        self.grid: tuple[int, ...] = ()
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(self.kernel.attributes) or any(
+            KINDS[op.kind].meaning is None
+            or any(isinstance(value.type, TileType) and value.type.layout for value in op.results)
+            for op in self.kernel.body.walk()
+        )
+
+    def configure(self, options: dict[str, Any], grid: tuple[int, ...] | None) -> None:
+        known = [field.name for field in dataclasses.fields(Options)]
+        if unknown := options.keys() - known:
+            raise UsageError(f"unknown option `{min(unknown)}`; there are {', '.join(known)}")
+        self.options, self.grid = Options(**options), grid or ()
+
+    def compile(self, args: Sequence[Any], kwargs: dict[str, Any], target: str | None) -> Compiled:
+        call = self._call(args, kwargs)
+        return call.compiled(call.grid(), find_target(target or devices.default_target()))
+
+    def launch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Gives the arrays that it writes."""
+        call = self._call(args, kwargs)
+        devices.device_for(call.arrays).launch(call)
+        return {a.parameter.name: a.source for a in call.arrays if a.is_written}
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """The verifier checks types, but not all that the frontend keeps to, such as bounds."""
+        try:
+            yield
+        except (TileError, UsageError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+            raise CompileError(f"{self.path} is well formed, but it failed with {fault}") from None
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        if self.is_scheduled:
+            raise UsageError(
+                f"{self.path} is scheduled IR, which holds for only one launch's sizes;"
+                " start from tile IR, as --stage ir prints it"
+            )
+        declared = self.kernel.body.arguments
+        names = [value.name or f"arg{n}" for n, value in enumerate(declared)]
+        grid = [(f"grid.{axis}", extent) for axis, extent in enumerate(self.grid)]
+        given = [*zip(names, args), *kwargs.items(), *grid]
+        if len(args) > len(names) or sorted(name for name, _ in given) != sorted(names):
+            raise UsageError(f"`{self.kernel.name}` takes {', '.join(names) or 'no arguments'}")
+        values = dict(given)
+        arguments = [self._argument(v, name, values[name]) for v, name in zip(declared, names)]
+        variants = Variants(self.text, Traced(self.kernel, Dependencies(), {}))
+        return Call(variants, arguments, (), self.options, None)
+
+    def _argument(self, declared: Value, name: str, value: Any) -> Any:
+        if declared.is_scalar:
+            return read_scalar(Parameter(name, Role.SCALAR, declared.dtype), value)
+        if any(op.operands[0] is declared for op in self.kernel.find("view")):
+            parameter = Parameter(name, Role.POINTER, pointee=declared.dtype)
+        else:
+            written = (parameter_behind(op.operands[0]) for op in self.kernel.find(*WRITES))
+            parameter = Parameter(name, Role.MUT if declared in written else Role.TENSOR)
+        if isinstance(value, Partitioned):
+            raise refuse(parameter, "takes no @piece, since the IR has the pieces' sizes in it")
+        array: ArrayArgument = read_array(parameter, value)
+        if (array.view.dtype, len(array.view.shape)) != (declared.dtype, declared.rank):
+            raise refuse(
+                parameter, f"must be an array of {declared.dtype}, of rank {declared.rank}"
+            )
+        return array

@@ -1,0 +1,141 @@
+"""`tiledsl show`, `compile` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..frontend.parameters import Role
+from ..inspection import explorer_page
+from ..runtime.arrays import Partitioned
+from ..runtime.kernel import Kernel
+from ..runtime.variants import Compiled
+from .ir_files import IrFile
+from .python_files import find_kernel
+from .terminal import UsageError, print_code
+from .values import read_arguments, read_constant, read_sizes
+
+_LANGUAGES = {"explain": "report", "source": "python", "scheduled_ir": "ir"}
+_SUFFIXES = {".ir": "ir", ".ll": "llvm", ".ptx": "ptx", ".cubin": "cubin"}
+
+
+@contextlib.contextmanager
+def _opened(request: argparse.Namespace) -> Iterator[Kernel | IrFile]:
+    grid = None if request.grid is None else read_sizes(request.grid)
+    options = {}
+    for word in request.option:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise UsageError(f"write an option as NAME=VALUE, not `{word}`")
+        options[name] = read_constant(value)
+
+    place, colon, name = request.kernel.rpartition(":")
+    if colon and name.isidentifier():
+        kernel = find_kernel(place, name)
+    elif request.kernel.endswith(".py"):
+        kernel = find_kernel(request.kernel, None)
+    elif Path(request.kernel).exists():
+        file = IrFile(request.kernel)
+        file.configure(options, grid)
+        with file.blamed():
+            yield file
+        return
+    else:
+        raise UsageError(f"there is no file {request.kernel}; a module goes as MODULE:NAME")
+    yield (kernel if grid is None else kernel[grid]).options(**options)
+
+
+def _bound(kernel: Kernel, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    definition = kernel._definition
+    try:
+        bound = definition.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        listed = ", ".join(definition.signature.parameters)
+        raise UsageError(f"{error}; `{kernel.name}` takes {listed}") from None
+    for parameter in definition.parameters:
+        value = bound.arguments.get(parameter.name)
+        if parameter.role is Role.OUT and value is not None and not isinstance(value, Partitioned):
+            raise UsageError(f"`{parameter.name}` is a tile.Out, so give its pieces: f32:4096@512")
+    return bound
+
+
+def _compiled(kernel: Kernel | IrFile, request: argparse.Namespace) -> Compiled:
+    args, kwargs = read_arguments(request.arguments)
+    if isinstance(kernel, IrFile):
+        return kernel.compile(args, kwargs, request.target)
+    bound = _bound(kernel, args, kwargs)  # In order, since a parameter may be called `target`.
+    return kernel.compile(*bound.args, **bound.kwargs, target=request.target)
+
+
+def show_command(request: argparse.Namespace) -> None:
+    if request.html and not request.html.endswith((".html", ".htm")):
+        raise UsageError(f"--html takes the name of a .html file, not `{request.html}`")
+    stage = request.stage
+    with _opened(request) as kernel:
+        if isinstance(kernel, IrFile) and stage in ("source", "ir"):
+            print_code(kernel.text if stage == "source" else str(kernel.kernel), "ir")
+            return
+        compiled = _compiled(kernel, request)
+        if request.html is None:
+            text = compiled.explain() if stage == "explain" else getattr(compiled, stage)
+            print_code(text, _LANGUAGES.get(stage, stage))
+        elif request.html or sys.stdout.isatty():
+            _write(request.html or f"{compiled._program.entry}.html", explorer_page(compiled))
+        else:
+            sys.stdout.buffer.write(explorer_page(compiled).encode())
+
+
+def compile_command(request: argparse.Namespace) -> None:
+    for path in request.output:
+        if Path(path).suffix not in _SUFFIXES:
+            raise UsageError(f"{path} must end in one of {', '.join(_SUFFIXES)}")
+        if Path(path).resolve() == Path(request.kernel).resolve():
+            raise UsageError(f"{path} is the input; choose another name")
+    with _opened(request) as kernel:
+        compiled = _compiled(kernel, request)
+        contents = {p: getattr(compiled, _SUFFIXES[Path(p).suffix]) for p in request.output}
+        if not contents:
+            size = len(compiled.cubin)
+            print(f"{compiled.name} compiles for {compiled.target}, to a cubin of {size:,} bytes")
+    for path, content in contents.items():
+        _write(path, content)
+
+
+def _write(path: str, content: str | bytes) -> None:
+    Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
+    print(f"wrote {path}")
+
+
+def run_command(request: argparse.Namespace) -> None:
+    if request.output and not request.output.endswith(".npz"):
+        raise UsageError(f"{request.output} must end in .npz")
+    with _opened(request) as kernel:
+        args, kwargs = read_arguments(request.arguments, request.seed)
+        written = _launch(kernel, args, kwargs)
+    # NumPy's files have no names for bf16 and fp8, and f32 holds them exactly.
+    plain = {n: a if a.dtype.isbuiltin == 1 else a.astype(np.float32) for n, a in written.items()}
+    if request.output:
+        np.savez(request.output, **plain)
+        print(f"wrote {request.output}")
+        return
+    for name, array in plain.items():
+        print(f"{name} = {np.array2string(array, prefix=f'{name} = ', max_line_width=100)}")
+
+
+def _launch(kernel: Kernel | IrFile, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(kernel, IrFile):
+        return kernel.launch(args, kwargs)
+    given = _bound(kernel, args, kwargs).arguments
+    kernel(*args, **kwargs)
+    return {
+        parameter.name: value.array if isinstance(value, Partitioned) else value
+        for parameter in kernel._definition.parameters
+        if parameter.role in (Role.OUT, Role.MUT, Role.POINTER)
+        and isinstance(value := given.get(parameter.name), Partitioned | np.ndarray)
+    }
