@@ -1,11 +1,22 @@
 """Every numeric test takes the plugin's `device` fixture, and so runs on each device in turn."""
 
+import os
+import tempfile
+
 import pytest
 from support import ROOT
 
 from tiledsl.testing.snapshots import IRSnapshot, PTXSnapshot, SourceSnapshot
 
 pytest_plugins = ["tiledsl.testing.plugin"]
+
+
+def pytest_configure(config):
+    """One new cache for the run, which its workers and child processes inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="tiledsl-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TILEDSL_CACHE"] = folder.name
 
 
 @pytest.fixture
