@@ -1,0 +1,70 @@
+"""The library as PyTorch operations with autograd: `from tiledsl.kernels import torch as T`.
+
+Each function calls an operator of `torch.ops.tiledsl`, which `torch.compile` keeps whole.
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "tiledsl.kernels.torch needs PyTorch: pip install torch. "
+        "The rest of tiledsl.kernels works without it.",
+        name="torch",
+    )
+
+from ._elementwise import (
+    add,
+    clip,
+    div,
+    dropout,
+    fmod,
+    gelu,
+    maximum,
+    mean2,
+    minimum,
+    mul,
+    pow,
+    rope,
+    scale,
+    silu,
+    sub,
+    sum2,
+    swiglu,
+    where,
+)
+from ._products import attention, matmul
+from ._rows import cross_entropy, layer_norm, residual_rms_norm, rms_norm, softmax
+from ._shapes import cumsum, embedding, sum, topk, transpose
+
+__all__ = [
+    "add",
+    "attention",
+    "clip",
+    "cross_entropy",
+    "cumsum",
+    "div",
+    "dropout",
+    "embedding",
+    "fmod",
+    "gelu",
+    "layer_norm",
+    "matmul",
+    "maximum",
+    "mean2",
+    "minimum",
+    "mul",
+    "pow",
+    "residual_rms_norm",
+    "rms_norm",
+    "rope",
+    "scale",
+    "silu",
+    "softmax",
+    "sub",
+    "sum",
+    "sum2",
+    "swiglu",
+    "topk",
+    "transpose",
+    "where",
+]

@@ -1,0 +1,237 @@
+"""Operations that treat each position alone, or each pair of positions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tiledsl as tile
+
+from .. import _elementwise as host
+from .. import _gradients, _selection, _transformer
+from .._launch import over_positions
+from . import _kernels
+from ._operators import Function, define, like, like_second
+
+
+def _broadcast(a: Tensor, b: Tensor, *others: Tensor) -> Tensor:
+    shape = torch.broadcast_shapes(a.shape, b.shape, *(each.shape for each in others))
+    return a.new_empty(shape, dtype=a.dtype if a.dtype == b.dtype else torch.float32)
+
+
+def _two_like(dy: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return like(dy), like(dy)
+
+
+def _launcher(kernel: tile.Kernel, results: int = 1) -> Function:
+    """A host function for a gradient whose results are like `dy`."""
+
+    def run(dy: Tensor, *arguments: Any) -> Any:
+        outs = tuple(like(dy) for _ in range(results))
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        over_positions(kernel, outs, [dy, *tensors], *arguments[len(tensors) :])
+        return outs if results > 1 else outs[0]
+
+    return run
+
+
+def _binary(name: str, gradient: Function | None = None) -> Function:
+    """With no `gradient`, it is the library's `NAME_backward(dy, a, b)`."""
+    gradient = gradient or _from_operands(f"{name}_backward")
+    return define(
+        f"{name}(Tensor a, Tensor b) -> Tensor", getattr(host, name), _broadcast, gradient
+    )
+
+
+def _from_operands(name: str) -> Function:
+    backward = define(
+        f"{name}(Tensor dy, Tensor a, Tensor b) -> (Tensor, Tensor)",
+        getattr(_gradients, name),
+        lambda dy, a, b: (like(a), like(b)),
+    )
+    return lambda dy, a, b: backward(dy, a, b)
+
+
+_add = _binary("add", lambda dy: (dy, dy))
+_sum2 = _binary("sum2", lambda dy: (dy, dy))
+_sub = _binary("sub", lambda dy, needed: (dy, scale(dy, -1.0) if needed[1] else None))
+_mean2 = _binary("mean2", lambda dy: (scale(dy, 0.5),) * 2)
+_mul, _div, _pow, _minimum, _maximum = map(_binary, ["mul", "div", "pow", "minimum", "maximum"])
+
+_fmod_backward = define(
+    "fmod_backward(Tensor dy, Tensor a, Tensor b) -> Tensor",
+    _launcher(_kernels.fmod_backward),
+    like,
+)
+_fmod = _binary("fmod", lambda dy, a, b: (dy, _fmod_backward(dy, a, b)))
+
+_where_backward = define(
+    "where_backward(Tensor dy, Tensor condition) -> (Tensor, Tensor)",
+    _gradients.where_backward,
+    _two_like,
+)
+_where = define(
+    "where(Tensor condition, Tensor a, Tensor b) -> Tensor",
+    host.where,
+    lambda condition, a, b: _broadcast(a, b, condition),
+    lambda dy, condition: (None, *_where_backward(dy, condition)),
+)
+
+_clip_backward = define(
+    "clip_backward(Tensor dy, Tensor x, float? low, float? high) -> Tensor",
+    _gradients.clip_backward,
+    like_second,
+)
+_clip = define(
+    "clip(Tensor x, float? low, float? high) -> Tensor",
+    host.clip,
+    like,
+    lambda dy, x, low, high: _clip_backward(dy, x, low, high),
+)
+
+_scale = define(
+    "scale(Tensor x, float factor) -> Tensor",
+    _transformer.scale,
+    like,
+    lambda dy, factor: scale(dy, factor),
+)
+
+_silu_backward = define(
+    "silu_backward(Tensor dy, Tensor x) -> Tensor", _launcher(_kernels.silu_backward), like
+)
+_silu = define(
+    "silu(Tensor x) -> Tensor", _transformer.silu, like, lambda dy, x: _silu_backward(dy, x)
+)
+
+_gelu_backward = define(
+    "gelu_backward(Tensor dy, Tensor x, bool erf) -> Tensor",
+    _launcher(_kernels.gelu_backward),
+    like,
+)
+_gelu = define(
+    "gelu(Tensor x, bool erf) -> Tensor",
+    _transformer.gelu,
+    like,
+    lambda dy, x, erf: _gelu_backward(dy, x, erf),
+)
+
+_swiglu_backward = define(
+    "swiglu_backward(Tensor dy, Tensor gate, Tensor up) -> (Tensor, Tensor)",
+    _launcher(_kernels.swiglu_backward, results=2),
+    _two_like,
+)
+_swiglu = define(
+    "swiglu(Tensor gate, Tensor up) -> Tensor",
+    _transformer.swiglu,
+    _broadcast,
+    lambda dy, gate, up: _swiglu_backward(dy, gate, up),
+)
+
+_rope_backward = define(
+    "rope_backward(Tensor dy, SymInt start, float theta, bool interleaved) -> Tensor",
+    _transformer.rope_backward,
+    like,
+)
+_rope = define(
+    "rope(Tensor x, SymInt start, float theta, bool interleaved) -> Tensor",
+    _transformer.rope,
+    like,
+    lambda dy, start, theta, interleaved: _rope_backward(dy, start, theta, interleaved),
+)
+
+_dropout = define(
+    "dropout(Tensor x, float p, SymInt seed) -> Tensor",
+    _selection.dropout,
+    like,
+    lambda dy, p, seed: dropout(dy, p, seed),
+)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """`a + b`."""
+    return _add(a, b)
+
+
+def sub(a: Tensor, b: Tensor) -> Tensor:
+    """`a - b`."""
+    return _sub(a, b)
+
+
+def mul(a: Tensor, b: Tensor) -> Tensor:
+    """`a * b`."""
+    return _mul(a, b)
+
+
+def div(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b`."""
+    return _div(a, b)
+
+
+def pow(a: Tensor, b: Tensor) -> Tensor:
+    """`a ** b`."""
+    return _pow(a, b)
+
+
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    """The remainder of `a / b`, with the sign of `a`."""
+    return _fmod(a, b)
+
+
+def minimum(a: Tensor, b: Tensor) -> Tensor:
+    """The lesser of `a` and `b`. A tie splits the gradient."""
+    return _minimum(a, b)
+
+
+def maximum(a: Tensor, b: Tensor) -> Tensor:
+    """The greater of `a` and `b`. A tie splits the gradient."""
+    return _maximum(a, b)
+
+
+def sum2(a: Tensor, b: Tensor) -> Tensor:
+    """`a + b`."""
+    return _sum2(a, b)
+
+
+def mean2(a: Tensor, b: Tensor) -> Tensor:
+    """`(a + b) / 2`."""
+    return _mean2(a, b)
+
+
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`a` where `condition` is true or not zero, and `b` elsewhere."""
+    return _where(condition, a, b)
+
+
+def clip(x: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
+    """`x` raised to `low` and then lowered to `high`."""
+    return _clip(x, low, high)
+
+
+def scale(x: Tensor, factor: float) -> Tensor:
+    """`x` times a number."""
+    return _scale(x, factor)
+
+
+def silu(x: Tensor) -> Tensor:
+    """`x / (1 + exp(-x))`."""
+    return _silu(x)
+
+
+def gelu(x: Tensor, erf: bool = False) -> Tensor:
+    """GELU in its tanh form, or with `erf` in its exact form, which is PyTorch's default."""
+    return _gelu(x, erf)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    return _swiglu(gate, up)
+
+
+def rope(x: Tensor, start: int = 0, theta: float = 10000.0, interleaved: bool = False) -> Tensor:
+    """The rotary embedding of `x`, of shape (..., sequence, depth), from position `start`."""
+    return _rope(x, start, theta, interleaved)
+
+
+def dropout(x: Tensor, p: float, seed: int) -> Tensor:
+    """`x / (1 - p)`, or 0 with probability `p`. One seed always drops the same elements."""
+    return _dropout(x, p, seed)

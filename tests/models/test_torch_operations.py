@@ -1,0 +1,346 @@
+"""`tiledsl.kernels.torch` against PyTorch's own operations and autograd."""
+
+import io
+import math
+
+import pytest
+from support import ROOT, run_python
+from test_docs import run
+
+import tiledsl as tile
+from tiledsl import kernels as K
+
+torch = pytest.importorskip("torch")
+T = pytest.importorskip("tiledsl.kernels.torch")
+F = torch.nn.functional
+
+
+def rope(x, start, interleaved):
+    pairs = x.shape[-1] // 2
+    angle = (start + torch.arange(x.shape[-2]))[:, None] * 50.0 ** (-torch.arange(pairs) / pairs)
+    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    z = torch.complex(a, b) * torch.exp(1j * angle.double())
+    return torch.view_as_real(z).flatten(-2) if interleaved else torch.cat([z.real, z.imag], -1)
+
+
+def attention(q, k, v, start=None, scale=None):
+    seen = None if start is None else torch.ones(q.shape[2], k.shape[2], dtype=bool).tril(start)
+    return F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+
+
+def dropout(x):
+    ones = torch.ones(x.shape).numpy()
+    return x * torch.from_numpy(K.dropout(ones, 0.5, 1 << 40))
+
+
+def pattern(x, shape, modulus):
+    """Integers on the device of `x`, which repeat."""
+    return (torch.arange(math.prod(shape), device=x.device) * 3 % modulus).reshape(shape)
+
+
+def targets(x):
+    return pattern(x, x.shape[:-1], x.shape[-1])
+
+
+def cases(n):
+    """For each name: our function, PyTorch's, and the shapes of their arguments."""
+    pair, row = [(n, 1, 7), (3, 7)], [(2, n, 19)]
+    heads = [(2, 4, n, 16), (2, 2, n + 3, 16), (2, 2, n + 3, 16)]
+    return {
+        "add": (T.add, torch.add, pair),
+        "sub": (T.sub, torch.sub, pair),
+        "mul": (T.mul, torch.mul, pair),
+        "mul-scalar": (T.mul, torch.mul, [(), (n, 7)]),
+        "div": (T.div, torch.div, pair),
+        "pow": (lambda a, b: T.pow(a.abs(), b), lambda a, b: a.abs() ** b, pair),
+        "fmod": (T.fmod, torch.fmod, pair),
+        "minimum": (T.minimum, torch.minimum, pair),
+        "maximum": (T.maximum, torch.maximum, pair),
+        "sum2": (T.sum2, torch.add, pair),
+        "mean2": (T.mean2, lambda a, b: (a + b) / 2, pair),
+        "where": (lambda a, b: T.where(b > 0, a, b), lambda a, b: a.where(b > 0, b), pair),
+        "clip": (lambda x: T.clip(x, high=0.5), lambda x: x.clip(max=0.5), row),
+        "scale": (lambda x: T.scale(x, 3), lambda x: x * 3, row),
+        "silu": (T.silu, F.silu, row),
+        "gelu": (T.gelu, lambda x: F.gelu(x, approximate="tanh"), row),
+        "gelu-erf": (lambda x: T.gelu(x, erf=True), F.gelu, row),
+        "swiglu": (T.swiglu, lambda gate, up: F.silu(gate) * up, pair),
+        "rope": (lambda x: T.rope(x, x.shape[0], 50), lambda x: rope(x, n, False), [(n, 3, 12)]),
+        "rope-pairs": (lambda x: T.rope(x, 2, 50, True), lambda x: rope(x, 2, True), [(n, 12)]),
+        "dropout": (lambda x: T.dropout(x, 0.5, 1 << 40), dropout, row),
+        "softmax": (T.softmax, lambda x: x.softmax(-1), row),
+        "layer_norm": (
+            T.layer_norm,
+            lambda x, *affine: F.layer_norm(x, (19,), *affine),
+            [*row, (19,), (19,)],
+        ),
+        "layer_norm-bias": (
+            lambda x, bias: T.layer_norm(x, bias=bias, eps=0.5),
+            lambda x, bias: F.layer_norm(x, (19,), eps=0.5) + bias,
+            [*row, (19,)],
+        ),
+        "rms_norm": (T.rms_norm, lambda x, w: F.rms_norm(x, (19,), w, 1e-5), [*row, (19,)]),
+        "residual_rms_norm": (
+            T.residual_rms_norm,
+            lambda x, r, w: F.rms_norm(x + r, (19,), w, 1e-5),
+            [*row, *row, (19,)],
+        ),
+        "cross_entropy": (
+            lambda x: T.cross_entropy(x, targets(x), 3),
+            lambda x: F.cross_entropy(x.mT, targets(x), ignore_index=3, reduction="none"),
+            row,
+        ),
+        "sum": (T.sum, torch.sum, row),
+        "sum-axis": (lambda x: T.sum(x, -2), lambda x: x.sum(-2), row),
+        "sum-axes": (lambda x: T.sum(x, (0, 2), True), lambda x: x.sum((0, 2), True), row),
+        "cumsum": (T.cumsum, lambda x: x.flatten().cumsum(0), row),
+        "cumsum-axis": (
+            lambda x: T.cumsum(x, -2, True),
+            lambda x: x.flip(1).cumsum(1).flip(1),
+            row,
+        ),
+        "transpose": (T.transpose, lambda x: x.mT, row),
+        "topk": (
+            lambda x: T.topk(x, 3)[0],
+            lambda x: x.sort(descending=True, stable=True)[0][..., :3],
+            row,
+        ),
+        "embedding": (
+            lambda x: T.embedding(x, pattern(x, (3, x.shape[0]), 4)),
+            lambda x: x[pattern(x, (3, n), 4)],
+            [(n, 19)],
+        ),
+        "matmul": (T.matmul, torch.matmul, [*row, (19, 7)]),
+        "matmul-batches": (T.matmul, torch.matmul, [(2, 1, n, 9), (3, 9, 7)]),
+        "matmul-row": (T.matmul, torch.matmul, [(9,), (2, 9, n)]),
+        "matmul-column": (T.matmul, torch.matmul, [(2, n, 9), (9,)]),
+        "matmul-dot": (T.matmul, torch.matmul, [(n,), (n,)]),
+        "matmul-epilogue": (
+            lambda a, b, bias: T.matmul(a, b, bias=bias, activation="gelu_erf"),
+            lambda a, b, bias: F.gelu(a @ b + bias),
+            [*row, (19, 7), (7,)],
+        ),
+        "attention": (T.attention, attention, heads),
+        "attention-causal": (
+            lambda q, k, v: T.attention(q, k, v, True, 0.4, start=k.shape[2] - q.shape[2]),
+            lambda q, k, v: attention(q, k, v, 3, 0.4),
+            heads,
+        ),
+    }
+
+
+NAMES = list(cases(5))
+# An error, as a fraction of the largest value. A bf16 gradient is rounded several times.
+ALLOWED = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
+
+
+def normal(shapes, place, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(shape).to(place, dtype).requires_grad_() for shape in shapes]
+
+
+def assert_near(actual, expected, allowed):
+    atol = allowed * expected.abs().max().item()
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=atol)
+
+
+def strided_like(y):
+    """A gradient for `y` that is not dense, and is exact in every dtype."""
+    return (pattern(y, (*y.shape, 2), 7) - 2.5).to(y)[..., 1]
+
+
+def gradients(y, inputs):
+    return torch.autograd.grad(y, inputs, strided_like(y))
+
+
+def compare(y, theirs, inputs, allowed, found=None):
+    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    expected = theirs(*exact)
+    assert_near(y, expected, allowed)
+    for pair in zip(found or gradients(y, inputs), gradients(expected, exact)):
+        assert_near(*pair, allowed)
+
+
+def check(name, device, dtype):
+    ours, theirs, shapes = cases(5)[name]
+    inputs = normal(shapes, device, dtype)
+    compare(ours(*inputs), theirs, inputs, ALLOWED[dtype])
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("name", NAMES)
+def test_results_and_gradients(device, name):
+    check(name, device, torch.float32)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_results_and_gradients_in_bf16(gpu, name):
+    check(name, gpu, torch.bfloat16)
+
+
+@pytest.mark.devices("sim-sm_90a")
+@pytest.mark.parametrize("name", ["fmod", "silu", "gelu", "gelu-erf", "swiglu", "embedding"])
+def test_kernels_that_only_autograd_uses(device, name):
+    check(name, "cpu", torch.bfloat16)
+
+
+class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "tiledsl":
+            self.calls.setdefault(operator, arguments)
+        return operator(*arguments, **(keywords or {}))
+
+
+def opcheck(name, device, **options):
+    """Of each operator that a case reaches, in bf16 with f32 beside it where the two may mix."""
+    ours, _, shapes = cases(5)[name]
+    inputs = normal(shapes, device, torch.bfloat16)
+    if not name.startswith(("matmul", "attention")):
+        inputs[1:] = normal(shapes[1:], device)
+    with Recorder() as recorder:
+        gradients(ours(*inputs), inputs)
+        with torch.no_grad():
+            ours(*inputs)
+    assert recorder.calls
+    for operator, arguments in recorder.calls.items():
+        has_gradient = not operator.name().endswith(("_backward", "activated_matmul"))
+        leaves = [
+            x.detach().requires_grad_(has_gradient and x.is_floating_point())
+            if isinstance(x, torch.Tensor)
+            else x
+            for x in arguments
+        ]
+        torch.library.opcheck(operator, leaves, **options)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_opcheck(gpu, name):
+    opcheck(name, gpu)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_opcheck_without_tracing(cpu, name):
+    """Tracing is slow, and the compiled graph below covers it."""
+    opcheck(name, cpu, test_utils=("test_schema", "test_autograd_registration", "test_faketensor"))
+
+
+def test_every_function_has_a_case_and_a_line_in_the_manual():
+    assert {name.partition("-")[0] for name in NAMES} == set(T.__all__)
+    manual = (ROOT / "docs/pytorch.md").read_text(encoding="utf-8")
+    assert [name for name in T.__all__ if f"`{name}" not in manual] == []
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_one_compiled_graph_serves_every_size(device):
+    functions = [ours for ours, _, _ in cases(5).values()]
+    compiled = torch.compile(
+        lambda inputs: [function(*each) for function, each in zip(functions, inputs)],
+        fullgraph=True,
+        dynamic=True,
+        backend="inductor" if device == "cuda" else "aot_eager",
+    )
+    for n, stance in ((5, "default"), (11, "fail_on_recompile")):
+        inputs = [normal(shapes, device) for _, _, shapes in cases(n).values()]
+        with torch.compiler.set_stance(stance):
+            results = compiled(inputs)
+        torch.autograd.backward(results, [strided_like(y) for y in results])
+        for y, (_, theirs, _), each in zip(results, cases(n).values(), inputs):
+            compare(y, theirs, each, ALLOWED[torch.float32], [x.grad for x in each])
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("name", ["matmul-epilogue", "attention"])
+def test_autocast(device, name):
+    ours, theirs, shapes = cases(5)[name]
+    inputs = normal(shapes, device)
+    with torch.autocast(device, torch.bfloat16):
+        y = ours(*inputs)
+        with torch.no_grad():
+            fused = ours(*inputs)
+    assert y.dtype == fused.dtype == torch.bfloat16
+    assert_near(fused, y.detach().cpu().double(), ALLOWED[torch.bfloat16])
+    compare(y, theirs, inputs, ALLOWED[torch.bfloat16])
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("name", ["rms_norm", "cross_entropy", "matmul", "attention", "embedding"])
+def test_a_gradient_that_repeats_one_element(device, name):
+    ours, theirs, shapes = cases(5)[name]
+    inputs = normal(shapes, device)
+    compare(ours(*inputs).sum(), lambda *exact: theirs(*exact).sum(), inputs, 1e-5)
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_an_index_outside_the_table_adds_to_no_row(device, deterministic):
+    (table,) = normal([(3, 2)], device)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        T.embedding(table, torch.tensor([2, -1, 0, 3, 2], device=device)).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert table.grad.tolist() == [[1, 1], [0, 0], [2, 2]]
+
+
+def test_empty_batches_and_frozen_arguments(cpu):
+    table, gain, weight = normal([(3, 4), (4,), (4, 5)], cpu)
+    x = T.rms_norm(T.embedding(table, torch.zeros((2, 0), dtype=torch.int64)), gain)
+    T.sum(T.matmul(T.sub(x, gain.detach()), weight)).backward()
+    assert not any(each.grad.any() for each in (table, gain, weight))
+    T.matmul(table, weight.detach()).sum().backward()
+    assert torch.allclose(table.grad, weight.sum(1).expand(3, 4))
+
+
+def test_export_checkpoints_and_inference_mode(cpu):
+    class Gated(torch.nn.Module):
+        def forward(self, x):
+            return T.swiglu(T.softmax(x), x)
+
+    def theirs(x):
+        return F.silu(x.softmax(-1)) * x
+
+    (x,), saved = normal([(3, 19)], cpu), io.BytesIO()
+    torch.export.save(torch.export.export(Gated(), (x,)), saved)
+    compare(torch.export.load(saved).module()(x), theirs, [x], 1e-5)
+    compare(torch.utils.checkpoint.checkpoint(Gated(), x, use_reentrant=False), theirs, [x], 1e-5)
+    with torch.inference_mode():
+        assert torch.allclose(Gated()(x.clone()), theirs(x))
+
+
+def test_derivatives_that_are_not_offered_raise(cpu):
+    (x,) = normal([(3,)], cpu)
+    (dx,) = torch.autograd.grad(T.silu(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        dx.sum().backward()
+    with pytest.raises(NotImplementedError, match="`silu` has no forward-mode derivative"):
+        torch.func.jvp(T.silu, (x,), (x,))
+
+
+def test_errors_name_the_argument(cpu):
+    x = torch.ones(2, 3)
+    for call, message in (
+        (lambda: T.mul(x, x.T), "`b` has axes"),
+        (lambda: T.softmax(x.double()), "`x` has dtype"),
+        (lambda: T.matmul(x.char(), x.T.char()), "`a` has dtype"),
+        (lambda: T.matmul(x, x.T, activation="tanh"), "`activation` is 'tanh'"),
+    ):
+        with pytest.raises(tile.LaunchError, match=message):
+            call()
+
+
+def test_pytorch_is_optional():
+    script = (
+        "import sys; sys.modules['torch'] = None; import tiledsl.kernels; print('imported');"
+        "import tiledsl.kernels.torch"
+    )
+    result = run_python("-c", script)
+    assert result.stdout == "imported\n"
+    assert "ModuleNotFoundError: tiledsl.kernels.torch needs PyTorch" in result.stderr
+
+
+def test_the_manual_runs(cpu, monkeypatch):
+    run(ROOT / "docs/pytorch.md", monkeypatch)
