@@ -54,7 +54,7 @@ class Options:
     stages: int | None = None
     """The most trips of a loop whose loads are in flight or waiting at once."""
     precise: bool = False
-    line_info: bool = False
+    line_info: bool = True
 
     def __post_init__(self) -> None:
         for name, most in (("num_warps", 32), ("stages", 16)):
