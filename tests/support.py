@@ -88,7 +88,9 @@ def _apply(
 
 def run_python(*arguments, cwd=ROOT, **environment):
     paths = [str(ROOT), os.environ.get("PYTHONPATH", "")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | environment
+    # A child that runs pytest must not take itself for one of xdist's workers.
+    inherited = {name: text for name, text in os.environ.items() if "XDIST" not in name}
+    environment = inherited | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | environment
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300

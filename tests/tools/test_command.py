@@ -1,5 +1,6 @@
 """The `tiledsl` command."""
 
+import io
 import os
 import re
 import shlex
@@ -241,6 +242,13 @@ def test_a_terminal_gets_colour_unless_it_says_no(tiledsl, monkeypatch, stage, s
     coloured = tiledsl(f"show {SCALE} --stage {stage}")
     assert re.sub(r"\x1b\[[\d;]*m", "", coloured) == plain
     assert (coloured == plain) == bool(setting)
+
+
+def test_a_pipe_gets_utf8_in_any_locale(tiledsl, monkeypatch):
+    shutil.copy("k.py", "K2.PY")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    tiledsl("show K2.PY:scale f32:8@8 f32:8 --stage source")
+    assert "é".encode() in sys.stdout.buffer.getvalue()
 
 
 def test_a_closed_pipe_ends_it_quietly():

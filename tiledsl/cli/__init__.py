@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -125,6 +126,10 @@ def main(words: Sequence[str] | None = None) -> int:
         root.parse_args(words or ["--help"])  # Every way through this exits.
     # Only a command's own parser can take options between its other arguments.
     request = commands[words[0]].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # IR in a file is UTF-8, whatever the locale. A terminal gets what it can show.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     module = importlib.import_module(f"{__name__}.{request.module}")
     try:
         status: int | None = getattr(module, f"{request.command}_command")(request)
@@ -137,7 +142,8 @@ def main(words: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (UsageError, TileError, OSError, MemoryError) as error:
-        is_of_file = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}" if is_of_file else error  # type: ignore[union-attr]
+        message = str(error) or "out of memory"
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
         print(f"tiledsl {request.command}: {message}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -31,7 +31,8 @@ def find_kernel(place: str, name: str | None) -> Kernel:
 
 def _names_in(place: str) -> dict[str, Any]:
     path, root, module = Path(place), Path.cwd(), place
-    if path.suffix == ".py":
+    is_file = path.suffix.lower() == ".py"
+    if is_file:
         if not path.is_file():
             raise UsageError(f"there is no file {place}")
         # A file in a package is imported as its module, so that relative imports work.
@@ -43,7 +44,7 @@ def _names_in(place: str) -> dict[str, Any]:
     sys.path.insert(0, str(root))
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What it prints is not the output wanted.
-            if path.suffix == ".py" and root == path.parent:
+            if is_file and root == path.parent:
                 return runpy.run_path(str(path), run_name="__tiledsl__")
             return vars(importlib.import_module(module))
     except TileError:

@@ -38,7 +38,7 @@ def _opened(request: argparse.Namespace) -> Iterator[Kernel | IrFile]:
     place, colon, name = request.kernel.rpartition(":")
     if colon and name.isidentifier():
         kernel = find_kernel(place, name)
-    elif request.kernel.endswith(".py"):
+    elif request.kernel.lower().endswith(".py"):
         kernel = find_kernel(request.kernel, None)
     elif Path(request.kernel).exists():
         file = IrFile(request.kernel)
@@ -88,7 +88,7 @@ def show_command(request: argparse.Namespace) -> None:
         elif request.html or sys.stdout.isatty():
             _write(request.html or f"{compiled._program.entry}.html", explorer_page(compiled))
         else:
-            sys.stdout.buffer.write(explorer_page(compiled).encode())
+            sys.stdout.write(explorer_page(compiled))
 
 
 def compile_command(request: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
+const WORK = /(load|store|gather|scatter|atomic|copy_async|\bmma|reduce|scan|relayout)\(|\.global|mma_async|mma\.sync|shfl/;
 const product = (sizes) => sizes.reduce((a, b) => a * b, 1);
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -131,7 +132,7 @@ function select(pane, index) {
   const noted = ops.filter((op) => data.notes[op]);
   for (const each of Object.values(panes)) {
     // Address arithmetic comes first, but the load or the product is what one came to see.
-    const best = each.lit.find((row) => data.notes[each.lines[row].op] && isKey(each, row));
+    const best = each.lit.find((row) => WORK.test(each.rows[row].textContent));
     const row = each === pane ? index : (best ?? each.lit[0]);
     if (each.rows[row]) each.reveal(row);
   }
@@ -139,10 +140,6 @@ function select(pane, index) {
   underline(pane.name === "source" ? [] : spans);
   showNotes(noted, data.remarks.filter((remark) => !chosen || sites.has(remark.site)));
   offerTiles(ops.filter((op) => data.tiles[op]));
-}
-
-function isKey(pane, row) {
-  return pane.name !== "ptx" || /global|mma_async|mma\.sync|shfl|shared/.test(pane.rows[row].textContent);
 }
 
 function underline(spans) {
