@@ -1,15 +1,22 @@
-"""The manual's examples run, and it mentions every public name."""
+"""The manual's examples run, its links lead somewhere, and it mentions every public name."""
 
 import linecache
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support import run_python
 
 import tiledsl as tile
+from tiledsl import cli
 
 ROOT = Path(__file__).parents[1]
-REFERENCE = ["docs/language.md", "docs/host.md"]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "simulator", "testing"]
+REFERENCE = [p for p in PAGES if Path(p).stem in ("language", "host", "deployment", "pytorch")]
 FENCE = re.compile(r"^```(\w*).*\n((?s:.*?))^```$", re.MULTILINE)
 
 
@@ -33,9 +40,35 @@ def run(path, monkeypatch):
     exec(compile(source, name, "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", ["README.md", *REFERENCE])
-def test_examples_run(page, device, monkeypatch):
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if Path(page).stem not in RUN_BY_OTHER_TESTS and python_of(read(page))],
+)
+def test_examples_run(page, device, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     run(ROOT / page, monkeypatch)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```console" in read(page)])
+def test_commands_print_what_is_shown(page, cpu, monkeypatch, tmp_path, capsys):
+    """The page's Python is the file that its commands name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    session = "".join(block[2] for block in FENCE.finditer(read(page)) if block[1] == "console")
+    Path(re.search(r"\w+\.py", session)[0]).write_text(python_of(read(page)).lstrip())
+    for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$).*\n)*)", session, re.MULTILINE):
+        if command.startswith("tiledsl "):
+            assert cli.main(shlex.split(command)[1:]) == 0
+        else:
+            subprocess.run(command, shell=True, check=True)
+        pattern = ".*".join(map(re.escape, re.split(r"\.\.\.\n?", shown)))
+        assert re.fullmatch(pattern, printed := capsys.readouterr().out, re.DOTALL), printed
+
+
+def test_the_page_on_testing_is_a_test_file(tmp_path):
+    (tmp_path / "test_page.py").write_text(python_of(read("docs/testing.md")))
+    done = run_python("-m", "pytest", "--snapshot-update", cwd=tmp_path)
+    assert done.returncode == 0 and "2 snapshots generated" in done.stdout, done.stdout
 
 
 def test_an_error_points_at_its_line_of_the_page(cpu, tmp_path, monkeypatch):
