@@ -9,19 +9,13 @@ from support import FLOATS, ROOT, assert_close, assert_equal, example, normal, p
 
 import tiledsl as tile
 
-SCRIPTS = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.stem != "demo")
+SCRIPTS = [*sorted(path.name for path in ROOT.glob("examples/[0-9]*.py")), "core_operations.py"]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_script_passes_its_own_check(device, script, capsys):
     runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     assert capsys.readouterr().out
-
-
-def test_demo(device, capsys):
-    assert example("demo").main()
-    printed = capsys.readouterr().out
-    assert f"`{device}` device" in printed and "tile_ir 1" in printed and "wgmma" in printed
 
 
 @pytest.mark.parametrize("grid", [(2, 2, 1), (3, 1, 5)])

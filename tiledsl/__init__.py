@@ -1,13 +1,13 @@
 """tiledsl: GPU kernels written over tiles, as plainly as NumPy. Use it as `import tiledsl as tile`.
 
-The names listed here, `tiledsl.device`, `tiledsl.ir.parse` and `tiledsl.kernels` are the public
-interface. Everything else is private.
+The names listed here, `tiledsl.device`, `tiledsl.ir.parse`, `tiledsl.kernels` and
+`tiledsl.testing` are the public interface. Everything else is private.
 """
 
 from typing import TYPE_CHECKING
 
 from . import device
-from .errors import CompileError, DeviceError, LaunchError, TileError
+from .errors import CompileError, DeviceError, LaunchError, OutOfMemoryError, TileError
 from .frontend.functions import (
     abs,
     atan2,
@@ -54,7 +54,11 @@ from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
 from .ir.dtypes import DType
 from .runtime.arrays import Array, partition, spec
+from .runtime.graphs import Graph
+from .runtime.interop.torch_op import torch_op
 from .runtime.kernel import Kernel, entry
+from .runtime.lazy import DeviceOp, join, lazy
+from .runtime.streams import Event, Stream
 from .runtime.variants import Compiled
 
 if TYPE_CHECKING:
@@ -105,11 +109,16 @@ __all__ = [
     "Const",
     "DType",
     "DeviceError",
+    "DeviceOp",
+    "Event",
+    "Graph",
     "Kernel",
     "LaunchError",
     "Mut",
     "Out",
+    "OutOfMemoryError",
     "Pointer",
+    "Stream",
     "Tensor",
     "Tile",
     "TileError",
@@ -156,6 +165,8 @@ __all__ = [
     "iota",
     "isinf",
     "isnan",
+    "join",
+    "lazy",
     "log",
     "log1p",
     "log2",
@@ -192,6 +203,7 @@ __all__ = [
     "tanh",
     "tf32",
     "topk",
+    "torch_op",
     "u8",
     "u16",
     "u32",

@@ -7,12 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from .ir.dtypes import DType, convert, f32, i64
-from .runtime import devices
-from .runtime.arrays import Array, as_dtype, as_shape
-from .runtime.driver import Context
+from .ir.dtypes import DType, f32, i64
+from .runtime import devices, memory, streams
+from .runtime.arrays import Array, as_array, as_dtype, as_shape
 
-__all__ = ["arange", "asarray", "empty", "full", "name", "ones", "randn", "synchronize", "zeros"]
+__all__ = [
+    "arange",
+    "asarray",
+    "empty",
+    "full",
+    "name",
+    "ones",
+    "randn",
+    "synchronize",
+    "target",
+    "zeros",
+]
+
+_MOST_UPLOADED = 1 << 22
+"""To upload this many numbers takes less time than to compile a kernel that makes them."""
 
 
 def name() -> str:
@@ -20,36 +33,34 @@ def name() -> str:
     return devices.current_name()
 
 
-def _context() -> Context | None:
-    return devices.context(0) if name() == "cuda" else None
+def target() -> str:
+    """What launches are compiled for, such as `sm_90a`. On `cpu`, what `kernel.compile` uses."""
+    return devices.device_for(()).target.name
 
 
 def synchronize() -> None:
-    """Wait until every launch on the first GPU has finished. On other devices they all have."""
-    if context := _context():
-        context.synchronize()
+    """Wait for all work, on every stream of the current GPU and of any other that tiledsl uses."""
+    if streams.current_context():
+        for context in list(devices.contexts.values()):
+            context.synchronize()
+        memory.end_loans()
 
 
 def asarray(values: Any, dtype: DType | None = None) -> Array:
-    """A copy of a NumPy array or of nested lists. Python floats give f32."""
-    if isinstance(values, Array):
-        if dtype in (None, values.dtype) and values._context is _context():
-            return values
-        values = values.numpy()
-    array = np.asarray(values)
-    own = as_dtype(array.dtype)
-    default = f32 if own.is_float and not hasattr(values, "dtype") else own
-    return Array._holding(_context(), convert(array, as_dtype(dtype or default)))
+    """Shares an array that is on a GPU, and copies values from the host. Python floats give f32."""
+    return as_array(values, dtype)
 
 
 def empty(shape: int | Sequence[int], dtype: DType = f32) -> Array:
     """An array whose elements are not set."""
-    return Array._empty(_context(), as_shape(shape), as_dtype(dtype))
+    return Array._empty(streams.current_context(), as_shape(shape), as_dtype(dtype))
 
 
 def full(shape: int | Sequence[int], value: float, dtype: DType = f32) -> Array:
     """An array with `value` everywhere."""
-    return asarray(np.broadcast_to(convert(value, as_dtype(dtype)), as_shape(shape)))
+    array = empty(shape, dtype)
+    array[...] = value
+    return array
 
 
 def zeros(shape: int | Sequence[int], dtype: DType = f32) -> Array:
@@ -64,7 +75,12 @@ def ones(shape: int | Sequence[int], dtype: DType = f32) -> Array:
 
 def arange(n: int, dtype: DType = i64) -> Array:
     """0, 1, ..., n - 1."""
-    return asarray(np.arange(n), dtype)
+    if name() != "cuda" or n <= _MOST_UPLOADED:
+        return asarray(np.arange(n), dtype)
+    from .runtime.transfers import PIECE_ELEMENTS, count_up
+
+    count_up((array := empty(n, dtype)).partition((PIECE_ELEMENTS,)))
+    return array
 
 
 def randn(shape: int | Sequence[int], dtype: DType = f32, *, seed: int | None = None) -> Array:

@@ -73,3 +73,7 @@ class LaunchError(TileError):
 
 class DeviceError(TileError):
     """A failure of the device, or of a kernel running on it."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """An allocation that the device has no room for. Later ones may succeed."""

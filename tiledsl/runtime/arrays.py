@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..errors import LaunchError
-from ..ir.dtypes import FROM_NUMPY, DType, tf32
-from ..ir.types import Shape
-from .driver import Context, DeviceMemory
+from ..ir.access_facts import VECTOR_BYTES
+from ..ir.dtypes import FROM_NUMPY, DType, convert, f32, tf32
+from ..ir.types import Shape, dense_strides
+from . import devices, work
+from .driver import DEFAULT_STREAM, Context
+from .interop import dlpack
+from .interop.importing import Place, Unusable, is_foreign_array, locate
+from .interop.libraries import stream_reader
+from .memory import BorrowedMemory, GpuMemory, HostMemory, OwnMemory
+from .streams import LEGACY_STREAM, current_context, handle_of
 from .strided import Strided
 
 A = TypeVar("A")
-_HOST_MEMORIES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_new_tuple = tuple.__new__
 
 
 class Partitioned(NamedTuple, Generic[A]):
@@ -32,6 +39,12 @@ def partition(array: A, shape: Sequence[int | None]) -> Partitioned[A]:
 
     A size of None gives each block the whole axis.
     """
+    if type(shape) is tuple:  # This is part of every launch, so the usual case is quick.
+        for size in shape:
+            if size is not None and (type(size) is not int or size <= 0):
+                break
+        else:
+            return _new_tuple(Partitioned, (array, shape))
     try:
         piece = tuple([None if size is None else operator.index(size) for size in shape])
         if all(size is None or size > 0 for size in piece):
@@ -77,36 +90,52 @@ def spec(shape: int | Sequence[int], dtype: DType) -> Spec:
 class Array:
     """An array on the current device. Make one with the functions of `tile.device`."""
 
-    def __init__(self, memory: DeviceMemory | Any, view: Strided | None = None) -> None:
+    __slots__ = ("__weakref__", "_glance", "_memory", "_view")
+
+    def __init__(self, memory: HostMemory | GpuMemory, view: Strided | None = None) -> None:
         if view is None:
             raise LaunchError("make a tile.Array with tile.device.asarray, empty or their like")
-        # On the `cpu` and `sim` devices, the memory is a NumPy array of bytes.
-        self._memory = memory
-        self._view = view
+        self._memory, self._view = memory, view
+        likeness = view[1:], memory.context, memory.is_writable, view.address % VECTOR_BYTES
+        self._glance = view.address, likeness
+        """The address, and all else that a launch depends on."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the values: two objects must not free one address."""
+        return as_array, (self.numpy(),)
 
     @staticmethod
     def _empty(context: Context | None, shape: Shape, dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        memory = np.empty(nbytes, np.uint8) if context is None else DeviceMemory(context, nbytes)
-        if context is None:
-            _HOST_MEMORIES[_address(memory)] = memory
-        return Array(memory, Strided.dense(_address(memory), dtype, shape))
+        memory = (
+            OwnMemory(context, nbytes, work.lasting_stream(context))
+            if context
+            else HostMemory(nbytes)
+        )
+        return Array(memory, Strided.dense(memory.address, dtype, shape))
 
     @staticmethod
     def _holding(context: Context | None, values: Any) -> Array:
+        """The values arrive now, even while a graph is being recorded."""
         array = Array._empty(context, values.shape, as_dtype(values.dtype))
-        if context is None:
-            array._on_host()[...] = values
+        if isinstance(memory := array._memory, GpuMemory):
+            memory.write(0, np.ascontiguousarray(values), work.lasting_stream(memory.context))
         else:
-            array._memory.write(0, np.ascontiguousarray(values))
+            array._on_host()[...] = values
         return array
 
     @property
     def _context(self) -> Context | None:
-        return self._memory.context if isinstance(self._memory, DeviceMemory) else None
+        return self._memory.context
 
     def _on_host(self) -> Any:
-        return self._view.over(self._memory, self.ptr - _address(self._memory))
+        assert isinstance(self._memory, HostMemory)
+        return self._view.over(self._memory.data, self._view.address - self._memory.address)
+
+    def _place(self) -> Place:
+        if isinstance(self._memory, GpuMemory):
+            return Place(self._view, self._memory.context.ordinal, memory=self._memory)
+        return Place(self._view, on_host=self._on_host())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,6 +157,8 @@ class Array:
     @property
     def ptr(self) -> int:
         """The address of the first element."""
+        if isinstance(self._memory, GpuMemory):
+            self._memory.is_exposed = True
         return self._view.address
 
     @property
@@ -161,41 +192,138 @@ class Array:
         # With `...` NumPy gives a view even of one element, and so reads nothing.
         return self._rearranged(lambda array: array[items if ... in items else (*items, ...)])
 
+    def __setitem__(self, key: Any, values: Any) -> None:
+        """Store a number, host values or another array, broadcast and cast, into a view."""
+        from . import transfers  # It has kernels, and they need this module.
+
+        target = self[key]
+        if not self._memory.is_writable:
+            raise LaunchError("this array is read-only")
+        source = _as_it_is(values)
+        if not isinstance(source, Array):
+            source = convert(source, self.dtype)
+            if not source.ndim:
+                return transfers.fill(target, source.copy())
+            source = Array._holding(self._context, source)
+        elif source._context is not self._context:
+            source = Array._holding(self._context, source.numpy())
+        transfers.copy(target, source)
+
     def _rearranged(self, change: Any) -> Array:
         view = Strided.of(change(self._view.phantom()), self.dtype)
-        return Array(self._memory, view._replace(address=self.ptr) if 0 in view.shape else view)
+        if 0 in view.shape:
+            view = view._replace(address=self._view.address)
+        return Array(self._memory, view)
 
     def reshape(self, shape: int | Sequence[int], *more: int) -> Array:
         """A view if this array is dense, and otherwise a copy."""
-        if self._view != Strided.dense(self.ptr, self.dtype, self.shape) and 0 not in self.shape:
+        if not self._view.is_dense:
             return self.copy().reshape(shape, *more)
         return self._rearranged(lambda array: array.reshape(shape, *more, copy=False))
 
     def numpy(self) -> Any:
-        """A copy on the host, made once the device has finished its work."""
-        if self._context is None:
+        """A copy on the host, made once the work that writes this array has finished."""
+        if work.is_recording():
+            raise LaunchError("a graph cannot copy to the host; do that after it is launched")
+        memory, view = self._memory, self._view
+        if not isinstance(memory, GpuMemory):
             return self._on_host().copy()
-        first, end = self._view.reach
+        first, end = view.reach
         data = np.empty(end - first, np.uint8)
-        self._memory.read(self.ptr + first - self._memory.address, data)
-        return np.asarray(self._view.over(data, -first), order="C")
+        memory.read(
+            view.address + first - memory.address, data, work.lasting_stream(memory.context)
+        )
+        return np.asarray(view.over(data, -first), order="C")
 
     def copy(self) -> Array:
         """A dense copy on the same device."""
-        return Array._holding(self._context, self.numpy())
+        return self._converted(self.dtype)
+
+    def _converted(self, dtype: DType) -> Array:
+        copy = Array._empty(self._context, self.shape, dtype)
+        copy[...] = self
+        return copy
 
     def partition(self, shape: Sequence[int | None]) -> Partitioned[Array]:
         """The same as `tile.partition(self, shape)`."""
         return partition(self, shape)
 
+    def _lent(self, stream: int | None) -> Strided:
+        """Makes the borrower's stream wait for ours. It has no 0 strides unless they matter."""
+        memory, view = self._memory, self._view
+        if isinstance(memory, GpuMemory):
+            memory.is_exposed = True
+            if stream is not None and not memory.context.is_capturing(stream):
+                memory.prepare(stream, True)
+        return view._replace(strides=dense_strides(view.shape)) if view.is_dense else view
 
-def host_memory_from(address: int) -> Any:
-    """The bytes from `address` to the end of the `Array` on the host that has it; or None."""
-    for start, memory in list(_HOST_MEMORIES.items()):
-        if start <= address < start + len(memory):
-            return memory[address - start :]
-    return None
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CUDA, self._context.ordinal) if self._context else (dlpack.CPU, 0)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        device = self.__dlpack_device__()
+        if dl_device is not None and tuple(dl_device) != device:
+            if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
+                raise BufferError(f"{self!r} can only be shared on its own device")
+            return Array._holding(None, self.numpy()).__dlpack__(max_version=max_version)
+        array = self.copy() if copy else self
+        if min(array._view.strides, default=0) < 0:  # They end PyTorch's process.
+            raise BufferError("an array with negative strides cannot be shared; share its .copy()")
+        view = array._lent(None if stream == -1 else handle_of(stream or DEFAULT_STREAM))
+        return dlpack.lend(view, array, device, array._memory.is_writable, max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._context is None or self.dtype.numpy.isbuiltin != 1:
+            raise AttributeError(f"the CUDA array interface cannot describe {self!r}; use DLPack")
+        view = self._lent(DEFAULT_STREAM)
+        return {
+            "version": 3,
+            "shape": view.shape,
+            "typestr": self.dtype.numpy.str,
+            "strides": None if self._view.is_dense else self.strides,
+            "data": (0 if 0 in view.shape else view.address, not self._memory.is_writable),
+            "stream": LEGACY_STREAM,
+        }
 
 
-def _address(memory: Any) -> int:
-    return int(memory.address if isinstance(memory, DeviceMemory) else memory.ctypes.data)
+def _as_it_is(values: Any) -> Any:
+    """An `Array` on the memory of any array on a GPU, and a NumPy array of host values."""
+    if isinstance(values, Array):
+        return values
+    if isinstance(values, np.ndarray) or not is_foreign_array(values):
+        array = np.asarray(values)
+        as_dtype(array.dtype)
+        return array
+    try:
+        view, gpu, on_host, memory = locate(values)
+    except Unusable as problem:
+        raise LaunchError(f"this array {problem}") from None
+    if gpu is None:
+        return on_host
+    if memory is None:
+        reader = stream_reader(values)
+        home = None if reader is None else functools.partial(reader, gpu)
+        memory = BorrowedMemory(devices.context(gpu), view.address, values, home=home)
+    return Array(memory, view)
+
+
+def as_array(values: Any, dtype: DType | None = None) -> Array:
+    array, context = _as_it_is(values), current_context()
+    wanted = None if dtype is None else as_dtype(dtype)
+    if isinstance(array, Array):
+        if (array._context is None) == (context is None):
+            return array if wanted in (None, array.dtype) else array._converted(wanted)
+        array = array.numpy()
+    elif wanted is None and not hasattr(values, "dtype") and array.dtype.kind == "f":
+        wanted = f32
+    copy = Array._holding(context, array if wanted is None else convert(array, wanted))
+    # Each launch of a graph starts from these values, whatever the last one made of them.
+    return copy.copy() if work.is_recording() else copy

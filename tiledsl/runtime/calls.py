@@ -9,7 +9,10 @@ from ..codegen.layouts import ceil_div
 from ..codegen.targets import Options, Target
 from ..errors import LaunchError
 from ..frontend.parameters import Role
+from . import devices, work
 from .arguments import ArrayArgument, refuse
+from .interop.libraries import StreamReader, is_torch, stream_reader
+from .streams import Stream, as_stream
 from .strided import may_overlap
 from .variants import Compiled, Variants
 
@@ -22,7 +25,7 @@ class Call(NamedTuple):
     """An `ArrayArgument` or a NumPy scalar for each parameter of the IR."""
     aliases: Aliases
     options: Options
-    stream: int | None
+    stream: Stream | None
 
     @property
     def arrays(self) -> list[ArrayArgument]:
@@ -31,6 +34,24 @@ class Call(NamedTuple):
     @property
     def geometries(self) -> list[Any]:
         return [a.geometry if isinstance(a, ArrayArgument) else a for a in self.arguments]
+
+    @property
+    def libraries(self) -> list[StreamReader]:
+        """Those with a current stream that own some of the arrays."""
+        readers = (stream_reader(array.source) for array in self.arrays if array.gpu is not None)
+        return list(dict.fromkeys(filter(None, readers)))
+
+    @property
+    def written_tensors(self) -> list[Any]:
+        return [a.source for a in self.arrays if a.is_written and is_torch(a.source)]
+
+    def stream_used(self) -> Stream:
+        """Where a launch would go now."""
+        ordinal = next((array.gpu for array in self.arrays if array.gpu is not None), None)
+        if ordinal is None:
+            return as_stream(self.stream)
+        handles = work.streams_for(devices.context(ordinal), self.libraries, self.stream)
+        return Stream(handles[0], gpu=ordinal)
 
     def grid(self) -> tuple[int, ...]:
         return self.variants.grid(self.geometries)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import weakref
 from typing import Any
 
-from ..codegen import program, toolchain
 from ..codegen.targets import TARGETS, Target
 from ..errors import DeviceError
-from . import driver
-from .arguments import is_torch
+from . import driver, work
 from .calls import Call
+from .compiled import Compiled
 from .launching import GpuBase, Plan
+from .memory import GpuMemory, OwnMemory, tidy
 from .mirrors import Memory
-from .variants import Compiled
+from .modules import Launch, Module, encode_tensor_map
 
 
 def _capability(target: Target) -> tuple[int, int]:
@@ -46,38 +44,41 @@ class Gpu(GpuBase):
             raise DeviceError(
                 f"TILEDSL_TARGET is {self.target.name}, which {context.name} cannot run"
             )
-        self.functions: weakref.WeakKeyDictionary[Compiled, Any] = weakref.WeakKeyDictionary()
+        self.modules: weakref.WeakKeyDictionary[Compiled, Module] = weakref.WeakKeyDictionary()
 
     def allocate(self, nbytes: int, name: str) -> Memory:
-        return driver.DeviceMemory(self.context, nbytes)
+        return OwnMemory(self.context, nbytes)
 
-    def load(self, compiled: Compiled) -> Any:
-        if compiled not in self.functions:
-            # Machine code serves only its own generation. The driver compiles PTX for the others.
+    def load(self, compiled: Compiled) -> Module:
+        if compiled not in self.modules:
+            tidy(self.context)
             is_native = _capability(self.target)[0] == self.context.capability[0]
-            image = (
-                compiled.cubin if is_native and toolchain.find_ptxas() else compiled.ptx.encode()
+            image, program = compiled._image(is_native) + b"\0", compiled._program
+            self.modules[compiled] = Module(
+                self.context, image, program.entry, program.shared_bytes, compiled.name
             )
-            kernel = compiled._scheduled
-            name, shared_bytes = program.entry_name(kernel), kernel.attributes["shared_bytes"]
-            self.functions[compiled] = self.context.load(image + b"\0", name, shared_bytes)
-        return self.functions[compiled]
+        return self.modules[compiled]
 
-    def resident_blocks(self, executable: Any, threads: int, shared_bytes: int) -> int:
-        return self.context.resident_blocks(executable, threads, shared_bytes)
+    def resident_blocks(self, executable: Module, threads: int, shared_bytes: int) -> int:
+        return executable.resident_blocks(threads, shared_bytes)
 
     def encode_tensor_map(self, *description: Any) -> bytes:
-        return self.context.encode_tensor_map(*description)
+        return encode_tensor_map(self.context, *description)
 
     def start(
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None:
-        stream = call.stream
-        if stream is None:
-            uses_torch = any(a.gpu is not None and is_torch(a.source) for a in call.arrays)
-            stream = self.torch_stream() if uses_torch else 0
-        pointers = (ctypes.c_char_p * len(parameters))(*parameters)
-        self.context.launch(plan.executable, plan.shape, stream, ctypes.addressof(pointers))
-
-    def torch_stream(self) -> int:
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.context.ordinal))
+        module, arrays = plan.executable, call.arrays
+        uses = [(array.memory, array.is_written) for array in arrays if array.memory]
+        uses += [(memory, True) for memory in memories if isinstance(memory, GpuMemory)]
+        launch = work.Work(
+            self.context,
+            Launch(module, plan.shape, parameters).start,
+            uses,
+            code=module,
+            libraries=call.libraries,
+            written_tensors=call.written_tensors,
+            arrays=[array.source for array in arrays],
+            name=module.name,
+        )
+        work.submit(launch, call.stream)

@@ -6,36 +6,29 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from ..codegen.targets import DEFAULT_TARGET, find_target
+from ..codegen.targets import DEFAULT_TARGET, Target, find_target
 from ..errors import DeviceError
-from ..ir.core import Op
-from ..ir.interpreter import interpret
-from . import driver
-from .arguments import ArrayArgument, is_torch, refuse
-from .calls import Call
+from . import driver, work
+from .interop.libraries import is_torch
+
+if TYPE_CHECKING:
+    from .arguments import ArrayArgument
+    from .calls import Call
+    from .launching import Plan
+    from .streams import Stream
 
 NAMES = ("cuda", "cpu", "sim")
 
 
 class Device(Protocol):
-    def launch(self, call: Call) -> Any:
-        """Gives what `Replays.remember` needs, if the launch can be repeated the short way."""
+    target: Target
 
+    def plan(self, call: Call) -> Plan | None:
+        """Check and compile all that `launch` would."""
 
-class Interpreter:
-    """The `cpu` device."""
-
-    def launch(self, call: Call) -> None:
-        arguments = [a.on_host if isinstance(a, ArrayArgument) else a for a in call.arguments]
-        interpret(call.variants.traced.kernel, arguments, call.grid(), _run_ptx)
-
-
-def _run_ptx(op: Op, operands: Sequence[Any]) -> Any:
-    from .inline import run_inline_ptx  # It is itself a kernel, and so needs this module.
-
-    return run_inline_ptx(op, operands, _device("sim", DEFAULT_TARGET, 0))
+    def launch(self, call: Call) -> None: ...
 
 
 def default_target() -> str:
@@ -57,33 +50,38 @@ def _detected_name() -> str:
     return "cpu"
 
 
-@functools.cache
+contexts: dict[int, driver.Context] = {}
+"""Those in use, by ordinal."""
+
+
 def context(ordinal: int) -> driver.Context:
-    return driver.Context(ordinal)
+    return contexts.get(ordinal) or contexts.setdefault(ordinal, driver.Context(ordinal))
 
 
-def device_for(arrays: Sequence[ArrayArgument]) -> Device:
-    """Arrays on a GPU choose which one. NumPy arrays are copied to it."""
+def device_for(arrays: Sequence[ArrayArgument], stream: Stream | None = None) -> Device:
+    """Arrays on a GPU choose which one, or else the stream does. NumPy arrays are copied to it."""
     name, first = current_name(), None
     for array in arrays:
         if array.gpu is None:
             continue
         if name != "cuda":
-            raise refuse(array.parameter, f"is on a GPU, but TILEDSL_DEVICE is {name}")
+            raise array.refuse(f"is on a GPU, but TILEDSL_DEVICE is {name}")
         first = first or array
         if array.gpu != first.gpu:
             other = f"`{first.parameter.name}` is on cuda:{first.gpu}"
-            raise refuse(array.parameter, f"is on cuda:{array.gpu}, but {other}")
+            raise array.refuse(f"is on cuda:{array.gpu}, but {other}")
     if first is not None:
         for array in arrays:
             if array.gpu is None and is_torch(array.source):
                 other = f"`{first.parameter.name}` is on cuda:{first.gpu}"
-                raise refuse(array.parameter, f"is on the CPU, but {other}")
-    return _device(name, os.environ.get("TILEDSL_TARGET"), (first and first.gpu) or 0)
+                raise array.refuse(f"is on the CPU, but {other}")
+    stream = stream or work.scope().stream
+    ordinal = first.gpu if first else stream and stream._gpu
+    return named(name, os.environ.get("TILEDSL_TARGET"), ordinal or 0)
 
 
 @functools.cache
-def _device(name: str, target: str | None, ordinal: int) -> Device:
+def named(name: str, target: str | None, ordinal: int) -> Device:
     if name == "cuda":
         from .cuda import Gpu
 
@@ -92,4 +90,6 @@ def _device(name: str, target: str | None, ordinal: int) -> Device:
         from .sim import SimulatedGpu
 
         return SimulatedGpu(find_target(target or DEFAULT_TARGET))
-    return Interpreter()
+    from .cpu import Interpreter
+
+    return Interpreter(find_target(target or DEFAULT_TARGET))

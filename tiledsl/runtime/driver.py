@@ -1,30 +1,79 @@
-"""The CUDA driver: contexts, memory and modules. Nothing here runs until a GPU is first used."""
+"""The CUDA driver: calls, errors and contexts. Nothing here runs until a GPU is first used."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
-import weakref
-from collections.abc import Sequence
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import DeviceError
+from ..errors import DeviceError, OutOfMemoryError
+
+DEFAULT_STREAM = 0
+_NOT_READY, _OUT_OF_MEMORY = 600, 2
+_FAULTS = {700, 702, 710, 714, 715, 716, 717, 718, 719}
+"""A kernel's failures. After one of them, every call on the context gives the same status."""
+_NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
+
+launched: collections.deque[str] = collections.deque(maxlen=64)
+"""The names of the latest kernels that are not known to have finished."""
 
 
 @functools.cache
-def _api() -> Any:
+def api() -> Any:
     from cuda.bindings import driver
 
     return driver
 
 
+@functools.cache
+def native(name: str) -> Any:
+    """A driver function as ctypes calls it, without cuda-python's conversion of each argument."""
+    address = call("cuGetProcAddress", name.encode(), 11080, 0)
+    if not address:
+        raise DeviceError(f"the NVIDIA driver has no {name}; tiledsl needs driver 520 or later")
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+
+
 def call(name: str, *arguments: Any) -> Any:
-    status, *results = getattr(_api(), name)(*arguments)
+    status, *results = getattr(api(), name)(*arguments)
     if status:
-        description = _api().cuGetErrorString(status)[1] or b"unknown error"
-        raise DeviceError(f"{name} failed: {description.decode()} ({status.name})")
+        raise failure(name, status)
     return results[0] if results else None
+
+
+def failure(action: str, status: int) -> DeviceError:
+    result = api().CUresult(status)
+    text = api().cuGetErrorString(result)[1] or b"unknown error"
+    description = f"{text.decode()} ({result.name})"
+    if status in _FAULTS:
+        return DeviceError(
+            f"a kernel failed on the GPU: {description}. {_suspects()} CUDA cannot recover from"
+            " this, so the process must restart. TILEDSL_DEVICE=sim names the line of a bad access"
+        )
+    kind = OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError
+    return kind(f"{action} failed: {description}")
+
+
+def launches_wait() -> bool:
+    return os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+
+
+def _suspects() -> str:
+    names = [f"`{name}`" for name in dict.fromkeys(reversed(launched.copy()))]
+    if not names:
+        return "No kernel of tiledsl's was running."
+    if launches_wait():
+        return f"It was {names[0]}."
+    return (
+        f"tiledsl last launched {', and before it '.join(names[:4])};"
+        " CUDA_LAUNCH_BLOCKING=1 stops at the launch that fails."
+    )
 
 
 def why_no_gpu() -> str | None:
@@ -44,115 +93,141 @@ def device_holding(address: int) -> int | None:
     """The ordinal of the GPU whose memory has `address`."""
     if why_no_gpu():
         return None
-    attribute = _api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    status, ordinal = _api().cuPointerGetAttribute(attribute, address)
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, ordinal = api().cuPointerGetAttribute(attribute, address)
     return None if status else int(ordinal)
 
 
 class Context:
-    """A device's primary context, which PyTorch uses too. `with` makes it current."""
+    """A device's primary context, which PyTorch uses too. Streams are handles, as integers."""
 
     def __init__(self, ordinal: int) -> None:
         if reason := why_no_gpu():
             raise DeviceError(f"cannot use a GPU: {reason}")
+        if not 0 <= ordinal < (count := call("cuDeviceGetCount")):
+            raise DeviceError(f"there is no GPU {ordinal}: this machine has {count}")
         self.ordinal = ordinal
+        self._process = os.getpid()
         self._device = call("cuDeviceGet", ordinal)
         self._handle = call("cuDevicePrimaryCtxRetain", self._device)
-        self._address = int(self._handle)
         self.name: str = call("cuDeviceGetName", 128, self._device).split(b"\0")[0].decode()
-        self.capability = tuple(self._get(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
-        self.processors = self._get("MULTIPROCESSOR_COUNT")
+        self.capability = tuple(self.get(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+        self.processors = self.get("MULTIPROCESSOR_COUNT")
+        self.lasting_streams = {DEFAULT_STREAM}
+        """Those that are never destroyed, so that their handles can be kept."""
+        self.spare_streams: list[int] = []
+        self.retired: collections.deque[Callable[[], object]] = collections.deque()
+        """Releases of what kernels on unknown streams may be using. `synchronize` makes them."""
+        self.retired_bytes = 0
 
-    def _get(self, attribute: str) -> int:
-        key = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+    def get(self, attribute: str) -> int:
+        key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
         return int(call("cuDeviceGetAttribute", key, self._device))
 
-    def __enter__(self) -> None:
-        call("cuCtxPushCurrent", self._handle)
+    def make_current(self) -> Any:
+        """Gives the context to restore, if any. A thread that had none keeps this one."""
+        status, current = api().cuCtxGetCurrent()
+        if not status and int(current) == int(self._handle):
+            return None
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "CUDA does not survive a fork, and the parent process had already used the GPU;"
+                " fork before the first launch, or use multiprocessing's `spawn` method"
+            )
+        call("cuCtxSetCurrent", self._handle)
+        return current if int(current) else None
 
-    def __exit__(self, *_: object) -> None:
-        _api().cuCtxPopCurrent()
+    def call(self, name: str, *arguments: Any) -> Any:
+        other = self.make_current()
+        try:
+            return call(name, *arguments)
+        finally:
+            if other is not None:
+                api().cuCtxSetCurrent(other)
 
-    def launch(self, function: Any, shape: Sequence[int], stream: int, parameters: int) -> None:
-        if int(_api().cuCtxGetCurrent()[1]) == self._address:
-            call("cuLaunchKernel", function, *shape, stream, parameters, 0)
-            return
-        with self:
-            call("cuLaunchKernel", function, *shape, stream, parameters, 0)
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Makes this context current, for calls that belong to no CUDA graph.
+
+        While any thread captures a graph, CUDA otherwise refuses them, and ruins the capture.
+        """
+        other = self.make_current()
+        exchange, mode = native("cuThreadExchangeStreamCaptureMode"), ctypes.c_int(_RELAXED_CAPTURE)
+        exchange(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            exchange(ctypes.byref(mode))
+            if other is not None:
+                api().cuCtxSetCurrent(other)
 
     def synchronize(self) -> None:
-        with self:
-            call("cuCtxSynchronize")
+        due = len(self.retired)
+        self.call("cuCtxSynchronize")
+        launched.clear()
+        self.retired_bytes = 0
+        with self.aside(), contextlib.suppress(IndexError):  # Another thread may be at it too.
+            for _ in range(due):
+                self.retired.popleft()()
 
-    def load(self, image: bytes, name: str, shared_bytes: int) -> Any:
-        """The function `name` of a cubin, or of PTX that the driver compiles."""
-        with self:
-            function = call("cuModuleGetFunction", call("cuModuleLoadData", image), name.encode())
-            limit = _api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", function, limit, shared_bytes)
-        return function
+    def take_stream(self) -> int:
+        """One that does not wait for the default stream. It goes back to `spare_streams`."""
+        try:
+            return self.spare_streams.pop()
+        except IndexError:
+            with self.aside():
+                self.lasting_streams.add(stream := int(call("cuStreamCreate", _NON_BLOCKING)))
+            return stream
 
-    def resident_blocks(self, function: Any, threads: int, shared_bytes: int) -> int:
-        """How many blocks the whole device runs at once."""
-        with self:
-            each = call(
-                "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared_bytes
-            )
-        return max(int(each), 1) * self.processors
+    def is_capturing(self, stream: int) -> bool:
+        return stream != DEFAULT_STREAM and bool(self.call("cuStreamIsCapturing", stream))
 
-    def encode_tensor_map(
-        self,
-        address: int,
-        itemsize: int,
-        extents: Sequence[int],
-        byte_strides: Sequence[int],
-        box: Sequence[int],
-        swizzle: int,
-    ) -> bytes:
-        api = _api()
-        wide, narrow = api.cuuint64_t, api.cuuint32_t
-        with self:
-            encoded = call(
-                "cuTensorMapEncodeTiled",
-                getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
-                len(extents),
-                address,
-                list(map(wide, extents)),
-                list(map(wide, byte_strides)),
-                list(map(narrow, box)),
-                [narrow(1)] * len(box),
-                api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),
-                api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        return ctypes.string_at(encoded.getPtr(), 128)
+    def order(self, earlier: int | Event, stream: int) -> None:
+        """Later work on `stream` waits for an event, or for all that is now on another stream."""
+        if earlier != stream:
+            event = earlier if isinstance(earlier, Event) else Event(self, earlier)
+            self.call("cuStreamWaitEvent", stream, event.handle, 0)
+
+    def wait(self, stream: int) -> None:
+        with self.aside():
+            call("cuStreamSynchronize", stream)
 
 
-class DeviceMemory:
-    def __init__(self, context: Context, nbytes: int) -> None:
+class Resource:
+    """Something of the driver's that is released when Python drops it."""
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # After a fault or a fork the context is gone, and all that it held. An object whose
+        # constructor failed has no handle.
+        if not is_finalizing():
+            with contextlib.suppress(DeviceError, AttributeError):
+                self.release()
+
+
+class Event(Resource):
+    """The point that a stream's queue has reached when this is made."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, context: Context, stream: int, *, timed: bool = False) -> None:
         self.context = context
-        with context:
-            self.address = int(call("cuMemAlloc", max(nbytes, 1)))
-        weakref.finalize(self, _free, context, self.address).atexit = False
+        self.handle = context.call("cuEventCreate", 0 if timed else _NO_TIMING)
+        context.call("cuEventRecord", self.handle, stream)
+        self.number = next(self._numbers)
 
-    def write(self, offset: int, data: Any) -> None:
-        """Copy a contiguous NumPy array in, and wait, so that any stream can then use it."""
-        if data.nbytes:
-            with self.context:
-                call("cuMemcpyHtoD", self.address + offset, data.ctypes.data, data.nbytes)
-                call("cuStreamSynchronize", 0)
+    def is_done(self) -> bool:
+        with self.context.aside():
+            status = api().cuEventQuery(self.handle)[0]
+        if status and status != _NOT_READY:
+            raise failure("cuEventQuery", status)
+        return not status
 
-    def read(self, offset: int, data: Any) -> None:
-        """Wait for all work on the device, and fill a contiguous NumPy array."""
-        self.context.synchronize()
-        if data.nbytes:
-            with self.context:
-                call("cuMemcpyDtoH", data.ctypes.data, self.address + offset, data.nbytes)
+    def wait(self) -> None:
+        with self.context.aside():
+            call("cuEventSynchronize", self.handle)
 
-
-def _free(context: Context, address: int) -> None:
-    # After a fault on the device the context is gone, and its memory with it.
-    with contextlib.suppress(DeviceError), context:
-        call("cuCtxSynchronize")  # A kernel may still be using it.
-        call("cuMemFree", address)
+    def release(self) -> None:
+        self.context.call("cuEventDestroy", self.handle)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import abc
 import dataclasses
 import functools
 import inspect
@@ -10,7 +10,8 @@ import operator
 import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, overload
+from sys import modules
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -20,28 +21,68 @@ from ..frontend.dependencies import fingerprint
 from ..frontend.parameters import Parameter, Role, read_parameters
 from ..frontend.source import Source, find_source, read_lines
 from ..frontend.tracing import ArrayForm, trace_kernel
-from . import devices
-from .arguments import ArrayArgument, check_constant, is_torch, read_array, read_scalar, refuse
+from . import bound, devices, work
+from .arguments import ArrayArgument, check_constant, read_array, read_scalar
 from .arrays import Spec
 from .calls import Call, check_grids, find_aliases
-from .replay import Glance, Replays, glance, tell_autograd
-from .variants import Compiled, Variants
+from .compiled import Compiled
+from .cuda import Gpu
+from .interface import Interface
+from .lazy import DeviceOp
+from .replay import Launcher, as_result, deciding_parameters, make_replay
+from .streams import Stream, as_stream
+from .variants import Variants
 
 _ANY_GRID = (1024, 1024, 1024)
 """What `compile` assumes when neither a partition nor `kernel[grid]` gives a grid."""
 
 
-class _Definition:
+class Definition(abc.ABC):
     """What all the copies of a kernel with other options or grids share."""
 
+    def __init__(self, name: str, signature: inspect.Signature) -> None:
+        self.name, self.signature = name, signature
+        kinds = [each.kind for each in signature.parameters.values()]
+        self.arity = -1 if inspect.Parameter.KEYWORD_ONLY in kinds else len(kinds)
+        """A call with this many arguments, all positional, needs no binding."""
+        self._bindings: dict[Hashable, list[tuple[str, Any]]] = {}
+        self.forget_replays()
+
+    @property
+    @abc.abstractmethod
+    def parameters(self) -> list[Parameter]: ...
+
+    @abc.abstractmethod
+    def variants(self, key: Hashable, forms: list[Any], grid_rank: int) -> Variants:
+        """`key` is equal for calls whose `forms` and `grid_rank` compile alike."""
+
+    def forget_replays(self) -> None:
+        self.launch: Callable[[Kernel, Sequence[Any]], Any] = self.start_replays
+
+    def start_replays(self, kernel: Kernel, values: Sequence[Any]) -> Any:
+        self.launch = Launcher(self.parameters, frozenset()).launch
+        return self.launch(kernel, values)
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """The value of each parameter. Python's own binding is slow, so its outcome is kept."""
+        pattern = len(args), *kwargs
+        if (rest := self._bindings.get(pattern)) is None:
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise LaunchError(f"{self.name}(): {error}") from None
+            declared = list(self.signature.parameters.values())[len(args) :]
+            rest = self._bindings[pattern] = [(each.name, each.default) for each in declared]
+        return (*args, *[kwargs.get(*each) for each in rest]) if rest else args
+
+
+class _Function(Definition):
     def __init__(self, function: types.FunctionType) -> None:
+        super().__init__(function.__name__, inspect.signature(function))
         self.function, self.declared = function, inspect.unwrap(function)
         self.lines = read_lines(self.declared)  # Now, before an edit can change the file.
-        self.signature = inspect.signature(function)
         self.traces: dict[Hashable, Variants] = {}
-        self.replays = Replays()
         self.lock = threading.RLock()
-        self._bindings: dict[Hashable, list[tuple[str, Any]]] = {}
 
     @functools.cached_property
     def source(self) -> Source:
@@ -51,18 +92,6 @@ class _Definition:
     def parameters(self) -> list[Parameter]:
         return read_parameters(self.declared, self.source)
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-        """The value of each parameter. Python's own binding is slow, so its outcome is kept."""
-        pattern = len(args), *kwargs
-        if (rest := self._bindings.get(pattern)) is None:
-            try:
-                self.signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise LaunchError(f"{self.function.__name__}(): {error}") from None
-            declared = list(self.signature.parameters.values())[len(args) :]
-            rest = self._bindings[pattern] = [(each.name, each.default) for each in declared]
-        return (*args, *[kwargs.get(*each) for each in rest]) if rest else args
-
     def variants(self, key: Hashable, forms: list[Any], grid_rank: int) -> Variants:
         known = self.traces.get(key)
         if known is not None and known.traced.dependencies.hold():
@@ -70,7 +99,12 @@ class _Definition:
         with self.lock:
             if self.traces.get(key) is known:
                 traced = trace_kernel(self.function, self.source, self.parameters, forms, grid_rank)
-                self.traces[key] = Variants(self.source.text, traced)
+                interface = Interface(
+                    self.signature, self.parameters, forms, grid_rank, traced.pieces_read
+                )
+                self.traces[key] = Variants(self.source.text, traced, interface)
+                if known is not None:
+                    self.forget_replays()  # They would keep the old code loaded.
             return self.traces[key]
 
 
@@ -80,47 +114,54 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":
             raise CompileError(f"@tile.entry goes on a function made with `def`, not {function!r}")
-        self._definition = _Definition(function)
-        self._options, self._stream = Options(), None
-        self._grid: tuple[int, ...] | None = None
-        self._configure(options)
+        self._define(_Function(function), options)
         functools.update_wrapper(self, function, updated=())
+
+    def _define(self, definition: Definition, options: dict[str, Any]) -> None:
+        self._definition, self._options = definition, Options()
+        self._stream: Stream | None = None
+        self._grid: tuple[int, ...] | None = None
+        self._settings: Hashable = dataclasses.astuple(self._options)
+        """The options and the grid, in a form that is quick to look up."""
+        self._configure(options)
 
     @property
     def name(self) -> str:
-        return self._definition.function.__name__
+        return self._definition.name
 
     def __repr__(self) -> str:
         return f"<tile.Kernel {self.name}>"
 
     def _configure(self, options: dict[str, Any]) -> None:
-        known = [field.name for field in dataclasses.fields(Options)] + ["stream"]
-        if unknown := options.keys() - known:
-            raise CompileError(f"unknown option `{min(unknown)}`; there are {', '.join(known)}")
-        stream = options.pop("stream", self._stream)
-        self._stream = getattr(stream, "cuda_stream", stream)
-        if not isinstance(self._stream, int | None):
-            raise LaunchError(
-                f"option `stream` must be a PyTorch stream or a handle, not {stream!r}"
-            )
-        self._options = dataclasses.replace(self._options, **options)
-        self._settings: Hashable = *vars(self._options).values(), self._grid
+        if "stream" in options:
+            stream = options.pop("stream")
+            self._stream = None if stream is None else as_stream(stream)
+        if options:
+            known = [field.name for field in dataclasses.fields(Options)] + ["stream"]
+            if unknown := options.keys() - known:
+                raise CompileError(f"unknown option `{min(unknown)}`; there are {', '.join(known)}")
+            self._options = dataclasses.replace(self._options, **options)
+            self._settings = *vars(self._options).values(), self._grid
 
-    def options(self, **options: Any) -> Kernel:
+    def _copy(self) -> Self:
+        variant = object.__new__(type(self))
+        variant.__dict__ = self.__dict__.copy()
+        return variant
+
+    def options(self, **options: Any) -> Self:
         """This kernel with other `num_warps`, `stages`, `precise`, `line_info` or `stream`."""
-        variant = copy.copy(self)
+        variant = self._copy()
         variant._configure(options)
         return variant
 
-    def __getitem__(self, grid: int | Sequence[int]) -> Kernel:
+    def __getitem__(self, grid: int | Sequence[int]) -> Self:
         """This kernel on an explicit grid, which one with no `tile.Out` needs."""
-        variant = copy.copy(self)
         try:
-            variant._grid = tuple(
-                map(operator.index, grid if isinstance(grid, Sequence) else [grid])
-            )
-            if all(0 <= extent < 1 << 63 for extent in variant._grid):
-                variant._settings = self._settings, variant._grid
+            is_one = type(grid) is int or not isinstance(grid, tuple | Sequence)
+            extents = tuple(map(operator.index, [grid] if is_one else grid))  # type: ignore[arg-type]
+            if not extents or (min(extents) >= 0 and max(extents) < 1 << 63):
+                variant = self._copy()
+                variant._grid, variant._settings = extents, (self._settings, extents)
                 return variant
         except TypeError:
             pass
@@ -128,29 +169,60 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launch, and return the arrays behind the `tile.Out`s: none, one, or a tuple."""
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         definition = self._definition
         try:
-            values = definition.bind(args, kwargs)
-            seen = glance(definition.parameters, values, self._settings)
-            outs = seen and definition.replays.run(seen, self._stream)
-            if outs is None:
-                outs = self._launch(values, seen)
+            if kwargs or len(args) != definition.arity:
+                return definition.launch(self, definition.bind(args, kwargs))
+            return definition.launch(self, args)
         except TileError as error:
             raise _without_frames(error) from None
-        return tuple(outs) if len(outs) > 1 else outs[0] if outs else None
 
-    def _launch(self, values: Sequence[Any], seen: Glance | None) -> list[Any]:
-        call = self._prepare(values, self._grid)
+    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        """Check and compile a launch now. Each call of the result makes it, at the least cost."""
+        try:
+            values = self._definition.bind(args, kwargs)
+            return bound.bind(self, values, functools.partial(self, *args, **kwargs))
+        except TileError as error:
+            raise _without_frames(error) from None
+
+    def lazy(self, /, *args: Any, **kwargs: Any) -> DeviceOp[Any]:
+        """The launch, as work that has not run yet. Arguments may be `DeviceOp`s."""
+        self._definition.bind(args, kwargs)
+        return DeviceOp(self, *args, **kwargs)
+
+    def _launch(
+        self, values: Sequence[Any], launcher: Launcher | None = None, key: Hashable = None
+    ) -> Any:
+        """The long way. It leaves a replay with `launcher`, if it can."""
+        call, definition = self._prepare_launch(values), self._definition
         arrays = call.arrays
-        for array in arrays:
+        device = devices.device_for(arrays, call.stream)
+        if isinstance(device, Gpu):
+            device.launch(call)
+        else:
+            if work.is_recording():
+                device.plan(call)  # Errors come as early as on a GPU.
+            tensors = call.written_tensors
+            work.submit(work.Work(None, lambda _: device.launch(call), written_tensors=tensors))
+        if launcher and (replay := make_replay(definition.parameters, call, device)):
+            deciding = deciding_parameters(definition.parameters, call)
+            if deciding <= launcher.deciding:
+                launcher.remember(key, replay)
+            else:
+                deciding |= launcher.deciding
+                definition.launch = Launcher(definition.parameters, deciding).launch
+        return as_result([array.source for array in arrays if array.piece is not None])
+
+    def _prepare_launch(self, values: Sequence[Any]) -> Call:
+        call = self._prepare(values, self._grid)
+        for array in call.arrays:
             if isinstance(array.source, Spec):
-                raise refuse(array.parameter, "is a tile.spec, which only `compile` takes")
-        repeatable = devices.device_for(arrays).launch(call)
-        if seen and repeatable:
-            self._definition.replays.remember(seen, call, *repeatable)
-        if written := [a.source for a in arrays if a.is_written and is_torch(a.source)]:
-            tell_autograd(written)
-        return [array.source for array in arrays if array.piece is not None]
+                raise array.refuse("is a tile.spec, which only `compile` takes")
+            if isinstance(array.source, np.ndarray) and work.is_recording():
+                raise array.refuse("is a NumPy array, which a graph cannot hold; use a tile.Array")
+        return call
 
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Compiled:
         """The variant that a launch with these arguments would use. It needs no GPU.

@@ -3,45 +3,59 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 import struct
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codegen import program
 from ..codegen.program import TensorMap
 from ..codegen.targets import Target
+from ..errors import LaunchError
 from ..ir.access_facts import VECTOR_BYTES
-from ..ir.core import Op
-from ..ir.formatting import format_print
 from .arguments import ArrayArgument
 from .calls import Call
+from .compiled import Compiled
 from .mirrors import Memory, mirror_host_arrays
+from .programs import Program, Slot
+from .streams import is_capturing
 from .strided import Strided
-from .variants import Compiled
 
 MAX_PLANS = 1024
-MAX_TENSOR_MAPS = 64
-_WORD = struct.Struct("<Q")
+MAX_TENSOR_MAPS = 256
+_WORD = struct.Struct("<q")
 
 
-@dataclass
-class Plan:
+class Plan(NamedTuple):
     """All that launches with the same sizes, strides and alignment have in common."""
 
     executable: Any
+    program: Program
     shape: tuple[int, ...]
     """The grid's three extents, the block's three, and the bytes of shared memory."""
-    tensor_maps: list[TensorMap]
-    sizes: list[list[bytes]]
-    """For each argument: the extents and strides that follow its address."""
-    workers: list[bytes]
-    prints: list[Op]
-    encoded: dict[tuple[TensorMap, int], bytes] = field(default_factory=dict)
+    encoders: list[Callable[[int], bytes]]
+    """Each gives one of the program's tensor maps, from its array's address."""
+
+    def parameters(self, call: Call, log: int = 0) -> list[bytes]:
+        """The entry's parameters: 128 bytes for a tensor map, and 8 for each of the others."""
+        return [self._parameter(slot, call.arguments, log) for slot in self.program.slots]
+
+    def _parameter(self, slot: Slot, arguments: list[Any], log: int) -> bytes:
+        kind, number, axis = slot
+        if kind == "map":
+            array = arguments[self.program.tensor_maps[number].parameter]
+            return self.encoders[number](array.view.address)
+        if kind == "scalar":
+            return bytes(arguments[number].tobytes().ljust(8, b"\0"))
+        if kind in ("workers", "log"):
+            return _WORD.pack(log if kind == "log" else self.shape[0])
+        view = arguments[number].view
+        if kind == "address":
+            return _WORD.pack(view.address)
+        return _WORD.pack((view.shape if kind == "extent" else view.strides)[axis])
 
 
 class GpuBase(abc.ABC):
@@ -64,24 +78,24 @@ class GpuBase(abc.ABC):
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None: ...
 
-    def launch(self, call: Call) -> tuple[GpuBase, Plan, list[bytes]] | None:
+    def launch(self, call: Call) -> None:
+        call = call._replace(arguments=call.arguments.copy())
         mirrors = mirror_host_arrays(call.arguments, self.allocate)
         plan = self.plan(call)
         if plan is None:
-            return None
-        parameters, memories = self.parameters(plan, call), [m.memory for m in mirrors]
-        if plan.prints:
-            # The last record may start just inside the log.
-            slack = max(program.record_offsets(op)[-1] for op in plan.prints)
-            memories.append(log := self.allocate(8 + program.LOG_BYTES + slack, "the print log"))
+            return
+        memories, program = [mirror.memory for mirror in mirrors], plan.program
+        if (mirrors or program.prints) and is_capturing(call.stream_used()):
+            raise LaunchError("a launch in a graph cannot print, or use an array on the host")
+        if program.prints:
+            log = self.allocate(8 + _log_size(program), "the print log")
             log.write(0, np.zeros(1, np.int64))
-            parameters.append(_WORD.pack(log.address))
-        self.start(plan, parameters, call, memories)
-        if plan.prints:
-            _show_log(log, plan.prints, slack)
+            self.start(plan, plan.parameters(call, log.address), call, [*memories, log])
+            _show_log(log, program)
+        else:
+            self.start(plan, plan.parameters(call), call, memories)
         for mirror in mirrors:
             mirror.copy_back()
-        return None if memories else (self, plan, parameters)
 
     def plan(self, call: Call) -> Plan | None:
         """None for an empty grid."""
@@ -100,66 +114,43 @@ class GpuBase(abc.ABC):
         if not math.prod(grid := call.grid()):
             return None
         compiled = call.compiled(grid, self.target)
-        kernel, executable = compiled._scheduled, self.load(compiled)
-        threads, shared_bytes = program.block_threads(kernel), kernel.attributes["shared_bytes"]
-        blocks, workers = program.hardware_grid(kernel, grid), []
-        if kernel.attributes.get("grid") == "persistent":
-            blocks = min(blocks[0], self.resident_blocks(executable, threads, shared_bytes)), 1, 1
-            workers.append(_WORD.pack(blocks[0]))
-        sizes = [
-            [struct.pack("<q", size) for size in a.view.shape + a.view.strides]
-            if isinstance(a, ArrayArgument)
-            else []
-            for a in call.arguments
+        program, executable = compiled._program, self.load(compiled)
+        threads, shared_bytes = program.threads, program.shared_bytes
+        blocks = program.blocks(
+            grid, lambda: self.resident_blocks(executable, threads, shared_bytes)
+        )
+        encoders = [
+            self.encoder(each, call.arguments[each.parameter].view) for each in program.tensor_maps
         ]
-        maps, prints = program.tensor_maps(kernel), kernel.find("print")
-        shape = *blocks, threads, 1, 1, shared_bytes
-        return Plan(executable, shape, maps, sizes, workers, prints)
+        return Plan(executable, program, (*blocks, threads, 1, 1, shared_bytes), encoders)
 
-    def parameters(self, plan: Plan, call: Call) -> list[bytes]:
-        """The entry's parameters: 128 bytes for a tensor map, and 8 for each of the others."""
-        parameters = [
-            self.tensor_map(plan, m, call.arguments[m.parameter].view) for m in plan.tensor_maps
-        ]
-        for argument, sizes in zip(call.arguments, plan.sizes):
-            if isinstance(argument, ArrayArgument):
-                parameters.append(_WORD.pack(argument.view.address))
-                parameters += sizes
-            else:
-                parameters.append(argument.tobytes().ljust(8, b"\0"))
-        return parameters + plan.workers
-
-    def tensor_map(self, plan: Plan, tensor_map: TensorMap, view: Strided) -> bytes:
-        encoded = plan.encoded.get((tensor_map, view.address))
-        if encoded is None:
-            if len(plan.encoded) >= MAX_TENSOR_MAPS:
-                plan.encoded.clear()
-            size, axes = view.dtype.itemsize, tensor_map.axes
-            extents = [view.shape[axis] for axis in axes]
-            strides = [view.strides[axis] * size or VECTOR_BYTES for axis in axes[1:]]
-            encoded = plan.encoded[tensor_map, view.address] = self.encode_tensor_map(
-                view.address, size, extents, strides, tensor_map.box, tensor_map.swizzle
-            )
-        return encoded
+    def encoder(self, tensor_map: TensorMap, view: Strided) -> Callable[[int], bytes]:
+        size, axes = view.dtype.itemsize, tensor_map.axes
+        extents = [view.shape[axis] for axis in axes]
+        strides = [view.strides[axis] * size or VECTOR_BYTES for axis in axes[1:]]
+        description = size, extents, strides, tensor_map.box, tensor_map.swizzle
+        return functools.lru_cache(MAX_TENSOR_MAPS)(
+            lambda address: self.encode_tensor_map(address, *description)
+        )
 
 
-def _show_log(log: Memory, prints: Sequence[Op], slack: int) -> None:
+def _log_size(program: Program) -> int:
+    """The last record may start just inside the log."""
+    return program.log_bytes + max(each.size for each in program.prints)
+
+
+def _show_log(log: Memory, program: Program) -> None:
     claimed = np.zeros(1, np.int64)
     log.read(0, claimed)
-    records = np.empty(min(int(claimed[0]), program.LOG_BYTES + slack), np.uint8)
+    records = np.empty(min(int(claimed[0]), _log_size(program)), np.uint8)
     log.read(8, records)
     start = 0
-    while start < min(len(records), program.LOG_BYTES):
-        op = prints[_WORD.unpack_from(records.data, start)[0]]
-        offsets = program.record_offsets(op)
-        values = [
-            np.ndarray(operand.shape, operand.dtype.numpy, records.data, start + offset)
-            for operand, offset in zip(op.operands, offsets)
-        ]
-        print(format_print(op, values), end="")
-        start += offsets[-1]
+    while start < min(len(records), program.log_bytes):
+        record = program.prints[_WORD.unpack_from(records.data, start)[0]]
+        print(record.show(records.data, start), end="")
+        start += record.size
     if start < claimed[0]:
-        limit = program.LOG_BYTES >> 20
+        limit = program.log_bytes >> 20
         print(
             f"tiledsl: a launch can print {limit} MB of values; the rest is lost", file=sys.stderr
         )

@@ -67,9 +67,10 @@ class SimulatedGpu(GpuBase):
             weakref.WeakKeyDictionary()
         )
 
-    def launch(self, call: Call) -> None:
+    def plan(self, call: Call) -> Plan | None:
         # With line information, a report can name the kernel's Python line.
-        super().launch(call._replace(options=dataclasses.replace(call.options, line_info=True)))
+        options = dataclasses.replace(call.options, line_info=True)
+        return super().plan(call._replace(options=options))
 
     def allocate(self, nbytes: int, name: str) -> Memory:
         return _HostMemory(nbytes, name)

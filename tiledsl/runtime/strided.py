@@ -29,34 +29,46 @@ class Strided(NamedTuple):
 
     @staticmethod
     def dense(address: int, dtype: DType, shape: Shape) -> Strided:
-        return Strided(address, dtype, shape, normalised(shape, dense_strides(shape)))
+        return Strided(address, dtype, shape, _dense(shape))
 
     @property
     def reach(self) -> tuple[int, int]:
         """The first byte and the one after the last, counted from `address`."""
         return _reach(self.shape, self.strides, self.dtype.itemsize)
 
+    @property
+    def is_dense(self) -> bool:
+        return 0 in self.shape or self.strides == _dense(self.shape)
+
     def over(self, data: Any, first: int) -> Any:
         """A NumPy view of this geometry on the bytes `data`, with element 0 at byte `first`."""
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, self.dtype.numpy, data, first, strides)
 
-    def phantom(self) -> Any:
-        """A NumPy array at this address, for index arithmetic. Its elements must never be read."""
+    def phantom(self, owner: Any = None, is_writable: bool = False) -> Any:
+        """A NumPy array of unsigned integers at this address, which keeps `owner` alive.
+
+        Unless the memory is the host's, its elements must never be read.
+        """
         size = self.dtype.itemsize
         interface = {
             "version": 3,
-            "data": (self.address or size, True),
+            "data": (self.address or size, not is_writable),
             "typestr": f"<u{size}",
             "shape": self.shape,
             "strides": tuple(stride * size for stride in self.strides),
         }
-        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 @functools.lru_cache(maxsize=4096)
 def normalised(shape: Shape, strides: Shape) -> Shape:
     return tuple(0 if extent == 1 else stride for extent, stride in zip(shape, strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense(shape: Shape) -> Shape:
+    return normalised(shape, dense_strides(shape))
 
 
 @functools.lru_cache(maxsize=4096)

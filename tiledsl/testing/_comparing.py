@@ -11,8 +11,9 @@ import numpy as np
 
 from .. import device
 from ..frontend.parameters import Role
-from ..runtime.arguments import is_torch, refuse
+from ..runtime.arguments import refuse
 from ..runtime.arrays import Array, Partitioned
+from ..runtime.interop.libraries import is_torch
 from ..runtime.kernel import Kernel
 
 _WRITTEN = (Role.OUT, Role.MUT, Role.POINTER)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from .. import device
-from ..runtime import devices, driver
+from ..runtime.streams import Event, as_stream
 
 _FLUSH_BYTES = 256 << 20
 """Over twice any GPU's L2. Clearing it also takes long enough for the host to get ahead."""
@@ -45,20 +45,12 @@ def host_times(function: Callable[[], object], calls: int) -> list[float]:
 
 def _on_gpu(function: Callable[[], object], calls: int) -> list[float]:
     torch = sys.modules.get("torch")
-    uses_torch = torch is not None and torch.cuda.is_initialized()
-    stream = torch.cuda.current_stream(0).cuda_stream if torch and uses_torch else 0
-    filler = device.empty(_FLUSH_BYTES // 4)
-    with devices.context(0):
-        events = [driver.call("cuEventCreate", 0) for _ in range(2 * calls)]
-        pairs = list(zip(events[::2], events[1::2]))
-        try:
-            for start, end in pairs:
-                driver.call("cuMemsetD32Async", filler.ptr, 0, _FLUSH_BYTES // 4, stream)
-                driver.call("cuEventRecord", start, stream)
-                function()
-                driver.call("cuEventRecord", end, stream)
-            device.synchronize()
-            return [driver.call("cuEventElapsedTime", *pair) / 1e3 for pair in pairs]
-        finally:
-            for event in events:
-                driver.call("cuEventDestroy", event)
+    stream = torch.cuda.current_stream(0) if torch and torch.cuda.is_initialized() else None
+    filler, pairs = device.empty(_FLUSH_BYTES // 4), []
+    for _ in range(calls):
+        with as_stream(stream):
+            filler[...] = 0
+        start = Event(stream)
+        function()
+        pairs.append((start, Event(stream)))
+    return [end.seconds_since(start) for start, end in pairs]

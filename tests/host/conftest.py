@@ -1,0 +1,48 @@
+"""The host's tests run on a fake driver too, so that CI takes the paths that a GPU takes."""
+
+import functools
+import gc
+
+import pytest
+
+from tiledsl.runtime import devices, driver, memory, work
+from tiledsl.runtime.compiled import Compiled
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """The `cuda` device, with two GPUs, on a `FakeDriver`."""
+    fake_driver = pytest.importorskip("fake_driver").FakeDriver()
+    monkeypatch.setenv("TILEDSL_DEVICE", "cuda")
+    monkeypatch.setenv("TILEDSL_TARGET", "")
+    monkeypatch.setattr(driver, "api", lambda: fake_driver)
+    monkeypatch.setattr(driver, "native", functools.cache(driver.native.__wrapped__))
+    monkeypatch.setattr(devices, "named", functools.cache(devices.named.__wrapped__))
+    monkeypatch.setattr(devices, "contexts", {})
+    monkeypatch.setattr(work, "captured", {})
+    monkeypatch.setattr(memory, "_LOANS", type(memory._LOANS)())
+    monkeypatch.setattr(Compiled, "_image", lambda compiled, _: compiled.ptx.encode())
+    for module in ("memory", "lazy"):  # The streams of PyTorch and CuPy are real.
+        monkeypatch.setattr(f"tiledsl.runtime.{module}.current_streams", lambda _: [])
+    gc.collect(1)
+    gc.freeze()  # Neither driver may be asked to release what is the other's.
+    yield fake_driver
+    work.captured.clear()
+    gc.collect()
+    memory._LOANS.clear()
+    gc.unfreeze()
+
+
+@pytest.fixture(params=["fake", "gpu"])
+def any_gpu(request):
+    request.getfixturevalue(request.param)
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "sim", "fake", "gpu"])
+def anywhere(request, monkeypatch):
+    if request.param == "sim":
+        monkeypatch.setenv("TILEDSL_DEVICE", "sim")
+    else:
+        request.getfixturevalue(request.param)
+    return request.param

@@ -1,0 +1,269 @@
+"""Stands in for `cuda.bindings.driver`, so that the `cuda` device is tested where there is no GPU.
+
+Kernels run in the simulator. A stream does its work only when something waits for it, so a missing
+wait gives a wrong answer every time.
+"""
+
+import collections
+import ctypes
+import functools
+import itertools
+import re
+import struct
+import threading
+import types
+
+import numpy as np
+from cuda.bindings import driver as real
+
+from tiledsl.runtime import simulator
+
+Result = real.CUresult
+CAPACITY = 64 << 20
+ATTRIBUTES = {"MAJOR": 9, "MINOR": 0, "COUNT": 2, "SUPPORTED": 1}
+parsed = functools.cache(simulator.Program)
+
+
+class Failure(Exception):
+    pass
+
+
+def bytes_at(address, count):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * count).from_address(address))
+
+
+class FakeDriver:
+    """`name(...)` below is the driver's `cuName(...)`, without the status."""
+
+    def __init__(self):
+        self.numbers = itertools.count(16)
+        self.queues, self.finished = collections.defaultdict(list), collections.Counter()
+        self.buffers, self.sizes, self.modules, self.events, self.graphs = {}, {}, {}, {}, {}
+        self.captures, self.calls, self.fault = {}, collections.Counter(), None
+        self.thread, self.lock = threading.local(), threading.RLock()
+        self.callbacks = {
+            b"cuLaunchKernelEx": ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(
+                lambda *arguments: self.cuLaunchKernelEx(*arguments)[0]
+            ),
+            b"cuThreadExchangeStreamCaptureMode": ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0),
+        }
+
+    def __getattr__(self, name):
+        if not re.match("cu[A-Z]", name):
+            return getattr(real, name)
+        method = object.__getattribute__(self, name[2:])
+
+        def call(*arguments):
+            with self.lock:
+                self.calls[name] += 1
+                try:
+                    if self.fault and name != "cuCtxGetCurrent":
+                        raise Failure(self.fault)
+                    results = method(*arguments)
+                except Failure as failure:
+                    return failure.args[0], None
+            results = () if results is None else results
+            return Result.CUDA_SUCCESS, *(results if isinstance(results, tuple) else [results])
+
+        return call
+
+    def cuGetErrorString(self, status):
+        return Result.CUDA_SUCCESS, b"the fake driver failed"
+
+    def enqueue(self, stream, action):
+        self.captures.get(stream or 0, self.queues[stream or 0]).append(action)
+
+    def advance(self, stream, position=None):
+        queue = self.queues[stream]
+        while self.finished[stream] < (len(queue) if position is None else position):
+            action, queue[self.finished[stream]] = queue[self.finished[stream]], None
+            self.finished[stream] += 1
+            try:
+                action()
+            except simulator.SimulationError as error:
+                self.fault = Result.CUDA_ERROR_ILLEGAL_ADDRESS
+                raise Failure(self.fault) from error
+
+    def memory(self, address, count):
+        start = address >> 32 << 32
+        return self.buffers[start][address - start :][:count]
+
+    def refuse_in_capture(self, *streams):
+        if any(stream in self.captures for stream in streams):
+            raise Failure(Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+
+    def nothing(self, *arguments):
+        pass
+
+    Init = FuncSetAttribute = MemPoolSetAttribute = nothing
+
+    def new_handle(self, *arguments):
+        return next(self.numbers)
+
+    DevicePrimaryCtxRetain = StreamCreate = EventCreate = MemPoolCreate = new_handle
+
+    def GetProcAddress(self, name, version, flags):
+        return ctypes.cast(self.callbacks[name], ctypes.c_void_p).value
+
+    def DeviceGetCount(self):
+        return 2
+
+    def DeviceGet(self, ordinal):
+        return ordinal
+
+    def DeviceGetName(self, length, device):
+        return b"Fake H100\0"
+
+    def DeviceGetAttribute(self, attribute, device):
+        return ATTRIBUTES[attribute.name.rpartition("_")[2]]
+
+    def CtxGetCurrent(self):
+        return getattr(self.thread, "context", 0)
+
+    def CtxSetCurrent(self, context):
+        self.thread.context = context
+
+    def CtxSynchronize(self):
+        self.refuse_in_capture(*self.captures)
+        for stream in sorted(self.queues):
+            self.advance(stream)
+
+    def StreamSynchronize(self, stream):
+        self.refuse_in_capture(stream)
+        self.advance(stream)
+
+    def StreamWaitEvent(self, stream, event, flags):
+        self.refuse_in_capture(stream)
+        self.enqueue(stream, functools.partial(self.advance, *self.events[event]))
+
+    def StreamIsCapturing(self, stream):
+        return int(stream in self.captures)
+
+    def StreamBeginCapture(self, stream, mode):
+        self.captures[stream] = []
+
+    def StreamEndCapture(self, stream):
+        self.graphs[graph := self.new_handle()] = self.captures.pop(stream)
+        return graph
+
+    def GraphInstantiate(self, graph, flags):
+        self.graphs[executable := self.new_handle()] = self.graphs[graph]
+        return executable
+
+    def GraphLaunch(self, graph, stream):
+        self.refuse_in_capture(stream)
+        self.queues[stream] += self.graphs[graph]
+
+    def GraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    GraphExecDestroy = GraphDestroy
+
+    def EventRecord(self, event, stream):
+        self.refuse_in_capture(stream)
+        self.events[event] = stream, len(self.queues[stream])
+
+    def EventQuery(self, event):
+        stream, position = self.events[event]
+        if self.finished[stream] < position:
+            raise Failure(Result.CUDA_ERROR_NOT_READY)
+
+    def EventSynchronize(self, event):
+        self.advance(*self.events[event])
+
+    def EventElapsedTime(self, start, end):
+        """Each piece of work takes a millisecond."""
+        return float(self.events[end][1] - self.events[start][1])
+
+    def EventDestroy(self, event):
+        del self.events[event]
+
+    def MemGetInfo(self):
+        return CAPACITY - sum(self.sizes.values()), CAPACITY
+
+    def MemAlloc(self, count, *_):
+        if count > self.MemGetInfo()[0]:
+            raise Failure(Result.CUDA_ERROR_OUT_OF_MEMORY)
+        address = self.new_handle() << 32
+        self.buffers[address], self.sizes[address] = np.full(count, 0xAB, np.uint8), count
+        return address
+
+    MemAllocFromPoolAsync = MemAlloc
+
+    def MemFree(self, address):
+        del self.buffers[address], self.sizes[address]
+
+    def MemFreeAsync(self, address, stream):
+        self.refuse_in_capture(stream)
+        self.enqueue(stream, functools.partial(self.MemFree, address))
+
+    def PointerGetAttribute(self, attribute, address):
+        if address >> 32 << 32 not in self.buffers:
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
+        return 0
+
+    def MemcpyHtoDAsync(self, target, source, count, stream):
+        data = bytes_at(source, count).copy()
+        self.enqueue(stream, lambda: np.copyto(self.memory(target, count), data))
+
+    def MemcpyDtoHAsync(self, target, source, count, stream):
+        self.enqueue(stream, lambda: np.copyto(bytes_at(target, count), self.memory(source, count)))
+
+    def MemcpyDtoDAsync(self, target, source, count, stream):
+        self.enqueue(stream, lambda: np.copyto(*(self.memory(a, count) for a in (target, source))))
+
+    def set(self, size, address, value, count, stream, step=1):
+        def elements():
+            return self.memory(address, size * (step * (count - 1) + 1)).view(f"u{size}")[::step]
+
+        self.enqueue(stream, lambda: elements().fill(value))
+
+    MemsetD8Async = functools.partialmethod(set, 1)
+    MemsetD16Async = functools.partialmethod(set, 2)
+    MemsetD32Async = functools.partialmethod(set, 4)
+
+    def MemsetD2D32Async(self, address, pitch, value, width, height, stream):
+        assert width == 1
+        self.set(4, address, value, height, stream, pitch // 4)
+
+    def ModuleLoadData(self, image):
+        self.modules[module := self.new_handle()] = image[:-1].decode(), self.CtxGetCurrent()
+        return module
+
+    def ModuleGetFunction(self, module, name):
+        return module
+
+    def ModuleUnload(self, module):
+        del self.modules[module]
+
+    def OccupancyMaxActiveBlocksPerMultiprocessor(self, *arguments):
+        return 1
+
+    def TensorMapEncodeTiled(
+        self, kind, rank, address, extents, strides, box, _, __, swizzle, *___
+    ):
+        bits, swizzle = (int(re.findall(r"\d+", each.name)[0]) for each in (kind, swizzle))
+        sizes = ([int(size) for size in each] for each in (extents, strides, box))
+        encoded = simulator.encode_tensor_map(address, bits // 8, *sizes, swizzle)
+        buffer = ctypes.create_string_buffer(encoded)
+        return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(buffer))
+
+    def LaunchKernelEx(self, configuration, function, pointers, extra):
+        ptx, context = self.modules[function]
+        if context != self.CtxGetCurrent():
+            raise Failure(Result.CUDA_ERROR_INVALID_HANDLE)
+        *shape, stream = struct.unpack("7IP", ctypes.string_at(configuration, 40))
+        sizes = [each.size for each in parsed(ptx)._linked.parameters]
+        addresses = (ctypes.c_void_p * len(sizes)).from_address(pointers or 0)
+        parameters = [ctypes.string_at(*each) for each in zip(addresses, sizes)]
+
+        def run():
+            parsed(self.modules[function][0]).launch(
+                grid=tuple(shape[:3]),
+                threads=shape[3],
+                shared_bytes=shape[6],
+                parameters=parameters,
+                buffers=[simulator.Buffer("memory", *each, True) for each in self.buffers.items()],
+            )
+
+        self.enqueue(stream, run)

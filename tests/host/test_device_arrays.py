@@ -1,0 +1,110 @@
+"""`tile.Array`: filling and copying on the device, and its memory."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from host_support import PIECE, increment
+from support import assert_equal, whole
+
+import tiledsl as tile
+from tiledsl.device import arange, asarray, empty, full, zeros
+from tiledsl.ir.dtypes import convert
+from tiledsl.runtime import memory
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        (tile.bool, True),
+        (tile.i8, -3),
+        (tile.bf16, 0.1),
+        (tile.f32, -0.0),
+        (tile.f8e4m3, 1e9),
+        (tile.f64, 0.1),
+        (tile.i64, -1),
+        (tile.i64, 1 << 40),
+        (tile.u64, (1 << 64) - 2),
+    ],
+    ids=str,
+)
+def test_full(anywhere, dtype, value):
+    assert full((3, 5), value, dtype).numpy().tobytes() == convert(value, dtype).tobytes() * 15
+    assert full((0, 5), value, dtype).numpy().shape == (0, 5)
+
+
+def test_a_fill_of_many_wide_elements(gpu):
+    assert (full(1 << 24, 0.1, tile.f64).numpy() == 0.1).all()
+
+
+def test_dense_fills_and_copies_use_neither_the_host_nor_a_kernel(fake):
+    twos = full((4, 5), 2).copy()
+    assert not fake.calls.keys() & {"cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuModuleLoadData"}
+    assert (twos.numpy() == 2).all()
+
+
+def test_assignment_broadcasts_casts_and_may_overlap(anywhere):
+    expected = whole((6, 5))
+    a = asarray(expected)
+    for key, source in [
+        (np.s_[1], lambda _: 7),
+        (np.s_[:, ::2], lambda _: 0.5),
+        (np.s_[2:4], lambda _: [1, 2, 3, 4, 5]),
+        (np.s_[1:], lambda array: array[:-1]),
+        (np.s_[:5], lambda array: array[:5].T),
+        (np.s_[:0], lambda array: array[0]),
+    ]:
+        a[key], expected[key] = source(a), np.copy(source(expected))
+        assert_equal(a.numpy(), expected)
+    assert_equal(asarray(a[::-1], tile.i8).numpy(), expected[::-1].astype(np.int8))
+    with pytest.raises(tile.LaunchError, match=r"shape \(6,\) does not broadcast to \(6, 5\)"):
+        a[...] = zeros(6)
+    assert_equal(a.numpy(), expected)
+
+
+def test_a_long_range_is_made_on_the_device(any_gpu, monkeypatch):
+    monkeypatch.setattr(tile.device, "_MOST_UPLOADED", 100)
+    assert_equal(arange(2100, tile.f16).numpy(), np.arange(2100).astype(np.float16))
+
+
+def test_copies_and_pickles_have_their_own_memory(anywhere):
+    a = arange(4, tile.f64)
+    others = copy.deepcopy(a), pickle.loads(pickle.dumps(a))
+    a[...] = 9
+    for other in others:
+        assert other.dtype is tile.f64 and other.numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("count", [1 << 44, 1 << 70])
+def test_running_out_of_memory_loses_nothing(anywhere, count):
+    kept = zeros(10)
+    with pytest.raises(tile.OutOfMemoryError, match=r"has no room for [\d,.]+ GiB"):
+        empty(count, tile.f64)
+    assert (increment(kept.partition(PIECE)).numpy() == 1).all()
+
+
+@pytest.mark.parametrize("has_pools", [True, False])
+def test_freed_memory_is_found_again_before_giving_up(fake, monkeypatch, has_pools):
+    monkeypatch.setitem(__import__("fake_driver").ATTRIBUTES, "SUPPORTED", has_pools)
+    for _ in range(3):
+        assert empty(40 << 20, tile.u8).ptr
+
+
+def test_memory_whose_address_is_out_waits_for_the_whole_gpu(fake, monkeypatch):
+    @tile.entry
+    def first(out: tile.Out, pointer: tile.Pointer[tile.f32]):
+        out.store(tile.view(pointer, (1,))[0])
+
+    x, stream = full(1, 5), tile.Stream()
+    tile.device.synchronize()
+    out = first.options(stream=stream)(empty(1).partition((1,)), x.ptr)
+    del x
+    monkeypatch.setattr(memory, "MOST_RETIRED", 1)
+    assert zeros(1).numpy() == 0 and out.numpy() == 5
+    assert fake.calls["cuMemFree"] == 1
+
+
+def test_the_target(anywhere, monkeypatch):
+    monkeypatch.setenv("TILEDSL_TARGET", "sm_80")
+    assert tile.device.target() == "sm_80"

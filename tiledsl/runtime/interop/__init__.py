@@ -1,0 +1,1 @@
+"""Arrays and streams of other libraries. None of them is imported unless the user has done so."""

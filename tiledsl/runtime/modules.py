@@ -1,0 +1,113 @@
+"""A kernel loaded on a GPU, and the buffers through which the driver launches it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from . import driver
+from .driver import Context, call
+
+
+class Module(driver.Resource):
+    """The function `entry` of a cubin, or of PTX that the driver compiles."""
+
+    def __init__(
+        self, context: Context, image: bytes, entry: str, shared_bytes: int, name: str
+    ) -> None:
+        self.context, self.name = context, name
+        with context.aside():
+            self._handle = call("cuModuleLoadData", image)
+            self.function = call("cuModuleGetFunction", self._handle, entry.encode())
+            attributes = driver.api().CUfunction_attribute
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", self.function, limit, shared_bytes)
+
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """How many blocks the whole device runs at once."""
+        query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+        each = self.context.call(query, self.function, threads, shared_bytes)
+        return max(int(each), 1) * self.context.processors
+
+    def release(self) -> None:
+        self.context.retired.append(functools.partial(call, "cuModuleUnload", self._handle))
+
+
+class _Configuration(ctypes.Structure):
+    """The driver's CUlaunchConfig."""
+
+    _fields_ = (
+        ("shape", ctypes.c_uint * 7),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+class Launch(threading.local):
+    """The arguments of cuLaunchKernelEx. It releases the GIL, so each thread has its own.
+
+    The parameters that `leading` numbers come first in the buffer, where one write changes them.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        shape: tuple[int, ...],
+        parameters: Sequence[bytes],
+        leading: Sequence[int] = (),
+    ) -> None:
+        self.module = module
+        order = list(dict.fromkeys([*leading, *range(len(parameters))]))
+        buffer = ctypes.create_string_buffer(b"".join(parameters[number] for number in order))
+        sizes = (len(parameters[number]) for number in order)
+        addresses = dict(zip(order, itertools.accumulate(sizes, initial=ctypes.addressof(buffer))))
+        pointers = (ctypes.c_void_p * len(order))(*map(addresses.__getitem__, sorted(order)))
+        configuration = _Configuration(shape)
+        function = ctypes.c_void_p.from_param(int(module.function))
+        arguments = ctypes.byref(configuration), function, ctypes.byref(pointers), None
+        self.parts = buffer, configuration, arguments
+
+    def start(self, stream: int) -> None:
+        _, configuration, arguments = self.parts
+        configuration.stream = stream
+        other = self.module.context.make_current()
+        status = driver.native("cuLaunchKernelEx")(*arguments)
+        if other is not None:
+            driver.api().cuCtxSetCurrent(other)
+        if not status or driver.launches_wait():
+            driver.launched.append(self.module.name)
+        if status:
+            raise driver.failure(f"launching `{self.module.name}`", status)
+
+
+def encode_tensor_map(
+    context: Context,
+    address: int,
+    itemsize: int,
+    extents: Sequence[int],
+    byte_strides: Sequence[int],
+    box: Sequence[int],
+    swizzle: int,
+) -> bytes:
+    api: Any = driver.api()
+    wide, narrow = api.cuuint64_t, api.cuuint32_t
+    encoded = context.call(
+        "cuTensorMapEncodeTiled",
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+        len(extents),
+        address,
+        list(map(wide, extents)),
+        list(map(wide, byte_strides)),
+        list(map(narrow, box)),
+        [narrow(1)] * len(box),
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
