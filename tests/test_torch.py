@@ -59,6 +59,13 @@ def test_autograd_sees_an_overwritten_tensor(torch):
             saved.sum().backward()
 
 
+def test_autograd_sees_a_write_through_a_shared_array(torch):
+    saved = torch.softmax(torch.randn(8, device="cuda", requires_grad=True), 0)
+    tile.device.asarray(saved)[...] = 0
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
 def test_tensors_that_cannot_be_used_are_named(torch, monkeypatch):
     x = torch.ones(8, device="cuda")
     out = tile.partition(torch.zeros_like(x), (8,))

@@ -95,7 +95,7 @@ class FakeDriver:
     def nothing(self, *arguments):
         pass
 
-    Init = FuncSetAttribute = MemPoolSetAttribute = nothing
+    Init = FuncSetAttribute = MemPoolSetAttribute = StreamDestroy = nothing
 
     def new_handle(self, *arguments):
         return next(self.numbers)

@@ -315,6 +315,11 @@ def _as_it_is(values: Any) -> Any:
     return Array(memory, view)
 
 
+def as_numpy(values: Any) -> Any:
+    array = _as_it_is(values)
+    return array.numpy() if isinstance(array, Array) else array.copy()
+
+
 def as_array(values: Any, dtype: DType | None = None) -> Array:
     array, context = _as_it_is(values), current_context()
     wanted = None if dtype is None else as_dtype(dtype)

@@ -18,7 +18,7 @@ DEFAULT_STREAM = 0
 _NOT_READY, _OUT_OF_MEMORY = 600, 2
 _FAULTS = {700, 702, 710, 714, 715, 716, 717, 718, 719}
 """A kernel's failures. After one of them, every call on the context gives the same status."""
-_NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
+NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
 
 launched: collections.deque[str] = collections.deque(maxlen=64)
 """The names of the latest kernels that are not known to have finished."""
@@ -162,13 +162,20 @@ class Context:
                 api().cuCtxSetCurrent(other)
 
     def synchronize(self) -> None:
-        due = len(self.retired)
-        self.call("cuCtxSynchronize")
+        due = []  # What is retired from here on may belong to later work.
+        with contextlib.suppress(IndexError):
+            while True:
+                due.append(self.retired.popleft())
+        try:
+            self.call("cuCtxSynchronize")
+        except BaseException:
+            self.retired.extend(due)
+            raise
         launched.clear()
         self.retired_bytes = 0
-        with self.aside(), contextlib.suppress(IndexError):  # Another thread may be at it too.
-            for _ in range(due):
-                self.retired.popleft()()
+        with self.aside():
+            for release in due:
+                release()
 
     def take_stream(self) -> int:
         """One that does not wait for the default stream. It goes back to `spare_streams`."""
@@ -176,7 +183,7 @@ class Context:
             return self.spare_streams.pop()
         except IndexError:
             with self.aside():
-                self.lasting_streams.add(stream := int(call("cuStreamCreate", _NON_BLOCKING)))
+                self.lasting_streams.add(stream := int(call("cuStreamCreate", NON_BLOCKING)))
             return stream
 
     def is_capturing(self, stream: int) -> bool:

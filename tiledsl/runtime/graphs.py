@@ -35,21 +35,20 @@ class _Steps(driver.Resource):
 
     def __init__(self, context: Context | None, steps: Sequence[Work]) -> None:
         self.context, self.steps = context, steps
-        if context is not None:
-            stream = context.take_stream()
-            with context.aside():
-                relaxed = driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                call("cuStreamBeginCapture", stream, relaxed)
-                try:
-                    self.run_each(stream)
-                finally:
-                    graph = call("cuStreamEndCapture", stream)
-                    context.spare_streams.append(stream)
-                try:
-                    self.executable = call("cuGraphInstantiate", graph, 0)
-                finally:
-                    call("cuGraphDestroy", graph)
         self.names = [step.name for step in steps if step.name][-8:]
+        if context is None:
+            return
+        relaxed = driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with context.aside(), contextlib.ExitStack() as cleanup:
+            stream = int(call("cuStreamCreate", driver.NON_BLOCKING))  # No array knows of it.
+            cleanup.callback(call, "cuStreamDestroy", stream)
+            call("cuStreamBeginCapture", stream, relaxed)
+            try:
+                self.run_each(stream)
+            finally:
+                graph = call("cuStreamEndCapture", stream)
+            cleanup.callback(call, "cuGraphDestroy", graph)
+            self.executable = call("cuGraphInstantiate", graph, 0)
 
     def run_each(self, stream: int) -> None:
         for step in self.steps:

@@ -24,7 +24,7 @@ from .programs import Program, Slot
 from .streams import is_capturing
 from .strided import Strided
 
-MAX_PLANS = 1024
+MAX_PLANS = 4096
 MAX_TENSOR_MAPS = 256
 _WORD = struct.Struct("<q")
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from ..errors import LaunchError
 from . import devices, driver, work
-from .arrays import Partitioned, as_array, partition
+from .arrays import Partitioned, as_numpy, partition
 from .graphs import Graph, recording
 from .interop.importing import is_foreign_array
 from .interop.libraries import current_streams
@@ -45,7 +45,7 @@ def _ops_in(value: Any) -> list[DeviceOp[Any]]:
 
 
 def _to_numpy(value: Any) -> Any:
-    return _replaced(value, is_foreign_array, lambda array: as_array(array).numpy())
+    return _replaced(value, is_foreign_array, as_numpy)
 
 
 def _same(value: T) -> T:

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import OutOfMemoryError
 from . import driver
 from .driver import DEFAULT_STREAM, Context, Event, call
-from .interop.libraries import current_streams
+from .interop.libraries import autograd_notifier, current_streams, is_torch
 
 MOST_RETIRED, MOST_RETIRED_BYTES = 256, 256 << 20
 KEPT_SHARE = 16
@@ -162,6 +162,8 @@ class BorrowedMemory(GpuMemory):
         self.reads_freely = self.writes_freely = False
         if self.home is not None:
             self.context.order(stream, self.home())
+            if writes and is_torch(self.owner):
+                autograd_notifier()([self.owner])
 
     def release(self) -> None:
         """The owner's allocator knows nothing of our streams, so the owner stays until they end."""
