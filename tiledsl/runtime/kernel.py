@@ -37,8 +37,8 @@ _ANY_GRID = (1024, 1024, 1024)
 """What `compile` assumes when neither a partition nor `kernel[grid]` gives a grid."""
 
 
-class Definition(abc.ABC):
-    """What all the copies of a kernel with other options or grids share."""
+class Binder:
+    """Matches the arguments of a call to a signature."""
 
     def __init__(self, name: str, signature: inspect.Signature) -> None:
         self.name, self.signature = name, signature
@@ -46,6 +46,25 @@ class Definition(abc.ABC):
         self.arity = -1 if inspect.Parameter.KEYWORD_ONLY in kinds else len(kinds)
         """A call with this many arguments, all positional, needs no binding."""
         self._bindings: dict[Hashable, list[tuple[str, Any]]] = {}
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """The value of each parameter. Python's own binding is slow, so its outcome is kept."""
+        pattern = len(args), *kwargs
+        if (rest := self._bindings.get(pattern)) is None:
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise LaunchError(f"{self.name}(): {error}") from None
+            declared = list(self.signature.parameters.values())[len(args) :]
+            rest = self._bindings[pattern] = [(each.name, each.default) for each in declared]
+        return (*args, *[kwargs.get(*each) for each in rest]) if rest else args
+
+
+class Definition(Binder, abc.ABC):
+    """What all the copies of a kernel with other options or grids share."""
+
+    def __init__(self, name: str, signature: inspect.Signature) -> None:
+        super().__init__(name, signature)
         self.forget_replays()
 
     @property
@@ -62,18 +81,6 @@ class Definition(abc.ABC):
     def start_replays(self, kernel: Kernel, values: Sequence[Any]) -> Any:
         self.launch = Launcher(self.parameters, frozenset()).launch
         return self.launch(kernel, values)
-
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-        """The value of each parameter. Python's own binding is slow, so its outcome is kept."""
-        pattern = len(args), *kwargs
-        if (rest := self._bindings.get(pattern)) is None:
-            try:
-                self.signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise LaunchError(f"{self.name}(): {error}") from None
-            declared = list(self.signature.parameters.values())[len(args) :]
-            rest = self._bindings[pattern] = [(each.name, each.default) for each in declared]
-        return (*args, *[kwargs.get(*each) for each in rest]) if rest else args
 
 
 class _Function(Definition):
