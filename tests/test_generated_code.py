@@ -90,8 +90,16 @@ def test_ragged_attention_keeps_edges_out_of_its_main_loop(target):
     assert not ragged._assembly.spilled_bytes and not ragged._assembly.serialises_wgmma
 
 
+def test_attention_scales_its_maxima_and_not_its_scores():
+    *_, main, other = tile.ir.parse(compiled("attention").scheduled_ir).find("for")
+    sources = [
+        next(op for op in l.walk() if op.kind == "reduce").operands[0] for l in (main, other)
+    ]
+    assert [source.op.kind for source in sources] == ["wait_mma", "mul"]
+
+
 def test_attention_overlaps_its_softmax_with_the_second_product():
-    loop = tile.ir.parse(compiled("attention").scheduled_ir).find("for")[-1]
+    loop = tile.ir.parse(compiled("attention").scheduled_ir).find("for")[-2]
     steps = [op.kind for op in loop.regions[0].ops if op.kind in ("mma", "wait_mma", "exp")]
     assert steps == ["mma", "mma", "wait_mma", "exp", "exp", "wait_mma"]
 
@@ -106,8 +114,8 @@ def test_other_targets_use_async_copies_and_mma_sync(name, target):
 
 @pytest.mark.parametrize("name", ["gemm", "gemm_ragged", "attention"])
 def test_a_pipelined_trip_has_one_barrier(name):
-    (loop,) = tile.ir.parse(compiled(name, "sm_80").scheduled_ir).find("for")
-    assert [op.kind for op in loop.walk()].count("barrier") == 1
+    loops = tile.ir.parse(compiled(name, "sm_80").scheduled_ir).find("for")
+    assert {[op.kind for op in loop.walk()].count("barrier") for loop in loops} == {1}
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def tensor_map(kernel: Kernel, op: Op) -> TensorMap:
     access = Access.of(op)
     (buffer,) = (value.type for value in access.rest if isinstance(value.type, SharedType))
     most_rows = buffer.shape[0] if op.kind == "tma_load" else 16
+    most_rows //= 2 if op.attributes.get("multicast") else 1
     rows = 8 * max(n for n in divisors(most_rows // 8) if 8 * n <= MAX_BOX_SIDE)
     others = [axis for axis in reversed(range(access.array.rank)) if axis not in access.axes]
     box = (buffer.swizzle // buffer.dtype.itemsize, rows, *[1] * len(others))

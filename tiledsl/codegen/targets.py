@@ -9,6 +9,15 @@ from ..errors import CompileError
 KIB = 1024
 WARP = 32
 WARPGROUP = 128
+REGISTER_FILE = 65536
+PRODUCER_REGISTERS = 24
+
+
+def registers_per_consumer(threads: int) -> int:
+    """What each of the threads that hold tiles can have, beside a producer's warpgroup."""
+    groups = max(threads // WARPGROUP, 2)
+    at_launch = REGISTER_FILE // WARPGROUP // (groups + 1) // 8 * 8
+    return (at_launch * (groups + 1) - PRODUCER_REGISTERS) // groups // 8 * 8
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def sigmoid(x: Operand) -> Tile:
     dtype = dtype_of(x)
     if dtype.is_float and dtype.bits == 16:
         return sigmoid(arithmetic.astype(x, f32)).astype(dtype)
-    return apply("div", 1.0, apply("add", 1.0, exp(apply("mul", x, -1.0))))
+    return apply("rcp", apply("add", 1.0, exp(apply("mul", x, -1.0))))
 
 
 @kernel_only

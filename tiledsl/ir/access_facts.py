@@ -12,6 +12,7 @@ from .runs import Runs
 from .spans import Span, Spans
 
 VECTOR_BYTES = 16
+LINE_BYTES = 128
 MAX_BOX_RANK = 5
 
 
@@ -68,6 +69,21 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessF
         and _is_box(access, shape, arrays[access.array], spans)
     )
     return AccessFacts(axis, length, spans[access.counts[unit]].multiple % length == 0, boxed)
+
+
+def splits_lines(load: Op, arrays: dict[Value, Geometry]) -> bool:
+    """Whether a matrix's pitch makes its rows straddle more cache lines than their length needs."""
+    access = Access.of(load)
+    if access.array not in arrays:
+        return False
+    strides, itemsize = arrays[access.array].strides, access.array.dtype.itemsize
+    sides = sorted(
+        (strides[a], size) for a, size in zip(access.axes, load.result.shape) if size > 1
+    )
+    if len(sides) != 2 or sides[0][0] != 1:
+        return False
+    (_, length), (pitch, _) = sides
+    return pitch * itemsize % math.gcd(length * itemsize, LINE_BYTES) != 0
 
 
 def _memory_of(array: Value, arrays: dict[Value, Geometry], spans: Spans) -> tuple[int, list[Span]]:

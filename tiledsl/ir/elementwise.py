@@ -81,6 +81,7 @@ ARITHMETIC = {
     "ceil": Row(1, FLOAT, np.ceil),
     "round": Row(1, FLOAT, np.rint),
     "sqrt": Row(1, FLOAT, np.sqrt),
+    "rcp": Row(1, FLOAT, np.reciprocal),
     "rsqrt": Row(1, FLOAT, lambda x: 1 / np.sqrt(x)),
     "exp": Row(1, FLOAT, np.exp),
     "exp2": Row(1, FLOAT, np.exp2),

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .access_facts import AccessFacts, Geometry, access_facts
+from .access_facts import AccessFacts, Geometry, access_facts, splits_lines
 from .core import Constant, Kernel, Op, Value, slice_of
 from .dtypes import i32, i64
 from .memory_ops import ACCESSES, accessed_tile
@@ -30,6 +30,8 @@ class Facts(NamedTuple):
     """The grid fits the hardware's three axes."""
     aliases: tuple[tuple[int, int], ...]
     """Pairs of parameters that are the same memory: one that is read, and one that is written."""
+    split_lines: bool = False
+    """A kernel with products loads rows that straddle cache lines. This only guides speed."""
 
 
 Edges = tuple[int | None, ...]
@@ -51,6 +53,7 @@ class Survey:
         ]
         """Merging those that are equal gives `k[a:b]` and `v[a:b]` one edge, not two."""
         self.accesses = kernel.find(*ACCESSES)
+        self.product_loads = kernel.find("load") if kernel.find("mma") else []
         self.narrowable = _narrowable(kernel, self.tracked)
         addressing = [value for op in self.accesses for value in _addressing(op)]
         bounds = [value for op in kernel.find("for") for value in op.operands[:3]]
@@ -96,6 +99,7 @@ class Survey:
             frozenset(n for n, op in enumerate(self.narrowable) if _is_narrow(op, spans)),
             len(grid) <= 3 and all(extent <= MAX_GRID_YZ for extent in grid[:-1]),
             aliases,
+            any(splits_lines(op, arrays) for op in self.product_loads),
         )
 
 

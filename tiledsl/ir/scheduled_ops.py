@@ -47,6 +47,10 @@ def _slot_rule(op: Op) -> None:
     expect_types(op.results, op.operands[:1], "results")
 
 
+def _ring_rule(op: Op) -> None:
+    _signature(*[TileType] * bool(op.operands), gives=RingType)(op)
+
+
 def _wait_copies_rule(op: Op) -> None:
     _signature(*[SharedType] * len(op.operands))(op)
 
@@ -63,6 +67,9 @@ _declare("fetch", _fetch_rule, Effect.READS, axes=tuple)
 
 # Write a tile to a buffer, and zeros to the buffer's padding.
 _declare("stage", _signature(SharedType, TileType), Effect.WRITES)
+
+# Read a tile from a buffer, whose rows and columns lie along the tile's `axes`.
+_declare("unstage", _signature(SharedType, gives=TileType), Effect.READS, axes=tuple)
 
 # Start a copy to a buffer; close a group of copies; wait until `pending` groups remain.
 _declare("copy_async", _transfer(SharedType), Effect.WRITES, axes=tuple, vector=int)
@@ -85,7 +92,8 @@ _declare("roles", _signature(), Effect.WRITES, regions=2)
 
 # The producer reserves a ring's next slot and starts loads of `bytes` into it. Consumers
 # acquire slots once they are full, and release them in the same order.
-_declare("ring", _signature(gives=RingType), Effect.READS)
+# A ring with an operand is shared by a cluster of two blocks, if that operand is true.
+_declare("ring", _ring_rule, Effect.READS)
 _declare("reserve", _signature(RingType, gives=TileType), Effect.WRITES, bytes=int)
 _declare("tma_load", _transfer(SharedType, RingType, TileType), Effect.WRITES, axes=tuple)
 _declare("acquire", _signature(RingType, gives=TileType), Effect.WRITES)

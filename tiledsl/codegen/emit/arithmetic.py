@@ -27,7 +27,7 @@ _FLOAT_INTRINSICS = {
     "round": "roundeven",
     **{name: name for name in ("minimum", "maximum", "fma", "copysign", "floor", "ceil", "sqrt")},
 }
-_APPROXIMATE = {"exp": "ex2", "exp2": "ex2", "rsqrt": "rsqrt"}
+_APPROXIMATE = {"exp": "ex2", "exp2": "ex2", "rcp": "rcp", "rsqrt": "rsqrt"}
 _INTEGER_OPCODES = {
     "eq": "icmp eq",
     "ne": "icmp ne",
@@ -38,7 +38,9 @@ _INTEGER_OPCODES = {
 @lowers(*ARITHMETIC)
 def _arithmetic(emitter: Emitter, op: Op) -> Registers:
     dtype, precise = op.operands[0].dtype, emitter.options.precise
-    return compute(emitter.writer, op.kind, dtype, _rows(emitter, op), precise)
+    rows = _rows(emitter, op)
+    counted = emitter.offsets.compute(op.kind, rows) if dtype.kind == "signed" else None
+    return counted or compute(emitter.writer, op.kind, dtype, rows, precise)
 
 
 def _rows(emitter: Emitter, op: Op) -> list[tuple[Register, ...]]:
@@ -79,9 +81,11 @@ def floating(writer: Writer, kind: str, precise: bool, *operands: Register) -> R
             first = writer.binary(
                 "fmul contract", first, constant(Constant(math.log2(math.e), f32))
             )
-        # Flushing costs exp only results under 2^-126, but would cost rsqrt its small inputs.
+        # Flushing costs rsqrt its small inputs, but the others only results under 2^-126.
         instruction = f"{_APPROXIMATE[kind]}.approx{'' if kind == 'rsqrt' else '.ftz'}.f32"
         return writer.asm(f"{instruction} $0, #0;", first, outputs=[type], is_pure=True)[0]
+    if kind == "rcp":
+        return writer.binary("fdiv", Register(type, "1.0"), first)
     if kind == "rsqrt" and type == "float":
         return writer.call(type, "__nv_frsqrt_rn", first)
     return writer.call(type, f"__nv_{kind}{'f' if type == 'float' else ''}", *operands)

@@ -10,7 +10,7 @@ from ...ir.memory_ops import Access
 from ...ir.types import Digit, RingType
 from .. import buffers, layouts, program
 from ..layouts import COLUMN, ROW
-from ..targets import WARP, WARPGROUP
+from ..targets import PRODUCER_REGISTERS, WARP, WARPGROUP, registers_per_consumer
 from . import transfers
 from .products import STEP, strip
 from .shared_memory import buffer_type
@@ -18,9 +18,8 @@ from .state import Emitter, Registers, lowers
 from .transfers import listed, packed
 from .writer import Index, Register, Variable, literal
 
-REGISTER_FILE = 65536
-PRODUCER_REGISTERS = 40
 _STORE_MATRICES = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
+_CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 _WAIT = "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [#0], #1; @!p bra W; }"
 
 
@@ -39,6 +38,7 @@ class _Ring:
         assert isinstance(op.result.type, RingType)
         self.emitter, self.writer, self.slots = emitter, emitter.writer, op.result.type.slots
         self.barriers: Index = emitter.shared + op["offset"]
+        self.is_paired = emitter.scalar(op.operands[0]) if op.operands else None
         self.next, self.oldest = self.cursor(), self.cursor()
 
     def cursor(self) -> _Cursor:
@@ -68,7 +68,7 @@ def _ring(emitter: Emitter, op: Op) -> _Ring:
         for slot in range(ring.slots):
             for barrier, arrivals in (
                 (ring.full(slot), 1),
-                (ring.empty(slot), emitter.threads // WARP),
+                (ring.empty(slot), emitter.threads // WARP * (2 if op.operands else 1)),
             ):
                 writer.asm(f"mbarrier.init.shared::cta.b64 [#0], {arrivals};", barrier)
     return ring
@@ -82,12 +82,11 @@ def _roles(emitter: Emitter, op: Op) -> None:
         for number in range(len(program.tensor_maps(emitter.kernel))):
             writer.asm("prefetch.tensormap [#0];", _map_address(emitter, number))
     writer.asm("fence.mbarrier_init.release.cluster;")
-    writer.asm("bar.sync 0;")
+    has_partner = "cluster" in emitter.kernel.attributes
+    writer.asm(_CLUSTER_BARRIER if has_partner else "bar.sync 0;")
 
     # With one consumer warpgroup, every thread can have all the registers it could use anyway.
-    groups = emitter.threads // WARPGROUP
-    at_launch = REGISTER_FILE // WARPGROUP // (groups + 1) // 8 * 8
-    share = (at_launch * (groups + 1) - PRODUCER_REGISTERS) // groups // 8 * 8
+    groups, share = emitter.threads // WARPGROUP, registers_per_consumer(emitter.threads)
 
     def produce() -> Registers:
         if groups > 1:
@@ -103,6 +102,8 @@ def _roles(emitter: Emitter, op: Op) -> None:
         return []
 
     writer.branch(emitter.group_start.compare("eq", emitter.threads), [produce, consume])
+    if has_partner:  # A block must outlive its partner's last release.
+        writer.asm(_CLUSTER_BARRIER)
 
 
 @lowers("reserve")
@@ -128,8 +129,19 @@ def _acquire(emitter: Emitter, op: Op) -> Registers:
 def _release(emitter: Emitter, op: Op) -> None:
     ring: _Ring = emitter[op.operands[0]]
     slot, _ = ring.advance(ring.oldest)
-    text = "mbarrier.arrive.shared::cta.b64 _, [#0];"
-    emitter.writer.asm(text, ring.empty(slot), when=_is_first_lane(emitter))
+    writer, barrier = emitter.writer, ring.empty(slot)
+    if ring.is_paired is None:
+        writer.asm(
+            "mbarrier.arrive.shared::cta.b64 _, [#0];", barrier, when=_is_first_lane(emitter)
+        )
+        return
+    # Two lanes tell a block each. With no partner, both tell this block.
+    lane = emitter.thread % WARP
+    block = writer.select(ring.is_paired, (lane % 2).register, writer.special("cluster.ctarank"))
+    text = "mapa.shared::cluster.u32 $0, #0, #1;"
+    (barrier,) = writer.asm(text, barrier, block, outputs=["i32"], is_pure=True)
+    text = "mbarrier.arrive.shared::cluster.b64 _, [#0];"
+    writer.asm(text, barrier, when=lane.compare("ult", 2))
 
 
 def _is_first_lane(emitter: Emitter) -> Register:
@@ -167,11 +179,30 @@ def _tma_load(emitter: Emitter, op: Op) -> None:
     instruction = (
         f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     )
-    text = f"{instruction} [#{rank + 1}], {boxes.text}, [#{rank + 2}];"
-    for column in range(0, buffer.shape[COLUMN], boxes.columns):
-        for row in range(0, buffer.shape[ROW], boxes.rows):
-            target = emitter[buffer] + buffers.plain_offset(buffer_type(buffer), row, column)
-            emitter.writer.asm(text, *boxes.at(row, column), target.register, barrier)
+    writer, places = emitter.writer, f"[#{rank + 1}], {boxes.text}, [#{rank + 2}]"
+
+    def load(text: str, first: Index | int, rows: int, *mask: Register) -> Registers:
+        for column in range(0, buffer.shape[COLUMN], boxes.columns):
+            for row in (first + row for row in range(0, rows, boxes.rows)):
+                target = emitter[buffer] + buffers.plain_offset(buffer_type(buffer), row, column)
+                writer.asm(text, *boxes.at(row, column), target.register, barrier, *mask)
+        return []
+
+    def load_all() -> Registers:
+        return load(f"{instruction} {places};", 0, buffer.shape[ROW])
+
+    def load_half_for_both() -> Registers:
+        text, half = (
+            f"{instruction}.multicast::cluster {places}, #{rank + 3};",
+            buffer.shape[ROW] // 2,
+        )
+        first = emitter.index(writer.special("cluster.ctarank")) * half
+        return load(text, first, half, literal(0b11, "i16"))
+
+    if op.attributes.get("multicast"):
+        writer.branch(emitter[ring].is_paired, [load_half_for_both, load_all])
+    else:
+        load_all()
 
 
 @lowers("tma_store")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...ir.core import Op
-from ...ir.dtypes import i32
+from ...ir.dtypes import i32, i64
 from ...ir.types import Layout
 from .. import exchange, layouts
 from ..exchange import Side, Staged
@@ -20,8 +20,11 @@ from .writer import TRUE, Index, Register
 def _iota(emitter: Emitter, op: Op) -> Registers:
     layout = op.result.layout
     (start,) = emitter.position(layout.threads, 1)
-    positions = [(start + offset).register for (offset,) in layouts.register_places(layout, 1)]
-    return cast(emitter, positions, i32, op.result.dtype)
+    offsets, dtype = [offset for (offset,) in layouts.register_places(layout, 1)], op.result.dtype
+    if dtype in (i32, i64):
+        (base,) = cast(emitter, [start.register], i32, dtype)
+        return emitter.offsets.counting(base, offsets, layout.extent(0))
+    return cast(emitter, [(start + offset).register for offset in offsets], i32, dtype)
 
 
 @lowers("broadcast")
@@ -67,6 +70,8 @@ def _fill_edge(emitter: Emitter, op: Op) -> Registers:
     def fill() -> Registers:
         return filled(emitter, registers, tile.layout, limits, emitter.scalar(value))
 
+    if op.attributes.get("likely"):
+        return fill()
     # Most tiles are not at the edge, and a branch that the whole block takes is nearly free.
     return emitter.writer.branch(limit.compare("slt", tile.shape[axis]), [fill, lambda: registers])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Constant, Op, Value
@@ -12,7 +13,7 @@ from .. import buffers
 from ..layouts import COLUMN
 from . import transfers
 from .state import Emitter, Registers, constant, lowers
-from .writer import Index
+from .writer import Index, Register
 
 
 def buffer_type(buffer: Value) -> SharedType:
@@ -65,6 +66,28 @@ def _stage(emitter: Emitter, op: Op) -> None:
     if buffer.shape != tile.shape:
         _clear_padding(emitter, buffer, tile)
     emitter.fence_for_tensor_cores()
+
+
+@lowers("unstage")
+def _unstage(emitter: Emitter, op: Op) -> Registers:
+    (buffer,), tile, (row, column) = op.operands, op.result, op["axes"]
+    layout, type = tile.layout, buffer_type(buffer)
+    length = transfers.run_length(layout, column, VECTOR_BYTES // tile.dtype.itemsize)
+
+    def place(*at: Any) -> Any:
+        return buffers.offset(type, at[row], at[column])
+
+    sources = transfers.SharedAddresses(emitter, emitter[buffer], layout.threads, tile.rank, place)
+    is_inside = emitter.bounds(layout, tile.shape)
+    loaded: dict[int, Register] = {}
+    for at, run in transfers.runs(layout, tile.rank, column, length):
+        elements = transfers.load(
+            emitter.writer, "shared", sources[at], tile.dtype, length, is_inside(at)
+        )
+        loaded.update(zip(run, elements))
+    if emitter.has_producer:  # One lane will release the buffer for its whole warp.
+        emitter.writer.asm("bar.warp.sync -1;")
+    return [loaded[register] for register in range(len(loaded))]
 
 
 def _clear_padding(emitter: Emitter, buffer: Value, tile: Value) -> None:

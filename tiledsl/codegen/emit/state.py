@@ -10,6 +10,7 @@ from ...ir.dtypes import DType
 from ...ir.types import Digit, Layout, Shape
 from .. import layouts
 from ..targets import WARP, WARPGROUP, Options, Target
+from .offsets import Offsets
 from .writer import TRUE, Index, Register, Writer, literal
 
 Registers = list[Register]
@@ -51,6 +52,7 @@ class Emitter:
     def __init__(self, kernel: Kernel, target: Target, options: Options) -> None:
         self.kernel, self.target, self.options = kernel, target, options
         self.writer = Writer(options.line_info)
+        self.offsets = Offsets(self.writer)
         self.values: dict[Value, Any] = {}
         self.wgmma_words: dict[Value, Registers] = {}
         """The registers that the wgmma behind a value reads until it has been waited for."""

@@ -11,18 +11,18 @@ from ..targets import Options, Target
 from .arena import allocate, describe_usage
 from .barriers import insert_barriers
 from .copies import pipeline_copies
+from .depth import choices_of_depth
 from .grid import flatten_grid
 from .layout_assignment import assign_layouts
 from .operands import share_operands
+from .pairs import pair_blocks
 from .peeling import peel_edges
+from .prefetch import prefetch_loads
 from .roles import split_roles
 from .rotation import rotate_products
 from .specialise import specialise
 from .stores import store_by_tma
 from .warps import choose_warps
-
-DEFAULT_TMA_STAGES = 6
-DEFAULT_COPY_STAGES = 3
 
 
 def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> Kernel:
@@ -32,14 +32,15 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     kernel = after("assign_layouts", assign_layouts(kernel))
     if target.is_hopper:
         kernel = after("store_by_tma", store_by_tma(kernel))
+    kernel = after("prefetch_loads", prefetch_loads(kernel, target))
+    kernel = after("pair_blocks", pair_blocks(kernel, facts))
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))
     if not uses_tma and not facts.small_grid:
         kernel = after("flatten_grid", flatten_grid(kernel))
 
-    most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
-    for stages in range(most if kernel.find("fetch") else 1, 0, -1):
-        pipelined = split_roles(pipeline_copies(kernel, stages), stages)
-        pipelined = rotate_products(peel_edges(pipelined))
+    for stages, block_stages in choices_of_depth(kernel, target, options):
+        pipelined = split_roles(pipeline_copies(kernel, stages), stages, block_stages)
+        pipelined = peel_edges(rotate_products(pipelined))
         if allocate(pipelined) <= target.shared_bytes:
             break
     else:

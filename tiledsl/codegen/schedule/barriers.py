@@ -99,11 +99,13 @@ class _Inserter:
             room = room_behind(Access.of(op).rest[1])
             touch = self.shared(room, writes=True)._replace(owners=room)
             return [touch], [touch]
-        if op.kind not in ("stage", "copy_async", "wait_copies", "mma"):
+        if op.kind not in ("stage", "unstage", "copy_async", "wait_copies", "mma"):
             return [], []
         rooms = [room_behind(v) for v in op.operands if isinstance(v.type, SharedType)]
         touches = [
-            self.shared(room, op.kind != "mma") for room in rooms if room not in self.ring_rooms
+            self.shared(room, op.kind not in ("mma", "unstage"))
+            for room in rooms
+            if room not in self.ring_rooms
         ]
         # A copy may write from when it starts, but others may look only after its wait.
         return (

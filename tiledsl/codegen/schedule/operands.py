@@ -38,10 +38,13 @@ def fetchable_load(operand: Value) -> Origin | None:
             return None
         operand, axes = source, tuple(back[axis] for axis in axes)
     load = operand.made_by("load")
-    # The smallest asynchronous copy is 4 bytes.
-    if load is None or not load["read_only"] or load["vector"] * operand.dtype.itemsize < 4:
-        return None
-    return Origin(load, axes) if load["contiguous"] is not None else None
+    return Origin(load, axes) if load and can_copy(load) else None
+
+
+def can_copy(load: Op) -> bool:
+    """Whether it can be asynchronous. The smallest such copy is 4 bytes."""
+    is_wide = load["vector"] * load.result.dtype.itemsize >= 4
+    return bool(load["read_only"] and load["contiguous"] is not None and is_wide)
 
 
 class _Buffer(NamedTuple):
@@ -58,13 +61,13 @@ def share_operands(kernel: Kernel) -> Kernel:
         return kernel
     kernel = _Sharer(kernel).run()
     fetches = [op for op in kernel.find("fetch") if op["tma"]]
-    if not _one_thread_can_run(kernel, fetches):
+    if not one_thread_can_run(kernel, fetches):
         for op in fetches:
             op.attributes["tma"] = False
     return kernel
 
 
-def _one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
+def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
     """Whether a producer, which holds no tiles and runs ahead, can work out their addresses."""
     return all(
         not item.is_tile

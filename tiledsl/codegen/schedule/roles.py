@@ -17,13 +17,15 @@ from ...ir.kinds import KINDS, Effect
 from ...ir.rewrite import Rewriter
 from ...ir.types import RingType, TileType
 from .copies import ops_using
-from .grid import block_count, block_ids
+from .grid import balanced, block_count, block_ids, is_uneven
+from .pairs import paired_axis
 
 _SLOT = TileType(i32)
+_TMA_DETAILS = "axes", "multicast"
 
 
-def split_roles(kernel: Kernel, stages: int) -> Kernel:
-    return _Splitter(kernel, stages).run()
+def split_roles(kernel: Kernel, stages: int, block_stages: int) -> Kernel:
+    return _Splitter(kernel, stages, block_stages).run()
 
 
 def _is_wgmma(op: Op) -> bool:
@@ -43,9 +45,9 @@ class _Stream:
 
 
 class _Splitter(Rewriter):
-    def __init__(self, kernel: Kernel, stages: int) -> None:
+    def __init__(self, kernel: Kernel, stages: int, block_stages: int) -> None:
         super().__init__(kernel)
-        self.stages = stages
+        self.stages, self.block_stages = stages, block_stages
         self.users = kernel.users()
         self.streams: list[_Stream] = []
         self.is_producer = False
@@ -65,20 +67,23 @@ class _Splitter(Rewriter):
         once = preamble + [op for op in body.ops if op in lasting and op not in preamble]
         each_block = [op for op in body.ops if op not in (*once, blocks, *drains)]
         self.visit(once)
-        self.open_streams()
+        self.open_streams(self.operands(blocks))
 
         workers = Value(TileType(i32), name="workers")
         build.scopes[0].region.arguments.append(workers)
         worker, extents = build.op("blocks", [workers], [_SLOT]).result, self.operands(blocks)
-        roles = []
+        roles, count = [], block_count(build, extents)
         for self.is_producer in (True, False):
             with build.region() as role:
                 with build.region(Value(_SLOT, name="block")) as trip:
-                    ids = block_ids(build, trip.arguments[0], extents, grouped=True)
+                    (number,) = trip.arguments
+                    if is_uneven(self.kernel):
+                        number = balanced(build, number, count, workers)
+                    ids = block_ids(build, number, extents, grouped=True)
                     self.copies.update(zip(blocks.results, ids))
                     self.visit(each_block)
                 build.location = blocks.location
-                build.op("for", [worker, block_count(build, extents), workers], regions=[trip])
+                build.op("for", [worker, count, workers], regions=[trip])
                 self.visit(drains)
             roles.append(role)
         build.op("roles", regions=roles)
@@ -86,22 +91,25 @@ class _Splitter(Rewriter):
         kernel.attributes["grid"] = "persistent"
         return kernel
 
-    def open_streams(self) -> None:
+    def open_streams(self, extents: list[Value]) -> None:
         build, body = self.builder, self.kernel.body
-        has_inner = any(fetch not in body.ops for fetch in self.kernel.find("fetch"))
         for region in self.kernel.regions():
             groups: dict[tuple[Op, ...], list[Op]] = {}
             for op in region.ops:
                 if op.kind == "fetch":
                     groups.setdefault(tuple(self.users[op.result]), []).append(op)
-            # Shared memory is better spent on what an inner loop waits for.
-            slots = 1 if region is body and has_inner else self.stages
             for fetches in groups.values():
+                slots = self.block_stages if region is body else self.stages
+                slots = 1 if "late" in fetches[0].attributes else slots
                 rooms = []
                 for fetch in fetches:
                     build.location = fetch.location
                     rooms.append(build.value("alloc", [], fetch.result.type, slots=slots))
-                ring = build.value("ring", [], RingType(slots))
+                pairs_up = []
+                if any("multicast" in fetch.attributes for fetch in fetches):
+                    odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
+                    pairs_up.append(build.elementwise("eq", odd, 0))
+                ring = build.value("ring", pairs_up, RingType(slots))
                 users = ops_using(region, fetches[0].results)
                 self.streams.append(_Stream(fetches, region, users, ring, rooms))
 
@@ -120,7 +128,8 @@ class _Splitter(Rewriter):
                         fetch.location,
                     )
                     operands = [*self.operands(fetch), buffer, stream.ring, slot]
-                    build.op("tma_load", operands, axes=fetch["axes"])
+                    details = {k: v for k, v in fetch.attributes.items() if k in _TMA_DETAILS}
+                    build.op("tma_load", operands, **details)
         return [] if KINDS[op.kind].effect is Effect.WRITES else self.copy(op)
 
     def consume(self, op: Op) -> Sequence[Value]:

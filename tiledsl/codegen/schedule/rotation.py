@@ -89,7 +89,7 @@ class _Rotator(Rewriter):
         self.users = kernel.users()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        trip = _split(op, self.users) if op.kind == "for" and "edge" not in op.attributes else None
+        trip = _split(op, self.users) if op.kind == "for" else None
         if trip is None:
             return self.copy(op)
         build, (start, stop, step, *first) = self.builder, self.operands(op)

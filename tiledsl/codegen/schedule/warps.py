@@ -11,11 +11,12 @@ from ...ir.dtypes import f16
 from ...ir.rewrite import Rewriter
 from ...ir.types import Shape
 from ..layouts import ceil_div, divisors, round_up
-from ..targets import WARP, Options, Target
+from ..targets import WARP, WARPGROUP, Options, Target
 from .operands import fetchable_load
 
 ELEMENTS_PER_THREAD = 32
 ACCUMULATORS_PER_THREAD = 128
+MOST_ACCUMULATORS = 176
 MAX_ELEMENTS_PER_THREAD = 2048
 SMALLEST_TENSOR_CORE_PRODUCT = 16 * 16 * 8
 TENSOR_CORE_DTYPES = {
@@ -38,14 +39,18 @@ def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
             " raise num_warps, or loop over smaller tiles",
             largest.op.location if largest.op else None,
         )
-    # If one product feeds another, each warp should hold whole rows.
-    lefts = [op.operands[0] for op in products]
-    chained = any(left.dtype.bits == 16 and fetchable_load(left) is None for left in lefts)
+    chained = _is_chained(products)
     for op in products:
         if op["engine"] != "fma":
             op.attributes["warps"] = _warp_grid(op.result.shape, warps, op["engine"], chained)
     kernel.attributes["warps"] = warps
     return kernel
+
+
+def _is_chained(products: list[Op]) -> bool:
+    """If one product feeds another, each warp should hold whole rows."""
+    lefts = [op.operands[0] for op in products]
+    return any(left.dtype.bits == 16 and fetchable_load(left) is None for left in lefts)
 
 
 class _Widener(Rewriter):
@@ -104,6 +109,9 @@ def _for_products(products: list[Op], largest_tile: int) -> int:
     heights = [op.result.shape[0] for op in products if op["engine"] == "wgmma"]
     if heights:
         groups = ceil_div(max(heights), 64)
+        # A second warpgroup could only split the columns, and chained products need whole rows.
+        if groups == 1 and _is_chained(products) and area <= WARPGROUP * MOST_ACCUMULATORS:
+            return 4
         return max(needed, 4 * (groups if groups <= 3 else 2))
     if all(op["engine"] == "fma" for op in products):
         return _power_of_two(ceil_div(area, WARP * 16), 8)

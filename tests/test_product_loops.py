@@ -1,0 +1,137 @@
+"""Loops of products are split, rotated, balanced and paired, and must still give exact results."""
+
+import math
+
+import numpy as np
+import pytest
+from support import assert_close, assert_equal, attention, normal, poison, whole, wide
+
+import tiledsl as tile
+from tiledsl.kernels import products
+
+
+def scheduled(kernel, *arguments, target="sm_90a"):
+    return tile.ir.parse(kernel.compile(*arguments, target=target).scheduled_ir)
+
+
+@tile.entry
+def masked_relay(
+    out: tile.Out, q: tile.Tensor, k: tile.Tensor, a: int, b: int, keeps: tile.Const[object]
+):
+    queries, ks, acc = q.load_like(out), k.partition((32, 64)), tile.ones((64, 64))
+    rows = out.origin[0] + tile.iota(64, tile.i32)[:, None]
+    for j in range(ks.count[0]):
+        scores = queries @ ks.load((j, 0)).T
+        scores = tile.where(keeps(rows, j * 32 + tile.iota(32, tile.i32), a, b), scores, 1.0)
+        acc = tile.mma(scores.astype(q.dtype), ks.load((j, 0)), acc)
+    out.store(acc)
+
+
+EDGES = [(0, 0), (-1, 31), (1, 32), (33, 95), (64, -200), (400, 400), (-(2**31), 2**31 - 1)]
+MASKS = {
+    "causal": lambda row, key, a, b: key <= row + a,
+    "window": lambda row, key, a, b: (key - row < a) & (row - key <= b),
+    "negated": lambda row, key, a, b: ~((2 * key > row + b) | (-key >= a)),
+    "wrapping": lambda row, key, a, b: key + b > row * 3,
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_masks_hold_at_every_boundary(device, mask):
+    q, k = whole((128, 64), tile.f16, limit=2), whole((200, 64), tile.f16, 1, limit=2)
+    rows, keys = np.arange(128, dtype=np.int32)[:, None], np.arange(200, dtype=np.int32)
+    for a, b in EDGES:
+        scores = np.where(MASKS[mask](rows, keys, a, b), wide(q) @ wide(k).T, 1)
+        out = masked_relay(tile.partition(poison((128, 64)), (64, 64)), q, k, a, b, MASKS[mask])
+        assert_equal(out, 1 + scores @ wide(k))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize(("mask", "masked"), [("causal", "-x"), ("window", "x-x")])
+def test_most_trips_run_with_no_mask(mask, masked, target):
+    x = tile.spec((4096, 64), tile.f16)
+    arguments = x.partition((64, 64)), x, x, 1, 500, MASKS[mask]
+    loops = scheduled(masked_relay, *arguments, target=target).find("for")[-len(masked) :]
+    selects = [any(op.kind == "select" and op.result.is_tile for op in l.walk()) for l in loops]
+    assert selects == [mark == "x" for mark in masked]
+
+
+@pytest.mark.parametrize("scale", [0.2, -0.2, 0.0])
+def test_attention_with_a_scale_of_any_sign(device, scale):
+    q, k, v = (normal((1, 1, 200, 64), tile.f16, seed) for seed in range(3))
+    out = tile.partition(poison(q.shape), (1, 1, 128, 64))
+    assert_close(products.flash_attention(out, q, k, v, scale, 64), attention(q, k, v, scale), 1e-3)
+
+
+@pytest.mark.parametrize("scale", [3.0, -3.0, 0.0, math.inf, math.nan])
+def test_a_scaled_maximum_is_exact(device, scale):
+    @tile.entry
+    def greatest(out: tile.Out, q: tile.Tensor, k: tile.Tensor, scale: float):
+        queries, ks = q.partition((64, 16)).load((0, 0)), k.partition((16, 16))
+        top = tile.full((64,), -math.inf, tile.f32)
+        for j in range(ks.count[0]):
+            top = tile.maximum(top, tile.max((queries @ ks.load((j, 0)).T) * scale, axis=1))
+        out.store(top)
+
+    q, k = whole((64, 16), tile.f16), whole((48, 16), tile.f16, 1)
+    with np.errstate(invalid="ignore"):
+        expected = (wide(q) @ wide(k).T * scale).max(axis=1)
+    assert_equal(greatest(tile.partition(poison(64), (64,)), q, k, scale), expected)
+
+
+@pytest.mark.parametrize("blocks", [(1, 1), (5, 1), (7, 3), (3, 8)])
+def test_uneven_blocks_each_run_once(device, blocks):
+    @tile.entry
+    def triangle(z: tile.Out, x: tile.Tensor):
+        acc, xs = z.load(), x.partition((64, 16))
+        for k in range(tile.block_id(0) + 1):
+            acc = tile.mma(xs.load((k, 0), pad=0), x.partition((16, 16)).load((0, 0)).T, acc)
+        z.store(acc)
+
+    x = whole((64 * blocks[0], 16), tile.f16)
+    sums = np.cumsum((wide(x) @ wide(x[:16]).T).reshape(-1, 64, 16), axis=0).reshape(-1, 16)
+    z = np.ones((len(x), 16 * blocks[1]), np.float32)
+    assert_equal(triangle(tile.partition(z, (64, 16)), x), 1 + np.tile(sums, blocks[1]))
+
+
+@pytest.mark.parametrize("rows", [64, 128, 190, 640])
+@pytest.mark.parametrize("order", "CF")
+def test_blocks_that_share_loads_in_pairs(device, rows, order):
+    x, y = whole((rows, 168), tile.f16), np.asarray(whole((168, 200), tile.f16, 1), order=order)
+    out = products.gemm.options(stages=2)(tile.partition(poison((rows, 200)), (64, 128)), x, y)
+    assert_equal(out, wide(x) @ wide(y))
+
+
+@pytest.mark.parametrize(("depth", "multicasts"), [(3000, True), (3072, False)])
+def test_only_rows_that_straddle_lines_are_multicast(depth, multicasts):
+    z, x, y = (tile.spec(s, tile.bf16) for s in ((4000, 5120), (4000, depth), (depth, 5120)))
+    assert ("multicast" in products.gemm.compile(z.partition((128, 256)), x, y).ptx) == multicasts
+
+
+@tile.entry
+def converted_plus_residual(z: tile.Out, x: tile.Tensor, y: tile.Tensor, residual: tile.Tensor):
+    BM, BN = z.shape
+    xs, ys, acc = x.partition((BM, 48)), y.partition((48, BN)), tile.zeros((BM, BN))
+    for k in range(xs.count[1]):
+        left = xs.load((tile.block_id(0), k)).astype(y.dtype)
+        acc = tile.mma(left, ys.load((k, tile.block_id(1))), acc)
+    z.store(acc + residual.load_like(z))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "piece", "order"),
+    [(tile.i8, (128, 64), "C"), (tile.f32, (72, 40), "F"), (tile.bf16, (16, 64), "C")],
+    ids=str,
+)
+def test_loads_that_are_prefetched(device, dtype, piece, order):
+    x, y = np.asarray(whole((304, 208), dtype), order=order), whole((208, 136), tile.f16, 1)
+    residual = np.asarray(whole((304, 136), tile.f16, 2), order=order)
+    out = tile.partition(poison((304, 136), tile.f16), piece)
+    assert_equal(converted_plus_residual(out, x, y, residual), wide(x) @ wide(y) + residual)
+
+
+@pytest.mark.parametrize(("target", "count"), [("sm_90a", 2), ("sm_80", 1)])
+def test_converted_factors_and_residuals_come_through_shared_memory(target, count):
+    x, y = tile.spec((4096, 4096), tile.i8), tile.spec((4096, 4096), tile.f16)
+    kernel = scheduled(converted_plus_residual, y.partition((128, 128)), x, y, y, target=target)
+    assert (len(kernel.find("unstage")), len(kernel.find("load"))) == (count, 2 - count)

@@ -1,0 +1,38 @@
+"""How far ahead loads may run, given the shared memory that their buffers take."""
+
+from __future__ import annotations
+
+from ...ir.core import Kernel
+from ...ir.types import SharedType
+from .. import buffers
+from ..targets import Options, Target
+
+DEFAULT_TMA_STAGES = 6
+DEFAULT_COPY_STAGES = 3
+
+
+def choices_of_depth(kernel: Kernel, target: Target, options: Options) -> list[tuple[int, int]]:
+    """The slots for a fetch in a loop and for one outside, from the best to the smallest."""
+    uses_tma = any(op["tma"] for op in kernel.find("fetch"))
+    fetches = [op for op in kernel.find("fetch") if "late" not in op.attributes]
+    most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
+    outer = [op for op in fetches if op in kernel.body.ops]
+    # Only TMA's buffers are sure to need all their slots at once.
+    sizes = {
+        op: buffers.slot_bytes(op.result.type)
+        for op in fetches
+        if op["tma"] and isinstance(op.result.type, SharedType)
+    }
+    if not fetches:
+        choices = [(1, 1)]
+    elif len(outer) == len(fetches):
+        choices = [(stages, stages) for stages in range(most, 0, -1)]
+    elif sizes.keys().isdisjoint(outer):
+        choices = [(stages, 1) for stages in range(most, 0, -1)]
+    else:  # A second slot lets the next block's loads start while this one finishes.
+        choices = [(stages, 2) for stages in range(most, 1, -1)] + [(min(most, 2), 1), (1, 1)]
+
+    def least_bytes(choice: tuple[int, int]) -> int:
+        return sum(size * choice[op in outer] for op, size in sizes.items())
+
+    return [each for each in choices if least_bytes(each) <= target.shared_bytes] or [(1, 1)]

@@ -1,0 +1,33 @@
+"""Finds the loads that two neighbouring blocks of a persistent kernel can share.
+
+The two form a cluster. Each loads half of a shared tile, and TMA multicasts it to both. That pays
+where rows straddle cache lines, since requests to the L2 cache then bound the kernel. Elsewhere it
+gains nothing, and a cluster is slower to start.
+"""
+
+from __future__ import annotations
+
+from ...ir.core import Kernel
+from ...ir.facts import Facts
+from ...ir.rewrite import needed_by
+
+PAIR = 2
+
+
+def paired_axis(rank: int) -> int:
+    """The axis of the grid along which a grouped walk takes its steps."""
+    return max(rank - 2, 0)
+
+
+def pair_blocks(kernel: Kernel, facts: Facts) -> Kernel:
+    """Marks, in place, the fetches in loops that are the same, trip for trip, in both blocks."""
+    (blocks,) = kernel.find("blocks")
+    if not blocks.results or not facts.split_lines:
+        return kernel
+    differs = blocks.results[paired_axis(len(blocks.results))]
+    for fetch in kernel.find("fetch"):
+        can_halve = fetch["tma"] and fetch.result.shape[0] % (8 * PAIR) == 0
+        if can_halve and fetch not in kernel.body.ops and differs not in needed_by(kernel, [fetch]):
+            fetch.attributes["multicast"] = True
+            kernel.attributes["cluster"] = PAIR
+    return kernel

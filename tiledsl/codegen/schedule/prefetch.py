@@ -1,0 +1,99 @@
+"""Runs ahead the loads that a kernel of products needs in registers, while there is room.
+
+In a loop these are factors that have to be converted first. After it, they are tiles such as a
+residual, which the accumulator's layout would read from global memory in 16-byte scraps.
+Each becomes a `fetch`, which is pipelined like any other, and an `unstage`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ...ir.core import Kernel, Op, Value
+from ...ir.memory_ops import Access
+from ...ir.rewrite import Rewriter
+from ...ir.types import SharedType, Type
+from .. import buffers
+from ..targets import KIB, WARP, Target
+from .arena import bytes_needed
+from .operands import can_copy, one_thread_can_run
+
+SMALLEST_BYTES = KIB
+LEAST_STAGES = 3
+_SLACK_BYTES = 2 * KIB
+"""For barriers and alignment."""
+
+
+def prefetch_loads(kernel: Kernel, target: Target) -> Kernel:
+    return _Prefetcher(kernel, target).run() if kernel.find("mma") else kernel
+
+
+def _has_tensor_cores(op: Op) -> bool:
+    return any(inner.kind == "mma" and inner["engine"] != "fma" for inner in op.walk())
+
+
+def _buffer(load: Op) -> tuple[SharedType, int] | None:
+    """A buffer for a matrix that can be copied asynchronously, and the axis of its rows."""
+    tile, column = load.result, load["contiguous"]
+    rows = [axis for axis, size in enumerate(tile.shape) if size > 1 and axis != column]
+    if len(rows) != 1 or not can_copy(load):
+        return None
+    buffer = buffers.buffer_type(tile.dtype, tile.shape[rows[0]], tile.shape[column])
+    return (buffer, rows[0]) if buffer.nbytes >= SMALLEST_BYTES else None
+
+
+def _loads(kernel: Kernel) -> Iterator[Op]:
+    """The loads in loops of products and then those after them, unless they are fetched too."""
+    loops, top = [op for op in kernel.find("for") if _has_tensor_cores(op)], kernel.body.ops
+    first = next((place for place, op in enumerate(top) if op in loops), len(top))
+    fetched = [op.operands for op in kernel.find("fetch")]
+    for op in [op for loop in loops for op in loop.regions[0].ops] + top[first:]:
+        if op.kind == "load" and list(Access.of(op).place) not in fetched:
+            yield op
+
+
+class _Prefetcher(Rewriter):
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel)
+        threads, top = WARP * kernel.attributes["warps"], kernel.body.ops
+
+        def footprint(op: Op, buffer: Type) -> int:
+            assert isinstance(buffer, SharedType)
+            return buffers.slot_bytes(buffer) * (1 if op in top else LEAST_STAGES)
+
+        room = target.shared_bytes - _SLACK_BYTES
+        room -= sum(bytes_needed(op, threads) for op in kernel.body.walk())
+        room -= sum(footprint(op, op.result.type) for op in kernel.find("fetch"))
+        # Stores can make do with buffers half as wide.
+        outlets = [Access.of(op).rest[1] for op in kernel.find("tma_store")]
+        self.narrowed: dict[Value, Type] = {
+            outlet: buffers.buffer_type(outlet.dtype, outlet.shape[0], 32)
+            for outlet in outlets
+            if outlet.shape[1] == 64
+        }
+        spare = sum(getattr(type, "nbytes") for type in self.narrowed.values())  # noqa: B009
+
+        has_wgmma = any(op["engine"] == "wgmma" for op in kernel.find("mma"))
+        self.plans: dict[Op, tuple[SharedType, int, bool]] = {}
+        for op in _loads(kernel):
+            if (plan := _buffer(op)) and footprint(op, plan[0]) <= room + spare:
+                tma = has_wgmma and op["boxed"] and one_thread_can_run(kernel, [op])
+                if tma or op not in top:
+                    self.plans[op] = *plan, tma
+                    room -= footprint(op, plan[0])
+        if room >= 0 or not self.plans:
+            self.narrowed = {}
+
+    def type_of(self, value: Value) -> Type:
+        return self.narrowed.get(value, value.type)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op not in self.plans:
+            return self.copy(op)
+        buffer, row, tma = self.plans[op]
+        details = {name: op[name] for name in ("vector", "whole_vectors")}
+        details |= {"late": True} if op in self.kernel.body.ops else {}
+        place, axes = [self[value] for value in Access.of(op).place], (row, op["contiguous"])
+        array_axes = tuple(op["axes"][axis] for axis in axes)
+        fetch = self.builder.value("fetch", place, buffer, axes=array_axes, **details, tma=tma)
+        return [self.builder.value("unstage", [fetch], op.result.type, axes=axes)]
