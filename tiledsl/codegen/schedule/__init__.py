@@ -14,6 +14,7 @@ from .copies import pipeline_copies
 from .depth import choices_of_depth
 from .grid import flatten_grid
 from .layout_assignment import assign_layouts
+from .missed_products import report_depth, report_engines
 from .operands import share_operands
 from .pairs import pair_blocks
 from .peeling import peel_edges
@@ -28,6 +29,7 @@ from .warps import choose_warps
 def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> Kernel:
     kernel = after("specialise", specialise(survey, facts))
     kernel = after("choose_warps", choose_warps(kernel, target, options))
+    report_engines(kernel, target, options)
     kernel = after("share_operands", share_operands(kernel))
     kernel = after("assign_layouts", assign_layouts(kernel))
     if target.is_hopper:
@@ -45,6 +47,7 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
             break
     else:
         raise CompileError(*describe_usage(pipelined, target))
+    report_depth(kernel, stages, target, options)
     kernel = insert_barriers(after("pipeline", pipelined), facts.aliases)
     kernel.attributes["target"] = target.name
     verify(kernel)

@@ -10,6 +10,7 @@ from ...ir.dtypes import i32, i64
 from ...ir.kinds import KINDS, Effect
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
+from ..journal import remark
 
 
 def pipeline_copies(kernel: Kernel, stages: int) -> Kernel:
@@ -44,6 +45,22 @@ def _address_ops(loop: Op, fetch: Op) -> list[Op] | None:
     return ops if repeatable and inputs.isdisjoint(body.arguments[1:]) else None
 
 
+def _early_copies(loop: Op) -> dict[Op, list[Op]]:
+    """The loop's copies that can start some trips ahead, each with the ops that place it."""
+    early = {}
+    for fetch in filter(_is_copy, loop.regions[0].ops):
+        # A loop that breaks would leave copies in flight.
+        if ends_early(loop) or not number_of(loop.operands[2]):
+            reason = "the loop may break, or its step is not a constant"
+            remark(fetch.location, "loading ahead", reason, "loop over a plain range")
+        elif (ops := _address_ops(loop, fetch)) is None:
+            reason = "the tile's place depends on a carried value, a branch or a tile"
+            remark(fetch.location, "loading ahead", reason, "work it out from the loop's index")
+        else:
+            early[fetch] = ops
+    return early
+
+
 class _Copier(Rewriter):
     def __init__(self, kernel: Kernel, stages: int) -> None:
         super().__init__(kernel)
@@ -66,16 +83,8 @@ class _Copier(Rewriter):
             self.start(op, room)
             build.op("commit_copies")
             return [room]
-        # A loop that breaks would leave copies in flight.
-        if (
-            op.kind == "for"
-            and self.stages > 1
-            and number_of(op.operands[2])
-            and not ends_early(op)
-        ):
-            addresses = {f: _address_ops(op, f) for f in filter(_is_copy, op.regions[0].ops)}
-            if early := {fetch: ops for fetch, ops in addresses.items() if ops is not None}:
-                return self.pipelined(op, early)
+        if op.kind == "for" and self.stages > 1 and (early := _early_copies(op)):
+            return self.pipelined(op, early)
         return self.copy(op)
 
     def start(self, fetch: Op, buffer: Value) -> None:

@@ -15,8 +15,10 @@ from ...ir.memory_ops import Access
 from ...ir.rewrite import Rewriter, needed_by
 from ...ir.types import SharedType, unit_reshape_axes
 from .. import buffers
+from ..journal import remark
 from ..layouts import round_up
 from ..targets import WARP
+from .missed_products import report_no_tma, report_slow_factor
 
 
 class Origin(NamedTuple):
@@ -26,6 +28,11 @@ class Origin(NamedTuple):
 
 
 def fetchable_load(operand: Value) -> Origin | None:
+    origin = _origin(operand)
+    return origin if origin and can_copy(origin.load) else None
+
+
+def _origin(operand: Value) -> Origin | None:
     axes = tuple(range(operand.rank))
     if operand.rank != 2 or 1 in operand.shape:
         return None
@@ -38,7 +45,7 @@ def fetchable_load(operand: Value) -> Origin | None:
             return None
         operand, axes = source, tuple(back[axis] for axis in axes)
     load = operand.made_by("load")
-    return Origin(load, axes) if load and can_copy(load) else None
+    return Origin(load, axes) if load else None
 
 
 def can_copy(load: Op) -> bool:
@@ -64,6 +71,10 @@ def share_operands(kernel: Kernel) -> Kernel:
     if not one_thread_can_run(kernel, fetches):
         for op in fetches:
             op.attributes["tma"] = False
+            reason = (
+                "the place of some factor depends on a tile, or on memory that the kernel writes"
+            )
+            remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
     return kernel
 
 
@@ -86,6 +97,7 @@ class _Sharer(Rewriter):
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
         self.made: dict[_Buffer, Value] = {}
+        self.repeated = {op for loop in kernel.find("for") for op in loop.walk()}
         for op in kernel.find("mma"):
             self.plans[op] = [self.plan(op, side) for side in (0, 1)]
 
@@ -99,6 +111,9 @@ class _Sharer(Rewriter):
         # Tensor cores transpose only 16-bit elements. Other buffers need the depth along rows.
         if origin and not is_flexible and origin.axes[1 - side] != origin.load["contiguous"]:
             origin = None
+        if origin is None and operand.op in self.repeated:
+            plain = _origin(operand)
+            report_slow_factor(op, plain.load if plain else None, side)
         axes, flips = None, False
         if origin is not None:
             source, transposed = origin.load.result, origin.axes[0] == origin.load["contiguous"]
@@ -126,6 +141,8 @@ class _Sharer(Rewriter):
         # TMA would fill padding with the array's next elements, which must not be summed.
         tma = origin is not None and origin.load["boxed"]
         tma = tma and engine == "wgmma" and depth == padded_depth
+        if origin and engine == "wgmma" and not tma:
+            report_no_tma(origin.load, depth, padded_depth)
         wanted = self.wanted.setdefault(source, {})
         wanted[buffer] = wanted.get(buffer, True) and tma
         return buffer, transposed

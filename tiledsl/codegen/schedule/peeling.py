@@ -16,6 +16,7 @@ from ...ir.control_ops import ends_early
 from ...ir.core import Constant, Kernel, Op, Region, Value, number_of
 from ...ir.dtypes import boolean, i32, i64
 from ...ir.rewrite import Rewriter
+from ..journal import remark
 from .linear import Linear, Reader, total
 
 
@@ -59,7 +60,12 @@ def _savings(op: Op, reader: Reader) -> Iterator[_Outcome]:
             size = overlap["size"]
             yield _Outcome(overlap, Constant(size, i32), origin + size - limit, origin)
     elif op.kind == "select" and op.operands[1].is_tile != op.operands[2].is_tile:
-        yield from _making(op.operands[0], op.operands[1].is_tile, reader)
+        outcomes = list(_making(op.operands[0], op.operands[1].is_tile, reader))
+        if not outcomes and op.operands[0].made_by("lt", "le", "and", "or", "broadcast"):
+            reason = "it is not a comparison of sums of iotas, scalars and the loop's index"
+            remedy = "put it under an `if` on the loop's index"
+            remark(op.location, "skipping this mask where it keeps everything", reason, remedy)
+        yield from outcomes
     elif op.kind == "if" and any(result.is_tile for result in op.results):
         first, second = (len(arm.ops) == 1 for arm in op.regions)
         if first != second:

@@ -15,6 +15,7 @@ from ...ir.core import Kernel, Op, Region, Value, number_of
 from ...ir.kinds import KINDS, Effect
 from ...ir.rewrite import Rewriter
 from ...ir.types import RingType
+from ..journal import remark
 
 
 def rotate_products(kernel: Kernel) -> Kernel:
@@ -83,6 +84,18 @@ def _split(loop: Op, users: dict[Value, list[Op]]) -> _Trip | None:
     )
 
 
+def _report(op: Op) -> None:
+    body = op.regions[0].ops if op.kind == "for" else []
+    last = next((each for each in reversed(body) if each.kind == "mma"), None)
+    if last and last["engine"] == "wgmma" and last.operands[0].is_tile:
+        reason = (
+            "its sum or its factor has another use in the loop, or its buffer has one slot, or the"
+            " loop breaks, has a step, or has no other product"
+        )
+        remedy = "end a plain loop with `acc = tile.mma(p, tile, acc * factor)`"
+        remark(last.location, "running this product under the next trip's work", reason, remedy)
+
+
 class _Rotator(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
@@ -91,6 +104,7 @@ class _Rotator(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         trip = _split(op, self.users) if op.kind == "for" else None
         if trip is None:
+            _report(op)
             return self.copy(op)
         build, (start, stop, step, *first) = self.builder, self.operands(op)
         with build.region() as some_trips:

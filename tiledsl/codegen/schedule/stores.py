@@ -11,6 +11,7 @@ from ...ir.memory_ops import ACCESSES, READS, Access, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, without_units
 from .. import buffers, layouts
+from ..journal import remark
 from ..targets import WARP
 
 
@@ -37,7 +38,7 @@ class _Storer(Rewriter):
         return self.finish()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.kind != "store" or not self.suits_tma(op):
+        if op.kind != "store":
             return self.copy(op)
         access = Access.of(op)
         tile = access.rest[0]
@@ -49,11 +50,8 @@ class _Storer(Rewriter):
         assert layout is not None
         axes = tuple(axis for axis, size in zip(access.axes, tile.shape) if size > 1)
         is_exact = layout.register_count * self.warps * WARP == math.prod(shape)
-        if (
-            not is_exact
-            or layouts.is_replicated(layout)
-            or access.axes[op["contiguous"]] != axes[1]
-        ):
+        if obstacle := self.obstacle(op, axes[1], is_exact and not layouts.is_replicated(layout)):
+            remark(op.location, "a store by TMA", *obstacle)
             return self.copy(op)
 
         # Each warp has two buffers of 16 rows, and fills one while the other is on its way.
@@ -65,15 +63,19 @@ class _Storer(Rewriter):
         self.builder.op("tma_store", [*place, matrix, self.rooms[-1]], axes=axes)
         return []
 
-    def suits_tma(self, op: Op) -> bool:
+    def obstacle(self, op: Op, columns: int, fills_warps: bool) -> tuple[str, str] | None:
+        """TMA writes whole 16-byte pieces, and keeps no order with other accesses or trips."""
         access = Access.of(op)
-        # TMA writes whole 16-byte pieces, and keeps no order with other accesses or trips.
-        return (
-            op["boxed"]
-            and op["whole_vectors"]
-            and access.array.dtype.itemsize == 2
-            and len(access.rest) == 1
-            and self.access_counts[access.array] == 1
-            and not self.may_alias
-            and op not in self.repeated
-        )
+        if access.array.dtype.itemsize != 2:
+            return "stmatrix takes only 16-bit elements", "store f16 or bf16"
+        if len(access.rest) > 1:
+            return "some positions inside the tile may be missing", "fill the tile first"
+        if not (op["boxed"] and op["whole_vectors"]) or access.axes[op["contiguous"]] != columns:
+            reason = "the rows are not whole, aligned 16-byte pieces that end with the array"
+            return reason, "store to a contiguous array whose rows are a multiple of 8 long"
+        if self.access_counts[access.array] > 1 or self.may_alias or op in self.repeated:
+            reason = "it is in a loop, or the kernel may also reach this memory in another way"
+            return reason, "store once, to an array that the kernel does not read"
+        if not fills_warps:
+            return "the tile does not fill its warps", "use multiples of 64 rows and 16 columns"
+        return None

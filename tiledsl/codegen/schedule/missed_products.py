@@ -1,0 +1,73 @@
+"""Tells `explain()` which fast paths a kernel's matrix products miss, and what would allow them.
+
+This reads what the passes decided. A pass whose reasons leave no trace reports them itself.
+"""
+
+from __future__ import annotations
+
+from ...ir.core import Kernel, Op
+from ..journal import remark
+from ..targets import Options, Target
+
+_ALIGN = "pad rows to a multiple of 16 bytes, and start views on such a boundary"
+
+
+def report_engines(kernel: Kernel, target: Target, options: Options) -> None:
+    for op in kernel.find("mma"):
+        (rows, depth), columns = op.operands[0].shape, op.result.shape[1]
+        dtype = op.operands[0].dtype
+        if op["engine"] == "fma" and dtype.name == "f32":
+            remedy = "cast the factors to tile.tf32, tile.bf16 or tile.f16"
+            remark(op.location, "tensor cores", "f32 factors are multiplied as true f32", remedy)
+        elif op["engine"] == "fma":
+            reason = (
+                f"they take no {rows}x{columns}x{depth} product of {dtype} in {op.result.dtype}"
+            )
+            remedy = "use tiles of 16x16x8 or more, of 8 or 16 bits, and sum in f32 or i32"
+            remark(op.location, "tensor cores", reason, remedy)
+        elif op["engine"] == "mma_sync" and target.is_hopper and rows <= 32:
+            reason = f"the product has {rows} rows, and wgmma works on 64"
+            remark(op.location, "wgmma", reason, "use taller tiles, or transpose the product")
+        elif op["engine"] == "mma_sync" and target.is_hopper:
+            reason = f"num_warps is {options.num_warps}"
+            remark(op.location, "wgmma", reason, "leave it unset, or give 4, 8, 12 or 16")
+
+
+def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
+    """A factor goes through registers into shared memory. `load` is where it comes from, as is."""
+    if load is None:
+        reason = f"the {('left', 'right')[side]} factor is computed, or gathered"
+        remedy = "tensor cores take a 16-bit left factor from registers; load any other as it is"
+    elif not load["read_only"]:
+        reason, remedy = "the kernel also writes this array", "read the factor from another array"
+    elif load["contiguous"] is None:
+        reason, remedy = "neither axis of the tile has a stride of 1", "make the array contiguous"
+    elif load["vector"] * load.result.dtype.itemsize < 4:
+        reason, remedy = "its rows are not aligned to 4 bytes", _ALIGN
+    else:
+        reason = "tensor cores transpose only 16-bit elements"
+        remedy = "store this factor with the summed axis contiguous"
+    remark((load or product).location, "copying straight to shared memory", reason, remedy)
+
+
+def report_no_tma(load: Op, depth: int, padded_depth: int) -> None:
+    if depth != padded_depth:
+        reason = f"the summed axis of {depth} is padded to {padded_depth}"
+        remedy = f"use tiles that are {padded_depth} deep"
+    elif load["vector"] * load.result.dtype.itemsize < 16:
+        reason, remedy = "the tile's rows are not aligned to 16 bytes", _ALIGN
+    else:
+        reason = (
+            "TMA clips only at the end of a whole array, of rank 5 or less, with no zero stride"
+        )
+        remedy = (
+            "load from the array itself or from a slice that runs to its end, at bounded indices"
+        )
+    remark(load.location, "TMA", reason, remedy)
+
+
+def report_depth(kernel: Kernel, stages: int, target: Target, options: Options) -> None:
+    inner = [op for op in kernel.find("fetch") if op not in kernel.body.ops]
+    if inner and stages < (options.stages or 2):
+        reason = f"only {stages} of them fit in {target.shared_bytes} bytes of shared memory"
+        remark(inner[0].location, "more stages", reason, "use smaller tiles")
