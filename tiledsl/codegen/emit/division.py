@@ -30,16 +30,16 @@ def _magnitude(number: float) -> int:
 
 
 def _is_safe(writer: Writer, dividends: Registers, divisors: Registers) -> Register:
-    def extreme(name: str, values: list[Index]) -> Index:
-        pick = functools.partial(writer.call, "i32", f"llvm.{name}.i32")
-        return Index(writer, functools.reduce(pick, (value.register for value in values)))
-
     sizes = [Index(writer, writer.convert("bitcast", each, "i32")) * 2 for each in dividends]
     # Zero is safe too, and wraps round to the top.
-    least, greatest = extreme("umin", [size - 1 for size in sizes]), extreme("umax", sizes)
+    lesser = functools.partial(writer.call, "i32", "llvm.umin.i32")
+    least = functools.reduce(lesser, ((size - 1).register for size in sizes))
+    # A sum bounds the greatest, and floats add at twice the rate at which they compare.
+    magnitudes = (writer.call("float", "llvm.fabs.f32", each) for each in dividends)
+    total = functools.reduce(functools.partial(writer.binary, "fadd"), magnitudes)
     tests = [
-        least.compare("uge", _magnitude(1 / _DIVIDEND_LIMIT)),
-        greatest.compare("ule", _magnitude(_DIVIDEND_LIMIT)),
+        writer.binary("icmp uge", least, _magnitude(1 / _DIVIDEND_LIMIT)),
+        writer.binary("fcmp ole", total, constant(Constant(_DIVIDEND_LIMIT, f32))),
     ]
     for divisor in divisors:  # A negative one would lose the sign of a zero.
         for relation, limit in ("oge", 1 / _DIVISOR_LIMIT), ("ole", _DIVISOR_LIMIT):
@@ -52,16 +52,24 @@ def divide(writer: Writer, rows: list[tuple[Register, ...]]) -> Registers:
     dividends, divisors = (list(dict.fromkeys(column)) for column in zip(*distinct))
     fma = functools.partial(writer.call, "float", "llvm.fma.f32")
 
-    def by_reciprocals() -> Registers:
-        one, quotients = constant(Constant(1, f32)), []
-        reciprocals = {divisor: writer.binary("fdiv", one, divisor) for divisor in divisors}
-        for dividend, divisor in distinct:
-            guess = writer.binary("fmul", dividend, reciprocals[divisor])
-            excess = fma(guess, divisor, writer.value("float", f"fneg {dividend}"))
-            correction = writer.value("float", f"fneg {excess}")
-            quotients.append(fma(correction, reciprocals[divisor], guess))
-        return quotients
+    is_safe, one = _is_safe(writer, dividends, divisors), constant(Constant(1, f32))
 
-    arms = [by_reciprocals, lambda: [writer.binary("fdiv", *row) for row in distinct]]
-    quotients = dict(zip(distinct, writer.branch(_is_safe(writer, dividends, divisors), arms)))
+    # Each value is updated in place, one way or the other. With two arms that both made new
+    # values, ptxas would need registers for two sets.
+    values = writer.branch(
+        is_safe,
+        [
+            lambda: [a for a, _ in distinct],
+            lambda: [writer.binary("fdiv", *row) for row in distinct],
+        ],
+    )
+    reciprocals = {divisor: writer.binary("fdiv", one, divisor) for divisor in divisors}
+    quotients = {}
+    for row, value in zip(distinct, values):
+        divisor, reciprocal = row[1], reciprocals[row[1]]
+        guess = writer.binary("fmul", value, reciprocal)
+        excess = fma(guess, divisor, writer.value("float", f"fneg {value}"))
+        operands = excess, writer.value("float", f"fneg {reciprocal}"), guess
+        text = "fma.rn.f32 $0, #0, #1, #2;"
+        (quotients[row],) = writer.asm(text, *operands, outputs=[value], when=is_safe, is_pure=True)
     return [quotients[row] for row in rows]
