@@ -243,6 +243,35 @@ def blocked(
     return layout(thread_digits, register_digits)
 
 
+def stretched(shape: Shape, threads: int, axis: int, run: int, wanted: int) -> Layout:
+    """Each warp holds an unbroken stretch along `axis`, in runs that its lanes take in turn.
+
+    Warps go along the other axes for as long as that leaves a stretch shorter than `wanted`.
+    """
+    along, thread_digits, register_digits = threads // WARP, [], []
+    for other in reversed([other for other in range(len(shape)) if other != axis]):
+        count = 1
+        while along % 2 == 0 and shape[other] % (2 * count) == 0 and shape[axis] < wanted * along:
+            along, count = along // 2, 2 * count
+        thread_digits.append(Digit(count, other, 1))
+        register_digits.append(Digit(shape[other] // count, other, count))
+    turns = ceil_div(shape[axis], along * WARP * run)
+    return layout(
+        [Digit(WARP, axis, run), Digit(along, axis, turns * WARP * run), *thread_digits],
+        [Digit(run, axis, 1), Digit(turns, axis, WARP * run), *register_digits],
+    )
+
+
+def stretch(source: Layout, axis: int) -> int:
+    """The length of each warp's part of `axis`, if that is as `stretched` makes it; else 0."""
+    run = run_length(source, axis)
+    length = WARP * math.prod(digit.size for digit in source.registers if digit.axis == axis)
+    lanes, *warps = (digit for _, digit in lanes_and_warps(source.threads))
+    is_beyond = all(digit.stride >= length for digit in warps if digit.axis == axis)
+    is_unbroken = lanes == Digit(WARP, axis, run) and is_beyond and not is_replicated(source)
+    return length if is_unbroken else 0
+
+
 def fragment(shape: Shape, threads: int, warps: Shape) -> Layout:
     """The tensor cores' layout of an accumulator, with `warps` down the rows and across.
 

@@ -33,7 +33,16 @@ class Trade(NamedTuple):
         return layouts.round_up(partials * self.warp_count * dtype.itemsize, VECTOR_BYTES)
 
 
+def mail_bytes(reduce: Op) -> int:
+    """What all the warps of a cluster send to each block, in whole words."""
+    layout = reduce.results[0].layout
+    warps = math.prod(digit.size for digit in layout.threads) // WARP
+    return warps * layout.register_count * sum(max(r.dtype.itemsize, 4) for r in reduce.results)
+
+
 def trades(op: Op) -> list[Trade]:
+    if op.attributes.get("by_mail"):
+        return []
     layout, axis = op.operands[0].layout, op["axis"]
     placed = layouts.lanes_and_warps(layout.threads)
     warps = [(place, digit) for place, digit in placed if place >= WARP and digit.axis == axis]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ir.core import Kernel, Op
@@ -46,14 +45,15 @@ def tensor_maps(kernel: Kernel) -> list[TensorMap]:
     )
 
 
+def blocks_per_tile(kernel: Kernel) -> int:
+    """How many hardware blocks act as one. In a persistent cluster, each has its own work."""
+    is_persistent = kernel.attributes.get("grid") == "persistent"
+    return 1 if is_persistent else int(kernel.attributes.get("cluster", 1))
+
+
 def block_threads(kernel: Kernel) -> int:
-    return int(WARP * kernel.attributes["warps"] + WARPGROUP * bool(kernel.find("roles")))
-
-
-def hardware_grid(kernel: Kernel, grid: Sequence[int]) -> tuple[int, int, int]:
-    """For a persistent kernel, this is the most blocks that can have work."""
-    x, y, z = (*([math.prod(grid)] if "grid" in kernel.attributes else grid[::-1]), 1, 1, 1)[:3]
-    return x, y, z
+    warps = kernel.attributes["warps"] // blocks_per_tile(kernel)
+    return int(WARP * warps + WARPGROUP * bool(kernel.find("roles")))
 
 
 def record_offsets(op: Op) -> list[int]:

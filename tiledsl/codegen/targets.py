@@ -35,6 +35,13 @@ class Target:
         """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
         return self.ptx_version >= 80
 
+    @property
+    def has_clusters(self) -> bool:
+        return self.ptx_version >= 80
+
+    def ptx_version_for(self, llvm: str) -> int:
+        return max(self.ptx_version, 81) if "st.async" in llvm else self.ptx_version
+
 
 TARGETS = {
     target.name: target

@@ -94,7 +94,7 @@ def to_ptx(text: str, target: Target) -> str:
     with _LLVM_LOCK:
         llvm = _llvm()
         machine = llvm.Target.from_triple(TRIPLE).create_target_machine(
-            cpu=target.name, features=f"+ptx{target.ptx_version}", opt=3
+            cpu=target.name, features=f"+ptx{target.ptx_version_for(text)}", opt=3
         )
         context = llvm.create_context()
         module = llvm.parse_assembly(text, context)

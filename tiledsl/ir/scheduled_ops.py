@@ -79,6 +79,11 @@ _declare("wait_copies", _wait_copies_rule, Effect.WRITES, pending=int)
 # Order the memory accesses of all the threads that hold tiles.
 _declare("barrier", _signature(), Effect.WRITES)
 
+# Make ready the shared memory to which a cluster's warps send the partial results of reductions;
+# and wait until every block has done so.
+_declare("open_mailbox", _signature(), Effect.WRITES, start=int, slot_bytes=int)
+_declare("await_mailboxes", _signature(), Effect.WRITES)
+
 # Wait until `pending` wgmma groups remain. The results are the operands, now safe to read.
 _declare(
     "wait_mma",

@@ -46,8 +46,9 @@ def _run(emitter: Emitter, region: Region, arguments: Sequence[Registers] = ()) 
 
 @lowers("blocks")
 def _blocks(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
+    index = "clusterid" if emitter.blocks > 1 else "ctaid"
     return tuple(
-        [emitter.writer.special(f"ctaid.{name}")] for name in "xyz"[: len(op.results)][::-1]
+        [emitter.writer.special(f"{index}.{name}")] for name in "xyz"[: len(op.results)][::-1]
     )
 
 

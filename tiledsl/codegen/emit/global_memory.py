@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
-from ...ir.core import Op, Value, number_of
+from ...ir.core import Op
 from ...ir.memory_ops import Access, accessed_tile
-from ...ir.types import Layout, Shape
 from .. import buffers, layouts
 from ..layouts import COLUMN
-from . import shared_memory, transfers
+from . import realigned, shared_memory, transfers
+from .places import Place
 from .state import Array, Emitter, Registers, lowers
 from .transfers import Address
 from .writer import TRUE, Index, Register, literal
@@ -51,77 +52,32 @@ def _overlap(emitter: Emitter, op: Op) -> Registers:
     return [writer.select(overlaps, writer.convert("trunc", room, "i32"), literal(0))]
 
 
-class _Place:
-    """Where a thread's part of an access lies, and which of it is inside the counts."""
-
-    def __init__(
-        self,
-        emitter: Emitter,
-        op: Op,
-        layout: Layout,
-        contiguous: int | None,
-        skipped: Index | None = None,
-    ) -> None:
-        """The tile starts `skipped` elements along the contiguous axis from the op's origin."""
-        self.emitter, self.contiguous = emitter, contiguous
-        access, array = Access.of(op), emitter[op.operands[0]]
-        self.itemsize = access.array.dtype.itemsize
-        self.position = emitter.position(layout.threads, len(access.axes))
-        unit_axis = None if contiguous is None else access.axes[contiguous]
-        strides = [1 if axis == unit_axis else s for axis, s in enumerate(array.strides)]
-        self.strides = [strides[axis] for axis in access.axes]
-        origins = [emitter.index(origin).widened() for origin in access.origins]
-        # The block's offset and the thread's stay apart, so that each is computed once.
-        block = sum(origin * stride for origin, stride in zip(origins, strides))
-        thread = sum(p.widened() * stride for p, stride in zip(self.position, self.strides))
-        self.start: Index = array.address + thread * self.itemsize + block * self.itemsize
-        self.rows: dict[Shape, Index] = {}
-
-        self.counts = [self.count(access.counts[axis]) for axis in access.axes]
-        if skipped is not None and contiguous is not None:
-            self.start += skipped.widened() * self.itemsize
-            self.counts[contiguous] = emitter.index(self.counts[contiguous]) - skipped
-        thin = [self.count(c) for axis, c in enumerate(access.counts) if axis not in access.axes]
-        tests = [emitter.index(count).compare("sgt", 0) for count in thin if count != 1]
-        self.reaches, self.bounds = emitter.writer.both(*tests), emitter.bounds(layout, self.counts)
-
-    def count(self, value: Value) -> Index | int:
-        number = number_of(value)
-        return self.emitter.index(value) if number is None else int(number)
-
-    def is_inside(self, offsets: Shape) -> Register:
-        return self.emitter.writer.both(self.reaches, self.bounds(offsets))
-
-    def address(self, offsets: Shape) -> Address:
-        row = tuple(0 if axis == self.contiguous else o for axis, o in enumerate(offsets))
-        if row not in self.rows:
-            steps = (stride * (o * self.itemsize) for stride, o in zip(self.strides, row) if o)
-            self.rows[row] = self.emitter.index(sum(steps, self.start))
-        along = 0 if self.contiguous is None else offsets[self.contiguous]
-        return Address(self.rows[row], along * self.itemsize)
-
-
-def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[_Place, int], Registers]) -> Registers:
-    """Transfer in vectors; but where the edge cuts one, that tile goes an element at a time."""
+def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, int], Registers]) -> Registers:
+    """Transfer in vectors; but where the edge cuts one, its thread goes an element at a time."""
     layout, axis = emitter.layout(accessed_tile(op)), op["contiguous"]
     length = transfers.run_length(layout, axis, op["vector"])
 
     def with_runs(length: int) -> Registers:
-        return transfer(_Place(emitter, op, layout, axis), length)
+        return transfer(Place(emitter, op, layout, axis), length)
 
     if length == 1 or op["whole_vectors"]:
         return with_runs(length)
-    access = Access.of(op)
-    is_whole = (emitter.index(access.counts[access.axes[axis]]) % length).compare("eq", 0)
-    return emitter.writer.branch(is_whole, [lambda: with_runs(length), lambda: with_runs(1)])
+    access, rank = Access.of(op), len(op["axes"])
+    room = emitter.index(access.counts[access.axes[axis]])
+    room -= emitter.position(layout.threads, rank)[axis]
+    period = math.gcd(*(at[axis] for at, _ in transfers.runs(layout, rank, axis, length)))
+    is_cut = ((room % period if period else room) - 1).compare("ult", length - 1)
+    return emitter.writer.branch(is_cut, [lambda: with_runs(1), lambda: with_runs(length)])
 
 
 @lowers("load")
 def _load(emitter: Emitter, op: Op) -> Registers:
     tile, layout = op.result, emitter.layout(op.result)
     space = "global.nc" if op["read_only"] else "global"
+    if "rooms" in op.attributes:
+        return realigned.load(emitter, op, space)
 
-    def load(place: _Place, length: int) -> Registers:
+    def load(place: Place, length: int) -> Registers:
         loaded: dict[int, Register] = {}
         for offsets, run in transfers.runs(layout, tile.rank, op["contiguous"], length):
             address, inside = place.address(offsets), place.is_inside(offsets)
@@ -135,11 +91,13 @@ def _load(emitter: Emitter, op: Op) -> Registers:
 
 @lowers("store")
 def _store(emitter: Emitter, op: Op) -> None:
+    if "rooms" in op.attributes:
+        return realigned.store(emitter, op)
     writer, (tile, *masks) = emitter.writer, Access.of(op).rest
     layout, registers = emitter.layout(tile), emitter[tile]
     mask = emitter.spread(masks[0], tile) if masks else [TRUE] * len(registers)
 
-    def store(place: _Place, length: int) -> Registers:
+    def store(place: Place, length: int) -> Registers:
         is_owner = emitter.is_owner(layout)
         for offsets, run in transfers.runs(layout, tile.rank, op["contiguous"], length):
             when = writer.both(is_owner, place.is_inside(offsets), mask[run[0]])
@@ -149,6 +107,7 @@ def _store(emitter: Emitter, op: Op) -> None:
         return []
 
     _in_runs(emitter, op, store)
+    return None
 
 
 @lowers("copy_async")
@@ -156,7 +115,7 @@ def _copy_async(emitter: Emitter, op: Op) -> None:
     """Fills the whole buffer: a copy told to read no bytes writes zeros."""
     writer, (buffer,), length = emitter.writer, Access.of(op).rest, op["vector"]
     layout = layouts.blocked(buffer.shape, emitter.threads, COLUMN, length)
-    place, nbytes = _Place(emitter, op, layout, COLUMN), length * buffer.dtype.itemsize
+    place, nbytes = Place(emitter, op, layout, COLUMN), length * buffer.dtype.itemsize
     in_buffer, is_owner = emitter.bounds(layout, buffer.shape), emitter.is_owner(layout)
     targets = shared_memory.addresses(emitter, buffer, layout.threads)
     instruction = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global"
@@ -186,7 +145,7 @@ def _copy_cut_vectors(emitter: Emitter, op: Op, first_column: Index) -> None:
     writer, (buffer,) = emitter.writer, Access.of(op).rest
     shape = buffer.shape[0], op["vector"]
     layout = layouts.blocked(shape, emitter.threads, COLUMN, 1)
-    place = _Place(emitter, op, layout, COLUMN, first_column)
+    place = Place(emitter, op, layout, COLUMN, first_column)
     in_buffer, is_owner = emitter.bounds(layout, shape), emitter.is_owner(layout)
     elements = {
         at: transfers.load(

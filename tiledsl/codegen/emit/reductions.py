@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...ir.access_facts import VECTOR_BYTES
-from ...ir.core import Op
+from ...ir.core import Op, Value
+from ...ir.dtypes import i32
 from ...ir.types import Digit, Shape, resized
 from .. import layouts, partials
 from ..partials import Placed, Trade
@@ -16,6 +18,7 @@ from . import shapes, transfers
 from .state import Emitter, Registers, lowers
 from .writer import Index, Register, literal
 
+LEAST_FOR_A_BRANCH = 16
 Item = tuple[Register, ...]
 """One element of each of the tiles that are combined together."""
 Items = dict[Shape, Item]
@@ -25,18 +28,50 @@ Items = dict[Shape, Item]
 class _Combiner:
     def __init__(self, emitter: Emitter, op: Op) -> None:
         self.emitter, self.writer, self.op = emitter, emitter.writer, op
-        tiles = op.operands[: len(op.results)]
+        self.tiles = tiles = op.operands[: len(op.results)]
         self.identity = tuple(emitter.scalar(value) for value in op.operands[len(tiles) :])
-        self.layout, self.axis, rank = tiles[0].layout, op["axis"], tiles[0].rank
+        self.layout, self.axis, self.rank = tiles[0].layout, op["axis"], tiles[0].rank
+        self.size = tiles[0].shape[self.axis]
         self.placed = layouts.lanes_and_warps(self.layout.threads)
         self.trades = partials.trades(op)
         self.scratch = op.attributes.get("offset", 0)
-        limits = shapes.limited(self.layout, rank, self.axis, tiles[0].shape[self.axis])
+
+    def held(self, tiles: Sequence[Value], limit: Index | int) -> Items:
+        """This thread's items, with the identity from `limit` on."""
+        limits = shapes.limited(self.layout, self.rank, self.axis, limit)
         columns = [
-            shapes.filled(emitter, emitter[tile], self.layout, limits, identity)
+            shapes.filled(self.emitter, self.emitter[tile], self.layout, limits, identity)
             for tile, identity in zip(tiles, self.identity)
         ]
-        self.items: Items = dict(zip(layouts.register_places(self.layout, rank), zip(*columns)))
+        return dict(zip(layouts.register_places(self.layout, self.rank), zip(*columns)))
+
+    def totals(self, items: Items) -> Items:
+        groups: dict[Shape, list[Item]] = {}
+        for offsets, item in items.items():
+            groups.setdefault(resized(offsets, self.axis, 0), []).append(item)
+        return {key: self.total(group) for key, group in groups.items()}
+
+    def own_totals(self) -> Items:
+        """The totals of this thread's registers. Only a thread that meets the edge masks them."""
+        emitter, axis, extent = self.emitter, self.axis, self.layout.extent(self.axis)
+        offsets = {at[axis] for at in layouts.register_places(self.layout, self.rank)}
+        count = _common_edge(self.op)
+        is_whole = count is None and self.size == extent
+        if is_whole or len(offsets) < LEAST_FOR_A_BRANCH or emitter.has_products:
+            return self.totals(self.held(self.tiles, self.size))
+        tiles = [t.op.operands[0] if count and t.op else t for t in self.tiles]
+        limit = emitter.index(count).at_most(self.size) if count else self.size
+        keys: list[Shape] = []
+
+        def up_to(limit: Index | int) -> Registers:
+            totals = self.totals(self.held(tiles, limit))
+            keys[:] = totals
+            return [register for item in totals.values() for register in item]
+
+        last = emitter.position(self.layout.threads, self.rank)[axis] + max(offsets)
+        arms = [lambda: up_to(limit), lambda: up_to(extent)]
+        flat = iter(self.writer.branch(last.compare("sge", limit), arms))
+        return {key: tuple(itertools.islice(flat, len(tiles))) for key in keys}
 
     def combine(self, earlier: Item | None, later: Item | None) -> Item:
         """None stands for the identity."""
@@ -56,19 +91,58 @@ class _Combiner:
     def select(self, condition: Register, a: Item, b: Item) -> Item:
         return tuple(self.writer.select(condition, *pair) for pair in zip(a, b))
 
+    def words(self, item: Item) -> Registers:
+        """An item in i32s."""
+        parts = (word for register in item for word in transfers.to_words(self.writer, [register]))
+        return [self.writer.convert("zext", word, "i32") for word in parts]
+
+    def item(self, words: Iterator[Register]) -> Item:
+        """The item that the next few of `words` hold."""
+        elements: Registers = []
+        for dtype in (result.dtype for result in self.op.results):
+            type = "i32" if dtype.itemsize >= 4 else "i16"
+            taken = itertools.islice(words, max(dtype.itemsize // 4, 1))
+            parts = [self.writer.convert("trunc", word, type) for word in taken]
+            elements += transfers.from_words(self.writer, parts, dtype, 1)
+        return tuple(elements)
+
     def shuffle(self, item: Item, mode: str, lane: Index | int) -> Item:
-        writer, shuffled = self.writer, []
         operands = self.emitter.index(lane).register, literal(0 if mode == "up" else WARP - 1)
-        for register, result in zip(item, self.op.results):
-            words = []
-            for word in transfers.to_words(writer, [register]):
-                wide = writer.convert("zext", word, "i32")
-                moved = writer.call(
-                    "i32", f"llvm.nvvm.shfl.sync.{mode}.i32", literal(-1), wide, *operands
-                )
-                words.append(writer.convert("trunc", moved, word.type))
-            shuffled += transfers.from_words(writer, words, result.dtype, 1)
-        return tuple(shuffled)
+        name = f"llvm.nvvm.shfl.sync.{mode}.i32"
+        return self.item(
+            self.writer.call("i32", name, literal(-1), word, *operands) for word in self.words(item)
+        )
+
+    def butterfly(self, items: Items, distances: Sequence[int]) -> Items:
+        """Combine the items of the lanes at these distances, so that all get the same bits."""
+        # A lane that fused its own product into the sum would round differently from its partner.
+        emitter, options, is_symmetric = self.emitter, self.emitter.options, _is_symmetric(self.op)
+        emitter.options = replace(options, precise=options.precise or is_symmetric)
+        for distance in distances:
+            items = {
+                k: self.combine(v, self.shuffle(v, "bfly", distance)) for k, v in items.items()
+            }
+        emitter.options = options
+        if distances and not is_symmetric:
+            # Lanes met their partners in opposite orders, so their last bits could differ.
+            leader = emitter.thread & WARP - 1 - sum(distances)
+            items = {key: self.shuffle(item, "idx", leader) for key, item in items.items()}
+        return items
+
+    def across_cluster(self, items: Items) -> Items:
+        """Every warp gets the partial results of all, a few to a lane, and combines them."""
+        emitter, warps = self.emitter, self.emitter.threads // WARP
+        sent = [word for item in items.values() for word in self.words(item)]
+        lanes = min(warps, WARP)
+        own = emitter.mailbox.trade(sent) + emitter.thread % lanes * 4
+        rows: dict[Shape, list[Item]] = {key: [] for key in items}
+        for first in range(0, warps, lanes):
+            places = (transfers.Address(own, 4 * (n * warps + first)) for n in range(len(sent)))
+            words = (transfers.load(self.writer, "shared", place, i32, 1)[0] for place in places)
+            for row in rows.values():
+                row.append(self.item(words))
+        totals = {key: self.total(row) for key, row in rows.items()}
+        return self.butterfly(totals, [1 << bit for bit in range(lanes.bit_length() - 1)])
 
     def trade(self, trade: Trade, items: Items) -> dict[Shape, list[Item]]:
         """For each of this thread's items: that of every warp, in order."""
@@ -116,28 +190,26 @@ class _Combiner:
 @lowers("reduce")
 def _reduce(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     combiner = _Combiner(emitter, op)
-    groups: dict[Shape, list[Item]] = {}
-    for offsets, item in combiner.items.items():
-        groups.setdefault(resized(offsets, combiner.axis, 0), []).append(item)
-    items = {key: combiner.total(group) for key, group in groups.items()}
-
+    items = combiner.own_totals()
     lanes = [(p, d) for p, d in combiner.placed if p < WARP and d.axis == combiner.axis]
     distances = [place << bit for place, d in lanes for bit in range(d.size.bit_length() - 1)]
-    # A lane that fused its own product into the sum would round differently from its partner.
-    options, is_symmetric = emitter.options, _is_symmetric(op)
-    emitter.options = replace(options, precise=options.precise or is_symmetric)
-    for distance in distances:
-        items = {
-            k: combiner.combine(v, combiner.shuffle(v, "bfly", distance)) for k, v in items.items()
-        }
-    emitter.options = options
-    if distances and not is_symmetric:
-        # Lanes met their partners in opposite orders, so their last bits could differ.
-        leader = emitter.thread & WARP - 1 - sum(distances)
-        items = {key: combiner.shuffle(item, "idx", leader) for key, item in items.items()}
+    items = combiner.butterfly(items, distances)
+    if op.attributes.get("by_mail"):
+        items = combiner.across_cluster(items)
     for trade in combiner.trades:
         items = {key: combiner.total(row) for key, row in combiner.trade(trade, items).items()}
     return combiner.results(items)
+
+
+def _common_edge(op: Op) -> Value | None:
+    """The count from which every operand was filled with its identity, along the reduced axis."""
+    counts = set()
+    for tile, identity in zip(op.operands, op.operands[len(op.results) :]):
+        fill = tile.made_by("fill_edge")
+        if fill is None or fill["axis"] != op["axis"] or fill.operands[2] != identity:
+            return None
+        counts.add(fill.operands[1])
+    return counts.pop() if len(counts) == 1 else None
 
 
 def _is_symmetric(op: Op) -> bool:
@@ -152,7 +224,7 @@ class _Scanner(_Combiner):
         digits: list[tuple[int | None, Digit]] = [(None, d) for d in self.layout.registers]
         digits = [pair for pair in (*digits, *self.placed) if pair[1].axis == self.axis]
         digits.sort(key=lambda pair: pair[1].stride)
-        scanned = self.scan(self.items, digits, inclusive=True)
+        scanned = self.scan(self.held(self.tiles, self.size), digits, inclusive=True)
         return {key: self.combine(None, item) for key, item in scanned.items()}
 
     def scan(

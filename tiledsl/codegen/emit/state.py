@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.dtypes import DType
 from ...ir.types import Digit, Layout, Shape
-from .. import layouts
+from .. import layouts, program
 from ..targets import WARP, WARPGROUP, Options, Target
 from .offsets import Offsets
 from .writer import TRUE, Index, Register, Writer, literal
@@ -58,8 +58,16 @@ class Emitter:
         """The registers that the wgmma behind a value reads until it has been waited for."""
         self.threads = WARP * kernel.attributes["warps"]
         self.has_producer = bool(kernel.find("roles"))
+        self.has_products = bool(kernel.find("mma"))
         self.has_wgmma = any(op["engine"] == "wgmma" for op in kernel.find("mma"))
-        self.thread = self.index(self.writer.special("tid.x"))
+        self.blocks = program.blocks_per_tile(kernel)
+        self.thread = self.local_thread = self.index(self.writer.special("tid.x"))
+        """A layout's thread number, which runs through all the blocks that hold a tile."""
+        if self.blocks > 1:
+            # The remainder tells LLVM how small the rank is.
+            rank = self.index(self.writer.special("cluster.ctarank")) % self.blocks
+            self.thread = rank * (self.threads // self.blocks) + self.local_thread
+        self.mailbox: Any = None
         self.group_start = self.first_of(WARPGROUP) if self.has_wgmma else self.thread
         self.shared = self.index(Register("i32", "ptrtoint (ptr addrspace(3) @__shared to i32)"))
 
@@ -139,7 +147,13 @@ class Emitter:
         return lambda offsets: self.writer.both(*(along(*pair) for pair in enumerate(offsets)))
 
     def barrier(self) -> None:
-        self.writer.asm(f"bar.sync 1, {self.threads};" if self.has_producer else "bar.sync 0;")
+        if self.blocks > 1:
+            self.writer.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+        else:
+            self.writer.asm(f"bar.sync 1, {self.threads};" if self.has_producer else "bar.sync 0;")
+
+    def sync_warp(self) -> None:
+        self.writer.asm("bar.warp.sync -1;")
 
     def fence_for_tensor_cores(self) -> None:
         """wgmma and TMA see shared memory through a proxy that plain stores do not order with."""

@@ -235,5 +235,17 @@ class Index:
         operand = other.register if isinstance(other, Index) else other
         return self.writer.binary(f"icmp {relation}", self.register, operand)
 
+    def at_least(self, other: Index | int) -> Index:
+        return self._extreme("smax", other)
+
+    def at_most(self, other: Index | int) -> Index:
+        return self._extreme("smin", other)
+
+    def _extreme(self, name: str, other: Index | int) -> Index:
+        type = self.register.type
+        operand = other.register if isinstance(other, Index) else literal(other, type)
+        result = self.writer.call(type, f"llvm.{name}.{type}", self.register, operand)
+        return Index(self.writer, result)
+
     def widened(self) -> Index:
         return Index(self.writer, self.writer.convert("sext", self.register, "i64"))

@@ -10,6 +10,7 @@ from ..journal import after
 from ..targets import Options, Target
 from .arena import allocate, describe_usage
 from .barriers import insert_barriers
+from .clusters import open_mailbox, spread_over_cluster
 from .copies import pipeline_copies
 from .depth import choices_of_depth
 from .grid import flatten_grid
@@ -19,6 +20,7 @@ from .operands import share_operands
 from .pairs import pair_blocks
 from .peeling import peel_edges
 from .prefetch import prefetch_loads
+from .realignment import realign
 from .roles import split_roles
 from .rotation import rotate_products
 from .specialise import specialise
@@ -31,7 +33,8 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     kernel = after("choose_warps", choose_warps(kernel, target, options))
     report_engines(kernel, target, options)
     kernel = after("share_operands", share_operands(kernel))
-    kernel = after("assign_layouts", assign_layouts(kernel))
+    spread = spread_over_cluster(kernel, target, options)
+    kernel = after("assign_layouts", spread or assign_layouts(kernel))
     if target.is_hopper:
         kernel = after("store_by_tma", store_by_tma(kernel))
     kernel = after("prefetch_loads", prefetch_loads(kernel, target))
@@ -48,7 +51,8 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     else:
         raise CompileError(*describe_usage(pipelined, target))
     report_depth(kernel, stages, target, options)
-    kernel = insert_barriers(after("pipeline", pipelined), facts.aliases)
+    kernel = after("realign", realign(after("pipeline", pipelined), target))
+    kernel = open_mailbox(insert_barriers(kernel, facts.aliases))
     kernel.attributes["target"] = target.name
     verify(kernel)
     return after("insert_barriers", kernel)

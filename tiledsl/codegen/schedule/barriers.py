@@ -120,7 +120,7 @@ class _Inserter:
             return op["operation"] if commutes and op.result not in self.users else None
         access, tile = Access.of(op), accessed_tile(op)
         layout = tile.layout if tile.is_tile else layouts.single(self.threads)
-        if op.kind == "load" and layouts.is_replicated(layout):
+        if "rooms" in op.attributes or (op.kind == "load" and layouts.is_replicated(layout)):
             return None
         steady = all(map(self.keeps_alignment, access.origins, access.box(tile.shape)))
         steady = steady and access.array not in self.varying

@@ -23,6 +23,7 @@ from ...ir.rewrite import Rewriter
 from ...ir.types import Layout, TileType, Type, unit_reshape_axes
 from .. import buffers, exchange, layouts
 from ..targets import WARP
+from .realignment import layout_to_realign
 
 SECTOR_BYTES = 32
 MAX_STACKED = 16
@@ -96,6 +97,7 @@ def _ties(op: Op) -> Iterator[Sequence[Value]]:
 class _Solver:
     def __init__(self, kernel: Kernel) -> None:
         self.threads = WARP * kernel.attributes["warps"]
+        self.has_products = bool(kernel.find("mma"))
         self.recomputed: set[Value] = set()
         self.parents: dict[Value, Value] = {}
         self.chosen: dict[Value, Layout] = {}
@@ -161,7 +163,8 @@ class _Solver:
         for op in ops:
             if op.kind in ACCESSES:
                 for tile in self.members([accessed_tile(op)]):
-                    seeds.append((tile.dtype.itemsize + 16 * (op["vector"] > 1), tile, op))
+                    rank = 2 if self.to_realign(op) else op["vector"] > 1
+                    seeds.append((tile.dtype.itemsize + 16 * rank, tile, op))
             seeds += [(0, tile, None) for tile in self.members(op.results)]
         # Larger tiles go first, since the smaller ones around them follow from their layouts.
         for _, tile, access in sorted(seeds, key=lambda s: (-math.prod(s[1].shape), -s[0])):
@@ -176,7 +179,12 @@ class _Solver:
                 self.chosen[root] = layout
                 pending += [(end, step(layout)) for end, step in self.steps.get(root, ())]
 
+    def to_realign(self, access: Op) -> Layout | None:
+        return None if self.has_products else layout_to_realign(access, self.threads)
+
     def best_for(self, access: Op, second: int | None = None) -> Layout:
+        if second is None and (layout := self.to_realign(access)):
+            return layout
         shape = accessed_tile(access).shape
         return layouts.blocked(shape, self.threads, access["contiguous"], access["vector"], second)
 

@@ -30,7 +30,7 @@ def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
     products = kernel.find("mma")
     for op in products:
         op.attributes.update(engine=_engine(op, target, options), depth=op.operands[0].shape[1])
-    largest = max(_register_tiles(kernel), key=lambda tile: math.prod(tile.shape), default=None)
+    largest = largest_tile(kernel)
     size = math.prod(largest.shape) if largest else 1
     warps = options.num_warps or (_for_products(products, size) if products else _for_tiles(size))
     if largest and size > warps * WARP * MAX_ELEMENTS_PER_THREAD:
@@ -81,31 +81,32 @@ def _engine(op: Op, target: Target, options: Options) -> str:
     return "wgmma" if target.is_hopper and rows > 32 and warps_suit else "mma_sync"
 
 
-def _register_tiles(kernel: Kernel) -> list[Value]:
-    """The tiles that registers will hold: all but those that go straight to an mma."""
-    return [
+def largest_tile(kernel: Kernel) -> Value | None:
+    """Of the tiles that registers will hold: all but those that go straight to an mma."""
+    tiles = [
         value
         for op in kernel.body.walk()
         if op.kind not in ("permute", "reshape")
         for value in (*op.operands, *(op.results if op.kind != "load" else ()))
         if value.is_tile and not (op.kind == "mma" and fetchable_load(value))
     ]
+    return max(tiles, key=lambda tile: math.prod(tile.shape), default=None)
 
 
-def _power_of_two(at_least: int, most: int) -> int:
+def power_of_two(at_least: int, most: int) -> int:
     return min(1 << (at_least - 1).bit_length(), most)
 
 
 def _for_tiles(size: int) -> int:
-    few = _power_of_two(ceil_div(size, WARP * 8), 4)
-    many = _power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), 16)
+    few = power_of_two(ceil_div(size, WARP * 8), 4)
+    many = power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), 16)
     # Thirty-two warps leave a thread only 64 registers, so they come last.
     return 32 if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD else max(few, many)
 
 
-def _for_products(products: list[Op], largest_tile: int) -> int:
-    area = max(sum(math.prod(op.result.shape) for op in products), largest_tile)
-    needed = _power_of_two(ceil_div(area, WARP * ACCUMULATORS_PER_THREAD), 8)
+def _for_products(products: list[Op], largest_size: int) -> int:
+    area = max(sum(math.prod(op.result.shape) for op in products), largest_size)
+    needed = power_of_two(ceil_div(area, WARP * ACCUMULATORS_PER_THREAD), 8)
     heights = [op.result.shape[0] for op in products if op["engine"] == "wgmma"]
     if heights:
         groups = ceil_div(max(heights), 64)
@@ -114,8 +115,8 @@ def _for_products(products: list[Op], largest_tile: int) -> int:
             return 4
         return max(needed, 4 * (groups if groups <= 3 else 2))
     if all(op["engine"] == "fma" for op in products):
-        return _power_of_two(ceil_div(area, WARP * 16), 8)
-    return max(needed, _power_of_two(ceil_div(area, 16 * 16), 4))
+        return power_of_two(ceil_div(area, WARP * 16), 8)
+    return max(needed, power_of_two(ceil_div(area, 16 * 16), 4))
 
 
 def _warp_grid(shape: Shape, warps: int, engine: str, chained: bool) -> tuple[int, int]:

@@ -1,0 +1,78 @@
+"""Lowers the mailbox through which the warps of a cluster trade partial results.
+
+Every block has two slots, each with an mbarrier that counts the bytes that arrive, and reductions
+use them in turn. None needs a barrier: a warp can send to a slot again only after the reduction
+in between, to which every warp contributed after it had read that slot.
+"""
+
+from __future__ import annotations
+
+from ...ir.core import Op
+from ..targets import WARP
+from .state import Emitter, Registers, lowers
+from .writer import Index, literal
+
+_SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32"
+_WAIT = (
+    "{ .reg .pred p; W: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [#0], #1;"
+    " @!p bra W; }"
+)
+
+
+class Mailbox:
+    def __init__(self, emitter: Emitter, op: Op) -> None:
+        self.emitter, self.writer = emitter, emitter.writer
+        self.barriers: Index = emitter.shared + op["start"]
+        self.slot_bytes: int = op["slot_bytes"]
+        self.turn = self.writer.variable("i32")
+        self.turn.set(literal(0))
+
+    def trade(self, words: Registers) -> Index:
+        """Send words on which a warp agrees to every block, and wait for those of all warps.
+
+        The result is their address: first every warp's first word, then every second, and so on.
+        """
+        emitter, writer = self.emitter, self.writer
+        turn, warps = emitter.index(self.turn.get()), emitter.threads // WARP
+        self.turn.set((turn + 1).register)
+        barrier = self.barriers + (turn & 1) * 8
+        slot = self.barriers + 16 + (turn & 1) * self.slot_bytes
+        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [#0], {4 * warps * len(words)};"
+        writer.asm(text, barrier.register, when=emitter.local_thread.compare("eq", 0))
+
+        emitter.sync_warp()  # The lanes that send vouch for the reads of the others.
+        lane = emitter.thread & WARP - 1
+        place, bell = (
+            self.in_block(address, lane & emitter.blocks - 1)
+            for address in (slot + emitter.thread // WARP * 4, barrier)
+        )
+        for number, word in enumerate(words):
+            operands = (place + 4 * warps * number).register, word, bell.register
+            writer.asm(
+                f"{_SEND} [#0], #1, [#2];", *operands, when=lane.compare("ult", emitter.blocks)
+            )
+        writer.asm(_WAIT, barrier.register, (turn // 2 & 1).register)
+        return slot
+
+    def in_block(self, address: Index, rank: Index) -> Index:
+        text, operands = "mapa.shared::cluster.u32 $0, #0, #1;", (address.register, rank.register)
+        return self.emitter.index(
+            self.writer.asm(text, *operands, outputs=["i32"], is_pure=True)[0]
+        )
+
+
+@lowers("open_mailbox")
+def _open_mailbox(emitter: Emitter, op: Op) -> None:
+    mailbox = emitter.mailbox = Mailbox(emitter, op)
+    for slot in range(2):
+        barrier, is_first = mailbox.barriers + 8 * slot, emitter.local_thread.compare("eq", 0)
+        emitter.writer.asm(
+            "mbarrier.init.shared::cta.b64 [#0], 1;", barrier.register, when=is_first
+        )
+    emitter.writer.asm("fence.mbarrier_init.release.cluster;")
+    emitter.writer.asm("barrier.cluster.arrive.relaxed;")
+
+
+@lowers("await_mailboxes")
+def _await_mailboxes(emitter: Emitter, op: Op) -> None:
+    emitter.writer.asm("barrier.cluster.wait;")

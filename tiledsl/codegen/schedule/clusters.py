@@ -1,0 +1,91 @@
+"""Spreads a tile that would crowd one multiprocessor over a cluster of small blocks.
+
+The blocks then act as one: a layout's thread number runs through all of them, so each element
+still has one owner, and a barrier is the cluster's. Several small blocks share a multiprocessor,
+so the loads of one overlap the arithmetic of another.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ...ir.core import Kernel, Op
+from .. import partials
+from ..journal import remark
+from ..layouts import ceil_div, round_up
+from ..targets import KIB, WARP, Options, Target
+from .arena import bytes_needed
+from .layout_assignment import assign_layouts
+from .warps import largest_tile, power_of_two
+
+ELEMENTS_PER_BLOCK = 4096
+MOST_BLOCKS = 8
+"""Every GPU that has clusters can run this many."""
+ELEMENTS_PER_THREAD = 64
+MOST_SLOT_BYTES = 8 * KIB
+_MISSED = "spreading a large tile over a cluster of blocks"
+_SMALLER = "loop over smaller tiles"
+
+
+def cluster_shape(elements: int) -> tuple[int, int]:
+    """The number of blocks, and of warps in each."""
+    blocks = power_of_two(ceil_div(elements, ELEMENTS_PER_BLOCK), MOST_BLOCKS)
+    return blocks, max(power_of_two(ceil_div(elements, blocks * WARP * ELEMENTS_PER_THREAD), 16), 4)
+
+
+def largest_for_one_block(kernel: Kernel) -> int:
+    """A reduction stalls a whole block, so it needs others beside it. Without one, a tile
+    only has to fit the registers."""
+    return ELEMENTS_PER_BLOCK * (2 if kernel.find("reduce") else 8)
+
+
+def spread_over_cluster(kernel: Kernel, target: Target, options: Options) -> Kernel | None:
+    """The kernel with layouts that span a cluster, or None if it stays in one block."""
+    tile = largest_tile(kernel)
+    if tile is None or math.prod(tile.shape) <= largest_for_one_block(kernel) or kernel.find("mma"):
+        return None
+    location = tile.op.location if tile.op else None
+    if not target.has_clusters:
+        remark(location, _MISSED, f"{target.name} has no clusters", _SMALLER)
+        return None
+    if options.num_warps:
+        remark(location, _MISSED, "num_warps asks for one block", "leave num_warps unset")
+        return None
+    blocks, warps = cluster_shape(math.prod(tile.shape))
+    attributes = kernel.attributes | {"warps": blocks * warps, "cluster": blocks}
+    spread = assign_layouts(Kernel(kernel.name, kernel.body, attributes))
+    for op in spread.body.walk():
+        if op.kind == "reduce" and _spans_all_threads(op):
+            op.attributes["by_mail"] = True
+        elif bytes_needed(op, WARP * blocks * warps):
+            reason = f"this {op.kind} goes through the shared memory of one block"
+            remark(op.location, _MISSED, reason, _SMALLER)
+            return None
+    return spread
+
+
+def _spans_all_threads(reduce: Op) -> bool:
+    digits = reduce.operands[0].layout.threads
+    is_along = all(digit.axis == reduce["axis"] for digit in digits)
+    return is_along and partials.mail_bytes(reduce) <= MOST_SLOT_BYTES
+
+
+def open_mailbox(kernel: Kernel) -> Kernel:
+    """Add, in place, the shared memory to which warps send their partial results.
+
+    Each block opens its own at once, and meets the others as late as it can, under its loads.
+    """
+    reductions = [op for op in kernel.find("reduce") if op.attributes.get("by_mail")]
+    if reductions:
+        ops, start = kernel.body.ops, round_up(kernel.attributes["shared_bytes"], 16)
+        slot_bytes = max(map(partials.mail_bytes, reductions))
+        first = next(
+            number
+            for number, outer in enumerate(ops)
+            if any(op in reductions or op.kind == "barrier" for op in outer.walk())
+        )
+        ops.insert(first, Op("await_mailboxes", location=ops[first].location))
+        attributes = {"start": start, "slot_bytes": slot_bytes}
+        ops.insert(0, Op("open_mailbox", attributes=attributes, location=reductions[0].location))
+        kernel.attributes["shared_bytes"] = start + 2 * (8 + slot_bytes)
+    return kernel
