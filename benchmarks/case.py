@@ -17,6 +17,10 @@ class Case:
     unit: str
     contenders: dict[str, list[Callable]]
     """Each one's tunings. A launch writes `out`, or returns a tensor of its own."""
+    tolerance: float | None = None
+    """The relative error allowed, if more than the rounding of the output can cause it."""
+    yardstick: Callable | None = None
+    """A plainer kernel of ours with the same work, to show what the rest of this one costs."""
 
 
 def normal(*shape, dtype=torch.bfloat16):

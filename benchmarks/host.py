@@ -1,10 +1,9 @@
-"""Times what the host pays to launch and to compile, beside Triton: python benchmarks/host.py
+"""Times what the host pays to launch and to compile, beside Triton: python benchmarks/run.py host
 
 Launches are timed in short bursts on small arrays, so that the GPU's queue never fills. Each
 compile is timed in a new process with empty caches, once PyTorch has started CUDA.
 """
 
-import argparse
 import json
 import os
 import statistics
@@ -44,11 +43,12 @@ def tiledsl_launches():
 
 
 def triton_launches():
-    import triton_peers
+    import memory_peers
+    import product_peers
 
     return {
-        "add": lambda z, x, y: triton_peers._add[(1,)](z, x, y, LENGTH, LENGTH),
-        "gemm": lambda z, x, y: triton_peers.gemm(z, x, y)[0](),
+        "add": lambda z, x, y: memory_peers._add[(1,)](z, x, y, LENGTH, LENGTH),
+        "gemm": lambda z, x, y: product_peers.gemm(z, x, y)[0](),
     }
 
 
@@ -84,7 +84,7 @@ def in_a_new_process(contender):
     with tempfile.TemporaryDirectory() as folder:
         caches = ("TILEDSL_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
         environment = os.environ | {name: str(Path(folder, name)) for name in caches}
-        command = [sys.executable, __file__, "--child", contender]
+        command = [sys.executable, __file__, contender]
         return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -119,31 +119,17 @@ def launch_rows(launches, rounds):
     yield "the same, bound", "us", bound, peer
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="new processes for each contender")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    parser.add_argument("--child", choices=CONTENDERS, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("the benchmark needs a GPU")
-    if arguments.child:
-        print(json.dumps(time_first_launches(arguments.child)))
-        return
-
-    import triton
-
-    versions = f"PyTorch {torch.__version__}, Triton {triton.__version__}"
-    machine, rows = f"{torch.cuda.get_device_name()}, {versions}", []
-    print(f"{machine}\n\n| Case | Unit | tiledsl | Triton | Ratio |\n|---|---|---|---|---|")
-    for group in (launch_rows(launch_contenders(), 100), compile_rows(arguments.rounds)):
+def report(rounds=3):
+    """Prints the table, and gives its rows."""
+    print("\n| Host cost | Unit | tiledsl | Triton | Ratio |\n|---|---|---|---|---|")
+    rows = []
+    for group in (launch_rows(launch_contenders(), 100), compile_rows(rounds)):
         for case, unit, ours, peer in group:
             print(f"| {case} | {unit} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |", flush=True)
             costs = {"tiledsl": ours, "Triton": peer}
             rows.append({"case": case, "unit": unit, "costs": costs, "ratio": ours / peer})
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2) + "\n")
+    return rows
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(time_first_launches(sys.argv[1])))

@@ -5,15 +5,23 @@ docs/performance.md describes the method.
 
 import argparse
 import json
+import random
 import statistics
 from pathlib import Path
 
+import host
+import memory_cases
+import product_cases
 import torch
 import triton
-from cases import CASES
 from triton.testing import do_bench
 
 COLUMNS = ["tiledsl", "PyTorch", "torch.compile", "Triton"]
+SECTIONS = {
+    "Memory-bound, GB/s": memory_cases.CASES,
+    "Compute-bound, TFLOP/s": product_cases.CASES,
+    "Users' kernels, TFLOP/s": product_cases.USER_CASES,
+}
 TOLERANCES = {torch.float32: 1e-6, torch.bfloat16: 5e-3}
 
 
@@ -26,28 +34,55 @@ def checked(case, name, launch):
     result = launch()
     result = result if isinstance(result, torch.Tensor) else case.out
     error = float((result.float() - case.expected).norm() / case.expected.norm())
-    if not error <= TOLERANCES[case.out.dtype]:
+    if not error <= (case.tolerance or TOLERANCES[case.out.dtype]):
         raise SystemExit(f"{name} is wrong: its relative error is {error:.1e}")
     return launch
 
 
 def measure(case, rounds, skipped):
     """Each contender's rate with its best tuning, in rounds that alternate between them."""
-    best = {
-        name: min(
-            (checked(case, name, each) for each in tunings), key=lambda f: milliseconds(f, 20)
-        )
-        for name, tunings in case.contenders.items()
-        if name not in skipped
-    }
-    times = [[milliseconds(launch, 40) for launch in best.values()] for _ in range(rounds)]
-    return {name: 1e3 * case.work / statistics.median(own) for name, own in zip(best, zip(*times))}
+    best = {}
+    for name, tunings in case.contenders.items():
+        if name not in skipped:
+            launches = [checked(case, name, launch) for launch in tunings]
+            times = time_in_turn(dict(enumerate(launches)), 3 * (len(launches) > 1), 10)
+            best[name] = launches[min(times, key=times.get, default=0)]
+    if case.yardstick:
+        best["plain"] = case.yardstick
+    return {name: 1e3 * case.work / time for name, time in time_in_turn(best, rounds, 40).items()}
+
+
+def time_in_turn(launches, rounds, duration):
+    """The order changes, since whatever follows a slow contender finds the card cooler."""
+    times = {}
+    for _ in range(rounds):
+        for name in random.sample(list(launches), len(launches)):
+            times.setdefault(name, []).append(milliseconds(launches[name], duration))
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def print_header(*titles):
+    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+
+
+def speed_rows(title, cases, arguments):
+    print_header(title, *COLUMNS, "Ratio")
+    for name, make in cases.items():
+        case = make()
+        rates = measure(case, arguments.rounds, arguments.skip)
+        peers = [rates[peer] for peer in COLUMNS[1:] if peer in rates]
+        ratio = rates["tiledsl"] / max(peers) if peers else None
+        cells = [f"{rates[column]:.0f}" if column in rates else "-" for column in COLUMNS]
+        if case.yardstick:
+            cells[0] += f" ({rates['tiledsl'] / rates['plain']:.2f} of plain)"
+        print(f"| {name} | {' | '.join(cells)} | {f'{ratio:.3f}' if ratio else '-'} |", flush=True)
+        yield {"section": title, "case": name, "unit": case.unit, "rates": rates, "ratio": ratio}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
         "--skip", action="append", default=[], choices=COLUMNS[2:], help="leave out a peer"
     )
@@ -56,23 +91,19 @@ def main():
     if not torch.cuda.is_available():
         raise SystemExit("the benchmark needs a GPU")
 
-    machine = (
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
-    )
-    print(f"{machine}\n\n| Case | Unit | {' | '.join(COLUMNS)} | Ratio to the best peer |")
-    print("|---" * (len(COLUMNS) + 3) + "|")
-    rows = []
-    for name, make in CASES.items():
-        if arguments.words and not any(word in name for word in arguments.words):
-            continue
-        case = make()
-        rates = measure(case, arguments.rounds, arguments.skip)
-        ratio = rates["tiledsl"] / max(rate for peer, rate in rates.items() if peer != "tiledsl")
-        cells = [f"{rates[column]:.0f}" if column in rates else "-" for column in COLUMNS]
-        print(f"| {name} | {case.unit} | {' | '.join(cells)} | {ratio:.3f} |", flush=True)
-        rows.append({"case": name, "unit": case.unit, "rates": rates, "ratio": ratio})
+    def is_wanted(name):
+        return any(word in name for word in arguments.words or [""])
+
+    versions = f"PyTorch {torch.__version__}, Triton {triton.__version__}"
+    report = {"machine": f"{torch.cuda.get_device_name()}, {versions}", "rows": []}
+    print(report["machine"])
+    for title, cases in SECTIONS.items():
+        if cases := {name: make for name, make in cases.items() if is_wanted(name)}:
+            report["rows"] += speed_rows(title, cases, arguments)
+    if is_wanted("host"):
+        report["host"] = host.report()
     if arguments.json:
-        arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2) + "\n")
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":
