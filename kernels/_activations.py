@@ -14,12 +14,13 @@ def relu(x: tile.Tile) -> tile.Tile:
 
 
 def silu(x: tile.Tile) -> tile.Tile:
-    return x / (1 + tile.exp(-x))
+    return x * tile.sigmoid(x)
 
 
 def gelu(x: tile.Tile) -> tile.Tile:
-    u = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
-    return x * tile.sigmoid(2 * u)  # (1 + tanh(u)) / 2, which would cancel for u < 0
+    """`x * (1 + tanh(u)) / 2`, as `x * sigmoid(2 * u)`, which does not cancel for u < 0."""
+    c = 2 * math.sqrt(2 / math.pi)
+    return x * tile.sigmoid(x * (c + c * 0.044715 * (x * x)))
 
 
 def gelu_erf(x: tile.Tile) -> tile.Tile:

@@ -14,7 +14,7 @@ from tiledsl import kernels as K
 INSTRUCTIONS = {
     "residual_add": "add.f32 ld.global st.global",
     "batched_residual_add": "add.f32 ld.global st.global %ctaid.y",
-    "silu": "ex2 div",
+    "silu": "ex2 rcp",  # The reciprocal is one instruction, and a rounded division about ten.
     "gelu": "mul.f32 ex2",
     "elementwise_mul": "mul.f32",
     "scale": "mul.f32",
