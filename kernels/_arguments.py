@@ -24,7 +24,7 @@ def check(
 ) -> tile.DType:
     """The dtype of `array`, which must be one of `dtypes`."""
     if not is_array(array):
-        kinds = "a NumPy array, a strided PyTorch tensor or a tile.Array"
+        kinds = "a NumPy or CuPy array, a strided PyTorch tensor or a tile.Array"
         raise refuse(name, f"must be {kinds}, not {type(array).__name__}")
     dtype = dtype_of(array)
     if dtype is None or dtype not in dtypes:

@@ -1,4 +1,4 @@
-"""Treats NumPy arrays, PyTorch tensors and `tile.Array`s alike."""
+"""Treats NumPy and CuPy arrays, PyTorch tensors and `tile.Array`s alike."""
 
 import functools
 import math
@@ -18,11 +18,15 @@ _DTYPES: tuple[tile.DType, ...] = (
 )
 
 
+def _is_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def is_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray | tile.Array):
-        return True
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor) and value.layout is torch.strided
+    if _is_torch(value):
+        return value.layout is sys.modules["torch"].strided
+    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
+    return isinstance(value, (np.ndarray, tile.Array, cupy_array))
 
 
 def dtype_of(array: Array) -> tile.DType | None:
@@ -38,11 +42,14 @@ def _from_foreign(dtype: Any) -> tile.DType | None:
 
 def empty(like: Array, shape: Shape, dtype: tile.DType) -> Array:
     """A dense array of the same kind as `like`."""
+    if _is_torch(like):
+        return like.new_empty(shape, dtype=_to_torch(dtype))
     if isinstance(like, np.ndarray):
         return np.empty(shape, dtype.numpy)
     if isinstance(like, tile.Array):
         return tile.device.empty(shape, dtype)
-    return like.new_empty(shape, dtype=_to_torch(dtype))
+    with like.device:
+        return sys.modules["cupy"].empty(shape, dtype.numpy)
 
 
 def dense_like(array: Array) -> Array:
@@ -59,22 +66,24 @@ def _to_torch(dtype: tile.DType) -> Any:
 def address(array: Array) -> int:
     if isinstance(array, np.ndarray):
         return array.ctypes.data
-    return array.ptr if isinstance(array, tile.Array) else int(array.data_ptr())
+    if isinstance(array, tile.Array):
+        return array.ptr
+    return int(array.data_ptr() if _is_torch(array) else array.data.ptr)
 
 
 def strides(array: Array) -> Shape:
     """In elements."""
-    if isinstance(array, np.ndarray | tile.Array):
-        return tuple(stride // array.dtype.itemsize for stride in array.strides)
-    return tuple(array.stride())
+    if _is_torch(array):
+        return tuple(array.stride())
+    return tuple(stride // array.dtype.itemsize for stride in array.strides)
 
 
 def is_dense(array: Array) -> bool:
     """Whether the array is row-major with no holes, so that `reshape` gives a view."""
-    if isinstance(array, np.ndarray):
-        return array.flags.c_contiguous
-    if not isinstance(array, tile.Array):
+    if _is_torch(array):
         return bool(array.is_contiguous())
+    if not isinstance(array, tile.Array):
+        return bool(array.flags.c_contiguous)
     shape = array.shape
     return 0 in shape or all(
         shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])

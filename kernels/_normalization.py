@@ -135,7 +135,7 @@ def _norm_backward(
     dx, *vectors = outputs(out, dy, (x.shape, dtype), *[vector] * (2 if centred else 1))
     shape = matrix_shape(x)
     # The second kernel reads the inputs after the first has written `dx`.
-    if 0 not in shape and address(dx) in (address(dy), address(x)):
+    if out is not None and 0 not in shape and address(dx) in (address(dy), address(x)):
         raise refuse("out[0]", "shares memory with `dy` or `x`")
     dy, x = reshaped(dy, shape), reshaped(x, shape)
     scales = empty(dy, (shape[0], 1), tile.f32)

@@ -107,7 +107,7 @@ def test_a_strided_tensor_gives_what_numpy_does(torch, name):
 
 
 MISTAKES = {
-    "`a` must be a NumPy array": lambda: K.mul([1.0], X),
+    "`a` must be a NumPy or CuPy array": lambda: K.mul([1.0], X),
     "`b` has dtype i32, not f32 or f16 or bf16": lambda: K.mul(X, INTEGERS),
     "`a` has dtype float64": lambda: K.less(np.ones(3), X),
     "`b` has axes (3,), which do not broadcast with (3, 4)": lambda: K.add(X, ROW[:3]),
@@ -133,7 +133,7 @@ MISTAKES = {
     "`v` has shape (1, 2, 2, 4)": lambda: K.attention(HEADS, HEADS, HEADS[:, :, :2]),
     "`k` has no keys": lambda: K.attention(HEADS, *[HEADS[:, :, :0]] * 2),
     "`bias` has shape (4,), which does not broadcast": lambda: K.matmul(X, X.T, bias=ROW),
-    "`scale` must be a NumPy array": lambda: K.matmul(X, X.T, scale=2.0),
+    "`scale` must be a NumPy or CuPy array": lambda: K.matmul(X, X.T, scale=2.0),
     "`activation` is 'elu', not a function or one": lambda: K.matmul(X, X.T, activation="elu"),
     "`offsets` has shape (3,), not (2,)": lambda: K.grouped_matmul(X, X.T[None], OFFSETS),
     "`offsets` must be in rising order": lambda: K.varlen_attention(*HEADS[[0] * 3], OFFSETS),
