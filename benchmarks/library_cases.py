@@ -112,7 +112,9 @@ def where_backward(*shape):
 @case("clip_backward f32", ROWS)
 def clip_backward(*shape):
     dy, x = (normal(*shape, dtype=F32) for _ in range(2))
-    return Case(partial(K.clip_backward, dy, x, -1, 1), by_autograd(F.hardtanh, dy, x))
+    # `hardtanh` has the faster gradient, but it differs from that of `clamp` on the bounds.
+    ours, theirs = partial(K.clip_backward, dy, x, -1, 1), by_autograd(F.hardtanh, dy, x)
+    return Case(ours, theirs, lambda _: dy * (x.abs() <= 1))
 
 
 # Transformer pieces

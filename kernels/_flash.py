@@ -21,8 +21,6 @@ from ._arrays import Array, empty
 
 _DEEPEST_HEAD = 256
 _LEAST_SCALE = 1e-37
-_BY_ONE_WARP = kernels.paged_attention.options(num_warps=1)
-"""A warp that holds whole rows of scores shares nothing with others."""
 
 
 def _check_heads(q: Array, k: Array, v: Array, q_axes: str, k_axes: str) -> tile.DType:
@@ -64,6 +62,10 @@ def _as_start(start: int) -> int:
     return as_integer("start", start, 0, 1 << 30)
 
 
+def _in_heads(array: Array, plan: _tiles.Plan) -> object:
+    return tile.partition(array, (1, 1, *plan.piece)[: array.ndim])
+
+
 def attention(
     q: Array,
     k: Array,
@@ -87,10 +89,9 @@ def attention(
         y, lse = outputs(out, q, (q.shape, dtype), (q.shape[:-1], tile.f32))
     else:
         y, lse = output(out, q, q.shape, dtype), None
-    rows, keys = _tiles.for_attention(q.shape, dtype)
-    pieces = tile.partition(y, (1, 1, rows, q.shape[-1]))
-    lse_pieces = tile.partition(lse, (1, 1, rows)) if return_lse else None
-    kernels.attention(pieces, lse_pieces, q, k, v, scale, bool(causal), start, keys)
+    plan = _tiles.for_attention(q.shape[2], q.shape[3], dtype, causal)
+    pieces = _in_heads(y, plan), _in_heads(lse, plan) if return_lse else None
+    plan.applied_to(kernels.attention)(*pieces, q, k, v, scale, bool(causal), start, plan.step)
     return (y, lse) if return_lse else y
 
 
@@ -116,12 +117,12 @@ def attention_backward(
     dq, dk, dv = outputs(out, dy, *((x.shape, dtype) for x in (q, k, v)))
     delta, settings = empty(dy, lse.shape, tile.f32), (scale, bool(causal), start)
 
-    rows, keys = _tiles.for_query_gradient(q.shape, dtype)
-    pieces = tile.partition(dq, (1, 1, rows, depth)), tile.partition(delta, (1, 1, rows))
-    kernels.attention_query_backward(*pieces, dy, q, k, v, y, lse, *settings, keys)
-    keys, rows = _tiles.for_key_gradient(k.shape, dtype)
-    pieces = tile.partition(dk, (1, 1, keys, depth)), tile.partition(dv, (1, 1, keys, depth))
-    kernels.attention_key_backward(*pieces, dy, q, k, v, lse, delta, *settings, rows)
+    plan = _tiles.for_gradients(q.shape[2], depth, dtype)
+    pieces = _in_heads(dq, plan), _in_heads(delta, plan)
+    kernels.attention_query_backward(*pieces, dy, q, k, v, y, lse, *settings, plan.step)
+    plan = _tiles.for_gradients(k.shape[2], depth, dtype)
+    pieces = _in_heads(dk, plan), _in_heads(dv, plan)
+    kernels.attention_key_backward(*pieces, dy, q, k, v, lse, delta, *settings, plan.step)
     if sign != 1:
         _transformer.scale(dq, sign, out=dq)
     return dq, dk, dv
@@ -152,9 +153,10 @@ def varlen_attention(
     check_offsets("key_offsets", key_offsets, k.shape[0], offsets.shape)
     q, scale, _ = _with_positive_scale(q, scale)
     out = output(out, q, q.shape, dtype)
-    rows, keys = _tiles.for_attention((tokens, depth), dtype)
-    kernel = kernels.varlen_attention[heads, _segments.count_blocks(tokens, len(offsets), rows)]
-    kernel(out, q, k, v, offsets, key_offsets, scale, bool(causal), (rows, depth), keys)
+    plan = _tiles.for_attention(tokens, depth, dtype, causal=True)
+    grid = heads, _segments.count_blocks(tokens, len(offsets) - 1, plan.piece[0])
+    kernel = plan.applied_to(kernels.varlen_attention)[grid]
+    kernel(out, q, k, v, offsets, key_offsets, scale, bool(causal), plan.piece, plan.step)
     return out
 
 
@@ -183,13 +185,12 @@ def paged_attention(
         raise refuse("k", "has pages of no keys")
     q, scale, _ = _with_positive_scale(q, scale)
     out = output(out, q, q.shape, dtype)
-    together, keys, parts = _tiles.for_decoding(q.shape, k.shape, table.shape[1], dtype)
-    kernel, piece = _BY_ONE_WARP, (1, 1, together, depth)
-    if parts == 1:
-        kernel(tile.partition(out[None], piece), None, q, k, v, table, lengths, scale, keys)
+    plan = _tiles.for_decoding(q.shape, k.shape, table.shape[1], dtype)
+    kernel, inputs = plan.applied_to(kernels.paged_attention), (q, k, v, table, lengths)
+    if plan.parts == 1:
+        kernel(_in_heads(out[None], plan), None, *inputs, scale, plan.step)
         return out
-    ys, lse = (empty(q, (parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
-    pieces = tile.partition(ys, piece), tile.partition(lse, piece[:3])
-    kernel(*pieces, q, k, v, table, lengths, scale, keys)
-    most = _pieces.power_of_two(parts)
+    ys, lse = (empty(q, (plan.parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
+    kernel(_in_heads(ys, plan), _in_heads(lse, plan), *inputs, scale, plan.step)
+    most = _pieces.power_of_two(plan.parts)
     return kernels.merge_attention(tile.partition(out, (1, 1, depth)), ys, lse, most)

@@ -1,6 +1,7 @@
 """Launches kernels that treat each position alone, and reshapes arrays for those that do not."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,11 @@ import tiledsl as tile
 from . import _pieces, movement
 from ._arguments import common_dtype, common_shape, output
 from ._arrays import Array, Shape, dense_like, is_dense, strides
+
+
+@functools.cache
+def with_options(kernel: tile.Kernel, warps: int | None, stages: int | None = None) -> tile.Kernel:
+    return kernel.options(num_warps=warps, stages=stages)
 
 
 def over_positions(

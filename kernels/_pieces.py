@@ -1,5 +1,6 @@
 """Default piece sizes. They come from few values, since each one is compiled apart."""
 
+import functools
 import math
 
 import tiledsl as tile
@@ -15,6 +16,9 @@ LONGEST_ROW = 32768
 ENOUGH_BLOCKS = 128
 """About one for each multiprocessor of a large GPU."""
 
+remembered = functools.lru_cache(maxsize=1024)
+"""Choosing a piece takes longer than the launch itself."""
+
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
@@ -24,6 +28,7 @@ def count_blocks(shape: Shape, piece: Shape) -> int:
     return math.prod(tile.cdiv(extent, size) for extent, size in zip(shape, piece))
 
 
+@remembered
 def fitted(shape: Shape, elements: int) -> Shape:
     """A piece of at most `elements`, as long as it can be along the last axes."""
     piece: Shape = ()
@@ -32,6 +37,7 @@ def fitted(shape: Shape, elements: int) -> Shape:
     return piece
 
 
+@remembered
 def ending_with(shape: Shape, last: Shape, elements: int) -> Shape:
     """A piece whose last sizes are `last`, with leading sizes that bring it up to `elements`."""
     return *fitted(
@@ -39,12 +45,14 @@ def ending_with(shape: Shape, last: Shape, elements: int) -> Shape:
     ), *last
 
 
+@remembered
 def whole_rows(shape: Shape) -> Shape:
     """A piece that holds whole rows, and overhangs a long one by under a quarter."""
     step = max(power_of_two(shape[-1]) // 8, 8)
     return ending_with(shape, (max(tile.cdiv(shape[-1], step), 1) * step,), 2 * ELEMENTWISE)
 
 
+@remembered
 def for_rows(shape: Shape, held: int = 1) -> tuple[tuple[int | None, ...], int | None]:
     """The piece and the `chunk` for a matrix, if the kernel keeps `held` rows in registers."""
     if shape[1] * held <= LONGEST_ROW:
@@ -52,6 +60,7 @@ def for_rows(shape: Shape, held: int = 1) -> tuple[tuple[int | None, ...], int |
     return (1, None), 2 * LOOPED
 
 
+@remembered
 def along(shape: Shape, axis: int) -> tuple[Shape, int]:
     """A tile for walking along `axis`, and how many tiles a block walks.
 

@@ -4,7 +4,7 @@ import math
 
 import tiledsl as tile
 
-from . import _segments, _tiles
+from . import _pieces, _segments, _tiles
 from . import products as kernels
 from ._activations import BY_NAME, Activation
 from ._arguments import (
@@ -18,7 +18,7 @@ from ._arguments import (
     output,
     refuse,
 )
-from ._arrays import Array, is_dense, swapped, with_new_axes
+from ._arrays import Array, empty, is_dense, swapped, with_new_axes
 from ._launch import matrix_shape, reshaped, writing_as
 from ._movement import with_dense_rows
 
@@ -93,10 +93,22 @@ def matmul(
     if tf32 or dtype.itemsize == 1:  # Tensor cores transpose only 16-bit factors by themselves.
         a = with_dense_rows(a) if z.shape[-1] >= _WORTH_A_COPY else a
         b = swapped(with_dense_rows(swapped(b))) if z.shape[-2] >= _WORTH_A_COPY else b
-    piece, depth = _tiles.for_matmul(z.shape, tile.tf32 if tf32 else dtype)
-    pieces = tile.partition(z, piece)
-    kernels.fused_gemm(pieces, a, b, terms.get("scale"), terms.get("bias"), activation, tf32, depth)
+    plan = _tiles.for_matmul(z.shape, a.shape[-1], tile.tf32 if tf32 else dtype)
+    last_steps = terms.get("scale"), terms.get("bias"), activation
+    if plan.parts == 1:
+        pieces = tile.partition(z, (1,) * (z.ndim - 2) + plan.piece)
+        plan.applied_to(kernels.fused_gemm)(pieces, a, b, *last_steps, tf32, plan.step)
+    else:
+        parts = empty(z, (plan.parts, *z.shape), tile.f32 if dtype.is_float else tile.i32)
+        pieces = tile.partition(parts, (1, *plan.piece))
+        plan.applied_to(kernels.partial_gemm)(pieces, a, b, tf32, plan.step)
+        _merge(z, parts, *last_steps)
     return out
+
+
+def _merge(z: Array, parts: Array, *last_steps: object) -> None:
+    piece = _pieces.fitted(z.shape, _pieces.ELEMENTWISE // 2)
+    kernels.merge_products(tile.partition(z, piece), parts, *last_steps)
 
 
 def _as_rows(dense: Array) -> Array:
@@ -113,9 +125,9 @@ def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = No
     check("b", b, shape=(groups, depth, columns))
     check_offsets("offsets", offsets, rows, (groups + 1,))
     out = output(out, a, (rows, columns), dtype, tile.f32)
-    piece, step = _tiles.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), dtype)
-    grid = _segments.count_blocks(rows, groups + 1, piece[1]), tile.cdiv(columns, piece[2])
-    kernels.grouped_gemm[grid](out, a, b, offsets, piece[1:], step)
+    plan = _tiles.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), depth, dtype)
+    grid = _segments.count_blocks(rows, groups, plan.piece[0]), tile.cdiv(columns, plan.piece[1])
+    plan.applied_to(kernels.grouped_gemm)[grid](out, a, b, offsets, plan.piece, plan.step)
     return out
 
 
@@ -143,8 +155,11 @@ def int4_matmul(
     if zeros is not None:
         check("zeros", zeros, shape=scales.shape)
     out = output(out, a, (*a.shape[:-1], columns), dtype, tile.f32)
-    piece, step = _tiles.for_int4((rows, columns), dtype)
-    a, run = reshaped(a, (rows, depth)), math.gcd(depth // groups, step)
+    plan, a = _tiles.for_int4((rows, columns), depth, dtype), reshaped(a, (rows, depth))
+    kernel, run = plan.applied_to(kernels.int4_gemm), math.gcd(depth // groups, plan.step)
     with writing_as(out, (rows, columns)) as z:
-        kernels.int4_gemm(tile.partition(z, piece), a, packed, scales, zeros, run, step)
+        parts = z[None] if plan.parts == 1 else empty(z, (plan.parts, rows, columns), tile.f32)
+        kernel(tile.partition(parts, (1, *plan.piece)), a, packed, scales, zeros, run, plan.step)
+        if plan.parts > 1:
+            _merge(z, parts)
     return out

@@ -7,8 +7,8 @@ Segment `s` has the rows from `offsets[s]` to `offsets[s + 1]`. Its blocks start
 import tiledsl as tile
 
 
-def count_blocks(total_rows: int, offsets: int, rows: int) -> int:
-    return total_rows // rows + offsets - 1
+def count_blocks(total_rows: int, segments: int, rows: int) -> int:
+    return total_rows // rows + segments
 
 
 def locate(offsets: tile.Tensor, rows: int, block: int) -> tuple[int, int]:

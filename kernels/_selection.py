@@ -8,9 +8,10 @@ from . import _pieces
 from . import selection as kernels
 from ._arguments import INDICES, as_float, as_integer, check, check_rank, output, outputs, refuse
 from ._arrays import Array, empty
-from ._launch import matrix_shape, over_positions, reshaped, writing_as
+from ._launch import matrix_shape, over_positions, reshaped, with_options, writing_as
 
 _LARGEST_K = 1024
+_SORTED_AT_ONCE = 4096
 
 
 def embedding(table: Array, indices: Array, *, out: Array | None = None) -> Array:
@@ -51,43 +52,46 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
     check_rank("x", x, 1)
     k = as_integer("k", k, 1, min(x.shape[-1], _LARGEST_K))
     values, indices = outputs(out, x, ((*x.shape[:-1], k), dtype), ((*x.shape[:-1], k), tile.i64))
-    x, origins = reshaped(x, matrix_shape(x)), None
-    chunk, count = max(_pieces.ELEMENTWISE, 4 * _pieces.power_of_two(k)), x.shape[0]
-    if x.shape[1] > 2 * chunk and (run := _run_length(x.shape[1], k)) >= 4:
-        x, origins = _best_runs(x, k, run, dtype)
-    while x.shape[1] > chunk:
-        whole, rest = divmod(x.shape[1], chunk)
-        shape = count, whole * k + min(rest, k)
-        survivors = empty(x, shape, dtype), empty(x, shape, tile.i64)
-        _topk_round(survivors, x, origins, k, chunk)
-        x, origins = survivors
-    with writing_as(values, (count, k)) as best, writing_as(indices, (count, k)) as places:
-        _topk_round((best, places), x, origins, k, chunk)
+    x = reshaped(x, matrix_shape(x))
+    with writing_as(values, (len(x), k)) as best, writing_as(indices, (len(x), k)) as places:
+        # This leaves about as many maxima to rank as there are values in the best runs.
+        run = _pieces.power_of_two(math.isqrt(x.shape[1] // _pieces.power_of_two(k)))
+        if x.shape[1] > _SORTED_AT_ONCE // 2 and run >= 4 and run * k <= _SORTED_AT_ONCE:
+            _topk_by_runs((best, places), x, run, dtype)
+        else:
+            _topk_in_rounds((best, places), x, dtype)
     return values, indices
 
 
-def _run_length(length: int, k: int) -> int:
-    """One that leaves about as many maxima to rank as candidates."""
-    even = _pieces.power_of_two(math.isqrt(length // k) + 1) // 2
-    return min(even, 2 * _pieces.LOOPED // _pieces.power_of_two(k), 128)
+def _sorting(kernel: tile.Kernel, elements: int) -> tile.Kernel:
+    """A sorting network is unrolled, so few elements for each thread keep its code short."""
+    return with_options(kernel, min(tile.cdiv(elements, 256), 16))
 
 
-def _best_runs(x: Array, k: int, run: int, dtype: tile.DType) -> tuple[Array, Array]:
-    """The `k` runs with the greatest maxima, which hold the `k` greatest, and their places."""
-    count = x.shape[0]
-    maxima = empty(x, (count, tile.cdiv(x.shape[1], run)), dtype)
-    kernels.run_maxima(tile.partition(maxima, (1, 2 * _pieces.ELEMENTWISE // run)), x, run)
-    _, runs = topk(maxima, k)
-    outs = empty(x, (count, k, run), dtype), empty(x, (count, k, run), tile.i64)
-    piece = 1, _pieces.power_of_two(k), run
-    kernels.gather_runs(*(tile.partition(out, piece) for out in outs), x, runs)
-    return outs[0].reshape(count, k * run), outs[1].reshape(count, k * run)
+def _topk_by_runs(outs: tuple[Array, Array], x: Array, run: int, dtype: tile.DType) -> None:
+    maxima = empty(x, (len(x), tile.cdiv(x.shape[1], run)), dtype)
+    kernels.run_maxima(tile.partition(maxima, (1, max(_pieces.LOOPED // run, 1))), x, run)
+    runs, piece = _pieces.power_of_two(maxima.shape[1]), (1, outs[0].shape[1])
+    _sorting(kernels.topk_of_runs, runs)(
+        *(tile.partition(out, piece) for out in outs), x, maxima, runs, run
+    )
+
+
+def _topk_in_rounds(outs: tuple[Array, Array], x: Array, dtype: tile.DType) -> None:
+    k, origins = outs[0].shape[1], None
+    chunk = max(_pieces.ELEMENTWISE, 4 * _pieces.power_of_two(k))
+    while x.shape[1] > chunk:
+        whole, rest = divmod(x.shape[1], chunk)
+        shape = len(x), whole * k + min(rest, k)
+        survivors = empty(x, shape, dtype), empty(x, shape, tile.i64)
+        _topk_round(survivors, x, origins, k, chunk)
+        x, origins = survivors
+    _topk_round(outs, x, origins, k, chunk)
 
 
 def _topk_round(
     outs: tuple[Array, Array], x: Array, origins: Array | None, k: int, elements: int
 ) -> None:
     rows, chunk = _pieces.fitted(x.shape, elements)
-    # A sorting network is unrolled, so few elements for each thread keep its code short.
-    kernel = kernels.topk.options(num_warps=tile.cdiv(rows * chunk, 256))
+    kernel = _sorting(kernels.topk, rows * chunk)
     kernel(*(tile.partition(out, (rows, k)) for out in outs), x, origins, chunk)

@@ -1,60 +1,129 @@
-"""Default tiles of matrix products. They fit the shared memory of every target."""
+"""Default tiles of matrix products, found by timing on an H100.
+
+Those for other targets than Hopper fit the 99 KB of shared memory that the smallest has.
+"""
+
+import math
+from typing import NamedTuple
 
 import tiledsl as tile
 
 from ._arrays import Shape
-from ._pieces import ENOUGH_BLOCKS, count_blocks, power_of_two
+from ._launch import with_options
+from ._pieces import ENOUGH_BLOCKS, count_blocks, power_of_two, remembered
 
-_TENSOR_CORE_PIECES = (128, 256), (128, 128), (64, 128), (64, 64)
-_F32_PIECES = (128, 128), (64, 64), (32, 32)
+_MULTIPROCESSORS = 132
+_HOPPER_SPEEDS = {
+    (128, 256): 1.0,
+    (128, 192): 0.95,
+    (128, 128): 0.8,
+    (64, 128): 0.55,
+    (64, 64): 0.35,
+    (64, 32): 0.2,
+}
+"""For each piece, its multiply-adds a second as a share of the best."""
+_OTHER_SPEEDS = {(128, 128): 1.0, (64, 128): 0.8, (64, 64): 0.6, (64, 32): 0.35}
+_F32_SPEEDS = {(64, 64): 1.0, (32, 32): 0.5}
+_FEW_ROWS = 32
+_SPLITTING_DEPTH = 512
+"""Splitting the depth costs a second launch, and time for about this much more of it."""
+
+
+class Plan(NamedTuple):
+    """How to launch a kernel whose blocks walk along a summed axis: a depth, keys or queries."""
+
+    piece: tuple[int, int]
+    step: int
+    """How much of that axis a trip takes."""
+    parts: int = 1
+    """How many blocks share that axis."""
+    warps: int | None = None
+    stages: int | None = None
+
+    def applied_to(self, kernel: tile.Kernel) -> tile.Kernel:
+        return with_options(kernel, self.warps, self.stages)
+
+
+def _is_hopper() -> bool:
+    return tile.device.target() == "sm_90a"
 
 
 def _at_most(extent: int, size: int) -> int:
     return min(max(power_of_two(extent), 16), size)
 
 
-def for_matmul(shape: Shape, dtype: tile.DType) -> tuple[Shape, int]:
-    """The largest piece that leaves enough blocks, and the depth of a trip."""
-    for sides in _F32_PIECES if dtype is tile.f32 else _TENSOR_CORE_PIECES:
-        piece = *(1 for _ in shape[:-2]), *map(_at_most, shape[-2:], sides)
-        if count_blocks(shape, piece) >= ENOUGH_BLOCKS:
-            break
-    return piece, 16 if dtype is tile.f32 else 128 // dtype.itemsize
+def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
+    """For a result of `shape`. A batch of matrices is not split along the depth."""
+    return _for_matmul(shape, depth, dtype, _is_hopper())
 
 
-def for_attention(shape: Shape, dtype: tile.DType) -> tuple[int, int]:
-    """How many queries a block takes, and how many keys a trip does."""
+@remembered
+def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Plan:
+    batch, sides = math.prod(shape[:-2]), shape[-2:]
+    most_parts = max(depth // (4 * _SPLITTING_DEPTH), 1) if len(shape) == 2 else 1
+
+    def parts_for(piece: Shape) -> int:
+        return min(max(_MULTIPROCESSORS // max(count_blocks(sides, piece), 1), 1), most_parts)
+
+    if min(sides) <= _FEW_ROWS:
+        # Memory bounds it: every multiprocessor needs a block, with many bytes on their way.
+        length = min(power_of_two(batch * max(sides) // ENOUGH_BLOCKS), 128)
+        piece = _at_most(sides[0], max(length, 16)), _at_most(sides[1], max(length, 16))
+        step = _at_most(depth, min(16384 // dtype.itemsize // max(piece), 512))
+        return Plan(piece, max(step, 32), parts_for(piece) if parts_for(piece) > 2 else 1)
+
+    speeds = _F32_SPEEDS if dtype is tile.f32 else _HOPPER_SPEEDS if is_hopper else _OTHER_SPEEDS
+
+    def cost(piece: tuple[int, int], parts: int) -> float:
+        waves = tile.cdiv(batch * count_blocks(sides, piece) * parts, _MULTIPROCESSORS)
+        span = depth / parts + (_SPLITTING_DEPTH if parts > 1 else 0)
+        return float(waves * span * math.prod(piece) / speeds[piece])
+
+    choices = [(piece, parts) for piece in speeds for parts in (1, parts_for(piece))]
+    piece, parts = min(choices, key=lambda choice: cost(*choice))
     if dtype is tile.f32:
-        rows, keys = (32, 32) if shape[-1] <= 128 else (16, 16)
-    else:
-        rows, keys = (128, 128) if shape[-1] <= 128 else (64, 32)
-    return _at_most(shape[-2], rows), keys
+        is_full = batch * count_blocks(sides, piece) >= 8 * _MULTIPROCESSORS
+        return Plan(piece, 16, parts, 2) if is_full else Plan(piece, 32, parts, 4)
+    return Plan(piece, (256 if piece[0] == 64 else 128) // dtype.itemsize, parts)
 
 
-def for_query_gradient(shape: Shape, dtype: tile.DType) -> tuple[int, int]:
-    """How many queries a block takes, and how many keys a trip does."""
+@remembered
+def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
+    rows = _at_most(shape[0], 64 if dtype is tile.f32 else 128)
     if dtype is tile.f32:
-        rows, keys = (32, 32) if shape[-1] <= 128 else (16, 16)
+        return Plan((rows, 64), 32)
+    if rows > _FEW_ROWS:
+        return Plan((rows, 128), 64)
+    # No pipeline loads the weights ahead, so it takes many warps to keep memory busy.
+    parts = min(16 * ENOUGH_BLOCKS // max(tile.cdiv(shape[1], 32), 1), depth // 512)
+    return Plan((rows, 32), 256, max(parts, 1), 2)
+
+
+def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> Plan:
+    if dtype is tile.f32:
+        return for_gradients(queries, depth, dtype)
+    if _is_hopper():
+        rows = 192 if depth <= 64 and not causal and queries >= 1536 else 128
+        return Plan((_at_most(queries, rows), depth), 128 if depth <= 128 else 64)
+    if depth > 128:
+        return Plan((_at_most(queries, 64), depth), 32, warps=4)
+    return Plan((_at_most(queries, 128), depth), 64, warps=4, stages=2)
+
+
+def for_gradients(length: int, depth: int, dtype: tile.DType) -> Plan:
+    """A block takes some of `length` queries or keys, and walks along the others."""
+    if dtype is tile.f32:
+        rows, step = (32, 32) if depth <= 128 else (16, 16)
     else:
-        rows, keys = (128, 64) if shape[-1] <= 128 else (32, 32)
-    return _at_most(shape[-2], rows), keys
+        rows, step = (128, 64) if depth <= 128 else (32, 32)
+    return Plan((_at_most(length, rows), depth), step)
 
 
-def for_key_gradient(shape: Shape, dtype: tile.DType) -> tuple[int, int]:
-    """How many keys a block takes, and how many queries a trip does."""
-    return for_query_gradient(shape, dtype)
-
-
-def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> tuple[int, int, int]:
-    """How many heads a block takes, how many keys a trip does, and how many blocks share keys."""
+@remembered
+def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> Plan:
+    """A block takes heads of one group. Its one warp holds whole rows, and so shares nothing."""
     together = max(n for n in range(1, 17) if q[1] // k[1] % n == 0)
     keys = _at_most(k[2], 32 if q[2] * dtype.itemsize <= 256 else 16)
     blocks, trips = max(q[0] * q[1] // together, 1), pages * tile.cdiv(k[2], keys)
-    return together, keys, max(min(16 * ENOUGH_BLOCKS // blocks, trips // 4, 64), 1)
-
-
-def for_int4(shape: Shape, dtype: tile.DType) -> tuple[Shape, int]:
-    """The piece, and the depth of a trip."""
-    if dtype is tile.f32:
-        return (_at_most(shape[0], 64), 64), 32
-    return ((_at_most(shape[0], 32), 32), 256) if shape[0] <= 32 else ((128, 128), 64)
+    parts = max(min(16 * ENOUGH_BLOCKS // blocks, trips // 4, 64), 1)
+    return Plan((together, q[2]), keys, parts, warps=1)

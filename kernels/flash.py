@@ -14,13 +14,9 @@ from ._online_softmax import LOG2_E
 from ._rows import LEAST_F32
 
 
-def _masked(scores: tile.Tile, first_query: int, first_key: int, key_axis: int = 1) -> tile.Tile:
-    """A tile of scores, with -inf wherever the key comes after the query."""
-    if first_key + scores.shape[key_axis] - 1 > first_query:  # Only tiles on the diagonal
-        places = [tile.iota(size, tile.i32) for size in scores.shape]
-        ahead = places[1] - places[0][:, None] if key_axis else places[0][:, None] - places[1]
-        scores = tile.where(ahead <= first_query - first_key, scores, -math.inf)
-    return scores
+def _hide_later_keys(scores: tile.Tile, first_query: int, first_key: int) -> tile.Tile:
+    queries, keys = first_query + tile.iota(scores.shape[0]), first_key + tile.iota(scores.shape[1])
+    return tile.where(keys <= queries[:, None], scores, -math.inf)
 
 
 def _attend(
@@ -32,7 +28,7 @@ def _attend(
     state = online.begin(BM, D)
     for j in range(ks.count[0] if first is None else min(ks.count[0], tile.cdiv(first + BM, BN))):
         s = tq @ ks.load((j, 0)).T
-        s = s if first is None else _masked(s, first, j * BN)
+        s = s if first is None else _hide_later_keys(s, first, j * BN)
         state = online.add(state, s, scale, vs.load((j, 0)))
     return online.finish(state)
 
@@ -162,7 +158,7 @@ def attention_query_backward(
     for j in range(min(ks.count[0], tile.cdiv(first + BM, BN)) if causal else ks.count[0]):
         tk = ks.load((j, 0))
         s, dp = tq @ tk.T, tdy @ vs.load((j, 0)).T
-        s = _masked(s, first, j * BN) if causal else s
+        s = _hide_later_keys(s, first, j * BN) if causal else s
         ds = tile.exp2(s * (scale * LOG2_E) - top) * (dp - mean_dp[:, None])
         acc = tile.mma(ds.astype(k.dtype), tk, acc)
     dq.store(acc * scale)
@@ -195,7 +191,7 @@ def attention_key_backward(
             top, mean_dp = [x[b, h].partition((BM,)).load((i,)) for x in (lse, delta)]
             tq, tdy = qs.load((i, 0)), dys.load((i, 0))
             s, dp = tk @ tq.T, tv @ tdy.T
-            s = _masked(s, start + i * BM, first_key, key_axis=0) if causal else s
+            s = _hide_later_keys(s.T, start + i * BM, first_key).T if causal else s
             p = tile.exp2(s * (scale * LOG2_E) - top * LOG2_E)
             sum_dv = tile.mma(p.astype(q.dtype), tdy, sum_dv)
             sum_dk = tile.mma((p * (dp - mean_dp)).astype(q.dtype), tq, sum_dk)

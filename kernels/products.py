@@ -52,17 +52,43 @@ def _matrix_of_block(batch: tile.Tensor) -> tile.Tensor:
     return batch
 
 
+def _share(trips: int, part: int, parts: int) -> tuple[int, int]:
+    """The first trip of one of several even parts, and the trip after its last."""
+    return trips * part // parts, trips * (part + 1) // parts
+
+
 def _product(
-    x: tile.Tensor, y: tile.Tensor, i: int, j: int, sizes: tuple[int, ...], tf32: bool = False
+    x: tile.Tensor,
+    y: tile.Tensor,
+    i: int,
+    j: int,
+    sizes: tuple[int, ...],
+    tf32: bool = False,
+    part: int = 0,
+    parts: int = 1,
 ) -> tile.Tile:
-    """Tile `(i, j)` of `x @ y`."""
+    """Tile `(i, j)` of `x @ y`, or what one part of the depth adds to it."""
     BM, BN, BK = sizes
     xs, ys = x.partition((BM, BK)), y.partition((BK, BN))
     acc = tile.zeros((BM, BN), tile.f32 if x.dtype.is_float else tile.i32)
-    for k in range(xs.count[1]):
+    for k in range(*_share(xs.count[1], part, parts)):
         a, b = [t.astype(tile.tf32) if tf32 else t for t in (xs.load((i, k)), ys.load((k, j)))]
         acc = tile.mma(a, b, acc)
     return acc
+
+
+def _finish(
+    z: tile.Out,
+    acc: tile.Tile,
+    scale: tile.Tensor | None,
+    bias: tile.Tensor | None,
+    activation: Activation | None,
+) -> None:
+    if scale is not None:
+        acc *= as_f32(scale, z)
+    if bias is not None:
+        acc += as_f32(bias, z)
+    z.store(acc if activation is None else activation(acc.astype(tile.f32)))
 
 
 @tile.entry
@@ -81,11 +107,36 @@ def fused_gemm(
     assert x.shape[-1] == y.shape[-2]
     i, j = tile.block_id(z.ndim - 2), tile.block_id(z.ndim - 1)
     acc = _product(_matrix_of_block(x), _matrix_of_block(y), i, j, (*z.shape[-2:], BK), tf32)
-    if scale is not None:
-        acc *= as_f32(scale, z)
-    if bias is not None:
-        acc += as_f32(bias, z)
-    z.store(acc if activation is None else activation(acc.astype(tile.f32)))
+    _finish(z, acc, scale, bias, activation)
+
+
+@tile.entry
+def partial_gemm(
+    z: tile.Out,
+    x: tile.Tensor,
+    y: tile.Tensor,
+    tf32: tile.Const[bool] = False,
+    BK: tile.Const[int] = 64,
+) -> None:
+    """The matrices along `z`'s first axis sum to `x @ y`. More blocks then share a small result."""
+    assert x.shape[1] == y.shape[0] and z.shape[0] == 1
+    i, j, sizes = tile.block_id(1), tile.block_id(2), (*z.shape[1:], BK)
+    z.store(_product(x, y, i, j, sizes, tf32, tile.block_id(0), tile.num_blocks(0)))
+
+
+@tile.entry
+def merge_products(
+    z: tile.Out,
+    parts: tile.Tensor,
+    scale: tile.Tensor | None = None,
+    bias: tile.Tensor | None = None,
+    activation: tile.Const[Activation | None] = None,
+) -> None:
+    """`activation(sum(parts) * scale + bias)`."""
+    acc, block = tile.zeros(z.shape, parts.dtype), (tile.block_id(0), tile.block_id(1))
+    for part in range(parts.shape[0]):
+        acc += parts[part].partition(z.shape).load(block, pad=0)
+    _finish(z, acc, scale, bias, activation)
 
 
 @tile.entry
@@ -126,18 +177,21 @@ def int4_gemm(
     run: tile.Const[int],
     BK: tile.Const[int] = 128,
 ) -> None:
-    """`x @ ((nibbles - zeros) * scales).T`. `run` divides both `BK` and a scale's group."""
+    """The matrices along `z`'s first axis sum to `x @ ((nibbles - zeros) * scales).T`.
+
+    `run` divides both `BK` and the length of the group that shares a scale.
+    """
     group = x.shape[1] // scales.shape[1]
     assert x.shape[1] == 8 * packed.shape[1] and group % run == 0 and BK % run == 0
-    BM, BN = z.shape
-    i, j = tile.block_id(0), tile.block_id(1)
+    (_, BM, BN), i, j = z.shape, tile.block_id(1), tile.block_id(2)
     xs, ws = x.partition((BM, BK)), packed.partition((BN, BK // 8))
-    rows = z.origin[1] + tile.iota(BN)[:, None, None]
+    rows = z.origin[2] + tile.iota(BN)[:, None, None]
     # The product is transposed, since tensor cores take only their left factor from registers.
     acc = tile.zeros((BN, BM), tile.f32)
-    for k in range(xs.count[1]):
+    for k in range(*_share(xs.count[1], tile.block_id(0), tile.num_blocks(0))):
         at = rows, (k * BK + tile.iota(BK // run)[:, None] * run) // group
-        w = _nibbles(ws.load((j, k), pad=0)).reshape((BN, -1, run))
-        w = (w - (8 if zeros is None else zeros.gather(at, pad=0))) * scales.gather(at, pad=0)
+        scale = scales.gather(at, pad=0).astype(tile.f32)
+        shift = (8 if zeros is None else zeros.gather(at, pad=0)) * scale
+        w = _nibbles(ws.load((j, k), pad=0)).reshape((BN, -1, run)) * scale - shift
         acc = tile.mma(w.reshape((BN, BK)).astype(x.dtype), xs.load((i, k)).T, acc)
     z.store(acc.T)

@@ -51,10 +51,24 @@ def run_maxima(out: tile.Out, x: tile.Tensor, run: tile.Const[int]) -> None:
 
 
 @tile.entry
-def gather_runs(values: tile.Out, origins: tile.Out, x: tile.Tensor, runs: tile.Tensor) -> None:
-    """Copies the `runs` of a row, in their order in it. A piece has shape (1, runs, run)."""
-    (_, count, run), i = values.shape, tile.block_id(0)
-    chosen = tile.sort(runs[i].partition((count,)).load((0,)).astype(tile.i32))
-    places = chosen.astype(tile.i64)[:, None] * run + tile.iota(run)
-    values.store(x[i].gather(places, pad=-math.inf))
-    origins.store(places)
+def topk_of_runs(
+    values: tile.Out,
+    indices: tile.Out,
+    x: tile.Tensor,
+    maxima: tile.Tensor,
+    runs: tile.Const[int],
+    run: tile.Const[int],
+) -> None:
+    """The `k` greatest values of a row lie in the `k` runs with the greatest `run_maxima`.
+
+    A piece has shape (1, k), and a row has at most `runs` runs.
+    """
+    assert values.shape[0] == 1 and maxima.shape[1] <= runs
+    k, i = values.shape[1], tile.block_id(0)
+    _, chosen = tile.topk(maxima[i].partition((runs,)).load((0,)), k)
+    starts = tile.sort(chosen.astype(tile.i32)) * run  # In order, so that ties go to the first
+    candidates = x[i].gather(starts[:, None] + tile.iota(run, tile.i32), pad=-math.inf)
+    best, places = tile.topk(candidates.reshape((-1,)), k)
+    values.store(best)
+    indices.store(starts)  # Only memory can be indexed by a tile.
+    indices.store(indices[0].gather(places // run) + places % run)

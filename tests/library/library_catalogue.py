@@ -18,7 +18,6 @@ HEAD, PER_QUERY = HEADS.partition((1, 1, 16, 16)), SUMS.partition((1, 1, 16))
 HALVES, SCALES = tile.spec((64, 64), tile.f16), tile.spec((64, 4), tile.f16)
 INDICES, WORDS = tile.spec(9, tile.i32), tile.spec((64, 8), tile.i32)
 TOKENS, PARTS = tile.spec((64, 32, 16), tile.f16), tile.spec((2, 64, 32, 16), tile.f32)
-RUNS = [tile.spec((8, 2, 16), dtype).partition((1, 2, 16)) for dtype in (tile.f32, tile.i64)]
 CAUSAL = 0.25, True, 0, 16
 
 
@@ -55,9 +54,11 @@ CASES = {
         *(SQUARES.partition((1, 16, 16)), SQUARES, SQUARES, None, tile.spec(64, tile.f32)),
         *(tile.abs, False, 16),
     ),
+    **each(K.products, "partial_gemm", SQUARES.partition((1, 16, 16)), HALVES, HALVES, False, 16),
+    **each(K.products, "merge_products", ROW, tile.spec((2, 8, 32), tile.f32), None, VECTOR),
     "grouped_gemm": (K.products.grouped_gemm[5, 4], HALVES, HALVES, SQUARES, INDICES, (16, 16), 16),
     **each(
-        K.products, "int4_gemm", HALVES.partition((16, 16)), HALVES, WORDS, SCALES, None, 16, 16
+        K.products, "int4_gemm", SQUARES.partition((1, 16, 16)), HALVES, WORDS, SCALES, None, 16, 16
     ),
     "varlen_attention": (
         K.flash.varlen_attention[2, 12],
@@ -97,7 +98,7 @@ CASES = {
     **each(K.selection, "dropout", OUT, X, 0.1, 0),
     **each(K.selection, "topk", CELL, TARGETS.partition((1, 1)), ROWS, None, 32),
     **each(K.selection, "run_maxima", CELL, ROWS, 32),
-    **each(K.selection, "gather_runs", *RUNS, ROWS, tile.spec((8, 2), tile.i64)),
+    **each(K.selection, "topk_of_runs", CELL, TARGETS.partition((1, 1)), ROWS, COLUMN, 2, 16),
 }
 
 

@@ -112,6 +112,15 @@ def test_factors_that_tensor_cores_cannot_transpose(device, dtypes, side):
     assert_equal(out, wide(a) @ wide(b) * scale)
 
 
+@pytest.mark.parametrize("dtype", [tile.f16, tile.i8], ids=str)
+def test_a_deep_product_is_summed_in_parts(device, dtype):
+    a, b = whole((3, 6200), dtype), whole((9, 6200), dtype, 1).T
+    options = {"bias": whole(9), "activation": "relu"} if dtype.is_float else {}
+    out = K.matmul(a, b, **options, out=poison((3, 9), tile.f32 if options else tile.i32))
+    exact = wide(a) @ wide(b)
+    assert_equal(out, np.maximum(exact + whole(9), 0) if options else exact)
+
+
 def test_tf32_rounds_the_factors(device):
     a, b = whole((70, 40)), whole((40, 24), seed=1)
     assert_equal(K.matmul(a * np.float32(1 + 2**-13), b, tf32=True), a @ b)
@@ -165,9 +174,9 @@ def test_int4_matmul(device):
     check_int4((3,), 40, 288, 96, tile.bf16, has_zeros=True)
 
 
-@pytest.mark.parametrize(("rows", "group"), [((), 4), ((2, 20), 600), ((1,), 75)], ids=str)
+@pytest.mark.parametrize(("rows", "group"), [((), 4), ((2, 20), 1200), ((1,), 75)], ids=str)
 def test_int4_in_groups_of_any_length(cpu, rows, group):
-    check_int4(rows, 9, 600, group, tile.f16, has_zeros=False)
+    check_int4(rows, 9, 1200, group, tile.f16, has_zeros=False)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
