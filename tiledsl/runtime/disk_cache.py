@@ -20,6 +20,7 @@ import numpy as np
 
 from ..errors import TileError
 from .files import replace_file
+from .notices import say_once
 from .settings import OFF
 
 DEFAULT_LIMIT = 1 << 30
@@ -103,13 +104,7 @@ def write(key: str, data: bytes) -> None:
             if room < 0:
                 Path(other).unlink(missing_ok=True)
     except OSError as error:
-        _say_once(f"cannot write to the cache in {folder()}: {error.strerror}")
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    # Not `warnings`, which a program may have turned into errors.
-    print(f"tiledsl: {message}", file=sys.stderr)
+        say_once(f"cannot write to the cache in {folder()}: {error.strerror}")
 
 
 def _path(key: str) -> Path | None:
