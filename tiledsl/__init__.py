@@ -7,6 +7,9 @@ The names listed here, `tiledsl.device`, `tiledsl.ir.parse`, `tiledsl.kernels` a
 from typing import TYPE_CHECKING
 
 from . import device
+from .deployment.export import export
+from .deployment.exported import load_exported
+from .deployment.tuning import TunedKernel, autotune
 from .errors import CompileError, DeviceError, LaunchError, OutOfMemoryError, TileError
 from .frontend.functions import (
     abs,
@@ -122,6 +125,7 @@ __all__ = [
     "Tensor",
     "Tile",
     "TileError",
+    "TunedKernel",
     "abs",
     "all",
     "any",
@@ -129,6 +133,7 @@ __all__ = [
     "argmin",
     "argsort",
     "atan2",
+    "autotune",
     "bf16",
     "block_id",
     "bool",
@@ -147,6 +152,7 @@ __all__ = [
     "exp",
     "exp2",
     "expm1",
+    "export",
     "f8e4m3",
     "f8e5m2",
     "f16",
@@ -167,6 +173,7 @@ __all__ = [
     "isnan",
     "join",
     "lazy",
+    "load_exported",
     "log",
     "log1p",
     "log2",

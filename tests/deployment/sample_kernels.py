@@ -1,0 +1,56 @@
+"""The kernels that samples/ was made from. None of them calls libdevice."""
+
+import numpy as np
+
+import tiledsl as tile
+
+
+@tile.entry
+def axpy(z: tile.Out, x: tile.Tensor, y: tile.Tensor | None = None, *, a: tile.f32 = 2.0):
+    assert x.shape[0] == z.array_shape[0], f"x has {x.shape[0]} elements"
+    t = a * x.load_like(z)
+    z.store(t if y is None else t + y.load_like(z))
+
+
+@tile.entry
+def gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor, BK: tile.Const[int] = 64):
+    BM, BN = z.shape
+    xs, ys = x.partition((BM, BK)), y.partition((BK, BN))
+    acc = tile.zeros((BM, BN), tile.f32)
+    for k in range(xs.count[1]):
+        acc = tile.mma(xs.load((tile.block_id(0), k)), ys.load((k, tile.block_id(1))), acc)
+    z.store(acc)
+
+
+@tile.entry
+def window(z: tile.Out, x: tile.Tensor, y: tile.Tensor, start: int):
+    left, right = (each[start : start + 20].partition((32,)).load((0,)) for each in (x, y))
+    z.store((left + right).fill(-1))
+
+
+@tile.entry
+def tally(total: tile.Pointer[tile.i32], step: int, label: tile.Const[str]):
+    tile.view(total, (1,)).atomic_add((0,), step)
+    if tile.block_id(0) + tile.block_id(1) == 0:
+        print(f"{label} {step:03d} {tile.iota(3)}")
+
+
+def variants():
+    """What export_v1.tiledsl holds."""
+    even, odd, short = (tile.spec(size, tile.f32) for size in (1024, 41, 32))
+    strided, square = np.zeros(2002, np.float32)[::2], tile.spec((128, 128), tile.f16)
+    calls = [
+        (axpy, "sm_80", even.partition((512,)), even),
+        (axpy, "sm_80", tile.partition(strided.copy(), (512,)), strided, strided),
+        (gemm, "sm_90a", square.partition((64, 64)), square, square),
+        (gemm, "sm_80", square.partition((64, 64)), square, square),
+        (window, "sm_80", short.partition((32,)), odd, odd, 21),
+        (tally[2, 3], "sm_80", tile.spec(1, tile.i32), 1, "step"),
+    ]
+    return [
+        kernel.options(line_info=False).compile(*arguments, target=target)
+        for kernel, target, *arguments in calls
+    ]
+
+
+CANDIDATES = {"z": [(16, 16), (64, 128)], "BK": [16, 64], "stages": [None, 2]}

@@ -1,0 +1,7 @@
+from support import ROOT
+from test_docs import run
+
+
+def test_the_pages_examples_run(compiling, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    run(ROOT / "docs" / "deployment.md", monkeypatch)

@@ -1,0 +1,92 @@
+"""Files that the first release wrote. Every later one must open and run them as they are.
+
+Never make them again. A new version of a format gets a sample of its own.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_equal, poison, whole
+
+import tiledsl as tile
+from tiledsl.cli.ir_files import IrFile
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture
+def exported(device, monkeypatch):
+    """With the compiler off, only the file's code can run. A GPU may need to compile its PTX."""
+    monkeypatch.setenv("TILEDSL_JIT", "off" if device != "cuda" else "on")
+    kernels = tile.load_exported(SAMPLES / "export_v1.tiledsl")
+    assert list(kernels) == ["axpy", "gemm", "window", "tally"]
+    return kernels
+
+
+def test_exported_defaults_scalars_and_checks(device, exported):
+    x, y = whole(2048), whole(2048, seed=1)
+    assert_equal(exported["axpy"](tile.partition(poison(2048), (512,)), x), 2 * x)
+    z = tile.partition(poison(77), (512,))
+    assert_equal(exported["axpy"](z, x[1:78], y[3:80], a=-3), y[3:80] - 3 * x[1:78])
+    with pytest.raises(tile.LaunchError, match="x has 5 elements"):
+        exported["axpy"](z, x[:5], y[:77])
+
+
+def test_an_exported_pipeline(device, exported):
+    x, y = whole((192, 256), tile.f16), whole((256, 128), tile.f16, seed=1)
+    z = exported["gemm"](tile.partition(poison((192, 128), tile.f16), (64, 64)), x, y)
+    assert_equal(z, x.astype(float) @ y)
+
+
+def test_exported_scalars_that_decide_the_variant(device, exported):
+    x = whole(50)
+    for start in (30, 45):
+        z = exported["window"](tile.partition(poison(32), (32,)), x, x, start)
+        assert_equal(z, [*2 * x[start:], *[-1] * (start - 18)])
+
+
+def test_an_exported_grid_pointer_and_print(device, exported, capsys):
+    total = np.zeros(1, np.int32)
+    exported["tally"][3, 4](total, 7, "step")
+    assert total == 84 and capsys.readouterr().out == "step 007 [0, 1, 2]\n"
+
+
+def halves(rows, columns, pitch=None, start=0):
+    return np.zeros((rows, pitch or columns), np.float16)[:, start : start + columns]
+
+
+def pieces(array, *shape):
+    return tile.partition(array, shape)
+
+
+SQUARE, OUT = halves(128, 128), pieces(halves(128, 128), 64, 64)
+LINE, HUGE = np.zeros(4096, np.float32), tile.spec(1 << 32, tile.f32)
+BREACHES = {
+    "an edge": ("axpy", pieces(LINE[:1000].copy(), 512), LINE[:1000]),
+    "an odd address": ("axpy", pieces(LINE[:1024].copy(), 512), LINE[2:1026]),
+    "a stride": ("axpy", pieces(LINE[:1024].copy(), 512), LINE[:2048:2]),
+    "a reversal": ("axpy", pieces(LINE.copy(), 512), LINE[::-1]),
+    "in place": ("axpy", pieces(LINE, 512), LINE),
+    "64-bit indices": ("axpy", HUGE.partition((512,)), HUGE),
+    "a short depth": ("gemm", OUT, halves(128, 120), halves(120, 128)),
+    "an odd pitch": ("gemm", OUT, halves(128, 128, 132), SQUARE),
+    "an odd start": ("gemm", OUT, SQUARE, halves(128, 128, 136, 4)),
+    "a transposed factor": ("gemm", OUT, SQUARE, SQUARE.T),
+    "unequal extents": ("window", pieces(LINE[:32].copy(), 32), LINE[:41], LINE[:43], 21),
+}
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("breach", BREACHES)
+def test_the_assumptions_in_a_file_keep_their_meaning(exported, monkeypatch, breach):
+    monkeypatch.setenv("TILEDSL_JIT", "off")
+    name, *arguments = BREACHES[breach]
+    with pytest.raises(tile.CompileError, match="no exported variant fits"):
+        exported[name].compile(*arguments, target="sm_90a")
+
+
+def test_ir_text(device):
+    x, y = whole((70, 100), tile.f16), whole((100, 65), tile.f16, seed=1)
+    written = IrFile(str(SAMPLES / "gemm_v1.ir")).launch([poison((70, 65), tile.f16), x, y], {})
+    assert_equal(written["z"], x.astype(float) @ y)

@@ -1,0 +1,1 @@
+"""Tuning and export, and the files that they leave with the user."""

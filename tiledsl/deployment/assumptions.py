@@ -1,0 +1,142 @@
+"""What an exported variant's code takes for granted, as statements about the ops of its IR.
+
+The file holds the IR that the statements speak of, and names each op by its place there. To use a
+variant, today's analyses have to prove each statement for the call. So they may come to prove
+more, but a fact that is in a file must keep its meaning.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..ir.access_facts import AccessFacts
+from ..ir.core import Kernel, Op
+from ..ir.facts import Edges, Facts, Survey
+from ..ir.memory_ops import parameter_behind
+
+Assumptions = dict[str, Any]
+
+_STATED = ("accesses", "narrow", "small_grid", "aliases")
+_STATED_OF_ACCESSES = ("contiguous", "vector", "whole_vectors", "boxed")
+_HINTS = ("split_lines",)
+"""Facts that change only the code's speed. A fact that is in no list has to be equal."""
+
+
+def state(generic: Survey, edges: Edges, trimmed: Survey, facts: Facts) -> Assumptions:
+    """`whole` and the `equal`s name ops of `generic`, and the others name ops of `trimmed`."""
+    places = _places(generic.kernel) | _places(trimmed.kernel)
+    overlaps, count = [places[op] for op in generic.overlaps], len(generic.overlaps)
+    return {
+        "whole": [place for place, twin in zip(overlaps, edges) if twin is None],
+        "equal_overlaps": _pairs(overlaps, edges[:count]),
+        "equal_extents": _pairs([places[op] for op in generic.clips], edges[count:]),
+        "accesses": [
+            {"op": places[op], "other": _others(access, _STATED_OF_ACCESSES)}
+            | {name: getattr(access, name) for name in _STATED_OF_ACCESSES}
+            for op, access in zip(trimmed.accesses, facts.accesses)
+        ],
+        "narrow": sorted(places[trimmed.narrowable[number]] for number in facts.narrow),
+        "small_grid": facts.small_grid,
+        "aliases": [list(pair) for pair in facts.aliases],
+        "other": _others(facts, _STATED),
+    }
+
+
+def breaches(
+    assumed: Assumptions,
+    generic: Survey,
+    trimmed: Survey,
+    arguments: Sequence[Any],
+    grid: Sequence[int],
+    aliases: tuple[tuple[int, int], ...],
+) -> Iterator[str]:
+    """Yields what the variant needs and the call lacks, in words."""
+    ops, edges = list(generic.kernel.body.walk()), generic.edges(arguments)
+    twins = dict(zip(generic.overlaps, edges))
+    if any(twins[ops[place]] is not None for place in assumed["whole"]):
+        yield "sizes that its tiles divide"
+    spans = generic.spans(arguments)
+    extents = [[spans[ops[place].result].point for place in p] for p in assumed["equal_extents"]]
+    if any(one is None or one != other for one, other in extents) or any(
+        twins[ops[one]] != twins[ops[other]] for one, other in assumed["equal_overlaps"]
+    ):
+        yield "arrays of equal sizes"
+
+    ops, facts = list(trimmed.kernel.body.walk()), trimmed.facts(arguments, grid, aliases)
+    accesses = dict(zip(trimmed.accesses, facts.accesses))
+    for access in assumed["accesses"]:
+        if need := _breach(access, accesses[ops[access["op"]]]):
+            yield f"`{_array_name(ops[access['op']])}` {need}"
+    narrow = {trimmed.narrowable[number] for number in facts.narrow}
+    if not narrow.issuperset(ops[place] for place in assumed["narrow"]):
+        yield "indices that fit 32 bits"
+    if assumed["small_grid"] and not facts.small_grid:
+        yield "a smaller grid"
+    if any(list(pair) not in assumed["aliases"] for pair in aliases):
+        yield "an output that is not also an input"
+    if name := _unequal(assumed["other"], facts):
+        yield f"another value of the fact `{name}`"
+
+
+def strength(assumed: Assumptions) -> tuple[int, ...]:
+    """Of the variants that fit a call, the one that assumes most is the fastest."""
+    accesses = assumed["accesses"]
+    return (
+        len(assumed["whole"]),
+        sum(access["boxed"] for access in accesses),
+        sum(access["vector"] for access in accesses),
+        sum(access["whole_vectors"] for access in accesses),
+        len(assumed["equal_overlaps"]) + len(assumed["equal_extents"]),
+        len(assumed["narrow"]),
+        assumed["small_grid"],
+        -len(assumed["aliases"]),
+    )
+
+
+def _breach(assumed: dict[str, Any], actual: AccessFacts) -> str | None:
+    vector = assumed["vector"]
+    if assumed["contiguous"] not in (None, actual.contiguous):
+        return "with a stride of 1 on the same axis"
+    if actual.vector % vector:
+        return f"aligned to {vector} elements"
+    if vector > 1 and assumed["whole_vectors"] and not actual.whole_vectors:
+        return f"to end on a multiple of {vector} elements"
+    if assumed["boxed"] and not actual.boxed:
+        return "laid out as TMA can take it"
+    name = _unequal(assumed["other"], actual)
+    return name and f"with another value of the fact `{name}`"
+
+
+def _others(facts: Facts | AccessFacts, stated: Sequence[str]) -> dict[str, Any]:
+    """A fact that has its default assumes nothing."""
+    return {
+        name: _plain(value)
+        for name, value in facts._asdict().items()
+        if name not in (*stated, *_HINTS) and value != facts._field_defaults.get(name, ...)
+    }
+
+
+def _unequal(assumed: dict[str, Any], facts: Facts | AccessFacts) -> str | None:
+    actual = facts._asdict()
+    unequal = (n for n, value in assumed.items() if n not in actual or _plain(actual[n]) != value)
+    return next(unequal, None)
+
+
+def _plain(fact: Any) -> Any:
+    return json.loads(json.dumps(fact, default=sorted))
+
+
+def _pairs(places: Sequence[int], twins: Edges) -> list[list[int]]:
+    # Strict, so that a new kind of edge cannot go unstated.
+    pairs = ([p, places[twin]] for p, twin in zip(places, twins, strict=True) if twin is not None)
+    return [[one, other] for one, other in pairs if one != other]
+
+
+def _places(kernel: Kernel) -> dict[Op, int]:
+    return {op: place for place, op in enumerate(kernel.body.walk())}
+
+
+def _array_name(access: Op) -> str:
+    return parameter_behind(access.operands[0]).name

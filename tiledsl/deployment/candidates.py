@@ -1,0 +1,78 @@
+"""The choices that tuning has for one kernel, and how each is applied to a call."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..codegen.targets import Options
+from ..errors import CompileError, LaunchError
+from ..frontend.parameters import Parameter, Role
+from ..runtime.arrays import partition
+from .constants import encode, spelling
+
+Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+_OPTIONS = [field.name for field in dataclasses.fields(Options)]
+
+
+class Candidate:
+    def __init__(self, settings: Mapping[str, Any], parameters: Sequence[Parameter]) -> None:
+        roles = {p.name: p.role for p in parameters if p.role in (Role.OUT, Role.CONST)}
+        self.settings = dict(settings)
+        self.pieces: dict[str, Any] = {}
+        self.constants: dict[str, Any] = {}
+        self.options: dict[str, Any] = {}
+        self.saved: dict[str, Any] = {}
+        """The settings as a tuning record has them."""
+        for name, value in settings.items():
+            if name not in roles and name not in _OPTIONS:
+                known = ", ".join([*roles, *_OPTIONS])
+                raise CompileError(f"cannot tune `{name}`; this kernel has {known}")
+            try:
+                self.saved[name] = encode(value)
+                if roles.get(name) is Role.OUT:
+                    self.pieces[name] = partition(None, value).piece
+                else:
+                    (self.constants if name in roles else self.options)[name] = value
+            except (TypeError, LaunchError) as error:
+                raise CompileError(f"cannot tune `{name}`: {error}") from None
+        Options(**self.options)
+
+    def __str__(self) -> str:
+        settings = self.settings.items()
+        return ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in settings)
+
+    def complete(self, parameters: Sequence[Parameter], given: Iterable[Any]) -> list[Any]:
+        """The value of each parameter. `given` lacks the constants that are tuned."""
+        rest, values = iter(given), []
+        for parameter in parameters:
+            value = (
+                self.constants[parameter.name] if parameter.name in self.constants else next(rest)
+            )
+            piece = self.pieces.get(parameter.name)
+            values.append(value if piece is None or value is None else partition(value, piece))
+        return values
+
+
+def read_space(space: Space, parameters: Sequence[Parameter]) -> dict[str, Candidate]:
+    """Each candidate in order, by its spelling."""
+    if isinstance(space, Mapping):
+        for name, values in space.items():
+            if not isinstance(values, Iterable) or isinstance(values, str):
+                raise CompileError(f"give `{name}` a list of values to try, not {values!r}")
+        listed = [dict(zip(space, values)) for values in itertools.product(*space.values())]
+    else:
+        listed = list(space) if isinstance(space, Iterable) else []  # type: ignore[arg-type]
+    if not listed or not all(isinstance(each, Mapping) for each in listed):
+        raise CompileError("autotune takes a dict of lists, or a list of dicts, that is not empty")
+    candidates: dict[str, Candidate] = {}
+    for each in (Candidate(settings, parameters) for settings in listed):
+        if candidates.setdefault(spelling(each.saved), each).constants != each.constants:
+            raise CompileError(
+                f"two candidates are both saved as {each}; name their functions apart"
+            )
+    if len({frozenset(each.pieces | each.constants) for each in candidates.values()}) > 1:
+        raise CompileError("every candidate must set the same parameters")
+    return candidates

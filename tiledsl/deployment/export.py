@@ -1,0 +1,156 @@
+"""Writes exported files: a zip of `manifest.json` and the IR, PTX and cubins that it names.
+
+The manifest lists kernels. A kernel has a trace for each choice of dtypes, ranks, pieces and
+constants, and a trace has variants. Each variant says what it assumes and how it is launched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import json
+import os
+import zipfile
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ..codegen.toolchain import find_ptxas
+from ..errors import TileError
+from ..frontend.parameters import Parameter, Role
+from ..ir.facts import Survey
+from ..runtime.compiled import Compiled
+from ..runtime.files import replace_file
+from ..runtime.interface import Interface
+from . import assumptions
+from .constants import encode, spelling
+
+FORMAT, VERSION = "tiledsl export", 1
+MANIFEST = "manifest.json"
+
+
+def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]) -> None:
+    """Write variants from `kernel.compile` to one file, for `tile.load_exported`.
+
+    They may be of several kernels and targets. No GPU is needed.
+    """
+    listed: list[Any] = list(variants) if isinstance(variants, Iterable) else [variants]
+    for each in listed:
+        if type(each) is not Compiled or each._interface is None:
+            raise TileError(f"export takes what a Python kernel's `compile` gives, not {each!r}")
+    if not listed:
+        raise TileError("there are no variants to export")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda each: each.cubin if find_ptxas() else each.ptx, listed))
+    archive = _Archive()
+    for compiled in dict.fromkeys(listed):
+        archive.add(compiled)
+    try:
+        replace_file(Path(path), archive.zipped(), keep=True)
+    except OSError as error:
+        raise TileError(f"cannot write {path}: {error.strerror}") from None
+
+
+def encode_forms(parameters: Sequence[Parameter], forms: Sequence[Any]) -> dict[str, Any]:
+    """What picks a trace: each constant, and each array's dtype, rank and piece."""
+    encoded = {}
+    for parameter, form in zip(parameters, forms):
+        if parameter.role is Role.CONST:
+            try:
+                encoded[parameter.name] = encode(form)
+            except TypeError as error:
+                raise TileError(f"constant `{parameter.name}`: {error}") from None
+        elif parameter.dtype is None:
+            encoded[parameter.name] = form and [form.dtype.name, form.rank, form.piece]
+    return encoded
+
+
+class _Archive:
+    def __init__(self) -> None:
+        self.kernels: dict[str, dict[str, Any]] = {}
+        self.members: dict[str, bytes] = {}
+
+    def member(self, content: str | bytes, extension: str) -> str:
+        data = content.encode() if isinstance(content, str) else content
+        name = f"{hashlib.sha256(data).hexdigest()[:24]}.{extension}"
+        self.members[name] = data
+        return name
+
+    def add(self, compiled: Compiled) -> None:
+        edges, survey, facts = compiled._edges, compiled._survey, compiled._facts
+        variant = {
+            "made_for": compiled._wanted_by,
+            "target": compiled.target,
+            "options": dataclasses.asdict(compiled._options),
+            "ir": self.member(str(survey.kernel), "ir"),
+            "assumes": assumptions.state(Survey(compiled._generic), edges, survey, facts),
+            "program": compiled._program.to_json(),
+            "ptx": self.member(compiled.ptx, "ptx"),
+            "cubin": self.member(compiled.cubin, "cubin") if find_ptxas() else None,
+        }
+        self.trace(compiled)["variants"].append(variant)
+
+    def trace(self, compiled: Compiled) -> dict[str, Any]:
+        name, interface = compiled.name, compiled._interface
+        assert interface is not None
+        parameters = _encode_parameters(interface)
+        kernel = self.kernels.setdefault(name, {"parameters": parameters, "traces": []})
+        if spelling(kernel["parameters"]) != spelling(parameters):
+            raise TileError(f"two different kernels are called `{name}`; rename one")
+        call = {
+            "forms": encode_forms(interface.parameters, interface.forms),
+            "grid_rank": interface.grid_rank,
+        }
+        ir = self.member(compiled.ir, "ir")
+        traces: list[dict[str, Any]] = kernel["traces"]
+        for trace in traces:
+            if spelling(trace["call"]) == spelling(call):
+                if trace["ir"] != ir:
+                    raise TileError(
+                        f"two variants of `{name}` take the same arguments but differ in meaning:"
+                        " kernels, or functions passed as constants, share a name, or a global"
+                        " changed. Rename one, or export them to separate files"
+                    )
+                return trace
+        trace = {
+            "call": call,
+            "source": compiled.source,
+            "ir": ir,
+            "pieces_read": {
+                array: sorted(outs, key=str) for array, outs in interface.pieces_read.items()
+            },
+            "variants": [],
+        }
+        traces.append(trace)
+        return trace
+
+    def zipped(self) -> bytes:
+        manifest = {"format": FORMAT, "version": VERSION, "kernels": self.kernels}
+        members = {MANIFEST: json.dumps(manifest, indent=1).encode()} | self.members
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, data in members.items():
+                # A bare ZipInfo has no date, so the same variants give the same bytes.
+                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+        return buffer.getvalue()
+
+
+def _encode_parameters(interface: Interface) -> list[dict[str, Any]]:
+    encoded = []
+    for parameter, declared in zip(interface.parameters, interface.signature.parameters.values()):
+        fields = {
+            "name": parameter.name,
+            "kind": declared.kind.name.lower(),
+            "role": parameter.role.name.lower(),
+            "dtype": parameter.dtype and parameter.dtype.name,
+            "pointee": parameter.pointee and parameter.pointee.name,
+            "optional": parameter.optional,
+        }
+        if declared.default is not declared.empty:
+            with contextlib.suppress(TypeError):  # Then the caller has to pass it.
+                fields["default"] = encode(declared.default)
+        encoded.append(fields)
+    return encoded

@@ -1,0 +1,202 @@
+"""Finds the candidate for a call: the one on record, or else the fastest of those that fit."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import CompileError, LaunchError, OutOfMemoryError, TileError
+from ..runtime import devices, settings
+from ..runtime.arrays import Partitioned
+from ..runtime.calls import Call
+from ..runtime.cuda import Gpu
+from ..runtime.kernel import Binder, Definition, Kernel
+from ..runtime.notices import say_once
+from ..runtime.streams import is_capturing
+from .candidates import Candidate, Space, read_space
+from .constants import spelling
+from .problems import describe_call
+from .records import CachedRecords, Record, RecordFile
+from .trials import Scratch, race
+
+_TUNING = threading.RLock()
+"""Two searches at once would spoil each other's times."""
+
+
+class Entry(NamedTuple):
+    """A candidate, applied to one call."""
+
+    candidate: Candidate
+    kernel: Kernel
+    values: list[Any]
+
+    def launch(self) -> Any:
+        return self.kernel._definition.launch(self.kernel, self.values)
+
+    def check(self) -> Call:
+        call = self.kernel._prepare_launch(self.values)
+        call.grid()
+        return call
+
+    def compile(self) -> None:
+        call = self.check()
+        devices.device_for(call.arrays, call.stream).plan(call)
+
+    def bound_to(self, scratch: Scratch) -> Callable[[], Any]:
+        values = {}
+        for parameter, value in zip(self.kernel._definition.parameters, self.values):
+            if (stand_in := scratch.stand_ins.get(parameter.name)) is not None:
+                value = (
+                    stand_in.partition(value.piece) if isinstance(value, Partitioned) else stand_in
+                )
+            values[parameter.name] = value
+        bound = self.kernel._definition.signature.bind_partial()
+        bound.arguments.update(values)
+        return self.kernel.bind(*bound.args, **bound.kwargs)
+
+
+def timed_device(call: Call) -> str | None:
+    """None on `cpu` and `sim`, whose times say nothing of a GPU's."""
+    device = devices.device_for(call.arrays, call.stream)
+    return f"{device.context.name}, {device.target.name}" if isinstance(device, Gpu) else None
+
+
+class Search:
+    def __init__(
+        self, definition: Definition, space: Space, file: str | os.PathLike[str] | None
+    ) -> None:
+        self._name, self._file = definition.name, None if file is None else RecordFile(file)
+        self._candidates = read_space(space, definition.parameters)
+        self._among = hashlib.sha256(" ".join(sorted(self._candidates)).encode()).hexdigest()[:12]
+        self._found: dict[str, list[Record]] = {}
+        self.first = next(iter(self._candidates.values()))
+        self.parameters = [p for p in definition.parameters if p.name not in self.first.constants]
+        """Those that the caller gives."""
+        declared = [definition.signature.parameters[each.name] for each in self.parameters]
+        self.bind = Binder(self._name, definition.signature.replace(parameters=declared)).bind
+
+    def choose(self, apply: Callable[[Candidate], Entry]) -> tuple[Entry, bool]:
+        """The entry to launch, and whether it is also the answer for later calls like this one."""
+        entries = {name: apply(candidate) for name, candidate in self._candidates.items()}
+        first = next(iter(entries.values()))
+        call = self._first_that_fits(entries.values(), Entry.check).check()
+        problem = {
+            "kernel": self._name,
+            "device": timed_device(call),
+            "arguments": describe_call(first.kernel, first.candidate, first.values, call.arrays),
+            "among": self._among,
+        }
+        records = self._file or CachedRecords(call.variants.source)
+        with _TUNING:
+            found = self._found.setdefault(spelling(problem), [])
+            if entry := _recorded(entries, found, problem):
+                return entry, True
+            known = records.find(problem)
+            if not (entry := _recorded(entries, known, problem)):
+                if problem["device"] is None or not math.prod(call.grid()):
+                    return self._first_that_fits(entries.values(), Entry.compile), True
+                if not settings.is_on("TILEDSL_JIT"):
+                    raise CompileError(f"TILEDSL_JIT is off, and no choice is saved for {problem}")
+                if is_capturing(call.stream_used()):
+                    return self._untimed(entries, "a graph is being captured"), False
+                if obstacle := _obstacle(call):
+                    return self._untimed(entries, obstacle), True
+                try:
+                    entry, seconds = self._fastest(list(entries.values()), call)
+                except OutOfMemoryError:
+                    return self._untimed(entries, "its outputs leave no room for copies"), True
+                answer = {"choice": entry.candidate.saved, "microseconds": round(seconds * 1e6, 1)}
+                records.add(problem | answer, known)
+                # Processes that tuned at once all take the choice that was saved first.
+                entry = _recorded(entries, records.find(problem), problem) or entry
+            found.append(problem | {"choice": entry.candidate.saved})
+            return entry, True
+
+    def _untimed(self, entries: dict[str, Entry], reason: str) -> Entry:
+        say_once(f"{self._name} uses its first candidate that fits, untuned, since {reason}")
+        return self._first_that_fits(entries.values(), Entry.compile)
+
+    def _first_that_fits(self, entries: Iterable[Entry], step: Callable[[Entry], Any]) -> Entry:
+        refusals = {}
+        for entry in entries:
+            if (refusal := _refusal(step, entry)) is None:
+                return entry
+            refusals[entry.candidate] = refusal
+        raise self._none_fits(refusals)
+
+    def _none_fits(self, refusals: dict[Candidate, TileError]) -> TileError:
+        first = next(iter(refusals.values()))
+        if all(str(refusal) == str(first) for refusal in refusals.values()):
+            return first
+        reasons = (f"\n  {each}: {str(why).splitlines()[0]}" for each, why in refusals.items())
+        return type(first)(f"no candidate of {self._name} fits this call:{''.join(reasons)}")
+
+    def _fastest(self, entries: Sequence[Entry], call: Call) -> tuple[Entry, float]:
+        # ptxas and LLVM, which take most of the time, run outside Python's lock.
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            outcomes = pool.map(functools.partial(_refusal, Entry.compile), entries)
+            refusals = list(_with_progress(outcomes, len(entries), f"tuning {self._name}"))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        fitting = [entry for entry, refusal in zip(entries, refusals) if refusal is None]
+        if not fitting:
+            raise self._none_fits({e.candidate: why for e, why in zip(entries, refusals) if why})
+        with call.stream_used():
+            scratch = Scratch(call.arrays)
+            times = race(scratch, [entry.bound_to(scratch) for entry in fitting])
+        best = fitting[times.index(min(times))]
+        print(
+            f"tiledsl: tuned {self._name}: {best.candidate} takes {min(times) * 1e6:.1f} us;"
+            f" {len(fitting)} of {len(entries)} candidates fit",
+            file=sys.stderr,
+        )
+        return best, min(times)
+
+
+def _refusal(step: Callable[[Entry], Any], entry: Entry) -> TileError | None:
+    try:
+        step(entry)
+    except (LaunchError, CompileError) as error:
+        return error
+    return None
+
+
+def _recorded(entries: dict[str, Entry], records: list[Record], problem: Record) -> Entry | None:
+    """A choice may not fit every size of its class. `cpu` and `sim` follow any GPU's choice."""
+    for record in records:
+        entry = entries.get(spelling(record["choice"]))
+        if entry and problem["device"] in (None, record["device"]):
+            # With the compiler off, what the choice lacks is an error and not a reason to pass on.
+            step = Entry.compile if settings.is_on("TILEDSL_JIT") else Entry.check
+            if _refusal(step, entry) is None:
+                return entry
+    return None
+
+
+def _obstacle(call: Call) -> str | None:
+    if call.variants.traced.kernel.find("print"):
+        return "it prints"
+    if any(isinstance(array.source, int | np.integer) for array in call.arrays):
+        return "the memory behind a bare address cannot be copied"
+    return None
+
+
+def _with_progress(items: Iterable[Any], total: int, title: str) -> Iterator[Any]:
+    """A bar is for a terminal or a notebook, and would only litter a log."""
+    from tqdm import tqdm
+
+    is_watched = "ipykernel" in sys.modules
+    with contextlib.suppress(AttributeError, ValueError):
+        is_watched |= sys.stderr.isatty()
+    yield from tqdm(items, title, total, leave=False, unit="candidate", disable=not is_watched)

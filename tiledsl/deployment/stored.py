@@ -1,0 +1,141 @@
+"""The variants in an exported file, and which of them a call gets."""
+
+from __future__ import annotations
+
+import html
+import threading
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from .. import ir
+from ..codegen.targets import Options, Target
+from ..errors import CompileError
+from ..frontend.dependencies import Dependencies
+from ..frontend.tracing import Traced
+from ..ir.facts import Survey
+from ..runtime import settings
+from ..runtime.compiled import Compiled
+from ..runtime.interface import Interface, show_call
+from ..runtime.programs import Program
+from ..runtime.variants import Variants
+from . import assumptions
+
+Members = dict[str, bytes]
+"""The files in the zip."""
+
+
+def _parse(text: str) -> ir.Kernel:
+    kernel = ir.parse(text, "<exported IR>")
+    for op in kernel.body.walk():
+        op.location = None  # It is a place in text that the user never sees.
+    return kernel
+
+
+class Trace:
+    def __init__(self, fields: dict[str, Any], members: Members) -> None:
+        self.source, self.ir = fields["source"], members[fields["ir"]].decode()
+        self.pieces_read = {name: set(outs) for name, outs in fields["pieces_read"].items()}
+        self.variants = [_Variant(each, members) for each in fields["variants"]]
+
+
+class _Variant:
+    def __init__(self, fields: dict[str, Any], members: Members) -> None:
+        self.made_for, self.target = fields["made_for"], fields["target"]
+        self.options, self.assumes = fields["options"], fields["assumes"]
+        self.strength = assumptions.strength(self.assumes)
+        self.program = Program.from_json(fields["program"])
+        self.ir, self.ptx = members[fields["ir"]].decode(), members[fields["ptx"]].decode()
+        self.cubin: bytes | None = fields["cubin"] and members[fields["cubin"]]
+
+    def runs_on(self, target: Target) -> bool:
+        """A target that ends in a letter, as sm_90a does, has instructions that no other has."""
+        is_portable = (
+            self.target[-1].isdecimal() and self.program.shared_bytes <= target.shared_bytes
+        )
+        return self.target == target.name or (
+            is_portable and _capability(self.target) <= _capability(target.name)
+        )
+
+    def unmet_options(self, wanted: Options) -> list[str]:
+        """An option that the caller has left alone takes whatever was exported."""
+        return [
+            f"{name}={self.options[name]}"
+            for name in ("num_warps", "stages", "precise")
+            if getattr(wanted, name) and getattr(wanted, name) != self.options[name]
+        ]
+
+
+def _capability(target: str) -> tuple[int, int]:
+    return divmod(int("".join(filter(str.isdecimal, target))), 10)
+
+
+class ExportedVariants(Variants):
+    """Picks the best variant that fits a call. If none does, the trace's IR can be compiled."""
+
+    def __init__(self, trace: Trace, interface: Interface) -> None:
+        traced = Traced(_parse(trace.ir), Dependencies(), trace.pieces_read)
+        super().__init__(trace.source, traced, interface)
+        self._stored = {variant: Survey(_parse(variant.ir)) for variant in trace.variants}
+        self._loaded: dict[tuple[_Variant, Target], Compiled] = {}
+
+    def compiled(
+        self,
+        arguments: Sequence[Any],
+        grid: Sequence[int],
+        aliases: tuple[tuple[int, int], ...],
+        target: Target,
+        options: Options,
+    ) -> Compiled:
+        def rank(variant: _Variant) -> tuple[Any, ...]:
+            is_as_asked = variant.options["precise"] == options.precise
+            return _capability(variant.target), is_as_asked, variant.strength
+
+        refusals = ""
+        for variant in sorted(self._stored, key=rank, reverse=True):
+            needs = variant.unmet_options(options) if variant.runs_on(target) else ["another GPU"]
+            needs += assumptions.breaches(
+                variant.assumes, self.survey, self._stored[variant], arguments, grid, aliases
+            )
+            if not needs:
+                return self._loaded.setdefault((variant, target), _Loaded(self, variant, target))
+            refusals += f"\n  {variant.made_for}\n    needs {'; '.join(dict.fromkeys(needs))}"
+        if settings.is_on("TILEDSL_JIT"):
+            return super().compiled(arguments, grid, aliases, target, options)
+        call = show_call(self.traced.kernel, self.interface, arguments, aliases, target, options)
+        raise CompileError(f"TILEDSL_JIT is off, and no exported variant fits {call}:{refusals}")
+
+
+class _Loaded(Compiled):
+    """It has the stages that were exported, and no way to make the others."""
+
+    def __init__(self, variants: Variants, variant: _Variant, runs_on: Target) -> None:
+        self.source, self._generic = variants.source, variants.traced.kernel
+        self._variant, self._program, self._wanted_by = variant, variant.program, variant.made_for
+        self._cached_ptx, self._lock = variant.ptx, threading.RLock()
+        self._is_same_generation = _capability(variant.target)[0] == _capability(runs_on.name)[0]
+
+    @property
+    def target(self) -> str:
+        return str(self._variant.target)
+
+    @property
+    def cubin(self) -> bytes:
+        return self._variant.cubin or self._lacks("cubin, since there was no ptxas")
+
+    def _image(self, is_native: bool) -> bytes:
+        if is_native and self._is_same_generation and self._variant.cubin:
+            return self._variant.cubin
+        return super()._image(is_native=False)
+
+    @property
+    def _scheduled(self) -> NoReturn:
+        self._lacks("scheduled IR or LLVM; compile the Python kernel to see them")
+
+    def explain(self) -> NoReturn:
+        self._lacks("report; compile the Python kernel to see one")
+
+    def _repr_html_(self) -> str:
+        return html.escape(repr(self))
+
+    def _lacks(self, what: str) -> NoReturn:
+        raise CompileError(f"the exported variant of `{self.name}` has no {what}")

@@ -1,0 +1,126 @@
+"""`tile.autotune`: a kernel that picks its own pieces, constants and options."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, overload
+
+from ..errors import CompileError, LaunchError, TileError
+from ..frontend.dependencies import fingerprint
+from ..frontend.parameters import Role
+from ..runtime.arrays import Partitioned
+from ..runtime.kernel import Kernel
+from ..runtime.launching import MAX_PLANS
+from .candidates import Candidate, Space
+from .search import Entry, Search
+
+File = str | os.PathLike[str] | None
+Grid = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]
+
+
+class TunedKernel:
+    """Call it as its kernel, but leave out the tuned constants, and the tuned `Out`s' pieces."""
+
+    def __init__(self, kernel: Kernel, space: Space, file: File) -> None:
+        if not isinstance(kernel, Kernel):
+            raise CompileError(f"autotune goes on a @tile.entry kernel, not {kernel!r}")
+        self._kernel, self._search = kernel, Search(kernel._definition, space, file)
+        self._grid: Grid | None = None
+        self._with_options: dict[Candidate, Kernel] = {}
+        self._chosen: dict[Hashable, Candidate] = {}
+        self.__doc__ = kernel.__doc__
+
+    @property
+    def name(self) -> str:
+        return self._kernel.name
+
+    def __repr__(self) -> str:
+        return f"<tile.TunedKernel {self.name}>"
+
+    def options(self, **options: Any) -> TunedKernel:
+        """As `Kernel.options`. An option that a candidate sets is the candidate's."""
+        tuned = copy.copy(self)
+        tuned._kernel, tuned._with_options = self._kernel.options(**options), {}
+        return tuned
+
+    def __getitem__(self, grid: Grid) -> TunedKernel:
+        """This kernel on a grid, which may be a function of a candidate's dict."""
+        tuned = copy.copy(self)
+        tuned._grid = grid
+        return tuned
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Launch once with the best candidate, after tuning if none is known."""
+        try:
+            given = self._search.bind(args, kwargs)
+            key = self._glance(given)
+            if (candidate := self._chosen.get(key)) is not None:
+                try:
+                    return self._entry(candidate, given).launch()
+                except (LaunchError, CompileError):
+                    pass  # Nothing has been written, and another candidate may fit.
+            return self._choose(given, key).launch()
+        except TileError as error:
+            raise error.with_traceback(None) from None
+
+    def choice(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The candidate that a launch would use. It may tune, but writes no argument."""
+        try:
+            given = self._search.bind(args, kwargs)
+            return dict(self._choose(given, self._glance(given)).candidate.settings)
+        except TileError as error:
+            raise error.with_traceback(None) from None
+
+    def _choose(self, given: Sequence[Any], key: Hashable) -> Entry:
+        entry, is_settled = self._search.choose(functools.partial(self._entry, given=given))
+        if len(self._chosen) >= MAX_PLANS:
+            self._chosen.clear()
+        if is_settled:
+            self._chosen[key] = entry.candidate
+        return entry
+
+    def _entry(self, candidate: Candidate, given: Sequence[Any]) -> Entry:
+        if (kernel := self._with_options.get(candidate)) is None:
+            kernel = self._with_options[candidate] = self._kernel.options(**candidate.options)
+        if self._grid is not None:
+            kernel = kernel[self._grid_for(candidate)]
+        return Entry(candidate, kernel, candidate.complete(kernel._definition.parameters, given))
+
+    def _grid_for(self, candidate: Candidate) -> Any:
+        return self._grid(dict(candidate.settings)) if callable(self._grid) else self._grid
+
+    def _glance(self, given: Sequence[Any]) -> Hashable:
+        """Quick, and need not be exact: the kernel itself checks each launch."""
+        key = [self._kernel._settings, os.environ.get("TILEDSL_DEVICE")]
+        if self._grid is not None:
+            key.append(fingerprint(self._grid_for(self._search.first)))
+        for parameter, value in zip(self._search.parameters, given):
+            if parameter.role is Role.CONST:
+                key.append(fingerprint(value))
+            elif parameter.dtype is None:
+                array, piece = value if type(value) is Partitioned else (value, None)
+                strides = array.stride() if hasattr(array, "stride") else None
+                key += piece, strides, *[getattr(array, name, None) for name in _METADATA]
+        return tuple(key)
+
+
+_METADATA = "shape", "dtype", "strides"
+
+
+@overload
+def autotune(kernel: Kernel, candidates: Space, /, *, file: File = None) -> TunedKernel: ...
+@overload
+def autotune(candidates: Space, /, *, file: File = None) -> Callable[[Kernel], TunedKernel]: ...
+def autotune(first: Any, candidates: Any = None, /, *, file: File = None) -> Any:
+    """Let a kernel time `candidates` for each kind of call, and use the fastest.
+
+    They are a dict of lists, all of whose combinations are tried, or a list of dicts. A name is a
+    `tile.Out`, whose values are piece shapes; a `tile.Const`; or an option. Choices are saved in
+    `file`, or else in the disk cache. Without the kernel, this is a decorator.
+    """
+    if candidates is None and not callable(first):
+        return lambda kernel: TunedKernel(kernel, first, file)
+    return TunedKernel(first, candidates, file)
