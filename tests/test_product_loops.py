@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_close, assert_equal, attention, normal, poison, whole, wide
+import user_kernels
+from support import assert_close, assert_equal, attention, normal, poison, softmax, whole, wide
 
 import tiledsl as tile
 from tiledsl.kernels import products
@@ -120,7 +121,7 @@ def converted_plus_residual(z: tile.Out, x: tile.Tensor, y: tile.Tensor, residua
 
 @pytest.mark.parametrize(
     ("dtype", "piece", "order"),
-    [(tile.i8, (128, 64), "C"), (tile.f32, (72, 40), "F"), (tile.bf16, (16, 64), "C")],
+    [(tile.i8, (128, 256), "C"), (tile.f32, (72, 40), "F"), (tile.bf16, (16, 64), "C")],
     ids=str,
 )
 def test_loads_that_are_prefetched(device, dtype, piece, order):
@@ -135,3 +136,35 @@ def test_converted_factors_and_residuals_come_through_shared_memory(target, coun
     x, y = tile.spec((4096, 4096), tile.i8), tile.spec((4096, 4096), tile.f16)
     kernel = scheduled(converted_plus_residual, y.partition((128, 128)), x, y, y, target=target)
     assert (len(kernel.find("unstage")), len(kernel.find("load"))) == (count, 2 - count)
+
+
+def test_a_heavy_epilogue_neither_spills_nor_reads_its_residual_in_scraps():
+    x, bias = tile.spec((4096, 4096), tile.bf16), tile.spec(4096, tile.bf16)
+    compiled = user_kernels.gemm_bias_gelu_residual.compile(x.partition((128, 256)), x, x, bias, x)
+    assert not compiled._assembly.spilled_bytes and "div.rn" not in compiled.ptx
+    assert [op.result.shape for op in tile.ir.parse(compiled.scheduled_ir).find("load")] == [(256,)]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "argument"),
+    [
+        (user_kernels.window_attention, 1024),
+        (user_kernels.alibi_attention, tile.spec(32, tile.f32)),
+        (user_kernels.capped_attention, 30.0),
+    ],
+    ids=["window", "alibi", "capped"],
+)
+def test_variants_of_attention_keep_its_schedule(kernel, argument):
+    x = tile.spec((4, 32, 4096, 128), tile.bf16)
+    compiled = kernel.compile(x.partition((1, 1, 128, 128)), x, x, x, 0.1, argument)
+    assert not compiled._assembly.spilled_bytes and not compiled._assembly.serialises_wgmma
+    assert "relayout" not in compiled.scheduled_ir and "pending=1" in compiled.scheduled_ir
+
+
+def test_a_window_of_attention(device):
+    q, k, v = (normal((1, 1, 450, 32), tile.f16, seed) for seed in range(3))
+    ahead = np.arange(450) - np.arange(450)[:, None]
+    scores = np.where((ahead <= 0) & (ahead >= -300), wide(q) @ wide(k).mT * 0.2, -np.inf)
+    out = tile.partition(poison(q.shape), (1, 1, 64, 32))
+    user_kernels.window_attention(out, q, k, v, 0.2, 300)
+    assert_close(out.array, softmax(scores) @ wide(v), 1e-3)

@@ -68,7 +68,8 @@ _declare("fetch", _fetch_rule, Effect.READS, axes=tuple)
 # Write a tile to a buffer, and zeros to the buffer's padding.
 _declare("stage", _signature(SharedType, TileType), Effect.WRITES)
 
-# Read a tile from a buffer, whose rows and columns lie along the tile's `axes`.
+# Read a tile from a buffer, whose rows and columns lie along the tile's `axes`, from
+# the column `start` if there is one.
 _declare("unstage", _signature(SharedType, gives=TileType), Effect.READS, axes=tuple)
 
 # Start a copy to a buffer; close a group of copies; wait until `pending` groups remain.

@@ -75,7 +75,7 @@ def _unstage(emitter: Emitter, op: Op) -> Registers:
     length = transfers.run_length(layout, column, VECTOR_BYTES // tile.dtype.itemsize)
 
     def place(*at: Any) -> Any:
-        return buffers.offset(type, at[row], at[column])
+        return buffers.offset(type, at[row], at[column] + op.attributes.get("start", 0))
 
     sources = transfers.SharedAddresses(emitter, emitter[buffer], layout.threads, tile.rank, place)
     is_inside = emitter.bounds(layout, tile.shape)

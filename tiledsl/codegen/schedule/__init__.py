@@ -25,6 +25,7 @@ from .roles import split_roles
 from .rotation import rotate_products
 from .specialise import specialise
 from .stores import store_by_tma
+from .strips import store_in_strips
 from .warps import choose_warps
 
 
@@ -38,6 +39,7 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     if target.is_hopper:
         kernel = after("store_by_tma", store_by_tma(kernel))
     kernel = after("prefetch_loads", prefetch_loads(kernel, target))
+    kernel = after("store_in_strips", store_in_strips(kernel))
     kernel = after("pair_blocks", pair_blocks(kernel, facts))
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))
     if not uses_tma and not facts.small_grid:

@@ -1,0 +1,68 @@
+"""Works out an epilogue in strips of columns, and stores each before it starts the next.
+
+A prefetched tile then never has to be in registers all at once, beside the whole accumulator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir.core import Kernel, Op, Value, slice_of
+from ...ir.elementwise import ELEMENTWISE
+from ...ir.memory_ops import Access
+from ...ir.rewrite import Rewriter
+from ...ir.types import TileType
+from .. import layouts
+
+
+def store_in_strips(kernel: Kernel) -> Kernel:
+    return _Stripper(kernel).run() if kernel.find("unstage") else kernel
+
+
+def _strip_type(tile: Value, width: int) -> TileType | None:
+    layout = layouts.unstacked(tile.layout, tile.rank - 1, width)
+    return layout and TileType(tile.dtype, (*tile.shape[:-1], width), layout)
+
+
+def _works_by_strips(op: Op, width: int) -> bool:
+    if op.kind == "reshape":
+        (source,) = op.operands
+        return source.shape[-1:] == op.result.shape[-1:] and bool(_strip_type(source, width))
+    return op.kind in ELEMENTWISE or (op.kind == "unstage" and op["axes"][1] == op.result.rank - 1)
+
+
+class _Stripper(Rewriter):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind != "tma_store":
+            return self.copy(op)
+        tile, room = Access.of(op).rest
+        width = 2 * room.shape[1]  # A strip fills both of a warp's buffers.
+        is_prefetched = any(value.made_by("unstage") for value in slice_of([tile]))
+        if not is_prefetched or tile.shape[1] % width or not _strip_type(tile, width):
+            return self.copy(op)
+        column = 1 + op["axes"][1]
+        for start in range(0, tile.shape[1], width):
+            operands = self.operands(op)
+            operands[-2] = self.strip(tile, start, width)
+            self.builder.location = op.location
+            operands[column] = self.builder.elementwise("add", operands[column], start)
+            self.copy(op, operands)
+        return []
+
+    def strip(self, tile: Value, start: int, width: int) -> Value:
+        build, ops, wanted = self.builder, list(self.kernel.body.walk()), {tile}
+        for op in reversed(ops):
+            if not wanted.isdisjoint(op.results) and _works_by_strips(op, width):
+                wanted.update(operand for operand in op.operands if operand.is_tile)
+        strips: dict[Value, Value] = {}
+        for op, value in ((op, value) for op in ops for value in op.results if value in wanted):
+            build.location, type = op.location, _strip_type(value, width)
+            assert type is not None
+            if _works_by_strips(op, width):
+                operands = [strips.get(operand) or self[operand] for operand in op.operands]
+                details = op.attributes | ({"start": start} if op.kind == "unstage" else {})
+                strips[value] = build.value(op.kind, operands, type, **details)
+            else:
+                place = {"axis": value.rank - 1, "start": start, "step": 1}
+                strips[value] = build.value("slice", [self[value]], type, **place)
+        return strips[tile]
