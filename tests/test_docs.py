@@ -15,7 +15,7 @@ from tiledsl import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "simulator", "testing"]
+RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "testing"]
 REFERENCE = [p for p in PAGES if Path(p).stem in ("language", "host", "deployment", "pytorch")]
 FENCE = re.compile(r"^```(\w*).*\n((?s:.*?))^```$", re.MULTILINE)
 
