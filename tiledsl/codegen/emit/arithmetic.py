@@ -9,7 +9,7 @@ from ...ir.core import Constant, Op
 from ...ir.dtypes import DType, f32
 from ...ir.elementwise import ARITHMETIC
 from . import division
-from .casts import SUFFIXES, narrowed, once_each
+from .casts import SUFFIXES, narrowed, once_each, widened
 from .state import Emitter, Registers, constant, llvm_type, lowers
 from .writer import Register, Writer, literal
 
@@ -59,10 +59,10 @@ def compute(
     if dtype.bits >= 32 or kind == "fma":
         return once_each(rows, lambda *row: floating(writer, kind, precise, *row))
 
-    def widened(*row: Register) -> Register:
-        return floating(writer, kind, precise, *(writer.convert("fpext", r, "float") for r in row))
+    def in_f32(*row: Register) -> Register:
+        return floating(writer, kind, precise, *(widened(writer, r) for r in row))
 
-    results = once_each(rows, widened)
+    results = once_each(rows, in_f32)
     return results if ARITHMETIC[kind].compares else narrowed(writer, results, dtype)
 
 

@@ -41,6 +41,15 @@ def narrowed(writer: Writer, floats: Registers, dtype: DType) -> Registers:
     )
 
 
+def widened(writer: Writer, value: Register) -> Register:
+    """An f16 or a bf16 as f32. LLVM would first move the upper bf16 of a word down."""
+    if value not in writer.halves:
+        return writer.convert("fpext", value, "float")
+    word, is_upper = writer.halves[value]
+    bits = writer.binary("and", word, -1 << 16) if is_upper else writer.binary("shl", word, 16)
+    return writer.convert("bitcast", bits, "float")
+
+
 def cast(emitter: Emitter, registers: Registers, source: DType, result: DType) -> Registers:
     writer = emitter.writer
 
@@ -54,7 +63,7 @@ def cast(emitter: Emitter, registers: Registers, source: DType, result: DType) -
     if source.is_fp8:
         return cast(emitter, each(lambda r: _from_fp8(writer, r, source)), f16, result)
     if source.is_float and source.bits < 32:
-        return cast(emitter, each(lambda r: writer.convert("fpext", r, "float")), f32, result)
+        return cast(emitter, each(lambda r: widened(writer, r)), f32, result)
     if source is not f32 and (result is bf16 or result.is_storage):
         return cast(emitter, each(lambda r: _round_to_odd(writer, r, source)), f32, result)
     if result is tf32:

@@ -49,6 +49,8 @@ def from_words(writer: Writer, words: Registers, dtype: DType, count: int) -> Re
         elements = [writer.convert("bitcast", whole, type)]
     else:
         elements = writer.elements(writer.convert("bitcast", whole, f"<{count} x {type}>"))
+    if type == "bfloat" and count > 1:
+        writer.halves.update({e: (words[n // 2], n % 2) for n, e in enumerate(elements)})
     return [writer.binary("icmp ne", e, 0) for e in elements] if dtype.kind == "bool" else elements
 
 

@@ -35,6 +35,8 @@ class Writer:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self.locations: dict[tuple[str, int, int], int] | None = {} if line_info else None
+        self.halves: dict[Register, tuple[Register, int]] = {}
+        """For a bf16 that came out of a word: the word, and which half of it."""
         self._suffix = ""
         self._count = 0
 
