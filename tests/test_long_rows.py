@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import assert_close, assert_equal, normal, poison, softmax, whole, wide
+from support import apply, assert_close, assert_equal, normal, poison, softmax, whole, wide
 
 import tiledsl as tile
 from tiledsl.codegen.targets import TARGETS
@@ -162,3 +162,16 @@ def test_an_unaligned_load_gives_zeros_past_its_edge(device):
 
     x, out = whole((8, 2051), tile.f16) + 5, poison((9, 4096), tile.f16)
     assert_equal(padded(tile.partition(out, (1, 4096)), x), np.pad(x, ((0, 1), (0, 2045))))
+
+
+@pytest.mark.parametrize("shape", [(256, 64), (100, 70), (24, 1100)])
+def test_many_totals_are_each_worked_out_once(device, shape):
+    x = whole(shape, tile.bf16, limit=50)
+    ranks = apply(lambda t: tile.argmax(t, 0) + tile.sum(t, 0), x, shape=shape[1:], dtype=tile.f32)
+    assert_equal(ranks, wide(x).argmax(0) + wide(x).sum(0))
+
+
+def test_a_sum_of_columns_reads_little_shared_memory():
+    x = tile.spec((256, 64), tile.bf16)
+    ptx = mapped.compile(x.partition(x.shape), x, lambda t: t - tile.sum(t, 0)).ptx
+    assert len(re.findall(r"ld\.shared\.b32", ptx)) == ptx.count("ld.shared") == 16 + 8

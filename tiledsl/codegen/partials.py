@@ -28,8 +28,12 @@ class Trade(NamedTuple):
     def warp_count(self) -> int:
         return math.prod(digit.size for _, digit in self.warps)
 
+    @property
+    def other_count(self) -> int:
+        return math.prod(digit.size for _, digit in self.others)
+
     def nbytes(self, dtype: DType) -> int:
-        partials = math.prod(digit.size for _, digit in self.others) * self.registers
+        partials = self.other_count * self.registers
         return layouts.round_up(partials * self.warp_count * dtype.itemsize, VECTOR_BYTES)
 
 

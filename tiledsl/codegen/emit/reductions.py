@@ -16,9 +16,11 @@ from ..partials import Placed, Trade
 from ..targets import WARP
 from . import shapes, transfers
 from .state import Emitter, Registers, lowers
-from .writer import Index, Register, literal
+from .transfers import Address
+from .writer import TRUE, Index, Register, literal
 
 LEAST_FOR_A_BRANCH = 16
+MOST_READ_BY_EACH = 32
 Item = tuple[Register, ...]
 """One element of each of the tiles that are combined together."""
 Items = dict[Shape, Item]
@@ -137,49 +139,74 @@ class _Combiner:
         own = emitter.mailbox.trade(sent) + emitter.thread % lanes * 4
         rows: dict[Shape, list[Item]] = {key: [] for key in items}
         for first in range(0, warps, lanes):
-            places = (transfers.Address(own, 4 * (n * warps + first)) for n in range(len(sent)))
+            places = (Address(own, 4 * (n * warps + first)) for n in range(len(sent)))
             words = (transfers.load(self.writer, "shared", place, i32, 1)[0] for place in places)
             for row in rows.values():
                 row.append(self.item(words))
         totals = {key: self.total(row) for key, row in rows.items()}
         return self.butterfly(totals, [1 << bit for bit in range(lanes.bit_length() - 1)])
 
+    def number(self, digits: Sequence[Placed]) -> Index:
+        """The number that some of this thread's digits make."""
+        value = self.emitter.index(0)
+        for place, digit in reversed(digits):
+            value = value * digit.size + self.emitter.digit(place, digit)
+        return value
+
+    def publish(self, trade: Trade, items: Items, first: Index, step: int) -> list[Index]:
+        """Write items `step` apart from element `first` on, in an area for each tile."""
+        emitter, areas = self.emitter, []
+        speaks = emitter.is_first(p for p in self.placed if p not in trade.warps + trade.others)
+        for result in self.op.results:
+            areas.append(emitter.shared + self.scratch)
+            self.scratch += trade.nbytes(result.dtype)
+        for place, item in enumerate(items.values()):
+            self.write(areas, first, place * step, item, speaks)
+        emitter.barrier()
+        return areas
+
+    def addresses(self, areas: list[Index], first: Index, offset: int) -> list[Address]:
+        sizes = (result.dtype.itemsize for result in self.op.results)
+        return [Address(area + first * size, offset * size) for area, size in zip(areas, sizes)]
+
+    def write(
+        self, areas: list[Index], first: Index, offset: int, item: Item, when: Register = TRUE
+    ) -> None:
+        for address, register in zip(self.addresses(areas, first, offset), item):
+            transfers.store(self.writer, "shared", address, [register], when)
+
+    def read(self, areas: list[Index], first: Index, offset: int, count: int = 1) -> list[Item]:
+        """`count` neighbouring items, from a multiple of `count`."""
+        columns: list[Registers] = []
+        for (base, start), result in zip(self.addresses(areas, first, offset), self.op.results):
+            dtype = result.dtype
+            length = math.gcd(count, VECTOR_BYTES // dtype.itemsize)
+            places = (Address(base, start + n * dtype.itemsize) for n in range(0, count, length))
+            runs = (transfers.load(self.writer, "shared", at, dtype, length) for at in places)
+            columns.append([element for run in runs for element in run])
+        return list(zip(*columns))
+
     def trade(self, trade: Trade, items: Items) -> dict[Shape, list[Item]]:
         """For each of this thread's items: that of every warp, in order."""
-        emitter, count = self.emitter, trade.warp_count
+        count, rows = trade.warp_count, trade.warp_count * trade.other_count
+        row = self.number(trade.others) * count
+        areas = self.publish(trade, items, row + self.number(trade.warps), rows)
+        return {key: self.read(areas, row, place * rows, count) for place, key in enumerate(items)}
 
-        def number(digits: Sequence[Placed]) -> Index:
-            value = emitter.index(0)
-            for place, digit in reversed(digits):
-                value = value * digit.size + emitter.digit(place, digit)
-            return value
-
-        row, warp = number(trade.others) * count, number(trade.warps)
-        rows = count * math.prod(digit.size for _, digit in trade.others)
-        speaks = emitter.is_first(p for p in self.placed if p not in trade.warps + trade.others)
-        areas = []
-        for column, result in enumerate(self.op.results):
-            size = result.dtype.itemsize
-            areas.append(emitter.shared + self.scratch + row * size)
-            self.scratch += trade.nbytes(result.dtype)
-            own = areas[-1] + warp * size
-            for place, item in enumerate(items.values()):
-                address = transfers.Address(own, place * rows * size)
-                transfers.store(self.writer, "shared", address, [item[column]], speaks)
+    def across_warps(self, trade: Trade, items: Items) -> Items:
+        """Few totals are worked out by each thread that needs them, and many by one for all."""
+        if trade.registers * trade.warp_count <= MOST_READ_BY_EACH:
+            return {key: self.total(row) for key, row in self.trade(trade, items).items()}
+        emitter, other, step = self.emitter, self.number(trade.others), trade.other_count
+        totals, thread = step * trade.registers, emitter.thread
+        areas = self.publish(trade, items, self.number(trade.warps) * totals + other, step)
+        for start in range(0, totals, emitter.threads):
+            with self.writer.when(thread.compare("ult", totals - start)):
+                offsets = range(start, totals * trade.warp_count, totals)
+                row = [item for offset in offsets for item in self.read(areas, thread, offset)]
+                self.write(areas, thread, start, self.total(row))
         emitter.barrier()
-
-        def read(place: int, area: Index, column: int) -> Registers:
-            dtype = self.op.results[column].dtype
-            length, loaded = math.gcd(count, VECTOR_BYTES // dtype.itemsize), []
-            for start in range(place * rows, place * rows + count, length):
-                address = transfers.Address(area, start * dtype.itemsize)
-                loaded += transfers.load(self.writer, "shared", address, dtype, length)
-            return loaded
-
-        return {
-            key: list(zip(*(read(place, area, column) for column, area in enumerate(areas))))
-            for place, key in enumerate(items)
-        }
+        return {key: self.read(areas, other, place * step)[0] for place, key in enumerate(items)}
 
     def results(self, items: Items) -> tuple[Registers, ...]:
         first = self.op.results[0]
@@ -197,7 +224,7 @@ def _reduce(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     if op.attributes.get("by_mail"):
         items = combiner.across_cluster(items)
     for trade in combiner.trades:
-        items = {key: combiner.total(row) for key, row in combiner.trade(trade, items).items()}
+        items = combiner.across_warps(trade, items)
     return combiner.results(items)
 
 
