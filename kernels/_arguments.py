@@ -9,7 +9,7 @@ import numpy as np
 
 import tiledsl as tile
 
-from ._arrays import Array, Shape, dtype_of, empty, is_array
+from ._arrays import Array, Shape, address, dtype_of, empty, is_array
 
 FLOATS: tuple[tile.DType, ...] = tile.f32, tile.f16, tile.bf16
 INDICES: tuple[tile.DType, ...] = tile.i32, tile.i64
@@ -53,6 +53,13 @@ def check_offsets(name: str, offsets: Array, rows: int, shape: Shape | None = No
         raise refuse(name, "is empty, but must begin with the first segment's start")
     if isinstance(offsets, np.ndarray) and (np.diff(offsets, prepend=0, append=rows) < 0).any():
         raise refuse(name, f"must be in rising order, and from 0 to {rows}")
+
+
+def check_not_in_place(name: str, out: Array, **inputs: Array) -> None:
+    """For inputs that a later launch reads. One launch refuses any other overlap by itself."""
+    for input_name, array in inputs.items():
+        if 0 not in out.shape and address(out) == address(array):
+            raise refuse(name, f"shares memory with `{input_name}`")
 
 
 def common_dtype(**arrays: Array) -> tile.DType:

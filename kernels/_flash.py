@@ -12,6 +12,7 @@ from ._arguments import (
     as_integer,
     check,
     check_axes,
+    check_not_in_place,
     check_offsets,
     output,
     outputs,
@@ -113,8 +114,10 @@ def attention_backward(
     check("dy", dy, [dtype], q.shape)
     check("y", y, [dtype], q.shape)
     check("lse", lse, [tile.f32], q.shape[:-1])
-    q, scale, sign = _with_positive_scale(q, scale)
     dq, dk, dv = outputs(out, dy, *((x.shape, dtype) for x in (q, k, v)))
+    if out is not None:
+        check_not_in_place("out[0]", dq, dy=dy, q=q)
+    q, scale, sign = _with_positive_scale(q, scale)
     delta, settings = empty(dy, lse.shape, tile.f32), (scale, bool(causal), start)
 
     plan = _tiles.for_gradients(q.shape[2], depth, dtype)

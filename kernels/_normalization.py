@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tiledsl as tile
 
 from . import normalization as kernels
-from ._arguments import as_float, check, check_rank, output, outputs, refuse
-from ._arrays import Array, address, empty
+from ._arguments import as_float, check, check_not_in_place, check_rank, output, outputs
+from ._arrays import Array, empty
 from ._launch import matrix_shape, reshaped, writing_as
 from ._pieces import along, for_rows
 from ._reductions import sum_into
@@ -134,9 +134,8 @@ def _norm_backward(
     vector = x.shape[-1:], dtype if weight is None else check("weight", weight)
     dx, *vectors = outputs(out, dy, (x.shape, dtype), *[vector] * (2 if centred else 1))
     shape = matrix_shape(x)
-    # The second kernel reads the inputs after the first has written `dx`.
-    if out is not None and 0 not in shape and address(dx) in (address(dy), address(x)):
-        raise refuse("out[0]", "shares memory with `dy` or `x`")
+    if out is not None:
+        check_not_in_place("out[0]", dx, dy=dy, x=x)
     dy, x = reshaped(dy, shape), reshaped(x, shape)
     scales = empty(dy, (shape[0], 1), tile.f32)
     means = empty(dy, scales.shape, tile.f32) if centred else None

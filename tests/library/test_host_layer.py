@@ -142,6 +142,9 @@ MISTAKES = {
     "`start` is -1": lambda: K.attention(HEADS, HEADS, HEADS, start=-1),
     "`scale` is nan": lambda: K.attention(HEADS, HEADS, HEADS, scale=np.nan),
     "`lse` has shape (1, 2, 3, 4), not (1, 2, 3)": lambda: K.attention_backward(*[HEADS] * 6),
+    "`out[0]` shares memory with `dy`": lambda: K.attention_backward(
+        *[HEADS] * 5, HEADS[..., 0], out=(HEADS, *poison((2, *HEADS.shape)))
+    ),
     "`table` has shape (3, 4), not (1, 4)": lambda: K.paged_attention(
         HEADS[:, :, 0], HEADS, HEADS, INTEGERS, OFFSETS[:1]
     ),
