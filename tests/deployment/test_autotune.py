@@ -234,6 +234,13 @@ def test_a_damaged_or_newer_file_is_refused_and_kept(cpu, file, edit, message):
     assert file.read_text() == damaged and not z.any()
 
 
+def test_a_mistyped_choice_is_an_error(cpu, file):
+    tuned_double(file)
+    file.write_text(file.read_text().replace('"num_warps"', '"warps"'))
+    with pytest.raises(tile.TileError, match=r'"warps".*not one of its candidates'):
+        tuned_double(file)
+
+
 def test_a_file_that_cannot_be_written_fails_no_launch(cpu, file, races, capsys):
     file.with_suffix(".json.lock").mkdir()
     tuned = tile.autotune(double, SPACE, file=file)

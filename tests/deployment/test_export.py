@@ -127,6 +127,16 @@ def test_constants_pick_their_own_trace(compiling, round_trip):
         scaled(loaded, x.astype(np.float16))
 
 
+def test_a_list_is_exported_as_it_was_when_compiled(cpu, round_trip):
+    @tile.entry
+    def add_first(z: tile.Out, x: tile.Tensor, terms: tile.Const[list]):
+        z.store(x.load_like(z) + terms[0])
+
+    made = add_first.compile(OUT, VECTOR, terms := [5])
+    terms[0] = 6
+    assert_equal(scaled(round_trip(made)["add_first"], whole(64), [5]), whole(64) + 5)
+
+
 def test_a_function_is_named_in_text(cpu, round_trip):
     loaded = round_trip(apply.compile(OUT, VECTOR, tile.abs))["apply"]
     assert_equal(scaled(loaded, whole(64), "abs"), abs(whole(64)))

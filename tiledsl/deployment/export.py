@@ -12,9 +12,7 @@ import hashlib
 import io
 import json
 import os
-import zipfile
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +35,8 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
 
     They may be of several kernels and targets. No GPU is needed.
     """
+    from concurrent.futures import ThreadPoolExecutor
+
     listed: list[Any] = list(variants) if isinstance(variants, Iterable) else [variants]
     for each in listed:
         if type(each) is not Compiled or each._interface is None:
@@ -128,6 +128,8 @@ class _Archive:
         return trace
 
     def zipped(self) -> bytes:
+        import zipfile  # Slow to import.
+
         manifest = {"format": FORMAT, "version": VERSION, "kernels": self.kernels}
         members = {MANIFEST: json.dumps(manifest, indent=1).encode()} | self.members
         buffer = io.BytesIO()

@@ -6,7 +6,6 @@ import inspect
 import json
 import os
 import threading
-import zipfile
 import zlib
 from collections.abc import Hashable
 from typing import Any
@@ -21,12 +20,14 @@ from .constants import decode, spelling
 from .export import FORMAT, MANIFEST, VERSION, encode_forms
 from .stored import ExportedVariants, Members, Trace
 
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
+_DAMAGE = zlib.error, EOFError, RuntimeError
 _MALFORMED = LookupError, ValueError, TypeError, AttributeError
 
 
 def load_exported(path: str | os.PathLike[str]) -> dict[str, Kernel]:
     """The kernels in a file that `tile.export` wrote, by name. Load only files that you trust."""
+    import zipfile  # Slow to import.
+
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
@@ -41,7 +42,7 @@ def load_exported(path: str | os.PathLike[str]) -> dict[str, Kernel]:
         return {name: _kernel(name, each, members) for name, each in manifest["kernels"].items()}
     except OSError as error:
         raise TileError(f"cannot read {path}: {error.strerror or error}") from None
-    except (*_DAMAGE, *_MALFORMED) as error:
+    except (zipfile.BadZipFile, *_DAMAGE, *_MALFORMED) as error:
         raise TileError(f"{path} is damaged, or is not from tile.export: {error}") from None
 
 

@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,7 +100,7 @@ class Search:
             found = self._found.setdefault(spelling(problem), [])
             if entry := _recorded(entries, found, problem):
                 return entry, True
-            known = records.find(problem)
+            known = self._checked(records.find(problem))
             if not (entry := _recorded(entries, known, problem)):
                 if problem["device"] is None or not math.prod(call.grid()):
                     return self._first_that_fits(entries.values(), Entry.compile), True
@@ -121,6 +120,15 @@ class Search:
                 entry = _recorded(entries, records.find(problem), problem) or entry
             found.append(problem | {"choice": entry.candidate.saved})
             return entry, True
+
+    def _checked(self, records: list[Record]) -> list[Record]:
+        for record in records:
+            if (choice := spelling(record["choice"])) not in self._candidates:
+                raise TileError(
+                    f"the tuning file has {choice} for {self._name}, which is not one of its"
+                    " candidates; correct or delete that record"
+                )
+        return records
 
     def _untimed(self, entries: dict[str, Entry], reason: str) -> Entry:
         say_once(f"{self._name} uses its first candidate that fits, untuned, since {reason}")
@@ -142,6 +150,8 @@ class Search:
         return type(first)(f"no candidate of {self._name} fits this call:{''.join(reasons)}")
 
     def _fastest(self, entries: Sequence[Entry], call: Call) -> tuple[Entry, float]:
+        from concurrent.futures import ThreadPoolExecutor
+
         # ptxas and LLVM, which take most of the time, run outside Python's lock.
         pool = ThreadPoolExecutor(os.cpu_count())
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -134,8 +133,8 @@ class _Loaded(Compiled):
     def explain(self) -> NoReturn:
         self._lacks("report; compile the Python kernel to see one")
 
-    def _repr_html_(self) -> str:
-        return html.escape(repr(self))
+    def _repr_html_(self) -> Any:
+        """Jupyter then shows the `repr`."""
 
     def _lacks(self, what: str) -> NoReturn:
         raise CompileError(f"the exported variant of `{self.name}` has no {what}")

@@ -12,6 +12,7 @@ from ..errors import CompileError, LaunchError, TileError
 from ..frontend.dependencies import fingerprint
 from ..frontend.parameters import Role
 from ..runtime.arrays import Partitioned
+from ..runtime.interop.libraries import is_torch
 from ..runtime.kernel import Kernel
 from ..runtime.launching import MAX_PLANS
 from .candidates import Candidate, Space
@@ -102,12 +103,16 @@ class TunedKernel:
                 key.append(fingerprint(value))
             elif parameter.dtype is None:
                 array, piece = value if type(value) is Partitioned else (value, None)
-                strides = array.stride() if hasattr(array, "stride") else None
-                key += piece, strides, *[getattr(array, name, None) for name in _METADATA]
+                key += piece, _metadata(array)
         return tuple(key)
 
 
-_METADATA = "shape", "dtype", "strides"
+def _metadata(array: Any) -> Hashable:
+    try:
+        strides = array.stride() if is_torch(array) else getattr(array, "strides", None)
+        return array.shape, array.dtype, strides
+    except (AttributeError, RuntimeError):  # None, an address, or what a launch will refuse
+        return None
 
 
 @overload

@@ -23,6 +23,16 @@ class Interface(NamedTuple):
     grid_rank: int
     pieces_read: dict[str, set[str | None]]
 
+    def snapshot(self) -> Interface:
+        """The caller may go on to change a list that it passed as a constant."""
+        return self._replace(forms=_copied(list(self.forms), depth=8))
+
+
+def _copied(value: Any, depth: int) -> Any:
+    if depth and type(value) in (list, tuple):  # A list may hold itself.
+        return type(value)(_copied(item, depth - 1) for item in value)
+    return value
+
 
 def show_call(
     kernel: Kernel,

@@ -31,7 +31,11 @@ class Variants:
     """
 
     def __init__(self, source: str, traced: Traced, interface: Interface | None = None) -> None:
-        self.source, self.traced, self.interface = source, traced, interface
+        self.source, self.traced, self.interface = (
+            source,
+            traced,
+            interface and interface.snapshot(),
+        )
         self.preamble, self.survey = Preamble(traced.kernel), Survey(traced.kernel)
         self.deciding_scalars = [
             place
