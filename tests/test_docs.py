@@ -71,6 +71,18 @@ def test_the_page_on_testing_is_a_test_file(tmp_path):
     assert done.returncode == 0 and "2 snapshots generated" in done.stdout, done.stdout
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    assert page == "README.md" or f"]({page})" in read("README.md")
+    prose = re.sub(r"`[^`\n]*`", "code", FENCE.sub("", read(page)))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
 def test_an_error_points_at_its_line_of_the_page(cpu, tmp_path, monkeypatch):
     page = tmp_path / "page.md"
     page.write_text(

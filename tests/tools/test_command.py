@@ -42,6 +42,7 @@ def tiledsl(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.devices("cpu", "cuda")
 def test_demo(device, tiledsl):
     printed = tiledsl("demo")
     assert f"`{device}` device" in printed and "tile_ir 1" in printed and "wgmma" in printed
@@ -119,6 +120,13 @@ def test_files_are_written(tiledsl):
         assert Path(name).read_text() == tiledsl(f"show {SCALE} --stage {stage}")
     tiledsl(f"show {SCALE} --html a.html")
     assert Path("a.html").read_text(encoding="utf-8") == tiledsl(f"show {SCALE} --html")
+
+
+def test_a_tuned_kernel_is_exported(cpu, tiledsl):
+    Path("t.py").write_text("import k, tiledsl\nt = tiledsl.autotune(k.scale, {'out': [(8,)]})")
+    tiledsl("compile t.py f32:100@64 f32:100 -o a.tiledsl")
+    loaded, x = tile.load_exported("a.tiledsl")["scale"], normal(100)
+    assert np.array_equal(loaded(tile.partition(np.empty_like(x), (64,)), x), 2 * x)
 
 
 def test_edited_ir_runs(device, tiledsl):
@@ -207,6 +215,7 @@ FILES = {
         ("show far.ir f16:4", 1, "`a` must be an array of f32, of rank 1"),
         ("show far.ir f32:4@4", 1, "takes no @piece"),
         ("compile far.ir f32:4 -o far.ir", 2, "is the input"),
+        ("compile far.ir f32:4 -o a.tiledsl", 1, "export"),
         ("run far.ir f32:4", 1, "store reaches outside its array"),
         ("check --rows 0", 2, "--rows must be"),
     ],

@@ -84,6 +84,20 @@ def test_relayouts_and_inlined_lines():
     assert any(note.startswith("reduce f32[64, 64]") and note.endswith(where) for note in notes)
 
 
+@pytest.mark.parametrize(
+    ("length", "piece", "said"),
+    [(1 << 17, 1 << 17, "across a cluster's blocks"), (5001, 5120, "realigned through shared")],
+)
+def test_long_and_odd_rows(length, piece, said):
+    x = tile.spec((64, length), tile.bf16)
+    assert said in CASES["softmax"][0].compile(x.partition((1, piece)), x).explain()
+
+
+def test_a_real_miss_is_at_its_line():
+    missed = kernels.compile_gemm(tile.f32, "sm_80", stages=2).explain().partition("not taken")[2]
+    assert re.search(rf":{kernels.line_of('tile.mma')}  tensor cores\n.*\n.*try: .*tf32", missed)
+
+
 def test_spills_are_a_missed_fast_path():
     matrix = tile.spec((1024, 1024), tile.f16)
     kernel = kernels.gemm.options(num_warps=1)

@@ -111,7 +111,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     page = "write a page with the stages side by side, by default to a pipe or to NAME.html"
     what.add_argument("--html", metavar="FILE.html", nargs="?", const="", help=page)
     build = on_kernel("compile", "compile a kernel to files; this needs no GPU", _COMPILE)
-    suffixes = "a .ir, .ll, .ptx or .cubin file; with none, only the cache is filled"
+    suffixes = "a .ir, .ll, .ptx or .cubin file, or a .tiledsl one for tile.load_exported"
     build.add_argument("-o", "--output", metavar="FILE", action="append", default=[], help=suffixes)
     run = on_kernel("run", "launch a kernel on random data, and print what it writes", _RUN)
     run.add_argument("-o", "--output", metavar="FILE.npz", help="save the written arrays instead")

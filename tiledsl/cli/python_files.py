@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from ..deployment.tuning import TunedKernel
 from ..errors import CompileError, Location, TileError
 from ..runtime.kernel import Kernel
 from .terminal import UsageError
@@ -17,7 +18,11 @@ from .terminal import UsageError
 
 def find_kernel(place: str, name: str | None) -> Kernel:
     """With no `name`, there must be only one."""
-    names = _names_in(place)
+    # A tuned kernel's pieces and constants are given like any other's.
+    names = {
+        key: value._kernel if isinstance(value, TunedKernel) else value
+        for key, value in _names_in(place).items()
+    }
     kernels = {key: value for key, value in names.items() if isinstance(value, Kernel)}
     if name is None and len(kernels) == 1:
         (name,) = kernels

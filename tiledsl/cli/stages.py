@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..deployment.export import export
 from ..frontend.parameters import Role
 from ..inspection import explorer_page
 from ..runtime.arrays import Partitioned
@@ -22,7 +24,7 @@ from .terminal import UsageError, print_code
 from .values import read_arguments, read_constant, read_sizes
 
 _LANGUAGES = {"explain": "report", "source": "python", "scheduled_ir": "ir"}
-_SUFFIXES = {".ir": "ir", ".ll": "llvm", ".ptx": "ptx", ".cubin": "cubin"}
+_SUFFIXES = {".ir": "ir", ".ll": "llvm", ".ptx": "ptx", ".cubin": "cubin", ".tiledsl": ""}
 
 
 @contextlib.contextmanager
@@ -99,12 +101,15 @@ def compile_command(request: argparse.Namespace) -> None:
             raise UsageError(f"{path} is the input; choose another name")
     with _opened(request) as kernel:
         compiled = _compiled(kernel, request)
-        contents = {p: getattr(compiled, _SUFFIXES[Path(p).suffix]) for p in request.output}
-        if not contents:
+        if not request.output:
             size = len(compiled.cubin)
             print(f"{compiled.name} compiles for {compiled.target}, to a cubin of {size:,} bytes")
-    for path, content in contents.items():
-        _write(path, content)
+        for path in request.output:
+            if stage := _SUFFIXES[Path(path).suffix]:
+                _write(path, getattr(compiled, stage))
+            else:
+                export(path, compiled)
+                print(f"wrote {path}")
 
 
 def _write(path: str, content: str | bytes) -> None:
@@ -121,7 +126,10 @@ def run_command(request: argparse.Namespace) -> None:
     # NumPy's files have no names for bf16 and fp8, and f32 holds them exactly.
     plain = {n: a if a.dtype.isbuiltin == 1 else a.astype(np.float32) for n, a in written.items()}
     if request.output:
-        np.savez(request.output, **plain)
+        with zipfile.ZipFile(request.output, "w") as archive:  # `savez` reserves some names.
+            for name, array in plain.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)
         print(f"wrote {request.output}")
         return
     for name, array in plain.items():

@@ -160,7 +160,9 @@ function showNotes(ops, remarks) {
     item.onclick = () => select(pane, index);
     return item;
   };
-  const items = remarks.map(({ site, place, missed, reason, remedy }) => {
+  const isNew = (remark, n) => remarks.findIndex((other) =>
+    ["place", "missed", "reason"].every((key) => other[key] === remark[key])) === n;
+  const items = remarks.filter(isNew).map(({ site, place, missed, reason, remedy }) => {
     const title = make("b", "", `Not taken: ${missed}${place ? ` (${place})` : ""}`);
     const item = make("li", "missed", title, make("small", "", `Why: ${reason}`), make("small", "", `Try: ${remedy}`));
     return place ? link(item, panes.source, data.sites[site].at(-1)[0]) : item;
@@ -187,6 +189,7 @@ class Picture {
     this.rows = Math.ceil(this.size / this.columns);
     this.thread = new Int16Array(this.size).fill(-1);
     this.register = new Int16Array(this.size);
+    this.threads = product(threads.map(([size]) => size));
     this.copies = product(threads.map(([size, axis]) => (axis === null ? size : 1)));
     const offsets = this.positions(registers);
     this.positions(threads).forEach((start, thread) => offsets.forEach((offset, register) => {
@@ -210,7 +213,6 @@ class Picture {
   colour(cell, focus) {
     const thread = this.thread[cell];
     if (thread === this.thread[focus]) return "#3a2db8";
-    if (thread < 0) return "#8884";
     const shade = 70 + ((thread * 3) % 4) * 4 + ((thread >> 2) % 2) * 3;
     return `hsl(${(215 + (thread >> 5) * 137.5) % 360} 70% ${shade}%)`;
   }
@@ -236,9 +238,9 @@ class Picture {
     const thread = this.thread[focus];
     const index = this.shape.map((size, axis) => Math.floor(focus / product(this.shape.slice(axis + 1))) % size);
     const copies = this.copies > 1 ? `, and in ${plural(this.copies - 1, "other thread")}` : "";
-    byId("holder").textContent = thread < 0 ? `[${index.join(", ")}] is in another block.`
-      : `[${index.join(", ")}] is in register ${this.register[focus]} of thread ${thread}`
-      + ` (warp ${thread >> 5}, lane ${thread & 31})${copies}. Each warp has a hue, and this thread is dark.`
+    const block = this.threads > data.threads ? `block ${Math.floor(thread / data.threads)}, ` : "";
+    byId("holder").textContent = `[${index.join(", ")}] is in register ${this.register[focus]} of thread ${thread}`
+      + ` (${block}warp ${(thread % data.threads) >> 5}, lane ${thread & 31})${copies}. Each warp has a hue, and this thread is dark.`
       + (this.isWrapped ? ` The axis wraps every ${this.columns}.` : "");
   }
 
@@ -254,7 +256,7 @@ class Picture {
           pen.fillStyle = this.colour(cell, this.focus);
           pen.fillRect(x0, y0, Math.max(x1 - x0 - gap, 1), Math.max(y1 - y0 - gap, 1));
           pen.fillStyle = isFocused ? "#fff" : "#1d2330";
-          if (isNumbered && this.thread[cell] >= 0) pen.fillText(this.thread[cell], (x0 + x1) / 2, (y0 + y1) / 2);
+          if (isNumbered) pen.fillText(this.thread[cell], (x0 + x1) / 2, (y0 + y1) / 2);
         }
       }
     }

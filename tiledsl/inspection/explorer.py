@@ -74,6 +74,7 @@ class _Model:
         self.scheduled_rows = {op: row for row, (_, op) in enumerate(scheduled) if op}
         self.data = {
             "resources": resources(compiled),
+            "threads": compiled._program.threads,
             "source": [row for excerpt in self.excerpts for row in self.source_rows(excerpt)],
             "ir": self.rows(generic, "ir"),
             "scheduled": self.rows(scheduled, "ir"),

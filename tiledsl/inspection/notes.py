@@ -54,7 +54,8 @@ def _note(
     if op.kind in ("reduce", "scan"):
         shuffles = sum(name.startswith(("shfl", "redux")) for name in instructions)
         steps = ["within threads", *[counted(shuffles, "shuffle")] * bool(shuffles)]
-        steps += ["across warps in shared memory"] * uses_shared
+        partners = "a cluster's blocks" if op.attributes.get("by_mail") else "warps"
+        steps += [f"across {partners} in shared memory"] * uses_shared
         return f"{op.kind} {_typed(op.operands[0])}: {', then '.join(steps)}"
     each_trip = ", in every trip of the loop" * in_loop
     if op.kind == "stage":
@@ -91,7 +92,9 @@ def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
     what = f"{_typed(moved)} of " if moved is not None and moved.shape else "an element of "
 
     if any(".bulk" in name for name in names):
-        how = "TMA"
+        how = "TMA" + ", multicast to the cluster" * any("multicast" in name for name in names)
+    elif "rooms" in op.attributes:
+        how = "16 bytes at a time, realigned through shared memory"
     elif any(name.startswith("cp.async") for name in names):
         how = f"cp.async, {op['vector'] * array.dtype.itemsize} bytes at a time"
     else:

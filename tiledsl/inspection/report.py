@@ -22,12 +22,13 @@ class _Report(str):
 
 
 def explain(compiled: Compiled) -> str:
+    missed = dict.fromkeys(map(_remark, remarks(compiled)))  # Two on a line may read the same.
     sections = {
         f"{compiled.name} for {compiled.target}": [
             f"{name:<15}{text}" for name, text in resources(compiled).items()
         ],
         "Line by line": _by_line(compiled),
-        "Fast paths not taken": [line for r in remarks(compiled) for line in _remark(r)],
+        "Fast paths not taken": [line for lines in missed for line in lines],
     }
     paragraphs = (
         "".join([f"{title}\n", *(f"  {line}\n" for line in lines or ["none"])])
@@ -53,10 +54,10 @@ def _by_line(compiled: Compiled) -> list[str]:
     return [line for heading, own in grouped.items() for line in (heading, *dict.fromkeys(own))]
 
 
-def _remark(remark: Remark) -> list[str]:
+def _remark(remark: Remark) -> tuple[str, ...]:
     chain = frames(remark.location)
     place = " -> ".join(dict.fromkeys(map(short, chain[:1] + chain[-1:]))) or "the whole kernel"
     lines = [f"{place}  {remark.missed}"]
     for label, text in (("why", remark.reason), ("try", remark.remedy)):
         lines += textwrap.wrap(text, 98, initial_indent=f"    {label}: ", subsequent_indent=" " * 9)
-    return lines
+    return tuple(lines)

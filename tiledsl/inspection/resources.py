@@ -52,7 +52,9 @@ def resources(compiled: Compiled) -> dict[str, str]:
     if warps > holders:
         rows["Block"] += f"; {holders} warps hold tiles, and {warps - holders} are the producer's"
     if (cluster := kernel.attributes.get("cluster", 1)) != 1:
-        rows["Cluster"] = f"{cluster} blocks"
+        act_as_one = program.blocks_per_tile(kernel) > 1
+        purpose = "hold each tile between them" if act_as_one else "share loads"
+        rows["Cluster"] = f"{cluster} blocks, which {purpose}"
     if grid := _GRIDS.get(kernel.attributes.get("grid", "")):
         rows["Grid"] = grid
     rows["Shared memory"] = f"{shared_bytes:,} of {target.shared_bytes:,} bytes"

@@ -36,6 +36,8 @@ def assert_matches_interpreter(
     Returns what the launch does.
     """
     __tracebackhide__ = True
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"expected a function marked @tile.entry, not {kernel!r}")
     parameters, values = kernel._definition.parameters, kernel._definition.bind(args, kwargs)
     copies: dict[int, Any] = {}  # An array that is passed twice stays one array.
     twins, written = {}, []
