@@ -82,7 +82,7 @@ def gated_gemm(m, n, k):
         out,
         formula(x.float(), gate.float(), up.float()),
         4 * m * n * k,
-        tiledsl=ours(user_kernels.gated_gemm, out, [(128, 128)], x, gate, up),
+        tiledsl=ours(user_kernels.gated_gemm, out, [(128, 128), (192, 128)], x, gate, up),
         PyTorch=[functools.partial(*form) for form in forms],
         torch_compile=[functools.partial(torch.compile(f, dynamic=False), *a) for f, *a in forms],
     )

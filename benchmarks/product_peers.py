@@ -81,5 +81,5 @@ def attention(out, q, k, v, causal):
         kernel = _attention[length // bm, batch * heads]
         return functools.partial(kernel, *arguments, num_warps=warps, num_stages=stages)
 
-    tunings = (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3), (64, 128, 4, 2)
+    tunings = (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3), (128, 128, 8, 2)
     return [launch(*tuning) for tuning in tunings]

@@ -10,7 +10,7 @@ from ...ir.dtypes import i32, u32
 from ...ir.rewrite import Rewriter, needed_by
 from ...ir.types import TileType
 
-ROWS_PER_GROUP = 8
+ROWS_PER_GROUP = 16
 
 
 def block_count(build: Builder, extents: Sequence[Value]) -> Value:

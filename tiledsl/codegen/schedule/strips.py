@@ -21,7 +21,7 @@ def store_in_strips(kernel: Kernel) -> Kernel:
 
 def _strip_type(tile: Value, width: int) -> TileType | None:
     layout = layouts.unstacked(tile.layout, tile.rank - 1, width)
-    return layout and TileType(tile.dtype, (*tile.shape[:-1], width), layout)
+    return TileType(tile.dtype, (*tile.shape[:-1], width), layout) if layout else None
 
 
 def _works_by_strips(op: Op, width: int) -> bool:
@@ -55,7 +55,8 @@ class _Stripper(Rewriter):
             if not wanted.isdisjoint(op.results) and _works_by_strips(op, width):
                 wanted.update(operand for operand in op.operands if operand.is_tile)
         strips: dict[Value, Value] = {}
-        for op, value in ((op, value) for op in ops for value in op.results if value in wanted):
+        made = [(op, value) for op in ops for value in op.results if value in wanted]
+        for op, value in made:
             build.location, type = op.location, _strip_type(value, width)
             assert type is not None
             if _works_by_strips(op, width):
