@@ -69,7 +69,13 @@ def test_autograd_sees_a_write_through_a_shared_array(torch):
 def test_tensors_that_cannot_be_used_are_named(torch, monkeypatch):
     x = torch.ones(8, device="cuda")
     out = tile.partition(torch.zeros_like(x), (8,))
+    freed, pairs = x.clone(), torch.ones(8, device="cuda", dtype=torch.complex64)
+    freed.untyped_storage().resize_(0)
+    for like in (x, pairs.imag):  # These leave replays.
+        copy(tile.partition(torch.zeros_like(x), (8,)), like)
     for bad, message in (
+        (freed, "has no memory"),
+        (pairs.conj().imag, "must be a plain"),
         (x.cpu(), "is on the CPU"),
         (x.to_sparse(), "must be a plain"),
         (x.cfloat(), "has dtype"),

@@ -7,9 +7,10 @@ import weakref
 import numpy as np
 import pytest
 from host_support import PIECE, add, copy_slowly, counting_long_launches, increment
-from support import assert_equal, whole
+from support import assert_close, assert_equal, softmax, whole
 
 import tiledsl as tile
+import tiledsl.kernels as K
 from tiledsl.device import arange, asarray, empty, full, zeros
 from tiledsl.ir.dtypes import FROM_NUMPY
 from tiledsl.runtime import devices
@@ -207,6 +208,13 @@ def test_cupy_and_pytorch_meet_in_one_launch(cupy, torch):
             copy_slowly(x, cupy.full(100, value, cupy.float32), stream)
             assert (add(tile.partition(z, PIECE), x, x) == 2 * value).all()
             assert (copy_slowly(z, x).sum() == 100 * value).item()
+
+
+def test_the_library_returns_cupy_arrays_for_cupy_arrays(cupy):
+    x = cupy.asarray(whole((5, 12)))
+    total, weights = K.add(x.T, x[:, 0]), K.softmax(x)
+    assert isinstance(total, cupy.ndarray) and (total == x.T + x[:, 0]).all()
+    assert_close(weights.get(), softmax(x.get()))
 
 
 def test_cupy_borrows_arrays(cupy):

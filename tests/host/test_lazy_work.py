@@ -92,7 +92,7 @@ def test_other_tasks_run_while_one_awaits(any_gpu):
         order.append("other")
 
     async def main():
-        await asyncio.gather(wait("a"), wait("a"), other())
+        await asyncio.gather(wait("a"), other(), wait("a"))
 
     asyncio.run(main())
     assert order == ["other", ("a", 30), ("a", 30)]

@@ -11,7 +11,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ..errors import LaunchError
-from ..ir.access_facts import VECTOR_BYTES
 from ..ir.dtypes import FROM_NUMPY, DType, convert, f32, tf32
 from ..ir.types import Shape, dense_strides
 from . import devices, work
@@ -96,8 +95,7 @@ class Array:
         if view is None:
             raise LaunchError("make a tile.Array with tile.device.asarray, empty or their like")
         self._memory, self._view = memory, view
-        likeness = view[1:], memory.context, memory.is_writable, view.address % VECTOR_BYTES
-        self._glance = view.address, likeness
+        self._glance = view.address, (view[1:], memory.context, memory.is_writable)
         """The address, and all else that a launch depends on."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -194,16 +192,15 @@ class Array:
 
     def __setitem__(self, key: Any, values: Any) -> None:
         """Store a number, host values or another array, broadcast and cast, into a view."""
-        from . import transfers  # It has kernels, and they need this module.
-
-        target = self[key]
+        transfers, target = _transfers(), self if key is ... else self[key]
         if not self._memory.is_writable:
             raise LaunchError("this array is read-only")
         source = _as_it_is(values)
         if not isinstance(source, Array):
             source = convert(source, self.dtype)
             if not source.ndim:
-                return transfers.fill(target, source.copy())
+                transfers.fill(target, source.copy())
+                return
             source = Array._holding(self._context, source)
         elif source._context is not self._context:
             source = Array._holding(self._context, source.numpy())
@@ -292,6 +289,13 @@ class Array:
             "data": (0 if 0 in view.shape else view.address, not self._memory.is_writable),
             "stream": LEGACY_STREAM,
         }
+
+
+@functools.cache
+def _transfers() -> Any:
+    from . import transfers  # It has kernels, and they need this module.
+
+    return transfers
 
 
 def _as_it_is(values: Any) -> Any:

@@ -45,6 +45,10 @@ class Call(NamedTuple):
     def written_tensors(self) -> list[Any]:
         return [a.source for a in self.arrays if a.is_written and is_torch(a.source)]
 
+    @property
+    def result(self) -> Any:
+        return as_result([array.source for array in self.arrays if array.piece is not None])
+
     def stream_used(self) -> Stream:
         """Where a launch would go now."""
         ordinal = next((array.gpu for array in self.arrays if array.gpu is not None), None)
@@ -58,6 +62,12 @@ class Call(NamedTuple):
 
     def compiled(self, grid: Sequence[int], target: Target) -> Compiled:
         return self.variants.compiled(self.geometries, grid, self.aliases, target, self.options)
+
+
+def as_result(outs: Sequence[Any]) -> Any:
+    """What a launch returns, from the arrays behind its `Out`s."""
+    outs = [out for out in outs if out is not None]
+    return tuple(outs) if len(outs) > 1 else outs[0] if outs else None
 
 
 def check_grids(outs: Sequence[ArrayArgument], explicit: tuple[int, ...] | None) -> None:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import DeviceError, OutOfMemoryError
@@ -145,21 +145,12 @@ class Context:
             if other is not None:
                 api().cuCtxSetCurrent(other)
 
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> _Aside:
         """Makes this context current, for calls that belong to no CUDA graph.
 
         While any thread captures a graph, CUDA otherwise refuses them, and ruins the capture.
         """
-        other = self.make_current()
-        exchange, mode = native("cuThreadExchangeStreamCaptureMode"), ctypes.c_int(_RELAXED_CAPTURE)
-        exchange(ctypes.byref(mode))
-        try:
-            yield
-        finally:
-            exchange(ctypes.byref(mode))
-            if other is not None:
-                api().cuCtxSetCurrent(other)
+        return _Aside(self)
 
     def synchronize(self) -> None:
         due = []  # What is retired from here on may belong to later work.
@@ -198,6 +189,20 @@ class Context:
     def wait(self, stream: int) -> None:
         with self.aside():
             call("cuStreamSynchronize", stream)
+
+
+class _Aside:
+    def __init__(self, context: Context) -> None:
+        self.context, self.mode = context, ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+
+    def __enter__(self) -> None:
+        self.other = self.context.make_current()
+        native("cuThreadExchangeStreamCaptureMode")(self.mode)
+
+    def __exit__(self, *_: object) -> None:
+        native("cuThreadExchangeStreamCaptureMode")(self.mode)
+        if self.other is not None:
+            api().cuCtxSetCurrent(self.other)
 
 
 class Resource:

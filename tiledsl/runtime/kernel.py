@@ -21,15 +21,16 @@ from ..frontend.dependencies import fingerprint
 from ..frontend.parameters import Parameter, Role, read_parameters
 from ..frontend.source import Source, find_source, read_lines
 from ..frontend.tracing import ArrayForm, trace_kernel
-from . import bound, devices, work
+from . import devices, work
 from .arguments import ArrayArgument, check_constant, read_array, read_scalar
 from .arrays import Spec
 from .calls import Call, check_grids, find_aliases
 from .compiled import Compiled
 from .cuda import Gpu
 from .interface import Interface
+from .launcher import Launcher
 from .lazy import DeviceOp
-from .replay import Launcher, as_result, deciding_parameters, make_replay
+from .replay import Repeater
 from .streams import Stream, as_stream
 from .variants import Variants
 
@@ -189,10 +190,14 @@ class Kernel:
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """Check and compile a launch now. Each call of the result makes it, at the least cost."""
         try:
-            values = self._definition.bind(args, kwargs)
-            return bound.bind(self, values, functools.partial(self, *args, **kwargs))
+            call = self._prepare_launch(self._definition.bind(args, kwargs))
+            device = devices.device_for(call.arrays, call.stream)
+            device.plan(call)
         except TileError as error:
             raise _without_frames(error) from None
+        in_full = functools.partial(self, *args, **kwargs)
+        repeater = Repeater.of(self._definition.parameters, call, device)
+        return repeater.bound(in_full) if repeater else in_full
 
     def lazy(self, /, *args: Any, **kwargs: Any) -> DeviceOp[Any]:
         """The launch, as work that has not run yet. Arguments may be `DeviceOp`s."""
@@ -204,8 +209,7 @@ class Kernel:
     ) -> Any:
         """The long way. It leaves a replay with `launcher`, if it can."""
         call, definition = self._prepare_launch(values), self._definition
-        arrays = call.arrays
-        device = devices.device_for(arrays, call.stream)
+        device = devices.device_for(call.arrays, call.stream)
         if isinstance(device, Gpu):
             device.launch(call)
         else:
@@ -213,14 +217,13 @@ class Kernel:
                 device.plan(call)  # Errors come as early as on a GPU.
             tensors = call.written_tensors
             work.submit(work.Work(None, lambda _: device.launch(call), written_tensors=tensors))
-        if launcher and (replay := make_replay(definition.parameters, call, device)):
-            deciding = deciding_parameters(definition.parameters, call)
-            if deciding <= launcher.deciding:
-                launcher.remember(key, replay)
+        if launcher and (repeater := Repeater.of(definition.parameters, call, device)):
+            if repeater.deciding <= launcher.deciding:
+                launcher.remember(key, repeater.replay())
             else:
-                deciding |= launcher.deciding
+                deciding = repeater.deciding | launcher.deciding
                 definition.launch = Launcher(definition.parameters, deciding).launch
-        return as_result([array.source for array in arrays if array.piece is not None])
+        return call.result
 
     def _prepare_launch(self, values: Sequence[Any]) -> Call:
         call = self._prepare(values, self._grid)
