@@ -36,7 +36,7 @@ def tiledsl_launches():
         z.store(acc)
 
     return {
-        "add": lambda z, x, y: add(tile.partition(z, (LENGTH,)), x, y),
+        "add": lambda z, x, y, n=LENGTH: add(tile.partition(z, (LENGTH,)), x, y),
         "bind": lambda z, x, y: add.bind(tile.partition(z, (LENGTH,)), x, y),
         "gemm": lambda z, x, y: gemm(tile.partition(z, PIECE), x, y),
     }
@@ -47,7 +47,7 @@ def triton_launches():
     import product_peers
 
     return {
-        "add": lambda z, x, y: memory_peers._add[(1,)](z, x, y, LENGTH, LENGTH),
+        "add": lambda z, x, y, n=LENGTH: memory_peers._add[(1,)](z, x, y, n, LENGTH),
         "gemm": lambda z, x, y: product_peers.gemm(z, x, y)[0](),
     }
 
@@ -119,11 +119,26 @@ def launch_rows(launches, rounds):
     yield "the same, bound", "us", bound, peer
 
 
+def new_length_rows():
+    """Odd lengths share a variant, which the first few compile. Each is launched only once."""
+    arrays, costs = vectors(), []
+    for launches in CONTENDERS.values():
+        add, times = launches()["add"], []
+        for n in range(101, LENGTH, 2):
+            z, x, y = (array[:n] for array in arrays)
+            start = time.perf_counter()
+            add(z, x, y, n)
+            times.append((time.perf_counter() - start) * 1e6)
+        check(z, x + y)
+        costs.append(statistics.median(times))
+    yield "the first launch at a new length", "us", *costs
+
+
 def report(rounds=3):
     """Prints the table, and gives its rows."""
     print("\n| Host cost | Unit | tiledsl | Triton | Ratio |\n|---|---|---|---|---|")
     rows = []
-    for group in (launch_rows(launch_contenders(), 100), compile_rows(rounds)):
+    for group in (launch_rows(launch_contenders(), 100), new_length_rows(), compile_rows(rounds)):
         for case, unit, ours, peer in group:
             print(f"| {case} | {unit} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |", flush=True)
             costs = {"tiledsl": ours, "Triton": peer}

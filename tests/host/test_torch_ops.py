@@ -1,7 +1,10 @@
 """Kernels as PyTorch custom ops, and PyTorch inside lazy work. They run on the CPU too."""
 
+import functools
+
 import pytest
 from host_support import PIECE, add, increment
+from test_docs import FENCE, read
 
 import tiledsl as tile
 
@@ -78,6 +81,19 @@ def test_a_plain_launch_breaks_the_compiled_graph_and_still_runs(place):
     for _ in range(2):
         x = torch.randn(10, device=place)
         assert torch.equal(model(x), (x + 1 + x) * 2)
+
+
+def test_the_example_in_the_manual(place, monkeypatch):
+    @tile.entry
+    def scale(out: tile.Out, x: tile.Tensor, factor: float = 2.0):
+        out.store(x.load_like(out) * factor)
+
+    if place == "cpu":  # There, Inductor needs a C++ compiler.
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    (block,) = (each[2] for each in FENCE.finditer(read("docs/host.md")) if each[1] == "py")
+    exec(block, names := {"scale": scale, "tile": tile, "torch": torch})
+    x = torch.randn(2000, device=place)
+    assert torch.equal(names["model"](x), 3 * x.relu())
 
 
 def test_mistakes_are_named(cpu):

@@ -97,8 +97,6 @@ class DeviceOp(Generic[T]):
 
     def sync(self) -> T:
         """Run the work, wait until the device has finished it, and give the result."""
-        if work.is_recording():
-            raise LaunchError("a graph cannot wait for a result; return the op, and do not sync it")
         for event in _Run().events(self):
             event.wait()
         result: T = self._state.value
@@ -132,6 +130,8 @@ class _Run:
 
     def events(self, last: DeviceOp[Any]) -> Iterator[driver.Event]:
         """The caller waits for each event that this yields, and then the work is done."""
+        if self.rehearsed is None and work.is_recording():
+            raise LaunchError("a graph cannot wait for a result; return the op instead")
         stack = [last]
         while stack:
             state = self.state(op := stack[-1])
