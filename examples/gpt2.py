@@ -22,6 +22,8 @@ from tiledsl import kernels as K
 
 BURST = 8
 """Steps between two looks at the tokens, for which the host has to wait."""
+CHUNK = 64
+"""Keys that one block attends to."""
 ARCHITECTURE = {
     "model_type": "gpt2",
     "activation_function": "gelu_new",
@@ -72,41 +74,50 @@ def linear(
     y.store(y.load() + t if accumulate else t)
 
 
-@tile.entry(num_warps=8)
-def attend(
-    out: tile.Out,
-    qkv: tile.Tensor,
-    keys: tile.Mut,
-    values: tile.Mut,
-    last: tile.Tensor,
-    chunk: tile.Const[int] = 256,
-):
-    """One head attends to the new token and those before it, and adds the new one to its cache."""
-    head, depth, position = tile.block_id(0), out.shape[1], last[0]
-    q, k, v = [load_row(qkv[i, head], depth) for i in (0, 1, 2)]
-    q /= math.sqrt(depth)
-    ks = keys[head, :position].partition((chunk, depth))
-    vs = values[head, :position].partition((chunk, depth))
-    # Each row of the tile has an online softmax of its own, so warps meet only after the loop.
-    newest = tile.sum(q * k)
-    m, l, acc = tile.full((chunk, 1), newest), tile.zeros((chunk, 1)), tile.zeros((chunk, depth))
-    for j in range(ks.count[0]):
-        s = tile.sum(ks.load((j, 0)) * q, axis=1, keepdims=True).fill(-math.inf)
-        top = tile.maximum(m, s)
-        p, alpha = tile.exp(s - top), tile.exp(m - top)
-        m, l, acc = top, l * alpha + p, acc * alpha + p * vs.load((j, 0), pad=0)
-    top = tile.max(m)
-    p, alpha = tile.exp(newest - top), tile.exp(m - top)
-    out.store((p * v + tile.sum(acc * alpha, axis=0)) / (p + tile.sum(l * alpha)))
-    keys[head, position].partition((depth,)).store((0,), k)
-    values[head, position].partition((depth,)).store((0,), v)
+@tile.entry
+def attend(parts: tile.Out, lse: tile.Out, q: tile.Tensor, cache: tile.Tensor, last: tile.Tensor):
+    """One head attends to one chunk of the cache. `lse` gets the log of its softmax's sum."""
+    head, j, depth = tile.block_id(0), tile.block_id(1), parts.shape[2]
+    if j * CHUNK < last[0]:
+        k, v = [cache[i, head, : last[0]].partition((CHUNK, depth)).load((j, 0)) for i in (0, 1)]
+        s = tile.sum(k * load_row(q[head], depth), axis=1, keepdims=True) * depth**-0.5
+        top = tile.max(s)
+        p = tile.exp(s - top)
+        parts.store(tile.sum(p * v, axis=0) / tile.sum(p))
+        lse.store(top + tile.log(tile.sum(p)))
 
 
 @tile.entry
-def perturb(out: tile.Out, logits: tile.Tensor, last: tile.Tensor, temperature: float, seed: int):
+def merge(
+    out: tile.Out,
+    parts: tile.Tensor,
+    lse: tile.Tensor,
+    qkv: tile.Tensor,
+    cache: tile.Mut,
+    last: tile.Tensor,
+    chunks: tile.Const[int],
+):
+    """Weighs a head's parts against the new token, and adds that token to the cache."""
+    head, depth, position = tile.block_id(0), out.shape[1], last[0]
+    q, k, v = [load_row(qkv[i, head], depth) for i in (0, 1, 2)]
+    new = tile.sum(q * k) * depth**-0.5
+    old = load_row(lse[head, : tile.cdiv(position, CHUNK)], chunks)[:, None]
+    top = tile.maximum(new, tile.max(old))
+    new, old = tile.exp(new - top), tile.exp(old - top)
+    total = new * v + tile.sum(old * parts[head].partition((chunks, depth)).load((0, 0)), axis=0)
+    out.store(total / (new + tile.sum(old)))
+    cache[0, head, position].partition((depth,)).store((0,), k)
+    cache[1, head, position].partition((depth,)).store((0,), v)
+
+
+@tile.entry
+def perturb(
+    out: tile.Out, logits: tile.Tensor, last: tile.Tensor, seed: tile.Tensor, temperature: float
+):
     """Adds Gumbel noise, after which the greatest logit is a sample of their softmax."""
-    uniform = tile.rand(seed, last[0] * logits.shape[0] + out.origin[0] + tile.iota(out.shape[0]))
-    out.store(logits.load_like(out) - temperature * tile.log(-tile.log(uniform)))
+    offsets = last[0] * logits.shape[0] + out.origin[0] + tile.iota(out.shape[0])
+    noise = -tile.log(-tile.log(tile.rand(seed[0], offsets)))
+    out.store(logits.load_like(out) + temperature * noise)
 
 
 @tile.entry
@@ -135,7 +146,8 @@ class GPT2:
         shape = config["n_layer"], 2, self.heads, self.context, self.depth
         self.cache = tile.device.empty(shape, dtype)
         self.tokens = tile.device.empty(self.context + 1, tile.i64)
-        self.last = tile.device.empty(1, tile.i64)
+        self.last, self.seed = tile.device.zeros(1, tile.i64), tile.device.zeros(1, tile.i64)
+        self.graph, self.temperature = None, None
 
     def pair(self, name):
         return self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
@@ -173,33 +185,42 @@ class GPT2:
         pieces = y.partition((128 if tile.device.name() == "cpu" else 4,))
         return linear(pieces, x, len(x), weight, bias, gain, shift, self.eps, activation, y is onto)
 
-    def step(self, temperature=0.0, seed=0):
+    def attention(self, qkv, cache):
+        """A dozen heads would leave most of a GPU idle, so each is split into chunks of keys."""
+        heads, depth, chunks = self.heads, self.depth, tile.cdiv(self.context, CHUNK)
+        qkv, out = qkv.reshape(3, heads, depth), tile.device.empty((heads, depth))
+        parts, lse = tile.device.empty((heads, chunks, depth)), tile.device.empty((heads, chunks))
+        attend(parts.partition((1, 1, depth)), lse.partition((1, 1)), qkv[0], cache, self.last)
+        merge(out.partition((1, depth)), parts, lse, qkv, cache, self.last, chunks)
+        return out.reshape(-1)
+
+    def step(self, temperature=0.0):
         """Appends a token, and returns the logits that chose it. There must be room."""
-        x, heads = tile.device.empty(self.width), tile.device.empty((self.heads, self.depth))
+        x = tile.device.empty(self.width)
         embed(x.partition((self.width,)), *self.tables, self.tokens, self.last)
-        for i, (keys, values) in enumerate(self.cache):
+        for i, cache in enumerate(self.cache):
             qkv = self.project(x, f"h.{i}.attn.c_attn", norm=f"h.{i}.ln_1")
-            qkv = qkv.reshape(3, *heads.shape)
-            attend(heads.partition((1, self.depth)), qkv, keys, values, self.last)
-            self.project(heads.reshape(-1), f"h.{i}.attn.c_proj", onto=x)
+            self.project(self.attention(qkv, cache), f"h.{i}.attn.c_proj", onto=x)
             h = self.project(x, f"h.{i}.mlp.c_fc", norm=f"h.{i}.ln_2", activation=gelu)
             self.project(h, f"h.{i}.mlp.c_proj", onto=x)
         logits = self.project(x, "wte", norm="ln_f")
         if temperature:
             noisy = tile.device.empty(len(logits)).partition((1024,))
-            logits = perturb(noisy, logits, self.last, temperature, seed)
+            logits = perturb(noisy, logits, self.last, self.seed, temperature)
         append[1](self.tokens, self.last, logits, len(logits))
         return logits
 
     def generate(self, prompt, count, temperature=0.0, seed=0):
         """Yields up to `count` tokens. It stops at the end of the text or of the context."""
         self.read(prompt)
-        graph = tile.lazy(self.step, temperature, seed).graph()
+        self.seed[...] = seed
+        if temperature != self.temperature:
+            self.graph, self.temperature = tile.lazy(self.step, temperature).graph(), temperature
         end = min(len(prompt) + count, self.context)
         for first in range(len(prompt), end, BURST):
             burst = self.tokens[first : min(first + BURST, end)]
             for _ in range(len(burst)):
-                graph.launch()
+                self.graph.launch()
             for token in burst.numpy().tolist():
                 if token == self.end_of_text:
                     return

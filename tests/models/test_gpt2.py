@@ -102,7 +102,7 @@ def test_samples_follow_the_softmax(device):
     logits, count = np.array([0, 1, -1, 2, 0.5], np.float32), 1000
     repeated = np.tile(logits, count)
     noisy = gpt2.perturb(
-        tile.partition(poison(5 * count), (1024,)), repeated, np.array([3]), 2.0, 1
+        tile.partition(poison(5 * count), (1024,)), repeated, np.array([3]), np.array([1]), 2.0
     )
     found, expected = np.bincount(noisy.reshape(-1, 5).argmax(1)), softmax(logits / 2) * count
     assert (np.abs(found - expected) < 3 * np.sqrt(expected)).all()
