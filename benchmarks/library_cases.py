@@ -284,6 +284,11 @@ def f32_matmul(m, n, k):
     return alike(K.matmul, torch.matmul, normal(m, k, dtype=F32), normal(k, n, dtype=F32))
 
 
+@case("matmul f32, one transposed", CUBE)
+def f32_linear(m, n, k):
+    return alike(K.matmul, torch.matmul, normal(m, k, dtype=F32), normal(n, k, dtype=F32).T)
+
+
 @case("matmul tf32", CUBE)
 def tf32_matmul(m, n, k):
     def theirs(a, b):

@@ -123,7 +123,7 @@ def attention_backward(
     plan = _tiles.for_gradients(q.shape[2], depth, dtype)
     pieces = _in_heads(dq, plan), _in_heads(delta, plan)
     kernels.attention_query_backward(*pieces, dy, q, k, v, y, lse, *settings, plan.step)
-    plan = _tiles.for_gradients(k.shape[2], depth, dtype)
+    plan = _tiles.for_gradients(k.shape[2], depth, dtype, accumulators=2)
     pieces = _in_heads(dk, plan), _in_heads(dv, plan)
     kernels.attention_key_backward(*pieces, dy, q, k, v, lse, delta, *settings, plan.step)
     if sign != 1:

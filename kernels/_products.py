@@ -23,7 +23,7 @@ from ._launch import matrix_shape, reshaped, writing_as
 from ._movement import with_dense_rows
 
 _FP8: tuple[tile.DType, ...] = tile.f8e4m3, tile.f8e5m2
-_WORTH_A_COPY = 256
+_WORTH_A_COPY = 128
 """How often each element of a factor must be used."""
 
 
@@ -89,11 +89,9 @@ def matmul(
         a, z = _as_rows(a), _as_rows(z)
         terms |= {name: _as_rows(term) for name, term in by_row.items()}
     a, b = (with_new_axes(each, tuple(range(z.ndim - each.ndim))) for each in (a, b))
-    tf32 = bool(tf32) and dtype is tile.f32
-    if tf32 or dtype.itemsize == 1:  # Tensor cores transpose only 16-bit factors by themselves.
-        a = with_dense_rows(a) if z.shape[-1] >= _WORTH_A_COPY else a
-        b = swapped(with_dense_rows(swapped(b))) if z.shape[-2] >= _WORTH_A_COPY else b
-    plan = _tiles.for_matmul(z.shape, a.shape[-1], tile.tf32 if tf32 else dtype)
+    dtype = tile.tf32 if tf32 and dtype is tile.f32 else dtype
+    a, b = _arranged(a, b, dtype)
+    plan, tf32 = _tiles.for_matmul(z.shape, a.shape[-1], dtype), dtype is tile.tf32
     last_steps = terms.get("scale"), terms.get("bias"), activation
     if plan.parts == 1:
         pieces = tile.partition(z, (1,) * (z.ndim - 2) + plan.piece)
@@ -104,6 +102,17 @@ def matmul(
         plan.applied_to(kernels.partial_gemm)(pieces, a, b, tf32, plan.step)
         _merge(z, parts, *last_steps)
     return out
+
+
+def _arranged(a: Array, b: Array, dtype: tile.DType) -> tuple[Array, Array]:
+    """Only 16-bit factors are as fast either way round. Others may be worth a copy."""
+    if dtype.itemsize == 2:
+        return a, b
+    if b.shape[-1] >= _WORTH_A_COPY:
+        a = with_dense_rows(a)
+    if a.shape[-2] >= _WORTH_A_COPY:
+        b = with_dense_rows(b) if dtype is tile.f32 else swapped(with_dense_rows(swapped(b)))
+    return a, b
 
 
 def _merge(z: Array, parts: Array, *last_steps: object) -> None:

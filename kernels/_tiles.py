@@ -25,8 +25,9 @@ _HOPPER_SPEEDS = {
 _OTHER_SPEEDS = {(128, 128): 1.0, (64, 128): 0.8, (64, 64): 0.6, (64, 32): 0.35}
 _F32_SPEEDS = {(64, 64): 1.0, (32, 32): 0.5}
 _FEW_ROWS = 32
-_SPLITTING_DEPTH = 512
-"""Splitting the depth costs a second launch, and time for about this much more of it."""
+_SHORTEST_PART = 2048
+_MERGING_COST = 16e6
+"""The multiply-adds that a multiprocessor does in the time that it takes to merge parts."""
 
 
 class Plan(NamedTuple):
@@ -60,7 +61,7 @@ def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
 @remembered
 def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Plan:
     batch, sides = math.prod(shape[:-2]), shape[-2:]
-    most_parts = max(depth // (4 * _SPLITTING_DEPTH), 1) if len(shape) == 2 else 1
+    most_parts = max(depth // _SHORTEST_PART, 1) if len(shape) == 2 else 1
 
     def parts_for(piece: Shape) -> int:
         return min(max(_MULTIPROCESSORS // max(count_blocks(sides, piece), 1), 1), most_parts)
@@ -76,8 +77,8 @@ def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) ->
 
     def cost(piece: tuple[int, int], parts: int) -> float:
         waves = tile.cdiv(batch * count_blocks(sides, piece) * parts, _MULTIPROCESSORS)
-        span = depth / parts + (_SPLITTING_DEPTH if parts > 1 else 0)
-        return float(waves * span * math.prod(piece) / speeds[piece])
+        each = math.prod(piece) * depth / parts / speeds[piece]
+        return float(waves * each + (parts > 1) * _MERGING_COST)
 
     choices = [(piece, parts) for piece in speeds for parts in (1, parts_for(piece))]
     piece, parts = min(choices, key=lambda choice: cost(*choice))
@@ -87,16 +88,16 @@ def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) ->
     return Plan(piece, (256 if piece[0] == 64 else 128) // dtype.itemsize, parts)
 
 
-@remembered
 def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
-    rows = _at_most(shape[0], 64 if dtype is tile.f32 else 128)
+    rows, columns = shape
     if dtype is tile.f32:
-        return Plan((rows, 64), 32)
+        return Plan((_at_most(rows, 64), 64), 32)
     if rows > _FEW_ROWS:
-        return Plan((rows, 128), 64)
-    # No pipeline loads the weights ahead, so it takes many warps to keep memory busy.
-    parts = min(16 * ENOUGH_BLOCKS // max(tile.cdiv(shape[1], 32), 1), depth // 512)
-    return Plan((rows, 32), 256, max(parts, 1), 2)
+        is_large = _is_hopper() and count_blocks(shape, (256, 128)) >= ENOUGH_BLOCKS
+        return Plan((_at_most(rows, 256 if is_large else 128), 128), 64)
+    # Unpacking the weights bounds it, which takes several warps on each multiprocessor.
+    parts = min(4 * ENOUGH_BLOCKS // max(tile.cdiv(columns, 32), 1), depth // 512)
+    return Plan((_at_most(rows, _FEW_ROWS), 32), 256, max(parts, 1), warps=2)
 
 
 def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> Plan:
@@ -110,12 +111,14 @@ def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> 
     return Plan((_at_most(queries, 128), depth), 64, warps=4, stages=2)
 
 
-def for_gradients(length: int, depth: int, dtype: tile.DType) -> Plan:
+def for_gradients(length: int, depth: int, dtype: tile.DType, accumulators: int = 1) -> Plan:
     """A block takes some of `length` queries or keys, and walks along the others."""
     if dtype is tile.f32:
         rows, step = (32, 32) if depth <= 128 else (16, 16)
+    elif depth <= 128:
+        rows, step = 128, 64
     else:
-        rows, step = (128, 64) if depth <= 128 else (32, 32)
+        rows, step = 128 // accumulators if _is_hopper() else 32, 32
     return Plan((_at_most(length, rows), depth), step)
 
 

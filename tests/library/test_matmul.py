@@ -104,8 +104,8 @@ def test_factors_of_eight_bits(device, left, right, result):
 @pytest.mark.parametrize(
     "dtypes", [(tile.i8,) * 2, (tile.f8e4m3, tile.f8e5m2), (tile.f32,) * 2], ids=str
 )
-@pytest.mark.parametrize("side", [21, 301])
-def test_factors_that_tensor_cores_cannot_transpose(device, dtypes, side):
+@pytest.mark.parametrize("side", [21, 131])
+def test_factors_that_lie_the_slow_way_round(device, dtypes, side):
     a, b = whole((2, 80, side), dtypes[0]).swapaxes(1, 2), whole((80, side), dtypes[1], 1)
     scale = whole((side, 1))
     out = K.matmul(a, b, scale=scale, tf32=True, out=poison((2, side, side)))
