@@ -3,14 +3,17 @@
 Never make them again. A new version of a format gets a sample of its own.
 """
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import sample_kernels
 from support import assert_equal, poison, whole
 
 import tiledsl as tile
 from tiledsl.cli.ir_files import IrFile
+from tiledsl.runtime.programs import Program
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -84,6 +87,31 @@ def test_the_assumptions_in_a_file_keep_their_meaning(exported, monkeypatch, bre
     name, *arguments = BREACHES[breach]
     with pytest.raises(tile.CompileError, match="no exported variant fits"):
         exported[name].compile(*arguments, target="sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cluster", "blocks"),
+    [
+        ("axes", 1, (5, 3, 1)),
+        ("axes", 4, (20, 3, 1)),
+        ("flat", 4, (60, 1, 1)),
+        ("persistent", 1, (15, 1, 1)),
+        ("persistent", 2, (14, 1, 1)),
+    ],
+)
+def test_grids_and_clusters_keep_their_meaning(kind, cluster, blocks):
+    program = Program("entry", 128, 0, kind, cluster, (), (), (), 0)
+    assert program.blocks((3, 5), resident=lambda: 15) == blocks
+
+
+def test_tuning_records(cpu, tmp_path):
+    file = shutil.copy(SAMPLES / "tuning_v1.json", tmp_path)
+    tuned = tile.autotune(sample_kernels.gemm, sample_kernels.CANDIDATES, file=file)
+    x, y = whole((1000, 1024), tile.f16), whole((1024, 1024), tile.f16, seed=1)
+    z, best = poison((1000, 1024), tile.f16), {"z": (64, 128), "BK": 64, "stages": None}
+    assert tuned.choice(z, x, y) == best
+    assert tuned.options(precise=True).choice(z[:100, 1:], x[:100], y.T[:, 1:]) == best
+    assert_equal(tuned(z, x, y), (x.astype(np.float32) @ y.astype(np.float32)).astype(np.float16))
 
 
 def test_ir_text(device):
