@@ -167,3 +167,7 @@ def test_common_depths(gpu, monkeypatch, target, depth, dtype):
     check_gradients(515, 515, depth, dtype, causal=dtype is not tile.f16)
     check_sequences([300, 1, 129], [300, 1, 129], depth, dtype, causal=dtype is not tile.f16)
     check_pages([1000, 33], 48, (4, 4 if dtype is tile.f16 else 1, depth), dtype)
+
+
+def test_a_long_sequence_of_shallow_heads(gpu):
+    check_gradients(1700, 1801, 64, tile.f16, groups=2)

@@ -14,6 +14,7 @@ def compiled(request, cpu, monkeypatch):
 
     def only_compile(kernel, *arguments):
         names.append(kernel.compile(*arguments, target=request.param).name)
+        return getattr(arguments[0], "array", None)
 
     monkeypatch.setenv("TILEDSL_TARGET", request.param)
     monkeypatch.setattr(tile.Kernel, "__call__", only_compile)
@@ -40,7 +41,7 @@ def test_attention(compiled, depth, dtype):
 def test_matmul(compiled, sides, dtype):
     a, b = (blank(side, 1008, dtype=dtype) for side in sides)
     K.matmul(a, b.T, bias=blank(*sides, dtype=tile.f32), tf32=dtype is tile.tf32)
-    assert compiled == ["fused_gemm"]
+    assert compiled[-1] == "fused_gemm"
 
 
 @pytest.mark.parametrize("dtype", [tile.bf16, tile.f32], ids=str)

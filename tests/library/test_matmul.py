@@ -128,7 +128,11 @@ def test_tf32_rounds_the_factors(device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("batch", [(), (2,)], ids=str)
-@pytest.mark.parametrize("sizes", [(2100, 2056, 200), (1500, 1401, 99), (3, 9000, 264)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(2100, 2056, 200), (1500, 1401, 99), (3, 9000, 264), (8100, 760, 72), (300, 264, 9000)],
+    ids=str,
+)
 def test_matmul_in_large_pieces(gpu, sizes, batch, dtype):
     m, n, k = sizes
     a, b = normal((*batch, m, k), dtype), normal((*batch, n, k), dtype, 1).swapaxes(-1, -2)
@@ -180,6 +184,6 @@ def test_int4_in_groups_of_any_length(cpu, rows, group):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("rows", [1, 30, 333])
+@pytest.mark.parametrize("rows", [1, 30, 333, 4001])
 def test_int4_in_large_pieces(gpu, rows, dtype):
     check_int4((rows,), 1001, 1152, 128, dtype, has_zeros=rows == 30)
