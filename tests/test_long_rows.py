@@ -71,8 +71,10 @@ def test_a_norm_in_place_mixes_aligned_and_unaligned_operands(device):
     x, residual, weight = (normal(s, tile.f16, n) for n, s in enumerate([(2, 17003)] * 2 + [17003]))
     h = wide(x) + wide(residual)
     expected = h / np.sqrt((h * h).mean(-1, keepdims=True) + 1e-5) * wide(weight)
-    normalization.fused_residual_rmsnorm(tile.partition(x, (1, 20480)), x, residual, weight)
-    assert_close(x, expected)
+    arguments = tile.partition(x, (1, 20480)), x, residual, weight
+    assert_close(normalization.fused_residual_rmsnorm(*arguments), expected)
+    compiled = normalization.fused_residual_rmsnorm.compile(*arguments, target="sm_90a")
+    assert "barrier(" not in compiled.scheduled_ir
 
 
 @tile.entry
@@ -153,6 +155,15 @@ def test_unaligned_rows_touch_nothing_outside_their_views(device, dtype, length,
     mapped(*arguments)
     assert_equal(out, expected)
     assert mapped.compile(*arguments).scheduled_ir.count("rooms=") == 2
+
+
+@pytest.mark.parametrize(
+    ("view", "words"), [(np.s_[:, ::2], "stride of 1"), (np.s_[:, 1:65], "multiples of 4 bytes")]
+)
+def test_a_narrow_access_says_why(view, words):
+    x, out = normal((64, 128))[view], poison((64, 64))
+    (remark,) = mapped.compile(tile.partition(out, (16, 64)), x, lambda t: t)._remarks
+    assert remark.missed == "a load in 16-byte vectors" and words in remark.reason
 
 
 def test_an_unaligned_load_gives_zeros_past_its_edge(device):

@@ -26,7 +26,8 @@ class _Touch(NamedTuple):
     stop: int
     writes: bool
     owners: Hashable = None
-    """Equal for accesses that give every address to the same one thread."""
+    """Equal for accesses that give every address to the same one thread, or, if they are
+    realigned, to the same warp, which meets at the start of each."""
 
     def races(self, other: _Touch) -> bool:
         overlaps = self.array is other.array and self.start < other.stop and other.start < self.stop
@@ -120,7 +121,7 @@ class _Inserter:
             return op["operation"] if commutes and op.result not in self.users else None
         access, tile = Access.of(op), accessed_tile(op)
         layout = tile.layout if tile.is_tile else layouts.single(self.threads)
-        if "rooms" in op.attributes or (op.kind == "load" and layouts.is_replicated(layout)):
+        if op.kind == "load" and layouts.is_replicated(layout):
             return None
         steady = all(map(self.keeps_alignment, access.origins, access.box(tile.shape)))
         steady = steady and access.array not in self.varying
@@ -131,6 +132,7 @@ class _Inserter:
                 access.axes,
                 tile.shape,
                 layout,
+                "rooms" in op.attributes,
             )
             if steady
             else None

@@ -64,10 +64,11 @@ def realign(kernel: Kernel, target: Target) -> Kernel:
     """Give each warp a room after the arena, and mark the accesses that use it, in place."""
     start = layouts.round_up(kernel.attributes["shared_bytes"], 128)
     warps, needs = program.block_threads(kernel) // WARP, {}
+    # Products need all the shared memory. Else a quarter is left for a mailbox and the L1 cache.
+    limit = 0 if kernel.find("mma") else target.shared_bytes * 3 // 4
     for op in kernel.find(*ACCESSES):
         if accessed_tile(op).is_tile:
-            # The last quarter is left for a cluster's mailbox, and for the L1 cache.
-            if (need := _room_bytes(op)) and start + warps * need <= target.shared_bytes * 3 // 4:
+            if (need := _room_bytes(op)) and start + warps * need <= limit:
                 needs[op] = need
             else:
                 _remark_if_narrow(op)
