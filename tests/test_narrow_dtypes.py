@@ -66,6 +66,17 @@ def test_products(device, dtype, orders, tiles):
     assert_equal(out, wide(x) @ wide(y))
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_factors_are_rounded_to_tf32_however_they_travel(device, order):
+    x, expected = np.zeros((2, 64, 32), np.float32)
+    x[:6, 0] = 1 + 2**-11, 1 + 3 * 2**-11, -1 - 2**-11 - 2**-20, 2 - 2**-12, 3.4028e38, np.nan
+    expected[:7, 0] = 1, 1 + 2**-9, -1 - 2**-10, 2, np.inf, np.nan, np.nan
+    x.view(np.uint32)[6, 0] = 0x7F800001  # Cutting this NaN short would give an infinity.
+    ones, out = np.ones((32, 64), np.float32, order="F"), poison((64, 64))
+    gemm_as(tile.partition(out, (64, 64)), np.asarray(x, order=order), ones, tile.tf32, 32)
+    assert_equal(out[:, 0], expected[:, 0])
+
+
 def test_precise_fp8_products_keep_f32_sums(device):
     x, y = np.ones((2, 64, 64), tile.f8e4m3.numpy)
     x[:, 0] = y[:, 0] = 256

@@ -138,6 +138,21 @@ def test_converted_factors_and_residuals_come_through_shared_memory(target, coun
     assert (len(kernel.find("unstage")), len(kernel.find("load"))) == (count, 2 - count)
 
 
+def test_tma_rounds_factors_to_tf32():
+    x = tile.spec((1024, 1024), tile.f32)
+
+    @tile.entry
+    def product(z: tile.Out, x: tile.Tensor):
+        xs, acc = x.partition((128, 32)), tile.zeros((128, 128))
+        for k in range(xs.count[1]):
+            a, b = [xs.load((tile.block_id(n), k)).astype(tile.tf32) for n in (0, 1)]
+            acc = tile.mma(a, b.T, acc)
+        z.store(acc)
+
+    kernel = scheduled(product, x.partition((128, 128)), x)
+    assert len(kernel.find("tma_load")) == 2 and not kernel.find("stage", "unstage", "load")
+
+
 def test_a_heavy_epilogue_neither_spills_nor_reads_its_residual_in_scraps():
     x, bias = tile.spec((4096, 4096), tile.bf16), tile.spec(4096, tile.bf16)
     compiled = user_kernels.gemm_bias_gelu_residual.compile(x.partition((128, 256)), x, x, bias, x)

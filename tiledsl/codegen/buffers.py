@@ -51,7 +51,9 @@ def depth_step(dtype: DType) -> int:
 
 def accumulator_layout(mma: Op, threads: int) -> Layout:
     if mma["engine"] == "fma":
-        return layouts.outer_product(mma.result.shape, threads)
+        # Lanes that read rows of a transposed buffer miss each other's banks only if adjacent.
+        is_transposed = mma.attributes.get("transposed", (False, False))[1]
+        return layouts.outer_product(mma.result.shape, threads, 1 if is_transposed else 4)
     return layouts.fragment(mma.result.shape, threads, mma["warps"])
 
 

@@ -289,7 +289,7 @@ def fragment(shape: Shape, threads: int, warps: Shape) -> Layout:
     return layout(thread_digits, register_digits)
 
 
-def outer_product(shape: Shape, threads: int) -> Layout:
+def outer_product(shape: Shape, threads: int, longest_run: int = 4) -> Layout:
     """An accumulator for plain multiply-adds: each thread's part is as square as can be."""
 
     def part(grid: tuple[int, int]) -> Shape:
@@ -303,7 +303,7 @@ def outer_product(shape: Shape, threads: int) -> Layout:
     ]
     down, across = min(grids, key=lambda g: (math.prod(part(g)), sum(part(g)), math.prod(g), g))
     rows, columns = part((down, across))
-    run = math.gcd(columns, 4)
+    run = math.gcd(columns, longest_run)
     spare = Digit(threads // across // down, None, 0)
     return layout(
         [Digit(across, COLUMN, run), Digit(down, ROW, 1), spare],

@@ -24,6 +24,8 @@ class TensorMap(NamedTuple):
     axes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    rounds: bool = False
+    """Whether f32s are rounded to tf32 as they are loaded."""
 
 
 def tensor_map(kernel: Kernel, op: Op) -> TensorMap:
@@ -35,7 +37,8 @@ def tensor_map(kernel: Kernel, op: Op) -> TensorMap:
     others = [axis for axis in reversed(range(access.array.rank)) if axis not in access.axes]
     box = (buffer.swizzle // buffer.dtype.itemsize, rows, *[1] * len(others))
     parameter = kernel.body.arguments.index(access.array)
-    return TensorMap(parameter, (*access.axes[::-1], *others), box, buffer.swizzle)
+    rounds = buffer.dtype is not access.array.dtype
+    return TensorMap(parameter, (*access.axes[::-1], *others), box, buffer.swizzle, rounds)
 
 
 def tensor_maps(kernel: Kernel) -> list[TensorMap]:

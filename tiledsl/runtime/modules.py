@@ -93,12 +93,14 @@ def encode_tensor_map(
     byte_strides: Sequence[int],
     box: Sequence[int],
     swizzle: int,
+    rounds: bool,
 ) -> bytes:
+    element = "TFLOAT32" if rounds else f"UINT{8 * itemsize}"
     api: Any = driver.api()
     wide, narrow = api.cuuint64_t, api.cuuint32_t
     encoded = context.call(
         "cuTensorMapEncodeTiled",
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         len(extents),
         address,
         list(map(wide, extents)),

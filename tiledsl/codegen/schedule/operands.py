@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir.core import Kernel, Op, Value
+from ...ir.dtypes import f32, tf32
 from ...ir.kinds import KINDS, Effect
 from ...ir.memory_ops import Access
 from ...ir.rewrite import Rewriter, needed_by
@@ -27,17 +28,20 @@ class Origin(NamedTuple):
     """The axis of the load behind each axis of the operand."""
 
 
-def fetchable_load(operand: Value) -> Origin | None:
-    origin = _origin(operand)
+def fetchable_load(operand: Value, may_round: bool = False) -> Origin | None:
+    """With `may_round`, a cast from f32 to tf32 may lie on the way, since TMA can do that."""
+    origin = _origin(operand, may_round)
     return origin if origin and can_copy(origin.load) else None
 
 
-def _origin(operand: Value) -> Origin | None:
+def _origin(operand: Value, may_round: bool) -> Origin | None:
     axes = tuple(range(operand.rank))
     if operand.rank != 2 or 1 in operand.shape:
         return None
-    while (op := operand.made_by("permute", "reshape")) is not None:
+    while (op := operand.made_by("permute", "reshape", "cast")) is not None:
         (source,) = op.operands
+        if op.kind == "cast" and not (may_round and (source.dtype, operand.dtype) == (f32, tf32)):
+            return None
         back = (
             op["axes"] if op.kind == "permute" else unit_reshape_axes(operand.shape, source.shape)
         )
@@ -66,16 +70,14 @@ class _Buffer(NamedTuple):
 def share_operands(kernel: Kernel) -> Kernel:
     if not kernel.find("mma"):
         return kernel
-    kernel = _Sharer(kernel).run()
-    fetches = [op for op in kernel.find("fetch") if op["tma"]]
-    if not one_thread_can_run(kernel, fetches):
-        for op in fetches:
-            op.attributes["tma"] = False
-            reason = (
-                "the place of some factor depends on a tile, or on memory that the kernel writes"
-            )
-            remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
-    return kernel
+    shared = _Sharer(kernel, has_producer=True).run()
+    fetches = [op for op in shared.find("fetch") if op["tma"]]
+    if one_thread_can_run(shared, fetches):
+        return shared
+    for op in fetches:
+        reason = "the place of some factor depends on a tile, or on memory that the kernel writes"
+        remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
+    return _Sharer(kernel, has_producer=False).run()
 
 
 def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
@@ -91,8 +93,9 @@ def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
 
 
 class _Sharer(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, has_producer: bool) -> None:
         super().__init__(kernel)
+        self.has_producer = has_producer
         self.plans: dict[Op, list[tuple[_Buffer, bool] | None]] = {}
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
@@ -104,7 +107,13 @@ class _Sharer(Rewriter):
     def plan(self, op: Op, side: int) -> tuple[_Buffer, bool] | None:
         """The buffer for an operand, and whether it holds the operand transposed."""
         operand, engine, depth = op.operands[side], op["engine"], op["depth"]
-        origin = fetchable_load(operand)
+        padded_depth = (
+            depth if engine == "fma" else round_up(depth, buffers.depth_step(operand.dtype))
+        )
+        # TMA would fill padding with the array's next elements, which must not be summed.
+        tma = self.has_producer and engine == "wgmma" and depth == padded_depth
+        rounded = fetchable_load(operand, may_round=tma)
+        origin = rounded if rounded and rounded.load["boxed"] else fetchable_load(operand)
         is_flexible = engine == "fma" or operand.dtype.bits == 16
         if origin is None and side == 0 and engine != "fma" and is_flexible:
             return None
@@ -112,7 +121,7 @@ class _Sharer(Rewriter):
         if origin and not is_flexible and origin.axes[1 - side] != origin.load["contiguous"]:
             origin = None
         if origin is None and operand.op in self.repeated:
-            plain = _origin(operand)
+            plain = rounded or _origin(operand, may_round=False)
             report_slow_factor(op, plain.load if plain else None, side)
         axes, flips = None, False
         if origin is not None:
@@ -126,9 +135,6 @@ class _Sharer(Rewriter):
             source, transposed = operand, False
 
         accumulator = buffers.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
-        padded_depth = (
-            depth if engine == "fma" else round_up(depth, buffers.depth_step(operand.dtype))
-        )
         shape = [padded_depth, padded_depth]
         shape[side] = accumulator.extent(side)
         cuts_columns = engine == "wgmma" and side == 1 and not transposed
@@ -138,10 +144,8 @@ class _Sharer(Rewriter):
             source, buffers.buffer_type(operand.dtype, rows, columns, grain), axes, flips
         )
 
-        # TMA would fill padding with the array's next elements, which must not be summed.
-        tma = origin is not None and origin.load["boxed"]
-        tma = tma and engine == "wgmma" and depth == padded_depth
-        if origin and engine == "wgmma" and not tma:
+        tma = tma and origin is not None and origin.load["boxed"]
+        if origin and engine == "wgmma" and self.has_producer and not tma:
             report_no_tma(origin.load, depth, padded_depth)
         wanted = self.wanted.setdefault(source, {})
         wanted[buffer] = wanted.get(buffer, True) and tma

@@ -27,6 +27,7 @@ class _Box(NamedTuple):
     in_shared: Array
     in_global: Array
     lengths: Array  # how many bytes of each lie inside the tensor
+    rounds: bool
 
 
 def _chunks(tensor: TensorMap, origin: list[int], shared_address: int) -> _Box:
@@ -38,7 +39,13 @@ def _chunks(tensor: TensorMap, origin: list[int], shared_address: int) -> _Box:
         offsets = (indices * tensor.byte_strides[axis] + offsets).reshape(-1)
         lengths = (((indices >= 0) & (indices < tensor.extents[axis])) * lengths).reshape(-1)
     in_shared = swizzle(shared_address + CHUNK * np.arange(len(offsets)), tensor.swizzle_bytes)
-    return _Box(in_shared, tensor.address + offsets, lengths)
+    return _Box(in_shared, tensor.address + offsets, lengths, tensor.rounds)
+
+
+def _as_tf32(data: Array) -> Array:
+    bits = data.view(np.uint32)
+    rounded = (bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13
+    return np.where(np.isnan(data.view(np.float32)), np.uint32(0x7FFFE000), rounded).view(np.uint8)
 
 
 def _read_map(block: Block, address: int, thread: int) -> TensorMap:
@@ -116,6 +123,7 @@ def _load(instruction: Instruction) -> Run:
                     box, tick = read_box(block, thread), block.clocks.tick()
                     source = _access(box.in_global, thread, agent, tick)
                     values = block.memory.load_padded(source, box.lengths)
+                    values = _as_tf32(values) if box.rounds else values
                     owner.memory.shared.store(source._replace(addresses=box.in_shared), values)
                     barrier.copies.append((tick, values.size))
                     barrier.last_copy = tick << AGENT_BITS | agent
