@@ -73,7 +73,7 @@ def _note(
 def _product(op: Op, instructions: list[str]) -> str:
     (rows, columns), depth = op.result.shape[-2:], op["depth"]
     kinds = collections.Counter(
-        name.replace(".sync.aligned", "").replace("mma.m", "mma.sync.m", name.startswith("mma."))
+        name.replace("async.sync", "async").replace(".aligned", "")
         for name in instructions
         if name.startswith(("wgmma.mma_async", "mma."))
     )
