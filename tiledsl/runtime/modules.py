@@ -67,16 +67,16 @@ class Launch(threading.local):
         sizes = (len(parameters[number]) for number in order)
         addresses = dict(zip(order, itertools.accumulate(sizes, initial=ctypes.addressof(buffer))))
         pointers = (ctypes.c_void_p * len(order))(*map(addresses.__getitem__, sorted(order)))
-        configuration = _Configuration(shape)
-        function = ctypes.c_void_p.from_param(int(module.function))
-        arguments = ctypes.byref(configuration), function, ctypes.byref(pointers), None
-        self.parts = buffer, configuration, arguments
+        self.configuration = _Configuration(shape)
+        rest = ctypes.c_void_p.from_param(int(module.function)), ctypes.byref(pointers), None
+        self.arguments = ctypes.byref(self.configuration), *rest
+        self.quick = buffer, (ctypes.byref(_Configuration(shape)), *rest)
+        """The buffer, and arguments that always name the default stream."""
 
     def start(self, stream: int) -> None:
-        _, configuration, arguments = self.parts
-        configuration.stream = stream
+        self.configuration.stream = stream
         other = self.module.context.make_current()
-        status = driver.native("cuLaunchKernelEx")(*arguments)
+        status = driver.native("cuLaunchKernelEx")(*self.arguments)
         if other is not None:
             driver.api().cuCtxSetCurrent(other)
         if not status or driver.launches_wait():

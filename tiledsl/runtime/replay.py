@@ -43,16 +43,17 @@ TENSOR_TYPES: set[type] = set()
 
 _REPLAY = """\
 def replay({arguments}):
-    if {is_unlike} or not dependencies_hold():
+    if {is_unlike} or ({is_rebound}) and not dependencies_hold():
         return {decline}
-    buffer, configuration, arguments = launch.parts
+    buffer, arguments = launch.quick
     {pack}
     stream = {current_stream} if chosen is None else chosen._handle_on(context)
     if scope() is not None or {must_wait}:
         return {accept} if submit(chosen, [{own}], [{written}]) else {decline}
-    if stream and is_capturing(stream) != (0, 0):
-        captured[id(module)] = module
-    configuration.stream = stream
+    if stream:
+        if is_capturing(stream) != (0, 0):
+            captured[id(module)] = module
+        launch.configuration.stream, arguments = stream, launch.arguments
     if start(*arguments):  # It has failed, or another context is current.
         launch.start(stream)
     else:
@@ -208,7 +209,12 @@ class Repeater:
             return True
 
         free = [f"a{n}._memory.{'writes' if w else 'reads'}_freely" for n, w in own.items()]
+        dependencies, rebound = self.call.variants.traced.dependencies, []
+        for i, (read, unchanged, _) in enumerate(dependencies._watched.values()):
+            names[f"read{i}"], names[f"unchanged{i}"] = read, unchanged
+            rebound.append(f"read{i}() is not unchanged{i}")
         source = _REPLAY.format(
+            is_rebound=" or ".join(rebound) or "False",
             current_stream="current_stream(ordinal)" if libraries else driver.DEFAULT_STREAM,
             must_wait=f"stream or not ({' and '.join(free)})" if free else "False",
             own=listed(f"a{n}" for n in own),
@@ -217,7 +223,7 @@ class Repeater:
             **text,
         )
         names |= {
-            "dependencies_hold": self.call.variants.traced.dependencies.hold,
+            "dependencies_hold": dependencies.hold,
             "launch": launch,
             "current_stream": libraries and libraries[0],
             "context": context,
