@@ -183,3 +183,34 @@ def test_a_window_of_attention(device):
     out = tile.partition(poison(q.shape), (1, 1, 64, 32))
     user_kernels.window_attention(out, q, k, v, 0.2, 300)
     assert_close(out.array, softmax(scores) @ wide(v), 1e-3)
+
+
+@tile.entry
+def gram_of_slice(z: tile.Out, x: tile.Tensor, places: tile.Tensor):
+    which, start, stop = [places[tile.block_id(0), n].fill(0) for n in range(3)]
+    xs, acc = x[which, start:stop].partition((32, 64)), tile.zeros((64, 64))
+    for k in range(xs.count[0]):
+        rows = xs.load((k, 0), pad=0)
+        acc = tile.mma(rows.T, rows, acc)
+    z.store(acc)
+
+
+def test_a_slice_hides_the_rows_beyond_it_from_tma(device):
+    x = whole((2, 100, 64), tile.f16)
+    x[:, [2, 77]] = np.nan
+    places = np.array([(1, 3, stop) for stop in (3, 4, 11, 35, 36, 43, 77)] + [(0, 78, 500)])
+    expected = [wide(x[n, start:stop]).T @ wide(x[n, start:stop]) for n, start, stop in places]
+    places = np.vstack([places, [(2, 3, 70), (-1, 3, 70), (1 << 32, 3, 70)]])
+    z = tile.partition(poison((64 * len(places), 64)), (64, 64))
+    assert_equal(gram_of_slice(z, x, places), np.vstack([*expected, np.zeros((3 * 64, 64))]))
+    assert scheduled(gram_of_slice, z, x, places).find("tma_load")
+
+
+def test_a_broadcast_factor_is_not_taken_for_a_slice(device):
+    @tile.entry
+    def product(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        z.store(x.load_like(z) @ y.partition((64, 64)).load((0, 0)))
+
+    x, y = whole((1, 64), tile.f16), whole((64, 64), tile.f16, 1)
+    out = product(tile.partition(poison((128, 64)), (64, 64)), x, y)
+    assert_equal(out, np.tile(wide(x) @ wide(y), (128, 1)))

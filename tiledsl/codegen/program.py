@@ -13,6 +13,8 @@ from .layouts import divisors, round_up
 from .targets import WARP, WARPGROUP
 
 MAX_BOX_SIDE = 256
+EDGE_BOX_ROWS = 8, 1
+"""The boxes in which a tile travels when a slice cuts it short."""
 LOG_BYTES = 16 << 20
 """A launch's prints go to a log: an 8-byte count of the bytes claimed, and then the records."""
 
@@ -28,12 +30,13 @@ class TensorMap(NamedTuple):
     """Whether f32s are rounded to tf32 as they are loaded."""
 
 
-def tensor_map(kernel: Kernel, op: Op) -> TensorMap:
+def tensor_map(kernel: Kernel, op: Op, rows: int = 0) -> TensorMap:
     access = Access.of(op)
     (buffer,) = (value.type for value in access.rest if isinstance(value.type, SharedType))
-    most_rows = buffer.shape[0] if op.kind == "tma_load" else 16
-    most_rows //= 2 if op.attributes.get("multicast") else 1
-    rows = 8 * max(n for n in divisors(most_rows // 8) if 8 * n <= MAX_BOX_SIDE)
+    if not rows:
+        most = buffer.shape[0] if op.kind == "tma_load" else 16
+        most //= 2 if op.attributes.get("multicast") else 1
+        rows = 8 * max(n for n in divisors(most // 8) if 8 * n <= MAX_BOX_SIDE)
     others = [axis for axis in reversed(range(access.array.rank)) if axis not in access.axes]
     box = (buffer.swizzle // buffer.dtype.itemsize, rows, *[1] * len(others))
     parameter = kernel.body.arguments.index(access.array)
@@ -43,9 +46,12 @@ def tensor_map(kernel: Kernel, op: Op) -> TensorMap:
 
 def tensor_maps(kernel: Kernel) -> list[TensorMap]:
     """These are the entry's first parameters. Then come the kernel's own, then the print log."""
-    return list(
-        dict.fromkeys(tensor_map(kernel, op) for op in kernel.find("tma_load", "tma_store"))
+    maps = (
+        tensor_map(kernel, op, rows)
+        for op in kernel.find("tma_load", "tma_store")
+        for rows in (0, *EDGE_BOX_ROWS * ("rows" in op.attributes))
     )
+    return list(dict.fromkeys(maps))
 
 
 def blocks_per_tile(kernel: Kernel) -> int:

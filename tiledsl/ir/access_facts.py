@@ -34,6 +34,8 @@ class AccessFacts(NamedTuple):
     """No run is cut by the edge."""
     boxed: bool = False
     """The access is a box of the array, clipped only by the array, as TMA needs."""
+    row_boxed: bool = False
+    """It is no such box, but each of its rows is one, or else is wholly missing."""
 
 
 def access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessFacts:
@@ -63,12 +65,16 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessF
     axis, unit = contiguous[-1], access.axes[contiguous[-1]]
     masks = (Runs(spans).constant(mask, axis) for mask in access.rest[1:])
     length = vector(unit, axis, spans[access.origins[unit]].multiple, *masks)
-    boxed = (
-        length * access.array.dtype.itemsize == VECTOR_BYTES
-        and access.array in arrays
-        and _is_box(access, shape, arrays[access.array], spans)
-    )
-    return AccessFacts(axis, length, spans[access.counts[unit]].multiple % length == 0, boxed)
+    facts = AccessFacts(axis, length, spans[access.counts[unit]].multiple % length == 0)
+    geometry, itemsize = arrays.get(access.array), access.array.dtype.itemsize
+    if length * itemsize < VECTOR_BYTES or not geometry or not _suits_tma(geometry, itemsize):
+        return facts
+    sides = zip(access.origins, access.counts, access.box(shape), geometry.shape)
+    clipped = [_is_clipped_by_array(*side, spans) for side in sides]
+    # An axis of extent 1 may be broadcast, and then rows past its end are present.
+    can_cut = all(is_box or extent > 1 for is_box, extent in zip(clipped, geometry.shape))
+    row_boxed = op.kind == "load" and clipped[unit] and can_cut and not all(clipped)
+    return facts._replace(boxed=all(clipped), row_boxed=row_boxed)
 
 
 def splits_lines(load: Op, arrays: dict[Value, Geometry]) -> bool:
@@ -102,19 +108,18 @@ def _memory_of(array: Value, arrays: dict[Value, Geometry], spans: Spans) -> tup
     return math.gcd(alignment, start.multiple * stride.multiple), strides
 
 
-def _is_box(access: Access, shape: tuple[int, ...], geometry: Geometry, spans: Spans) -> bool:
-    for origin, count, size, extent, stride in zip(
-        access.origins, access.counts, access.box(shape), geometry.shape, geometry.strides
-    ):
-        place, stride_bytes = spans[origin], stride * access.array.dtype.itemsize
-        if not (0 < extent < 1 << 31 and (0 < stride_bytes < 1 << 40 or extent == 1)):
-            return False
-        if place.low < 0 or place.high + size >= 1 << 31:
-            return False
-        if overlap := count.made_by("overlap"):
-            start, limit = overlap.operands
-            if start != origin or overlap["size"] != size or spans[limit].point != extent:
-                return False
-        elif spans[count].low < size or place.high + size > extent:
-            return False
-    return len(geometry.shape) <= MAX_BOX_RANK
+def _suits_tma(geometry: Geometry, itemsize: int) -> bool:
+    return len(geometry.shape) <= MAX_BOX_RANK and all(
+        0 < extent < 1 << 31 and (0 < stride * itemsize < 1 << 40 or extent == 1)
+        for extent, stride in zip(geometry.shape, geometry.strides)
+    )
+
+
+def _is_clipped_by_array(origin: Value, count: Value, size: int, extent: int, spans: Spans) -> bool:
+    place = spans[origin]
+    if place.low < 0 or place.high + size >= 1 << 31:
+        return False
+    if overlap := count.made_by("overlap"):
+        start, limit = overlap.operands
+        return bool(start == origin and overlap["size"] == size and spans[limit].point == extent)
+    return spans[count].low >= size and place.high + size <= extent

@@ -101,6 +101,7 @@ _declare("roles", _signature(), Effect.WRITES, regions=2)
 # A ring with an operand is shared by a cluster of two blocks, if that operand is true.
 _declare("ring", _ring_rule, Effect.READS)
 _declare("reserve", _signature(RingType, gives=TileType), Effect.WRITES, bytes=int)
+# With `rows`, a slice may end inside those of the array, and the rest must still be zeros.
 _declare("tma_load", _transfer(SharedType, RingType, TileType), Effect.WRITES, axes=tuple)
 _declare("acquire", _signature(RingType, gives=TileType), Effect.WRITES)
 _declare("release", _signature(RingType), Effect.WRITES)

@@ -20,7 +20,7 @@ _TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
 def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
     emitter = Emitter(kernel, target, options)
     writer, name = emitter.writer, program.entry_name(kernel)
-    parameters = [f"{_TENSOR_MAP} %map.{n}" for n in range(len(program.tensor_maps(kernel)))]
+    parameters = [f"{_TENSOR_MAP} %map.{n}" for n in range(len(emitter.tensor_maps))]
     for number, parameter in enumerate(kernel.body.arguments):
         parameters += map(str, _receive(emitter, parameter, f"%p{number}"))
     if kernel.find("print"):

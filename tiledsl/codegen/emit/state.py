@@ -57,6 +57,7 @@ class Emitter:
         self.wgmma_words: dict[Value, Registers] = {}
         """The registers that the wgmma behind a value reads until it has been waited for."""
         self.threads = WARP * kernel.attributes["warps"]
+        self.tensor_maps = program.tensor_maps(kernel)
         self.has_producer = bool(kernel.find("roles"))
         self.has_products = bool(kernel.find("mma"))
         self.has_wgmma = any(op["engine"] == "wgmma" for op in kernel.find("mma"))
@@ -121,6 +122,9 @@ class Emitter:
 
     def is_first(self, placed: Iterable[tuple[int, Digit]]) -> Register:
         return self.writer.both(*(self.digit(*pair).compare("eq", 0) for pair in placed))
+
+    def is_first_lane(self) -> Register:
+        return (self.thread % WARP).compare("eq", 0)
 
     def is_owner(self, layout: Layout) -> Register:
         """True in one of the threads that hold the same elements."""

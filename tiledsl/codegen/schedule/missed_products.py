@@ -58,11 +58,10 @@ def report_no_tma(load: Op, depth: int, padded_depth: int) -> None:
         reason, remedy = "the tile's rows are not aligned to 16 bytes", _ALIGN
     else:
         reason = (
-            "TMA clips only at the end of a whole array, of rank 5 or less, with no zero stride"
+            "TMA needs an array of rank 5 or less with no zero stride, and slices that either run"
+            " to its end or keep rows of 128 bytes whole"
         )
-        remedy = (
-            "load from the array itself or from a slice that runs to its end, at bounded indices"
-        )
+        remedy = "leave the contiguous axis unsliced, with tiles a multiple of 128 bytes wide"
     remark(load.location, "TMA", reason, remedy)
 
 

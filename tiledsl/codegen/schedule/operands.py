@@ -7,7 +7,7 @@ Anything else is staged from registers, except that the tensor cores take a left
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import f32, tf32
@@ -56,6 +56,18 @@ def can_copy(load: Op) -> bool:
     """Whether it can be asynchronous. The smallest such copy is 4 bytes."""
     is_wide = load["vector"] * load.result.dtype.itemsize >= 4
     return bool(load["read_only"] and load["contiguous"] is not None and is_wide)
+
+
+def suits_tma(load: Op, buffer: SharedType) -> bool:
+    """A single row can be sent only to a multiple of 128 bytes."""
+    return bool(load["boxed"] or (load["row_boxed"] and buffer.swizzle == 128))
+
+
+def fetch_details(load: Op, axes: tuple[int, ...], tma: bool) -> dict[str, Any]:
+    details = {"axes": axes, "vector": load["vector"], "whole_vectors": load["whole_vectors"]}
+    if tma and not load["boxed"]:
+        details["rows"] = load.result.shape[load["axes"].index(axes[0])]
+    return details | {"tma": tma}
 
 
 class _Buffer(NamedTuple):
@@ -144,7 +156,7 @@ class _Sharer(Rewriter):
             source, buffers.buffer_type(operand.dtype, rows, columns, grain), axes, flips
         )
 
-        tma = tma and origin is not None and origin.load["boxed"]
+        tma = tma and origin is not None and suits_tma(origin.load, buffer.type)
         if origin and engine == "wgmma" and self.has_producer and not tma:
             report_no_tma(origin.load, depth, padded_depth)
         wanted = self.wanted.setdefault(source, {})
@@ -173,12 +185,10 @@ class _Sharer(Rewriter):
 
     def fetch(self, load: Op, buffer: _Buffer, tma: bool) -> Value:
         place = [self[value] for value in Access.of(load).place]
-        details = {
-            "axes": buffer.axes,
-            "vector": load["vector"],
-            "whole_vectors": load["whole_vectors"],
-        }
-        return self.builder.value("fetch", place, buffer.type, **details, tma=tma)
+        assert buffer.axes is not None
+        return self.builder.value(
+            "fetch", place, buffer.type, **fetch_details(load, buffer.axes, tma)
+        )
 
     def stage(self, buffer: _Buffer, tile: Value) -> Value:
         room = self.builder.value("alloc", [], buffer.type, slots=1)

@@ -26,7 +26,8 @@ def pair_blocks(kernel: Kernel, facts: Facts) -> Kernel:
         return kernel
     differs = blocks.results[paired_axis(len(blocks.results))]
     for fetch in kernel.find("fetch"):
-        can_halve = fetch["tma"] and fetch.result.shape[0] % (8 * PAIR) == 0
+        is_box = fetch["tma"] and "rows" not in fetch.attributes
+        can_halve = is_box and fetch.result.shape[0] % (8 * PAIR) == 0
         if can_halve and fetch not in kernel.body.ops and differs not in needed_by(kernel, [fetch]):
             fetch.attributes["multicast"] = True
             kernel.attributes["cluster"] = PAIR

@@ -16,7 +16,7 @@ from ...ir.types import SharedType, Type
 from .. import buffers
 from ..targets import KIB, WARP, Target
 from .arena import bytes_needed
-from .operands import can_copy, one_thread_can_run
+from .operands import can_copy, fetch_details, one_thread_can_run, suits_tma
 
 SMALLEST_BYTES = KIB
 LEAST_STAGES = 3
@@ -77,7 +77,7 @@ class _Prefetcher(Rewriter):
         self.plans: dict[Op, tuple[SharedType, int, bool]] = {}
         for op in _loads(kernel):
             if (plan := _buffer(op)) and footprint(op, plan[0]) <= room + spare:
-                tma = has_wgmma and op["boxed"] and one_thread_can_run(kernel, [op])
+                tma = has_wgmma and suits_tma(op, plan[0]) and one_thread_can_run(kernel, [op])
                 if tma or op not in top:
                     self.plans[op] = *plan, tma
                     room -= footprint(op, plan[0])
@@ -91,9 +91,8 @@ class _Prefetcher(Rewriter):
         if op not in self.plans:
             return self.copy(op)
         buffer, row, tma = self.plans[op]
-        details = {name: op[name] for name in ("vector", "whole_vectors")}
-        details |= {"late": True} if op in self.kernel.body.ops else {}
         place, axes = [self[value] for value in Access.of(op).place], (row, op["contiguous"])
-        array_axes = tuple(op["axes"][axis] for axis in axes)
-        fetch = self.builder.value("fetch", place, buffer, axes=array_axes, **details, tma=tma)
+        details = fetch_details(op, tuple(op["axes"][axis] for axis in axes), tma)
+        details |= {"late": True} if op in self.kernel.body.ops else {}
+        fetch = self.builder.value("fetch", place, buffer, **details)
         return [self.builder.value("unstage", [fetch], op.result.type, axes=axes)]

@@ -21,7 +21,7 @@ from .grid import balanced, block_count, block_ids, is_uneven
 from .pairs import paired_axis
 
 _SLOT = TileType(i32)
-_TMA_DETAILS = "axes", "multicast"
+_TMA_DETAILS = "axes", "multicast", "rows"
 
 
 def split_roles(kernel: Kernel, stages: int, block_stages: int) -> Kernel:

@@ -1,0 +1,164 @@
+"""Lowers loads and stores by TMA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir.core import Op, Value
+from ...ir.memory_ops import Access
+from ...ir.types import Digit
+from .. import buffers, layouts, program
+from ..layouts import COLUMN, ROW
+from ..targets import WARP
+from . import transfers
+from .products import STEP, strip
+from .shared_memory import buffer_type
+from .state import Emitter, Registers, lowers
+from .transfers import listed, packed
+from .writer import TRUE, Index, Register, literal
+
+_STORE_MATRICES = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
+
+
+def map_address(emitter: Emitter, number: int) -> Register:
+    return emitter.writer.value("i64", f"ptrtoint ptr %map.{number} to i64")
+
+
+class _Boxes:
+    """The operands that name a box of an access: its tensor map, and the box's corner."""
+
+    def __init__(self, emitter: Emitter, op: Op, rows: int = 0) -> None:
+        self.writer, self.map = emitter.writer, program.tensor_map(emitter.kernel, op, rows)
+        self.address = map_address(emitter, emitter.tensor_maps.index(self.map))
+        origins: Sequence[Value] = Access.of(op).origins
+        narrow = (
+            self.writer.convert("trunc", emitter.scalar(origins[a]), "i32") for a in self.map.axes
+        )
+        self.origin = [emitter.index(register) for register in narrow]
+        self.rank, (self.columns, self.rows) = len(self.origin), self.map.box[:2]
+        self.text = f"[#0, {listed('#', range(1, self.rank + 1))}]"
+
+    def at(self, row: Index | int, column: Index | int, is_inside: Register = TRUE) -> Registers:
+        """A box that lies before the array's first row is loaded as zeros."""
+        top = self.writer.select(is_inside, (self.origin[1] + row).register, literal(-self.rows))
+        others = (coordinate.register for coordinate in self.origin[2:])
+        return [self.address, (self.origin[0] + column).register, top, *others]
+
+
+class _Loader:
+    def __init__(self, emitter: Emitter, op: Op) -> None:
+        self.emitter, self.writer, self.op = emitter, emitter.writer, op
+        self.buffer, ring, slot = Access.of(op).rest
+        self.barrier = emitter[ring].full(emitter.index(slot))
+        self.height = self.buffer.shape[ROW]
+
+    def send(
+        self,
+        boxes: _Boxes,
+        rows: Sequence[Index | int],
+        is_inside: Register = TRUE,
+        to_both: bool = False,
+    ) -> Registers:
+        rank, masks = boxes.rank, [literal(0b11, "i16")] * to_both
+        text = (
+            f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            f"{'.multicast::cluster' * to_both} [#{rank + 1}], {boxes.text}, [#{rank + 2}]"
+            f"{f', #{rank + 3}' * to_both};"
+        )
+        for column in range(0, self.buffer.shape[COLUMN], boxes.columns):
+            for row in rows:
+                offset = buffers.plain_offset(buffer_type(self.buffer), row, column)
+                target, corner = (
+                    self.emitter[self.buffer] + offset,
+                    boxes.at(row, column, is_inside),
+                )
+                self.writer.asm(text, *corner, target.register, self.barrier, *masks)
+        return []
+
+    def whole(self) -> Registers:
+        boxes = _Boxes(self.emitter, self.op)
+        return self.send(boxes, range(0, self.height, boxes.rows))
+
+    def half_for_both(self) -> Registers:
+        boxes, half = _Boxes(self.emitter, self.op), self.height // 2
+        first = self.emitter.index(self.writer.special("cluster.ctarank")) * half
+        return self.send(boxes, [first + row for row in range(0, half, boxes.rows)], to_both=True)
+
+    def rows_present(self) -> Index:
+        access = Access.of(self.op)
+        counts = list(map(self.emitter.index, access.counts))
+        thin = (c.compare("sgt", 0) for axis, c in enumerate(counts) if axis not in access.axes)
+        rows = counts[access.axes[ROW]].register
+        return self.emitter.index(self.writer.select(self.writer.both(*thin), rows, literal(0)))
+
+    def cut_short(self, count: Index) -> Registers:
+        """In groups of rows, but for the one that the end falls in, which goes row by row."""
+        writer, (group, _) = self.writer, program.EDGE_BOX_ROWS
+
+        def send_from(row: Index, rows: int) -> Registers:
+            self.send(_Boxes(self.emitter, self.op, rows), [row], row.compare("slt", count))
+            return [(row + rows).register]
+
+        def step(state: Registers) -> Registers:
+            row = self.emitter.index(state[0])
+            is_cut = (row // group).compare("eq", count // group)
+            return writer.branch(is_cut, [lambda: send_from(row, 1), lambda: send_from(row, group)])
+
+        writer.loop([literal(0)], lambda s: writer.binary("icmp slt", s[0], self.height), step)
+        return []
+
+
+@lowers("tma_load")
+def _tma_load(emitter: Emitter, op: Op) -> None:
+    loader, writer = _Loader(emitter, op), emitter.writer
+    if op.attributes.get("multicast"):
+        is_paired = emitter[Access.of(op).rest[1]].is_paired
+        writer.branch(is_paired, [loader.half_for_both, loader.whole])
+    elif "rows" in op.attributes:
+        count = loader.rows_present()
+        arms = [loader.whole, lambda: loader.cut_short(count)]
+        writer.branch(count.compare("eq", op["rows"]), arms)
+    else:
+        loader.whole()
+
+
+@lowers("tma_store")
+def _tma_store(emitter: Emitter, op: Op) -> None:
+    writer, (tile, room), boxes = emitter.writer, Access.of(op).rest, _Boxes(emitter, op)
+    layout, registers, type = tile.layout, emitter[tile], buffer_type(room)
+    warp = emitter.first_of(WARP)
+    top, left = layouts.coordinates(layout.threads, warp, 2)
+    own = emitter[room] + warp // WARP * (2 * STEP * type.swizzle)
+    lanes = Digit(STEP, ROW, 1), Digit(2, COLUMN, 8)
+    targets = transfers.SharedAddresses(
+        emitter, own, lanes, 2, lambda *at: buffers.offset(type, *at)
+    )
+    pieces = [
+        at
+        for at in layouts.register_places(layout, 2)
+        if at[ROW] % STEP == at[COLUMN] % boxes.columns == 0
+    ]
+    is_leader = emitter.is_first_lane()
+    for turn, (row, column) in enumerate(pieces):
+        # After an odd number of pieces, the next tile starts in the buffer that was used last.
+        pending = 0 if turn == 0 and len(pieces) % 2 else 1
+        writer.asm(f"cp.async.bulk.wait_group.read {pending};", when=is_leader)
+        writer.asm("bar.warp.sync -1;")
+        half = turn % 2 * STEP
+        for step in range(0, boxes.columns, STEP):
+            places = strip(layout, row, range(column + step, column + step + STEP))
+            target, words = targets[half, step], packed(emitter, [registers[p] for p in places])
+            text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
+            writer.asm(text, target.base.register, *words)
+        emitter.fence_for_tensor_cores()
+        writer.asm("bar.warp.sync -1;")
+        with writer.when(is_leader):
+            instruction = f"cp.async.bulk.tensor.{boxes.rank}d.global.shared::cta.bulk_group"
+            operands = *boxes.at(top + row, left + column), (own + half * type.swizzle).register
+            writer.asm(f"{instruction} {boxes.text}, [#{boxes.rank + 1}];", *operands)
+            writer.asm("cp.async.bulk.commit_group;")
+
+
+@lowers("drain_stores")
+def _drain_stores(emitter: Emitter, op: Op) -> None:
+    emitter.writer.asm("cp.async.bulk.wait_group.read 0;", when=emitter.is_first_lane())
