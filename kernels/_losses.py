@@ -44,10 +44,8 @@ def cross_entropy_backward(
     dtype = _check(logits, targets, ignore_index)
     check("dy", dy, shape=targets.shape)
     out, shape = output(out, dy, logits.shape, dtype), matrix_shape(logits)
-    column, (rows, chunk) = (shape[0], 1), _tile_of(shape)
+    column, (piece, chunk) = (shape[0], 1), _pieces.for_rows(shape)
     inputs = reshaped(dy, column), reshaped(logits, shape), reshaped(targets, column)
     with writing_as(out, shape) as dlogits:
-        kernels.cross_entropy_backward(
-            tile.partition(dlogits, (rows, None)), *inputs, ignore_index, chunk
-        )
+        kernels.cross_entropy_backward(tile.partition(dlogits, piece), *inputs, ignore_index, chunk)
     return out

@@ -4,6 +4,7 @@ import math
 
 import tiledsl as tile
 
+from ._loads import as_f32
 from ._rows import max_and_sum_exp
 
 
@@ -29,16 +30,26 @@ def cross_entropy_backward(
     logits: tile.Tensor,
     targets: tile.Tensor,
     ignore_index: int,
-    chunk: tile.Const[int],
+    chunk: tile.Const[int | None] = None,
 ) -> None:
-    """The pieces have shape (rows, None)."""
-    rows, classes = dlogits.shape
-    shape, block, own = (rows, chunk), (tile.block_id(0), 0), logits.view_like(dlogits)
-    top, total = max_and_sum_exp(own, shape, 0)
+    """A piece holds whole rows; or, given a `chunk`, it has shape (rows, None)."""
+    rows, classes, block = dlogits.shape[0], logits.shape[1], (tile.block_id(0), 0)
     target = targets.partition((rows, 1)).load(block).astype(tile.i64)
     g = dy.partition((rows, 1)).load(block).astype(tile.f32)
-    g, inverse = tile.where((target >= 0) & (target < classes), g, math.nan), 1 / total
-    for j in range(tile.cdiv(classes, chunk)):
-        p = tile.exp(own.partition(shape).load((0, j)) - top) * inverse
-        error = tile.where(j * chunk + tile.iota(chunk) == target, p - 1, p)
-        dlogits.partition(shape).store((0, j), tile.where(target == ignore_index, 0, g * error))
+    g = tile.where((target >= 0) & (target < classes), g, math.nan)
+
+    def gradient(p: tile.Tile, first: int) -> tile.Tile:
+        error = tile.where(tile.iota(p.shape[1]) == target - first, p - 1, p)
+        return tile.where(target == ignore_index, 0, g * error)
+
+    if chunk is None:
+        assert classes <= dlogits.shape[1], "a piece must hold whole rows"
+        t = as_f32(logits, dlogits)
+        e = tile.exp(t - tile.max(t, axis=1, keepdims=True))
+        dlogits.store(gradient(e * (1 / tile.sum(e, axis=1, keepdims=True)), 0))
+    else:
+        shape, own = (rows, chunk), logits.view_like(dlogits)
+        top, total = max_and_sum_exp(own, shape, 0)
+        for j in range(tile.cdiv(classes, chunk)):
+            p = tile.exp(own.partition(shape).load((0, j)) - top) * (1 / total)
+            dlogits.partition(shape).store((0, j), gradient(p, j * chunk))

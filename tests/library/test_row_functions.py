@@ -132,6 +132,13 @@ def test_cross_entropy(device, shape, dtype):
     assert_close(K.cross_entropy_backward(dy, logits, targets, out=logits), expected)
 
 
+def test_cross_entropy_backward_in_chunks(device):
+    logits, targets, dy = normal((3, 77)), np.array([[76], [-100], [32]]), normal((3, 1), seed=1)
+    out = tile.partition(np.empty_like(logits), (2, None))
+    expected = (softmax(logits) - (targets == np.arange(77))) * dy * (targets >= 0)
+    assert_close(K.losses.cross_entropy_backward(out, dy, logits, targets, -100, 32), expected)
+
+
 def test_a_target_that_is_no_class_gives_nan(cpu):
     logits, targets = normal((4, 5)), np.int32([5, -1, 2, 0])
     loss = K.cross_entropy(logits, targets, ignore_index=2)
