@@ -90,7 +90,8 @@ def matmul(
         terms |= {name: _as_rows(term) for name, term in by_row.items()}
     a, b = (with_new_axes(each, tuple(range(z.ndim - each.ndim))) for each in (a, b))
     dtype = tile.tf32 if tf32 and dtype is tile.f32 else dtype
-    a, b = _arranged(a, b, dtype)
+    if dtype not in FLOATS:  # Tensor cores transpose only 16-bit factors by themselves.
+        a, b = _along_the_depth(a, b)
     plan, tf32 = _tiles.for_matmul(z.shape, a.shape[-1], dtype), dtype is tile.tf32
     last_steps = terms.get("scale"), terms.get("bias"), activation
     if plan.parts == 1:
@@ -104,14 +105,12 @@ def matmul(
     return out
 
 
-def _arranged(a: Array, b: Array, dtype: tile.DType) -> tuple[Array, Array]:
-    """Only 16-bit factors are as fast either way round. Others may be worth a copy."""
-    if dtype.itemsize == 2:
-        return a, b
+def _along_the_depth(a: Array, b: Array) -> tuple[Array, Array]:
+    """The factors, contiguous along the summed axis where a copy is worth its time."""
     if b.shape[-1] >= _WORTH_A_COPY:
         a = with_dense_rows(a)
     if a.shape[-2] >= _WORTH_A_COPY:
-        b = with_dense_rows(b) if dtype is tile.f32 else swapped(with_dense_rows(swapped(b)))
+        b = swapped(with_dense_rows(swapped(b)))
     return a, b
 
 

@@ -13,11 +13,9 @@ def count_blocks(total_rows: int, segments: int, rows: int) -> int:
 
 def locate(offsets: tile.Tensor, rows: int, block: int) -> tuple[int, int]:
     """The segment of a block, and its first row. A spare block's row lies past the segment."""
-    low, high = 0, offsets.shape[0] - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if offsets[middle] // rows + middle <= block else (low, middle)
-    # The bounds tell the compiler that the segment is an index which TMA can take.
-    segment = min(max(low, 0), offsets.shape[0])
-    earlier = block - segment - offsets[segment] // rows
-    return segment, offsets[segment] + earlier * rows if earlier >= 0 else offsets[segment + 1]
+    s, beyond = 0, offsets.shape[0] - 1
+    while beyond - s > 1:
+        middle = (s + beyond) // 2
+        s, beyond = (middle, beyond) if offsets[middle] // rows + middle <= block else (s, middle)
+    earlier = block - s - offsets[s] // rows
+    return s, offsets[s] + earlier * rows if earlier >= 0 else offsets[s + 1]

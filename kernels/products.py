@@ -156,7 +156,7 @@ def grouped_gemm(
     g, row = _segments.locate(offsets, piece[0], tile.block_id(0))
     j, end = tile.block_id(1), offsets[g + 1]
     if row < end:
-        acc = _product(x[row:], y[g], 0, j, (*piece, BK))
+        acc = _product(x[row:], y[g], 0, j, (*piece, BK))  # Whole tiles load fastest.
         z[row:end].partition(piece).store((0, j), acc)
 
 

@@ -65,6 +65,16 @@ def test_bias_and_activation(device):
     check_fused("gelu", tile.bf16)
 
 
+def test_a_product_adds_to_its_output(device):
+    a, b, z = (
+        whole((2, 35, 24), tile.f16),
+        whole((24, 72), tile.f16, 1),
+        whole((2, 35, 72), tile.f16),
+    )
+    expected = wide(a) @ wide(b) + z
+    assert_equal(K.matmul(a, b, bias=z, out=z), expected)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation(cpu, activation):
     check_fused(activation, tile.f32)

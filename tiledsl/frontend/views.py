@@ -31,8 +31,6 @@ class Range:
     """Where the array ends, if the range may hang over that, as a piece does."""
     fixed_count: Value | None = None
     """Once an index has removed the axis: 1 if that index is inside the view, else 0."""
-    end: Value | None = None
-    """`start + size`, in a slice that runs to the end of its axis."""
 
     def origin(self, offset: Value) -> Value:
         return builder().elementwise("add", self.start, offset)
@@ -41,10 +39,8 @@ class Range:
         """How many of `size` positions from `offset` are inside."""
         if self.fixed_count is not None:
             return self.fixed_count
-        build, place = builder(), [offset, self.size]
-        if self.end is not None and isinstance(offset, Constant) and offset.number >= 0:
-            place = [self.origin(offset), self.end]  # Only the array clips it, as TMA needs.
-        count = build.value("overlap", place, TileType(i32), size=size)
+        build = builder()
+        count = build.value("overlap", [offset, self.size], TileType(i32), size=size)
         if self.limit is None:
             return count
         in_array = build.value("overlap", [self.origin(offset), self.limit], count.type, size=size)
@@ -61,8 +57,7 @@ class Range:
 
         first = ZERO if start is None else clipped(start, ZERO)
         last = self.size if stop is None else clipped(stop, first)
-        end = self.size if stop is None and self.start == ZERO else None
-        return Range(self.origin(first), calculate("sub", last, first), self.limit, end=end)
+        return Range(self.origin(first), calculate("sub", last, first), self.limit)
 
 
 def dim(array: Value, axis: int) -> Value:
