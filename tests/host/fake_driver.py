@@ -20,7 +20,6 @@ from tiledsl.runtime import simulator
 
 Result = real.CUresult
 CAPACITY = 64 << 20
-ATTRIBUTES = {"MAJOR": 9, "MINOR": 0, "COUNT": 2, "SUPPORTED": 1}
 parsed = functools.cache(simulator.Program)
 
 
@@ -36,6 +35,7 @@ class FakeDriver:
     """`name(...)` below is the driver's `cuName(...)`, without the status."""
 
     def __init__(self):
+        self.attributes = {"MAJOR": 9, "MINOR": 0, "COUNT": 2, "SUPPORTED": 1}
         self.numbers = itertools.count(16)
         self.queues, self.finished = collections.defaultdict(list), collections.Counter()
         self.buffers, self.sizes, self.modules, self.events, self.graphs = {}, {}, {}, {}, {}
@@ -115,7 +115,7 @@ class FakeDriver:
         return b"Fake H100\0"
 
     def DeviceGetAttribute(self, attribute, device):
-        return ATTRIBUTES[attribute.name.rpartition("_")[2]]
+        return self.attributes[attribute.name.rpartition("_")[2]]
 
     def CtxGetCurrent(self):
         return getattr(self.thread, "context", 0)

@@ -6,6 +6,9 @@ import pickle
 import numpy as np
 import pytest
 from host_support import PIECE, increment
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import basic_indices
 from support import assert_equal, whole
 
 import tiledsl as tile
@@ -63,6 +66,30 @@ def test_assignment_broadcasts_casts_and_may_overlap(anywhere):
     assert_equal(a.numpy(), expected)
 
 
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(st.data())
+def test_views_are_those_of_numpy(data):
+    expected = np.arange(24).reshape(2, 1, 3, 4)
+    array = tile.Array._holding(None, expected)
+    for _ in range(2):
+        key = data.draw(basic_indices(expected.shape, allow_newaxis=True))
+        expected = np.asarray(expected[key])
+        axes = data.draw(st.permutations(range(expected.ndim)))
+        array, expected = array[key].permute(axes), expected.transpose(axes)
+        assert_equal(array.numpy(), expected)
+    assert_equal(array.reshape(1, -1).numpy(), expected.reshape(1, -1))
+
+
+def test_views_that_do_not_exist_are_refused(cpu):
+    array = zeros((2, 3))
+    for key in (2, (0, -4), (0, 0, 0), (..., ...), True, 0.0, [0], array):
+        with pytest.raises(IndexError):
+            array[key]
+    for mistake in (lambda: array.permute((0, 0)), lambda: array.reshape(4), lambda: array[::0]):
+        with pytest.raises(ValueError):
+            mistake()
+
+
 def test_a_long_range_is_made_on_the_device(any_gpu, monkeypatch):
     monkeypatch.setattr(tile.device, "_MOST_UPLOADED", 100)
     assert_equal(arange(2100, tile.f16).numpy(), np.arange(2100).astype(np.float16))
@@ -86,7 +113,7 @@ def test_running_out_of_memory_loses_nothing(anywhere, count):
 
 @pytest.mark.parametrize("has_pools", [True, False])
 def test_freed_memory_is_found_again_before_giving_up(fake, monkeypatch, has_pools):
-    monkeypatch.setitem(__import__("fake_driver").ATTRIBUTES, "SUPPORTED", has_pools)
+    fake.attributes["SUPPORTED"] = has_pools
     for _ in range(3):
         assert empty(40 << 20, tile.u8).ptr
 

@@ -55,7 +55,9 @@ def partition(array: A, shape: Sequence[int | None]) -> Partitioned[A]:
 
 def as_shape(shape: int | Sequence[int]) -> Shape:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+        sizes = tuple(
+            map(operator.index, shape if isinstance(shape, tuple | Sequence) else (shape,))
+        )
         if min(sizes, default=0) >= 0:
             return sizes
     except TypeError:
@@ -162,11 +164,11 @@ class Array:
     @property
     def T(self) -> Array:
         """A view with the axes reversed."""
-        return self._rearranged(lambda array: array.T)
+        return self.permute(range(self.ndim)[::-1])
 
     def permute(self, axes: Sequence[int]) -> Array:
         """A view with the axes in this order."""
-        return self._rearranged(lambda array: array.transpose(axes))
+        return Array(self._memory, self._view.permuted(axes))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
@@ -182,13 +184,7 @@ class Array:
 
     def __getitem__(self, key: Any) -> Array:
         """A view, by integers, slices, `...` and None."""
-        items = key if isinstance(key, tuple) else (key,)
-        for item in items:
-            is_integer = isinstance(item, int | np.integer) and not isinstance(item, bool)
-            if not (is_integer or item is None or item is ... or isinstance(item, slice)):
-                raise IndexError("a tile.Array takes only integers, slices, ... and None")
-        # With `...` NumPy gives a view even of one element, and so reads nothing.
-        return self._rearranged(lambda array: array[items if ... in items else (*items, ...)])
+        return Array(self._memory, self._view.indexed(key))
 
     def __setitem__(self, key: Any, values: Any) -> None:
         """Store a number, host values or another array, broadcast and cast, into a view."""
@@ -206,17 +202,12 @@ class Array:
             source = Array._holding(self._context, source.numpy())
         transfers.copy(target, source)
 
-    def _rearranged(self, change: Any) -> Array:
-        view = Strided.of(change(self._view.phantom()), self.dtype)
-        if 0 in view.shape:
-            view = view._replace(address=self._view.address)
-        return Array(self._memory, view)
-
     def reshape(self, shape: int | Sequence[int], *more: int) -> Array:
         """A view if this array is dense, and otherwise a copy."""
         if not self._view.is_dense:
             return self.copy().reshape(shape, *more)
-        return self._rearranged(lambda array: array.reshape(shape, *more, copy=False))
+        sizes = (shape,) if isinstance(shape, int | np.integer) else shape
+        return Array(self._memory, self._view.reshaped((*sizes, *more)))
 
     def numpy(self) -> Any:
         """A copy on the host, made once the work that writes this array has finished."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import types
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,40 @@ class Strided(NamedTuple):
     def is_dense(self) -> bool:
         return 0 in self.shape or self.strides == _dense(self.shape)
 
+    def indexed(self, key: Any) -> Strided:
+        """As NumPy's basic indexing, which costs several times as much."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        gaps = [place for place, item in enumerate(items) if item is ...]
+        spare = len(self.shape) - sum([item is not None for item in items]) + len(gaps)
+        if spare < 0 or len(gaps) > 1:
+            raise IndexError(f"too many indices for an array of shape {self.shape}")
+        place = gaps[0] if gaps else len(items)
+        items[place : place + 1] = [slice(None)] * spare
+        axes, offset, shape, strides = zip(self.shape, self.strides), 0, [], []
+        for item in items:
+            extent, stride = (1, 0) if item is None else next(axes)
+            if item is None or type(item) is slice:
+                kept = range(extent)[item or slice(None)]
+                offset += kept.start * stride
+                shape.append(len(kept))
+                strides.append(0 if len(kept) == 1 else kept.step * stride)
+            elif type(item) is not int and not isinstance(item, np.integer):
+                raise IndexError("a tile.Array takes only integers, slices, ... and None")
+            elif -extent <= item < extent:
+                offset += int(item) % extent * stride
+            else:
+                raise IndexError(f"index {item} is outside an axis of size {extent}")
+        address = self.address + (0 if 0 in shape else offset * self.dtype.itemsize)
+        return Strided(address, self.dtype, tuple(shape), tuple(strides))
+
+    def permuted(self, axes: Sequence[int]) -> Strided:
+        shape, strides = _permuted(self.shape, self.strides, tuple(axes))
+        return Strided(self.address, self.dtype, shape, strides)
+
+    def reshaped(self, shape: Sequence[int]) -> Strided:
+        """Of a dense view. One size may be -1."""
+        return Strided.dense(self.address, self.dtype, _reshaped(self.shape, tuple(shape)))
+
     def over(self, data: Any, first: int) -> Any:
         """A NumPy view of this geometry on the bytes `data`, with element 0 at byte `first`."""
         strides = [stride * self.dtype.itemsize for stride in self.strides]
@@ -69,6 +104,17 @@ def normalised(shape: Shape, strides: Shape) -> Shape:
 @functools.lru_cache(maxsize=4096)
 def _dense(shape: Shape) -> Shape:
     return normalised(shape, dense_strides(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _permuted(shape: Shape, strides: Shape, axes: Shape) -> tuple[Shape, Shape]:
+    permuted = np.broadcast_to(False, shape).transpose(axes).shape  # NumPy checks the axes.
+    return permuted, tuple(strides[axis] for axis in axes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reshaped(shape: Shape, wanted: Shape) -> Shape:
+    return np.broadcast_to(False, shape).reshape(wanted).shape
 
 
 @functools.lru_cache(maxsize=4096)
