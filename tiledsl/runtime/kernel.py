@@ -217,7 +217,9 @@ class Kernel:
                 device.plan(call)  # Errors come as early as on a GPU.
             tensors = call.written_tensors
             work.submit(work.Work(None, lambda _: device.launch(call), written_tensors=tensors))
-        if launcher and (repeater := Repeater.of(definition.parameters, call, device)):
+        if launcher is None or work.is_recording():
+            return call.result
+        if repeater := Repeater.of(definition.parameters, call, device):
             if repeater.deciding <= launcher.deciding:
                 launcher.remember(key, repeater.replay())
             else:

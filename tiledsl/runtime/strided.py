@@ -23,12 +23,6 @@ class Strided(NamedTuple):
     strides: Shape
 
     @staticmethod
-    def of(array: Any, dtype: DType) -> Strided:
-        strides = (stride // dtype.itemsize for stride in array.strides)
-        address = array.__array_interface__["data"][0]
-        return Strided(address, dtype, array.shape, normalised(array.shape, tuple(strides)))
-
-    @staticmethod
     def dense(address: int, dtype: DType, shape: Shape) -> Strided:
         return Strided(address, dtype, shape, _dense(shape))
 
