@@ -138,6 +138,12 @@ def test_converted_factors_and_residuals_come_through_shared_memory(target, coun
     assert (len(kernel.find("unstage")), len(kernel.find("load"))) == (count, 2 - count)
 
 
+def test_a_residual_is_loaded_after_a_loop_of_no_trips(device):
+    x, residual = whole((448, 48), tile.f16)[:, :0], whole((448, 64), tile.f16)
+    out = tile.partition(poison((448, 64), tile.f16), (64, 64))
+    assert_equal(converted_plus_residual(out, x, residual[:0], residual), residual)
+
+
 def test_tma_rounds_factors_to_tf32():
     x = tile.spec((1024, 1024), tile.f32)
 

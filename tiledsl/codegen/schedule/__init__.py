@@ -24,6 +24,7 @@ from .realignment import realign
 from .roles import split_roles
 from .rotation import rotate_products
 from .specialise import specialise
+from .stagger import stagger_late_loads
 from .stores import store_by_tma
 from .strips import store_in_strips
 from .warps import choose_warps
@@ -47,7 +48,7 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
 
     for stages, block_stages in choices_of_depth(kernel, target, options):
         pipelined = split_roles(pipeline_copies(kernel, stages), stages, block_stages)
-        pipelined = peel_edges(rotate_products(pipelined))
+        pipelined = peel_edges(rotate_products(stagger_late_loads(pipelined, stages)))
         if allocate(pipelined) <= target.shared_bytes:
             break
     else:

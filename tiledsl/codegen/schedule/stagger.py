@@ -1,0 +1,65 @@
+"""Moves the producer's loads for an epilogue into the loop before it.
+
+Blocks finish their loops together, so those loads would come in one burst, and just too late.
+Each block sends its own during a different trip instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir.control_ops import ends_early
+from ...ir.core import Kernel, Op, Region, Value, number_of
+from ...ir.kinds import KINDS, Effect
+from ...ir.rewrite import Rewriter
+
+TRIPS = 32
+"""How many trips the blocks' loads are spread over."""
+
+
+def stagger_late_loads(kernel: Kernel, stages: int) -> Kernel:
+    for roles in kernel.find("roles"):
+        (blocks,) = (op.regions[0] for op in roles.regions[0].ops if op.kind == "for")
+        loop = next((op for op in reversed(blocks.ops) if op.kind == "for"), None)
+        if loop and not (loop.results or ends_early(loop)) and number_of(loop.operands[2]) == 1:
+            late = blocks.ops[blocks.ops.index(loop) + 1 :]
+            if late and all(map(_can_move, late)):
+                return _Stagger(kernel, loop, late, blocks.arguments[0], stages).run()
+    return kernel
+
+
+def _can_move(op: Op) -> bool:
+    is_pure = KINDS[op.kind].effect is Effect.PURE and not op.regions
+    return is_pure or op.kind in ("reserve", "tma_load")
+
+
+class _Stagger(Rewriter):
+    def __init__(self, kernel: Kernel, loop: Op, late: list[Op], block: Value, stages: int) -> None:
+        super().__init__(kernel)
+        self.loop, self.late, self.block, self.stages = loop, late, block, stages
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op is not self.loop:
+            return [] if op in self.late else self.copy(op)
+        build, (body,), (start, stop, _) = self.builder, op.regions, self.operands(op)
+        calculate = build.elementwise
+        # Once the ring has gone round, the last block's epilogue is over and its buffers are free.
+        delay = calculate("add", calculate("mod", self[self.block], TRIPS), self.stages)
+        last, delay = calculate("sub", stop, 1), build.cast(delay, start.dtype)
+        # The turn must lie in the loop, even if the sum wraps.
+        early = calculate("maximum", calculate("add", start, delay), start)
+        turn = calculate("minimum", early, last)
+        with build.region(self.argument(body.arguments[0])) as trip:
+            self.visit(body.ops)
+            self.load_if(calculate("eq", trip.arguments[0], turn))
+        build.location = op.location
+        build.op("for", self.operands(op), regions=[trip])
+        self.load_if(calculate("le", stop, start))
+        return []
+
+    def load_if(self, condition: Value) -> None:
+        with self.builder.region() as loads:
+            for op in self.late:
+                self.builder.location = op.location
+                self.copies.update(zip(op.results, self.copy(op)))
+        self.builder.op("if", [condition], regions=[loads, Region()])
