@@ -44,6 +44,12 @@ def test_a_long_row_is_read_once_in_vectors_by_small_blocks(length):
     assert str(tile.ir.parse(compiled.scheduled_ir)) == compiled.scheduled_ir
 
 
+def test_an_edge_between_vectors_masks_whole_vectors():
+    x = tile.spec((1024, 4000), tile.bf16)
+    ptx = normalization.softmax.compile(x.partition((1, 4096)), x).ptx
+    assert ptx.count("selp") < 16, "each of two reductions has 32 elements, in 4 vectors"
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_target_assembles_a_long_unaligned_row(target):
     compiled, has_clusters = compiled_softmax(LONG + 1, target), TARGETS[target].has_clusters
@@ -57,7 +63,7 @@ def test_num_warps_asks_for_one_block():
 
 
 @pytest.mark.parametrize(
-    ("length", "piece"), [(LONG, (1, LONG)), (17001, (2, 20480)), (50257, (1, 50257))]
+    ("length", "piece"), [(LONG, (1, 10240)), (17001, (2, 20480)), (50257, (1, 50257))]
 )
 def test_softmax_of_long_rows(device, length, piece):
     x, out = normal((3, length), tile.bf16), poison((3, length), tile.bf16)

@@ -9,7 +9,7 @@ from ..targets import WARPGROUP, Options, Target
 from ..toolchain import TRIPLE
 
 # Importing these registers their lowerings.
-from . import control, global_memory, hopper, indexed, mailbox, reductions  # noqa: F401
+from . import control, global_memory, hopper, indexed, mailbox, reductions, scans  # noqa: F401
 from .state import Array, Emitter
 from .transfers import from_words
 from .writer import Register
