@@ -7,7 +7,9 @@ import os
 import subprocess
 import sys
 
-KERNELS = ["tests/test_core_operations.py", "tests/test_tutorials.py", "tests/test_library.py"]
+KERNELS = [
+    f"tests/test_{name}.py" for name in ("core_operations", "tutorials", "library", "long_rows")
+]
 
 if __name__ == "__main__":
     pytest = [sys.executable, "-m", "pytest", "-q", "-n", "8", *(sys.argv[1:] or KERNELS)]
