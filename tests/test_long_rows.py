@@ -57,6 +57,10 @@ def test_every_target_assembles_a_long_unaligned_row(target):
     assert (cluster_of(compiled) > 1) == has_clusters != ("no clusters" in reasons(compiled))
 
 
+def test_a_row_too_long_for_small_blocks_says_so():
+    assert "room for few" in reasons(compiled_softmax(1 << 18))
+
+
 def test_num_warps_asks_for_one_block():
     compiled = compiled_softmax(LONG, num_warps=16)
     assert cluster_of(compiled) == 1 and "num_warps" in reasons(compiled)

@@ -51,7 +51,6 @@ def divide(writer: Writer, rows: list[tuple[Register, ...]]) -> Registers:
     distinct = list(dict.fromkeys(rows))
     dividends, divisors = (list(dict.fromkeys(column)) for column in zip(*distinct))
     fma = functools.partial(writer.call, "float", "llvm.fma.f32")
-
     is_safe, one = _is_safe(writer, dividends, divisors), constant(Constant(1, f32))
 
     # Each value is updated in place, one way or the other. With two arms that both made new

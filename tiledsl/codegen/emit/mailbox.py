@@ -46,31 +46,27 @@ class Mailbox:
             self.in_block(address, lane & emitter.blocks - 1)
             for address in (slot + emitter.thread // WARP * 4, barrier)
         )
+        sends = lane.compare("ult", emitter.blocks)
         for number, word in enumerate(words):
             operands = (place + 4 * warps * number).register, word, bell.register
-            writer.asm(
-                f"{_SEND} [#0], #1, [#2];", *operands, when=lane.compare("ult", emitter.blocks)
-            )
+            writer.asm(f"{_SEND} [#0], #1, [#2];", *operands, when=sends)
         writer.asm(_WAIT, barrier.register, (turn // 2 & 1).register)
         return slot
 
     def in_block(self, address: Index, rank: Index) -> Index:
         text, operands = "mapa.shared::cluster.u32 $0, #0, #1;", (address.register, rank.register)
-        return self.emitter.index(
-            self.writer.asm(text, *operands, outputs=["i32"], is_pure=True)[0]
-        )
+        (mapped,) = self.writer.asm(text, *operands, outputs=["i32"], is_pure=True)
+        return self.emitter.index(mapped)
 
 
 @lowers("open_mailbox")
 def _open_mailbox(emitter: Emitter, op: Op) -> None:
     mailbox = emitter.mailbox = Mailbox(emitter, op)
-    for slot in range(2):
-        barrier, is_first = mailbox.barriers + 8 * slot, emitter.local_thread.compare("eq", 0)
-        emitter.writer.asm(
-            "mbarrier.init.shared::cta.b64 [#0], 1;", barrier.register, when=is_first
-        )
-    emitter.writer.asm("fence.mbarrier_init.release.cluster;")
-    emitter.writer.asm("barrier.cluster.arrive.relaxed;")
+    writer, is_first = emitter.writer, emitter.local_thread.compare("eq", 0)
+    for barrier in mailbox.barriers, mailbox.barriers + 8:
+        writer.asm("mbarrier.init.shared::cta.b64 [#0], 1;", barrier.register, when=is_first)
+    writer.asm("fence.mbarrier_init.release.cluster;")
+    writer.asm("barrier.cluster.arrive.relaxed;")
 
 
 @lowers("await_mailboxes")

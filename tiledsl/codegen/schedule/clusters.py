@@ -22,6 +22,8 @@ ELEMENTS_PER_BLOCK = 4096
 MOST_BLOCKS = 8
 """Every GPU that has clusters can run this many."""
 ELEMENTS_PER_THREAD = 64
+CROWDED_BLOCK = 16384
+"""With more f32 elements than this, three blocks do not fit a multiprocessor's registers."""
 MOST_SLOT_BYTES = 8 * KIB
 _MISSED = "spreading a large tile over a cluster of blocks"
 _SMALLER = "loop over smaller tiles"
@@ -61,6 +63,10 @@ def spread_over_cluster(kernel: Kernel, target: Target, options: Options) -> Ker
             reason = f"this {op.kind} goes through the shared memory of one block"
             remark(op.location, _MISSED, reason, _SMALLER)
             return None
+    if math.prod(tile.shape) > blocks * CROWDED_BLOCK and spread.find("reduce"):
+        reason = f"even over {blocks} blocks, this tile leaves room for few on a multiprocessor"
+        remedy = f"keep to {blocks * CROWDED_BLOCK} elements, unless that means loading them twice"
+        remark(location, "overlapping one block's loads with another's arithmetic", reason, remedy)
     return spread
 
 
