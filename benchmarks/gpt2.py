@@ -35,48 +35,47 @@ def ours(reference, dtype):
     return lambda prompt, count: list(model.generate(prompt, count))
 
 
-def generate(reference, **options):
+def generate(reference):
     def run(prompt, count):
         prompt = torch.tensor([prompt], device="cuda")
-        tokens = reference.generate(prompt, max_new_tokens=count, do_sample=False, **options)
+        tokens = reference.generate(prompt, max_new_tokens=count, do_sample=False)
         return tokens[0, -count:].tolist()
 
     return run
 
 
-def graph_loop(reference, forward, length):
+class GraphLoop:
     """`transformers` at its least overhead: no `generate`, and a step in one CUDA graph."""
-    cache = transformers.StaticCache(reference.config, max_cache_len=length)
-    token, position = (torch.zeros((1, 1), dtype=torch.int64, device="cuda") for _ in range(2))
-    tokens, slots = token.new_zeros(1, length + 1), torch.arange(length, device="cuda")
-    graph = torch.cuda.CUDAGraph()
 
-    def read(prompt):
-        cache.reset()
-        reference.transformer(torch.tensor([prompt[:-1]], device="cuda"), cache)
-        token.fill_(prompt[-1])
-        position.fill_(len(prompt) - 1)
+    def __init__(self, reference, length, compiled=False):
+        self.model, self.slots = reference, torch.arange(length, device="cuda")
+        self.cache = transformers.StaticCache(reference.config, max_cache_len=length)
+        self.token, self.position = self.slots.new_zeros(1, 1), self.slots.new_zeros(1, 1)
+        self.tokens, self.graph = self.slots.new_zeros(1, length + 1), torch.cuda.CUDAGraph()
+        step = torch.compile(self.step) if compiled else self.step
+        self.read([0, 0])
+        for _ in range(2):
+            step()
+        with torch.cuda.graph(self.graph):
+            step()
 
-    @forward
-    def step():
-        mask = (slots <= position)[None, None]
-        output = reference(token, cache, position_ids=position, attention_mask=mask)
-        token.copy_(output.logits.argmax(-1))
-        tokens.scatter_(1, position.add_(1), token)
+    def read(self, prompt):
+        self.cache.reset()
+        self.model.transformer(torch.tensor([prompt[:-1]], device="cuda"), self.cache)
+        self.token.fill_(prompt[-1])
+        self.position.fill_(len(prompt) - 1)
 
-    read([0, 0])
-    for _ in range(2):
-        step()
-    with torch.cuda.graph(graph):
-        step()
+    def step(self):
+        mask = (self.slots <= self.position)[None, None]
+        output = self.model(self.token, self.cache, position_ids=self.position, attention_mask=mask)
+        self.token.copy_(output.logits.argmax(-1))
+        self.tokens.scatter_(1, self.position.add_(1), self.token)
 
-    def run(prompt, count):
-        read(prompt)
+    def __call__(self, prompt, count):
+        self.read(prompt)
         for _ in range(count):
-            graph.replay()
-        return tokens[0, len(prompt) : len(prompt) + count].tolist()
-
-    return run
+            self.graph.replay()
+        return self.tokens[0, len(prompt) : len(prompt) + count].tolist()
 
 
 def check(name, reference, prompt, tokens, count):
@@ -102,13 +101,11 @@ def prepare(dtype, length, count, compiled):
     contenders = {
         "tiledsl": ours(reference, getattr(tile, dtype)),
         "transformers, `generate`": generate(reference),
-        "transformers, static cache, CUDA graph": graph_loop(
-            reference, lambda f: f, length + count
-        ),
+        "transformers, static cache, CUDA graph": GraphLoop(reference, length + count),
     }
     if compiled:
         name = "transformers, static cache, torch.compile, CUDA graph"
-        contenders[name] = graph_loop(reference, torch.compile, length + count)
+        contenders[name] = GraphLoop(reference, length + count, compiled=True)
     for name, run in contenders.items():
         check(name, reference, prompt, run(prompt, count), count)
     return contenders, prompt

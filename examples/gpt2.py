@@ -60,10 +60,10 @@ def linear(
     activation: tile.Const[object],
     accumulate: tile.Const[bool],
 ):
-    """`activation(weight @ layer_norm(x) + bias)`. Each block norms `x` again, which is cheap."""
+    """Stores `activation(weight @ layer_norm(x) + bias)` in `y`, or with `accumulate` adds it."""
     rows = weight.partition((y.shape[0], width)).load((tile.block_id(0), 0))
     t = load_row(x, width)
-    if gain is not None:
+    if gain is not None:  # Every block repeats this, which costs less than a launch
         t -= tile.mean(t)
         t = t * tile.rsqrt(tile.mean(t * t) + eps) * load_row(gain, width) + load_row(shift, width)
     t = tile.sum(rows * t, axis=1)
