@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable
 
 from .. import device
+from ..deployment.trials import FLUSH_BYTES
 from ..runtime.streams import Event, as_stream
 
-_FLUSH_BYTES = 256 << 20
-"""Over twice any GPU's L2. Clearing it also takes long enough for the host to get ahead."""
+_LEAD_PER_FLUSH, _MOST_FLUSHES = 30e-6, 32
+"""Each flush keeps the GPU busy for at least this much longer than the host takes to ask for it."""
 _LEAST_CALLS, _MOST_CALLS = 3, 1000
 
 
@@ -46,11 +47,13 @@ def host_times(function: Callable[[], object], calls: int) -> list[float]:
 def _on_gpu(function: Callable[[], object], calls: int) -> list[float]:
     torch = sys.modules.get("torch")
     stream = torch.cuda.current_stream(0) if torch and torch.cuda.is_initialized() else None
-    filler, pairs = device.empty(_FLUSH_BYTES // 4), []
+    filler, pairs, on_host = device.empty(FLUSH_BYTES // 4), [], host_times(function, 1)
     for _ in range(calls):
+        # The GPU has to stay busy until the whole call is queued, or its wait would be timed.
         with as_stream(stream):
-            filler[...] = 0
+            for _ in range(min(2 + int(on_host[0] / _LEAD_PER_FLUSH), _MOST_FLUSHES)):
+                filler[...] = 0
         start = Event(stream)
-        function()
+        on_host = host_times(function, 1)
         pairs.append((start, Event(stream)))
     return [end.seconds_since(start) for start, end in pairs]
