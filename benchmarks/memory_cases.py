@@ -46,7 +46,7 @@ def transpose(n):
     return memory_bound(lambda x: x.T.contiguous(), launches, peer, out, x, eager=eager)
 
 
-def sum(n):
+def sum_all(n):
     # With a mean of 1, the sum is not a small difference that rounding could swamp.
     out, x = normal(1, dtype=torch.float32), normal(n, dtype=torch.float32) + 1
     launches = [functools.partial(kernels.sum, x, keepdims=True, out=out)]
@@ -83,7 +83,7 @@ CASES = {
     **named(add, "f32", (1 << 27,)),
     **named(swiglu, "bf16", (1 << 27,)),
     **named(transpose, "bf16", (16384,)),
-    **named(sum, "f32", (1 << 28,)),
+    **named(sum_all, "f32", (1 << 28,)),
     **named(cumsum, "f32", (16384, 4096)),
     **named(residual_rmsnorm, "bf16", (32768, 4096), (131072, 768), (16384, 5120)),
     **named(softmax, "bf16", (32768, 4096), (131072, 768)),
