@@ -10,7 +10,7 @@ import tiledsl as tile
 from tiledsl.codegen.targets import TARGETS
 from tiledsl.kernels import normalization
 
-LONG = 8200
+LONG = 16392
 """Just too long for one block."""
 
 
@@ -67,7 +67,7 @@ def test_num_warps_asks_for_one_block():
 
 
 @pytest.mark.parametrize(
-    ("length", "piece"), [(LONG, (1, 10240)), (17001, (2, 20480)), (50257, (1, 50257))]
+    ("length", "piece"), [(LONG, (1, 20480)), (17001, (2, 20480)), (50257, (1, 50257))]
 )
 def test_softmax_of_long_rows(device, length, piece):
     x, out = normal((3, length), tile.bf16), poison((3, length), tile.bf16)

@@ -18,7 +18,7 @@ from .arena import bytes_needed
 from .layout_assignment import assign_layouts
 from .warps import largest_tile, power_of_two
 
-ELEMENTS_PER_BLOCK = 4096
+ELEMENTS_PER_BLOCK = 6144
 MOST_BLOCKS = 8
 """Every GPU that has clusters can run this many."""
 ELEMENTS_PER_THREAD = 64
@@ -36,9 +36,8 @@ def cluster_shape(elements: int) -> tuple[int, int]:
 
 
 def largest_for_one_block(kernel: Kernel) -> int:
-    """A reduction stalls a whole block, so it needs others beside it. Without one, a tile
-    only has to fit the registers."""
-    return ELEMENTS_PER_BLOCK * (2 if kernel.find("reduce") else 8)
+    """A reduction stalls a block, so others must fit beside it. Else it need only fit itself."""
+    return CROWDED_BLOCK * (1 if kernel.find("reduce") else 2)
 
 
 def spread_over_cluster(kernel: Kernel, target: Target, options: Options) -> Kernel | None:

@@ -99,7 +99,9 @@ def power_of_two(at_least: int, most: int) -> int:
 
 def _for_tiles(size: int) -> int:
     few = power_of_two(ceil_div(size, WARP * 8), 4)
-    many = power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), 16)
+    # Sixteen warps would pad a tile that is only a little too large for eight.
+    most = 16 if size > 12 * WARP * ELEMENTS_PER_THREAD else 8
+    many = power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), most)
     # Thirty-two warps leave a thread only 64 registers, so they come last.
     return 32 if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD else max(few, many)
 
