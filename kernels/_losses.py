@@ -5,7 +5,7 @@ import tiledsl as tile
 from . import _pieces
 from . import losses as kernels
 from ._arguments import INDICES, as_integer, check, check_rank, output
-from ._arrays import Array, Shape
+from ._arrays import Array
 from ._launch import matrix_shape, reshaped, writing_as
 
 
@@ -17,10 +17,6 @@ def _check(logits: Array, targets: Array, ignore_index: int) -> tile.DType:
     return dtype
 
 
-def _tile_of(shape: Shape) -> Shape:
-    return _pieces.whole_rows((shape[0], min(shape[1], 2 * _pieces.LOOPED)))
-
-
 def cross_entropy(
     logits: Array, targets: Array, ignore_index: int = -100, *, out: Array | None = None
 ) -> Array:
@@ -30,7 +26,8 @@ def cross_entropy(
     """
     _check(logits, targets, ignore_index)
     out, shape = output(out, logits, targets.shape, tile.f32), matrix_shape(logits)
-    column, (rows, chunk) = (shape[0], 1), _tile_of(shape)
+    column = shape[0], 1
+    rows, chunk = _pieces.whole_rows((shape[0], min(shape[1], _pieces.LOOPED)))
     logits, targets = reshaped(logits, shape), reshaped(targets, column)
     with writing_as(out, column) as loss:
         kernels.cross_entropy(tile.partition(loss, (rows, 1)), logits, targets, ignore_index, chunk)

@@ -13,6 +13,8 @@ LOOPED = 4096
 """Elements of a tile that a loop loads on each trip."""
 LONGEST_ROW = 32768
 """The most elements that one block holds in registers without spilling them."""
+_CLUSTERS = dict.fromkeys(("sm_90a", "sm_100", "sm_120"), 8)
+"""Where the compiler can spread a row over several blocks, and over how many."""
 ENOUGH_BLOCKS = 128
 """About one for each multiprocessor of a large GPU."""
 
@@ -52,10 +54,10 @@ def whole_rows(shape: Shape) -> Shape:
     return ending_with(shape, (max(tile.cdiv(shape[-1], step), 1) * step,), 2 * ELEMENTWISE)
 
 
-@remembered
 def for_rows(shape: Shape, held: int = 1) -> tuple[tuple[int | None, ...], int | None]:
     """The piece and the `chunk` for a matrix, if the kernel keeps `held` rows in registers."""
-    if shape[1] * held <= LONGEST_ROW:
+    blocks = tile.cdiv(shape[1] * held, LONGEST_ROW)
+    if blocks <= 1 or blocks <= _CLUSTERS.get(tile.device.target(), 1):
         return whole_rows(shape), None
     return (1, None), 2 * LOOPED
 

@@ -39,7 +39,8 @@ def cross_entropy_backward(
     g = tile.where((target >= 0) & (target < classes), g, math.nan)
 
     def gradient(p: tile.Tile, first: int) -> tile.Tile:
-        error = tile.where(tile.iota(p.shape[1]) == target - first, p - 1, p)
+        place = (target - first).astype(tile.i32)
+        error = tile.where(tile.iota(p.shape[1], tile.i32) == place, p - 1, p)
         return tile.where(target == ignore_index, 0, g * error)
 
     if chunk is None:

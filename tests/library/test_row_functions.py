@@ -17,6 +17,12 @@ rows = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture
+def no_clusters(cpu, monkeypatch):
+    """A row of `LONG` then takes a loop."""
+    monkeypatch.setenv("TILEDSL_TARGET", "sm_80")
+
+
 def inputs(shape, dtype):
     """`x`, whose mean is not 0, then `dy` and `weight`."""
     x = (normal(shape) + 1).astype(dtype.numpy)
@@ -80,7 +86,7 @@ def test_norm_gradients(device, shape, dtype, centred):
 
 @pytest.mark.parametrize("centred", [False, True])
 @pytest.mark.parametrize("shape", [(300, 130), (2, LONG), (0, 5), (7,)], ids=str)
-def test_norm_gradients_of_other_shapes(cpu, shape, centred):
+def test_norm_gradients_of_other_shapes(no_clusters, shape, centred):
     check_norm_gradients(shape, tile.f32, centred)
 
 
@@ -94,7 +100,7 @@ def test_the_fused_residual_kernel_at_common_lengths(device, length):
 
 @pytest.mark.parametrize("arrange", [np.copy, scattered])
 @pytest.mark.parametrize("shape", [(2, 3, 10), (2, LONG)], ids=str)
-def test_in_place_with_no_weights(cpu, shape, arrange):
+def test_in_place_with_no_weights(no_clusters, shape, arrange):
     x = normal(shape)
     for function, expected in [
         (K.softmax, softmax(x)),
