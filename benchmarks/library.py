@@ -5,7 +5,10 @@ Each host function runs with its default tiles, and its result is checked before
 
 import argparse
 import json
+import multiprocessing
+import os
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -15,6 +18,19 @@ from triton.testing import do_bench
 
 def as_tuple(result):
     return (result,) if isinstance(result, torch.Tensor) else tuple(result)
+
+
+def launch_once(name):
+    CASES[name]().ours()
+    torch.cuda.empty_cache()
+
+
+def fill_disk_cache(names):
+    """Compiling takes far longer than timing, so several processes share it."""
+    workers = min(len(names) // 8, os.cpu_count() // 2, 8)
+    if workers > 1:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(launch_once, reversed(names)))  # The slowest come last in the table.
 
 
 def checked(name):
@@ -51,6 +67,7 @@ def main():
     if not torch.cuda.is_available():
         raise SystemExit("the benchmark needs a GPU")
 
+    fill_disk_cache(names)
     machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
     print(f"{machine}\n\n| Case | tiledsl, us | PyTorch, us | Speed-up |\n|---|---|---|---|")
     rows = []
