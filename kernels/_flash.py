@@ -4,7 +4,7 @@ import math
 
 import tiledsl as tile
 
-from . import _pieces, _segments, _tiles, _transformer
+from . import _pieces, _tiles, _transformer
 from . import flash as kernels
 from ._arguments import (
     INDICES,
@@ -157,7 +157,7 @@ def varlen_attention(
     q, scale, _ = _with_positive_scale(q, scale)
     out = output(out, q, q.shape, dtype)
     plan = _tiles.for_attention(tokens, depth, dtype, causal=True)
-    grid = heads, _segments.count_blocks(tokens, len(offsets) - 1, plan.piece[0])
+    grid = heads, tokens // plan.piece[0] + len(offsets) - 1
     kernel = plan.applied_to(kernels.varlen_attention)[grid]
     kernel(out, q, k, v, offsets, key_offsets, scale, bool(causal), plan.piece, plan.step)
     return out

@@ -4,7 +4,7 @@ import math
 
 import tiledsl as tile
 
-from . import _pieces, _segments, _tiles
+from . import _pieces, _tiles
 from . import products as kernels
 from ._activations import BY_NAME, Activation
 from ._arguments import (
@@ -134,7 +134,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = No
     check_offsets("offsets", offsets, rows, (groups + 1,))
     out = output(out, a, (rows, columns), dtype, tile.f32)
     plan = _tiles.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), depth, dtype)
-    grid = _segments.count_blocks(rows, groups, plan.piece[0]), tile.cdiv(columns, plan.piece[1])
+    grid = rows // plan.piece[0] + groups, tile.cdiv(columns, plan.piece[1])
     plan.applied_to(kernels.grouped_gemm)[grid](out, a, b, offsets, plan.piece, plan.step)
     return out
 

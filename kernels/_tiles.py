@@ -18,12 +18,12 @@ _HOPPER_SPEEDS = {
     (128, 192): 0.95,
     (128, 128): 0.8,
     (64, 128): 0.55,
-    (64, 64): 0.35,
-    (64, 32): 0.2,
+    (64, 64): 0.4,
+    (64, 32): 0.25,
 }
 """For each piece, its multiply-adds a second as a share of the best."""
-_OTHER_SPEEDS = {(128, 128): 1.0, (64, 128): 0.8, (64, 64): 0.6, (64, 32): 0.35}
-_F32_SPEEDS = {(64, 64): 1.0, (32, 32): 0.5}
+_OTHER_SPEEDS = {(128, 128): 0.6, (64, 128): 0.5, (64, 64): 0.35, (64, 32): 0.2}
+_F32_SPEEDS = {(64, 64): 0.06, (32, 32): 0.03}
 _FEW_ROWS = 32
 _SHORTEST_PART = 2048
 _MERGING_COST = 16e6
@@ -49,8 +49,8 @@ def _is_hopper() -> bool:
     return tile.device.target() == "sm_90a"
 
 
-def _at_most(extent: int, size: int) -> int:
-    return min(max(power_of_two(extent), 16), size)
+def _at_most(extent: int, size: int, least: int = 16) -> int:
+    return min(max(power_of_two(extent), least), size)
 
 
 def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
@@ -61,11 +61,20 @@ def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
 @remembered
 def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Plan:
     batch, sides = math.prod(shape[:-2]), shape[-2:]
-    most_parts = max(depth // _SHORTEST_PART, 1) if len(shape) == 2 else 1
+    most_parts = (
+        max(depth // (_SHORTEST_PART // 8 if dtype is tile.f32 else _SHORTEST_PART), 1)
+        if len(shape) == 2
+        else 1
+    )
 
     def parts_for(piece: Shape) -> int:
         return min(max(_MULTIPROCESSORS // max(count_blocks(sides, piece), 1), 1), most_parts)
 
+    if min(sides) <= _FEW_ROWS and dtype is tile.f32:
+        # Multiply-adds are too slow to spend on padding, and need many warps.
+        piece = _at_most(sides[0], 64, least=4), _at_most(sides[1], 64, least=4)
+        blocks = max(count_blocks(sides, piece), 1)
+        return Plan(piece, 32, min(max(8 * ENOUGH_BLOCKS // blocks, 1), most_parts), warps=1)
     if min(sides) <= _FEW_ROWS:
         # Memory bounds it: every multiprocessor needs a block, with many bytes on their way.
         length = min(power_of_two(batch * max(sides) // ENOUGH_BLOCKS), 128)
@@ -129,4 +138,4 @@ def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> Plan:
     keys = _at_most(k[2], 32 if q[2] * dtype.itemsize <= 256 else 16)
     blocks, trips = max(q[0] * q[1] // together, 1), pages * tile.cdiv(k[2], keys)
     parts = max(min(16 * ENOUGH_BLOCKS // blocks, trips // 4, 64), 1)
-    return Plan((together, q[2]), keys, parts, warps=1)
+    return Plan((together, q[2]), keys, parts, warps=1, stages=2)

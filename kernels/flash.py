@@ -9,7 +9,6 @@ import math
 import tiledsl as tile
 
 from . import _online_softmax as online
-from . import _segments
 from ._online_softmax import LOG2_E
 from ._rows import LEAST_F32
 
@@ -55,6 +54,20 @@ def attention(
         lse.store(log_sum)
 
 
+def _find_queries(offsets: tile.Tensor, rows: int, block: int) -> tuple[int, int]:
+    """The sequence of a block, and its first query. A spare block's query lies past the sequence.
+
+    The blocks of sequence `s` start at `offsets[s] // rows + s`, which a binary search can find
+    among thousands. That leaves each sequence enough blocks, and at most one to spare.
+    """
+    s, beyond = 0, offsets.shape[0] - 1
+    while beyond - s > 1:
+        middle = (s + beyond) // 2
+        s, beyond = (middle, beyond) if offsets[middle] // rows + middle <= block else (s, middle)
+    earlier = block - s - offsets[s] // rows
+    return s, offsets[s] + earlier * rows if earlier >= 0 else offsets[s + 1]
+
+
 @tile.entry
 def varlen_attention(
     out: tile.Mut,
@@ -74,7 +87,7 @@ def varlen_attention(
     """
     assert scale > 0
     head, h = tile.block_id(0), tile.block_id(0) // (q.shape[1] // k.shape[1])
-    s, row = _segments.locate(offsets, piece[0], tile.block_id(1))
+    s, row = _find_queries(offsets, piece[0], tile.block_id(1))
     end, low, high = offsets[s + 1], key_offsets[s], key_offsets[s + 1]
     if row < end:
         tq = q[row:end, head].partition(piece).load((0, 0))

@@ -4,7 +4,6 @@ import math
 
 import tiledsl as tile
 
-from . import _segments
 from ._activations import Activation
 from ._loads import as_f32
 
@@ -139,6 +138,19 @@ def merge_products(
     _finish(z, acc, scale, bias, activation)
 
 
+def _find_rows(offsets: tile.Tensor, rows: int, block: int) -> tuple[int, int]:
+    """The group of a block, and its first row. A spare block's row lies past the last group.
+
+    No spare block comes between others, so those that share a matrix read it at the same time.
+    """
+    group = row = earlier = 0
+    for g in range(offsets.shape[0] - 1):
+        first, end = offsets[g], offsets[g + 1]
+        group, row = (g, first + (block - earlier) * rows) if earlier <= block else (group, row)
+        earlier += tile.cdiv(end - first, rows)
+    return group, row
+
+
 @tile.entry
 def grouped_gemm(
     z: tile.Mut,
@@ -153,7 +165,7 @@ def grouped_gemm(
     The grid is (rows // piece[0] + groups, cdiv(columns, piece[1])).
     """
     assert x.shape[1] == y.shape[1]
-    g, row = _segments.locate(offsets, piece[0], tile.block_id(0))
+    g, row = _find_rows(offsets, piece[0], tile.block_id(0))
     j, end = tile.block_id(1), offsets[g + 1]
     if row < end:
         acc = _product(x[row:], y[g], 0, j, (*piece, BK))  # Whole tiles load fastest.

@@ -41,7 +41,7 @@ def test_attention(compiled, depth, dtype):
 def test_matmul(compiled, sides, dtype):
     a, b = (blank(side, 1008, dtype=dtype) for side in sides)
     K.matmul(a, b.T, bias=blank(*sides, dtype=tile.f32), tf32=dtype is tile.tf32)
-    assert compiled[-1] == "fused_gemm"
+    assert compiled in (["fused_gemm"], ["partial_gemm", "merge_products"])
 
 
 @pytest.mark.parametrize("dtype", [tile.bf16, tile.f32], ids=str)
