@@ -35,6 +35,29 @@ def tally(total: tile.Pointer[tile.i32], step: int, label: tile.Const[str]):
         print(f"{label} {step:03d} {tile.iota(3)}")
 
 
+@tile.entry
+def gram(z: tile.Out, x: tile.Tensor, stop: int):
+    xs, acc = x[:stop].partition((32, 64)), tile.zeros((64, 64))
+    for k in range(xs.count[0]):
+        rows = xs.load((k, 0), pad=0)
+        acc = tile.mma(rows.T, rows, acc)
+    z.store(acc)
+
+
+@tile.entry
+def rounded_product(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    xs, ys, acc = x.partition((64, 32)), y.partition((64, 32)), tile.zeros((64, 64))
+    for k in range(xs.count[1]):
+        acc = tile.mma(xs.load((0, k)).astype(tile.tf32), ys.load((0, k)).astype(tile.tf32).T, acc)
+    z.store(acc)
+
+
+@tile.entry
+def below_peak(z: tile.Out, x: tile.Tensor):
+    row = x.load_like(z)
+    z.store(row - tile.max(row, axis=1, keepdims=True))
+
+
 def variants():
     """What export_v1.tiledsl holds."""
     even, odd, short = (tile.spec(size, tile.f32) for size in (1024, 41, 32))
@@ -50,6 +73,22 @@ def variants():
     return [
         kernel.options(line_info=False).compile(*arguments, target=target)
         for kernel, target, *arguments in calls
+    ]
+
+
+def hopper_variants():
+    """What export_v1_hopper.tiledsl holds: TMA that multicasts, cuts and rounds, and a cluster."""
+    x, y, z = (tile.spec(shape, tile.f16) for shape in ((190, 168), (168, 200), (190, 200)))
+    square, rows = tile.spec((64, 64), tile.f32), tile.spec((2, 16401), tile.f32)
+    calls = [
+        (gemm, z.partition((64, 128)), x, y),
+        (gram, square.partition((64, 64)), tile.spec((100, 64), tile.f16), 77),
+        (rounded_product, square.partition((64, 64)), square, square),
+        (below_peak, rows.partition((1, 16401)), rows),
+    ]
+    return [
+        kernel.options(line_info=False).compile(*arguments, target="sm_90a")
+        for kernel, *arguments in calls
     ]
 
 

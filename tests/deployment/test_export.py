@@ -103,6 +103,14 @@ def test_the_variant_that_assumes_most_is_taken_whatever_the_order(round_trip):
         assert [loaded.compile(*call).cubin for call in calls] == [each.cubin for each in made]
 
 
+def test_code_that_sends_a_slice_by_tma_is_preferred(round_trip):
+    z, x = tile.spec((64, 64), tile.f32).partition((64, 64)), np.zeros((100, 64), np.float16)
+    made = [sample_kernels.gram.compile(z, each, 77) for each in (x[::-1], x)]
+    assert ["cp.async.bulk.tensor.2d.shared" in each.ptx for each in made] == [False, True]
+    for order in (made, made[::-1]):
+        assert round_trip(order)["gram"].compile(z, x, 77).ptx == made[1].ptx
+
+
 def test_a_missing_variant_is_compiled_unless_that_is_off(compiling, round_trip, monkeypatch):
     loaded, x = round_trip(scale.compile(OUT, VECTOR, 3))["scale"], whole(70)
     with pytest.raises(tile.CompileError) as caught:
@@ -190,6 +198,8 @@ def test_a_refused_export_leaves_the_old_file(path):
             tile.export(path, variants)
     with pytest.raises(tile.TileError, match="cannot write"):
         tile.export(path / "inside", lambdas[0])
+    with pytest.raises(tile.TileError, match="a path and then the variants"):
+        tile.export(lambdas[0], str(path))
     assert path.read_bytes() == before
     tile.export(path, scale.compile(OUT, VECTOR))
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

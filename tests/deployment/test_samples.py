@@ -55,6 +55,50 @@ def test_an_exported_grid_pointer_and_print(device, exported, capsys):
     assert total == 84 and capsys.readouterr().out == "step 007 [0, 1, 2]\n"
 
 
+@pytest.fixture
+def hopper(device, monkeypatch):
+    if tile.device.target() != "sm_90a":
+        pytest.skip("this file's code runs only on Hopper")
+    monkeypatch.setenv("TILEDSL_JIT", "off")
+    return tile.load_exported(SAMPLES / "export_v1_hopper.tiledsl")
+
+
+on_hopper = pytest.mark.devices("sim-sm_90a", "cuda")
+
+
+@on_hopper
+@pytest.mark.parametrize("sizes", [(190, 168, 200), (64, 64, 128), (320, 40, 8)])
+def test_exported_pairs_of_blocks(hopper, sizes):
+    x, y = whole(sizes[:2], tile.f16), whole(sizes[1:], tile.f16, seed=1)
+    z = hopper["gemm"](tile.partition(poison(sizes[::2], tile.f16), (64, 128)), x, y)
+    assert_equal(z, x.astype(float) @ y)
+
+
+@on_hopper
+@pytest.mark.parametrize("stop", [77, 64, 100, 0])
+def test_exported_code_for_slices_takes_whole_arrays_too(hopper, stop):
+    x = whole((100, 64), tile.f16)
+    x[stop:] = np.nan
+    z = hopper["gram"](tile.partition(poison((64, 64)), (64, 64)), x, stop)
+    assert_equal(z, x[:stop].T.astype(float) @ x[:stop])
+    with pytest.raises(tile.CompileError, match="as TMA can take its rows"):
+        hopper["gram"](tile.partition(z, (64, 64)), np.broadcast_to(x[0], x.shape), stop)
+
+
+@on_hopper
+def test_an_exported_tensor_map_rounds(hopper):
+    x, y = np.full((64, 64), 1 + 3 * 2**-12, np.float32), np.eye(64, dtype=np.float32)
+    z = hopper["rounded_product"](tile.partition(poison((64, 64)), (64, 64)), x, y)
+    assert (z == 1 + 2**-10).all()
+
+
+@on_hopper
+def test_an_exported_cluster(hopper):
+    x = np.arange(3 * 16402, dtype=np.float32).reshape(3, -1)[:, 1:]
+    z = hopper["below_peak"](tile.partition(poison(x.shape), (1, 16401)), x)
+    assert_equal(z, x - x[:, -1:])
+
+
 def halves(rows, columns, pitch=None, start=0):
     return np.zeros((rows, pitch or columns), np.float16)[:, start : start + columns]
 

@@ -19,7 +19,7 @@ from ..ir.memory_ops import parameter_behind
 Assumptions = dict[str, Any]
 
 _STATED = ("accesses", "narrow", "small_grid", "aliases")
-_STATED_OF_ACCESSES = ("contiguous", "vector", "whole_vectors", "boxed")
+_STATED_OF_ACCESSES = ("contiguous", "vector", "whole_vectors", "boxed", "row_boxed")
 _HINTS = ("split_lines",)
 """Facts that change only the code's speed. A fact that is in no list has to be equal."""
 
@@ -86,6 +86,7 @@ def strength(assumed: Assumptions) -> tuple[int, ...]:
     return (
         len(assumed["whole"]),
         sum(access["boxed"] for access in accesses),
+        sum(access.get("row_boxed", False) for access in accesses),
         sum(access["vector"] for access in accesses),
         sum(access["whole_vectors"] for access in accesses),
         len(assumed["equal_overlaps"]) + len(assumed["equal_extents"]),
@@ -105,6 +106,8 @@ def _breach(assumed: dict[str, Any], actual: AccessFacts) -> str | None:
         return f"to end on a multiple of {vector} elements"
     if assumed["boxed"] and not actual.boxed:
         return "laid out as TMA can take it"
+    if assumed.get("row_boxed") and not (actual.row_boxed or actual.boxed):
+        return "laid out as TMA can take its rows"
     name = _unequal(assumed["other"], actual)
     return name and f"with another value of the fact `{name}`"
 

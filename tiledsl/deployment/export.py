@@ -37,6 +37,8 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
     """
     from concurrent.futures import ThreadPoolExecutor
 
+    if not isinstance(path, str | os.PathLike):
+        raise TileError(f"export takes a path and then the variants, not {path!r} first")
     listed: list[Any] = list(variants) if isinstance(variants, Iterable) else [variants]
     for each in listed:
         if type(each) is not Compiled or each._interface is None:
