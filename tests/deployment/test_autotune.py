@@ -133,6 +133,19 @@ def test_a_choice_that_does_not_fit_a_like_size_gives_way(cpu, file, races):
     assert races == [2, 1]
 
 
+def test_a_choice_outlasts_a_new_order_of_candidates(cpu, file, races):
+    space = [{"N": 8, "num_warps": 1}, {"N": 32, "num_warps": 2}]
+    for order in (space, space[::-1]):
+        tuned = tile.autotune(enqueue, order, file=file)[lambda c: 32 // c["N"]]
+        tuned(np.zeros(32, np.int32), np.zeros(1, np.int32))
+    assert races == [2]
+
+
+def test_a_tuned_out_takes_no_partition(cpu):
+    with pytest.raises(tile.LaunchError, match="`z` has tuned pieces"):
+        tile.autotune(double, SPACE)(tile.partition(poison(8), (8,)), whole(8))
+
+
 def test_when_none_fits_the_error_says_why_and_nothing_is_written(cpu):
     z, tuned = np.ones(7, np.float32), tile.autotune(double, {"z": [(4, 4), (2, 2, 2)]})
     with pytest.raises(tile.LaunchError, match=r"no candidate(.|\n)*z=\(2, 2, 2\): argument `z`"):

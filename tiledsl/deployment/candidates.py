@@ -10,7 +10,8 @@ from typing import Any
 from ..codegen.targets import Options
 from ..errors import CompileError, LaunchError
 from ..frontend.parameters import Parameter, Role
-from ..runtime.arrays import partition
+from ..runtime.arguments import refuse
+from ..runtime.arrays import Partitioned, partition
 from .constants import encode, spelling
 
 Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
@@ -52,6 +53,8 @@ class Candidate:
                 self.constants[parameter.name] if parameter.name in self.constants else next(rest)
             )
             piece = self.pieces.get(parameter.name)
+            if piece is not None and type(value) is Partitioned:
+                raise refuse(parameter, "has tuned pieces, so pass the array without a partition")
             values.append(value if piece is None or value is None else partition(value, piece))
         return values
 

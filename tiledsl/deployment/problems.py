@@ -32,7 +32,7 @@ def describe_call(
     if kernel._grid is not None:
         described["[grid]"] = _rounded(kernel._grid)
     for option in ("num_warps", "stages", "precise"):
-        if value := getattr(kernel._options, option):
+        if option not in candidate.options and (value := getattr(kernel._options, option)):
             described[f"[{option}]"] = value
     return described
 

@@ -87,12 +87,12 @@ class Search:
     def choose(self, apply: Callable[[Candidate], Entry]) -> tuple[Entry, bool]:
         """The entry to launch, and whether it is also the answer for later calls like this one."""
         entries = {name: apply(candidate) for name, candidate in self._candidates.items()}
-        first = next(iter(entries.values()))
+        sample = entries[min(entries)]  # Records outlast a change in the candidates' order.
         call = self._first_that_fits(entries.values(), Entry.check).check()
         problem = {
             "kernel": self._name,
             "device": timed_device(call),
-            "arguments": describe_call(first.kernel, first.candidate, first.values, call.arrays),
+            "arguments": describe_call(sample.kernel, sample.candidate, sample.values, call.arrays),
             "among": self._among,
         }
         records = self._file or CachedRecords(call.variants.source)
