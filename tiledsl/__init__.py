@@ -4,6 +4,7 @@ The names listed here, `tiledsl.device`, `tiledsl.ir.parse`, `tiledsl.kernels` a
 `tiledsl.testing` are the public interface. Everything else is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from . import device
@@ -102,6 +103,16 @@ else:
         u64,
     )
     from .ir.dtypes import boolean as bool
+
+    def __getattr__(name):
+        """The library and the test helpers are imported when they are first used."""
+        if name in ("kernels", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "__version__", "ir", "kernels", "testing"]
+
 
 __version__ = "0.1.0"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .errors import LaunchError
 from .ir.dtypes import DType, f32, i64
 from .runtime import devices, memory, streams
 from .runtime.arrays import Array, as_array, as_dtype, as_shape
@@ -75,6 +76,8 @@ def ones(shape: int | Sequence[int], dtype: DType = f32) -> Array:
 
 def arange(n: int, dtype: DType = i64) -> Array:
     """0, 1, ..., n - 1."""
+    if not isinstance(n, int | np.integer):
+        raise LaunchError(f"arange takes an integer, not {n!r}")
     if name() != "cuda" or n <= _MOST_UPLOADED:
         return asarray(np.arange(n), dtype)
     from .runtime.transfers import PIECE_ELEMENTS, count_up

@@ -36,7 +36,7 @@ class FakeDriver:
 
     def __init__(self):
         self.attributes = {"MAJOR": 9, "MINOR": 0, "COUNT": 2, "SUPPORTED": 1}
-        self.numbers = itertools.count(16)
+        self.numbers = itertools.count(4096)
         self.queues, self.finished = collections.defaultdict(list), collections.Counter()
         self.buffers, self.sizes, self.modules, self.events, self.graphs = {}, {}, {}, {}, {}
         self.captures, self.calls, self.fault = {}, collections.Counter(), None
@@ -244,7 +244,8 @@ class FakeDriver:
     ):
         bits, swizzle = (int(re.findall(r"\d+", each.name)[0]) for each in (kind, swizzle))
         sizes = ([int(size) for size in each] for each in (extents, strides, box))
-        encoded = simulator.encode_tensor_map(address, bits // 8, *sizes, swizzle)
+        rounds = "TFLOAT" in kind.name
+        encoded = simulator.encode_tensor_map(address, bits // 8, *sizes, swizzle, rounds)
         buffer = ctypes.create_string_buffer(encoded)
         return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(buffer))
 

@@ -135,3 +135,28 @@ def test_memory_whose_address_is_out_waits_for_the_whole_gpu(fake, monkeypatch):
 def test_the_target(anywhere, monkeypatch):
     monkeypatch.setenv("TILEDSL_TARGET", "sm_80")
     assert tile.device.target() == "sm_80"
+
+
+def test_an_array_does_not_pass_for_its_values(cpu):
+    flag = zeros(1)
+    for test in (bool, lambda a: a == 0, lambda a: a[0] != np.float32(0)):
+        with pytest.raises(TypeError, match=r"with \.numpy\(\)"):
+            test(flag)
+    assert flag in {flag} and flag in [None, zeros(1), flag]
+    with pytest.raises(TypeError, match="no length"):
+        len(flag[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: full(3, 300, tile.i8), "300 does not fit i8"),
+        (lambda: asarray([[1, -1]], tile.u8), "-1 does not fit u8"),
+        (lambda: asarray([[1], [2, 3]]), "make no array"),
+        (lambda: zeros(3, None), "None is not one of"),
+        (lambda: arange(2.5), "takes an integer"),
+    ],
+)
+def test_values_that_make_no_array_are_refused(cpu, make, message):
+    with pytest.raises(tile.LaunchError, match=message):
+        make()

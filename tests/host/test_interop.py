@@ -190,6 +190,17 @@ def test_a_bound_launch_follows_a_tensor_to_new_memory(torch):
         assert increment(tile.partition(increment(tile.partition(z, PIECE)), PIECE)).sum() == 200
 
 
+def test_arrays_and_graphs_keep_memory_that_a_tensor_gives_up(torch):
+    shared, recorded = torch.ones(100, device="cuda"), torch.ones(100, device="cuda")
+    array, z = asarray(shared), empty(100)
+    graph = add.lazy(z.partition(PIECE), recorded, recorded).graph()
+    addresses = {shared.data_ptr(), recorded.data_ptr()}
+    shared.data = recorded.data = torch.zeros(1, device="cuda")
+    later = [torch.full((100,), 7.0, device="cuda") for _ in range(64)]
+    assert addresses.isdisjoint(tensor.data_ptr() for tensor in later)
+    assert (array.numpy() == 1).all() and (graph.launch().numpy() == 2).all()
+
+
 def test_cupy_arrays_pass_on_their_current_stream(cupy):
     x, z = cupy.zeros(200, cupy.float32), cupy.zeros(100, cupy.float32)
     cupy.cuda.Device().synchronize()

@@ -57,7 +57,22 @@ def test_an_op_that_fails_does_not_run_again(cpu):
     assert (counter.numpy() == 1).all()
 
 
+def test_an_op_that_is_interrupted_does_not_run_again(cpu):
+    def interrupted():
+        increment(counter.partition(PIECE))
+        raise KeyboardInterrupt
+
+    counter, op = zeros(10), tile.lazy(interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        op.sync()
+    with pytest.raises(tile.LaunchError, match="interrupted"):
+        op.sync()
+    assert (counter.numpy() == 1).all()
+
+
 def test_mistakes_are_named_early(cpu):
+    with pytest.raises(TypeError, match="not known yet"):
+        bool(tile.lazy(lambda: False))
     with pytest.raises(tile.LaunchError, match="missing a required argument: 'y'"):
         add.lazy(new(), new())
     with pytest.raises(tile.LaunchError, match="needs a function"):

@@ -124,6 +124,13 @@ def test_what_is_no_stream_is_refused(cpu, stream):
         add.options(stream=stream)
 
 
+def test_a_gpus_number_is_not_taken_for_a_handle(cpu):
+    with pytest.raises(tile.LaunchError, match=r"use tile\.Stream\(gpu=3\)"):
+        tile.Stream(3)
+    with pytest.raises(tile.LaunchError, match="a GPU's number"):
+        tile.Stream(gpu="cuda:0")
+
+
 def test_a_kernel_runs_on_the_gpu_of_its_arguments(fake):
     with tile.Stream(gpu=1) as there:
         far = full(10, 2)

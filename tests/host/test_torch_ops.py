@@ -83,6 +83,20 @@ def test_a_plain_launch_breaks_the_compiled_graph_and_still_runs(place):
         assert torch.equal(model(x), (x + 1 + x) * 2)
 
 
+def test_tuned_and_bound_launches_break_the_compiled_graph_too(place):
+    tuned, count = tile.autotune(add, {"z": [PIECE]}), torch.zeros(10, device=place)
+    step = increment.bind(tile.partition(count, PIECE))
+
+    @torch.compile(backend="eager")
+    def model(x):
+        step()
+        return tuned(torch.empty_like(x), x + 1, count) * 2
+
+    for steps in (1, 2, 3):
+        x = torch.randn(10, device=place)
+        assert torch.equal(model(x), (x + 1 + steps) * 2)
+
+
 def test_the_example_in_the_manual(place, monkeypatch):
     @tile.entry
     def scale(out: tile.Out, x: tile.Tensor, factor: float = 2.0):

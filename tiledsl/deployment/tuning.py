@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
+from sys import modules
 from typing import Any, overload
 
 from ..errors import CompileError, LaunchError, TileError
@@ -25,6 +26,8 @@ Grid = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]
 class TunedKernel:
     """Call it as its kernel, but leave out the tuned constants, and the tuned `Out`s' pieces."""
 
+    __iter__ = None  # Python would otherwise try every grid.
+
     def __init__(self, kernel: Kernel, space: Space, file: File) -> None:
         if not isinstance(kernel, Kernel):
             raise CompileError(f"autotune goes on a @tile.entry kernel, not {kernel!r}")
@@ -41,6 +44,9 @@ class TunedKernel:
     def __repr__(self) -> str:
         return f"<tile.TunedKernel {self.name}>"
 
+    def __deepcopy__(self, memo: Any) -> TunedKernel:
+        return self
+
     def options(self, **options: Any) -> TunedKernel:
         """As `Kernel.options`. An option that a candidate sets is the candidate's."""
         tuned = copy.copy(self)
@@ -55,6 +61,8 @@ class TunedKernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launch once with the best candidate, after tuning if none is known."""
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         try:
             given = self._search.bind(args, kwargs)
             key = self._glance(given)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -17,13 +19,14 @@ from . import devices, work
 from .driver import DEFAULT_STREAM, Context
 from .interop import dlpack
 from .interop.importing import Place, Unusable, is_foreign_array, locate
-from .interop.libraries import stream_reader
+from .interop.libraries import holder, stream_reader
 from .memory import BorrowedMemory, GpuMemory, HostMemory, OwnMemory
 from .streams import LEGACY_STREAM, current_context, handle_of
 from .strided import Strided
 
 A = TypeVar("A")
 _new_tuple = tuple.__new__
+_NO_VALUES = "to test the values of a tile.Array, copy them to the host with .numpy()"
 
 
 class Partitioned(NamedTuple, Generic[A]):
@@ -69,10 +72,10 @@ def as_dtype(dtype: Any) -> DType:
     """Takes tiledsl's dtypes and NumPy's."""
     if dtype is tf32:
         raise LaunchError("tf32 is a dtype of tiles; keep the array in f32, and cast in the kernel")
-    try:
-        return dtype if isinstance(dtype, DType) else FROM_NUMPY[np.dtype(dtype)]
-    except (KeyError, TypeError):
-        raise LaunchError(f"{dtype} is not one of tiledsl's dtypes") from None
+    if dtype is not None:  # NumPy would take it for f64.
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return dtype if isinstance(dtype, DType) else FROM_NUMPY[np.dtype(dtype)]
+    raise LaunchError(f"{dtype} is not one of tiledsl's dtypes")
 
 
 class Spec(NamedTuple):
@@ -102,7 +105,9 @@ class Array:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the values: two objects must not free one address."""
-        return as_array, (self.numpy(),)
+        from ..device import asarray  # A pickle names it, so it has to be public.
+
+        return asarray, (self.numpy(),)
 
     @staticmethod
     def _empty(context: Context | None, shape: Shape, dtype: DType) -> Array:
@@ -176,7 +181,20 @@ class Array:
         return np.asarray(self.numpy(), dtype)
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array with no axes has no length")
         return self.shape[0]
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(_NO_VALUES)
+
+    def __eq__(self, other: object) -> bool:
+        """By identity, so a test against a number could only mislead."""
+        if isinstance(other, numbers.Number):
+            raise TypeError(_NO_VALUES)
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         place = "the host" if self._context is None else f"cuda:{self._context.ordinal}"
@@ -193,7 +211,7 @@ class Array:
             raise LaunchError("this array is read-only")
         source = _as_it_is(values)
         if not isinstance(source, Array):
-            source = convert(source, self.dtype)
+            source = _cast(values, source, self.dtype)
             if not source.ndim:
                 transfers.fill(target, source.copy())
                 return
@@ -294,7 +312,10 @@ def _as_it_is(values: Any) -> Any:
     if isinstance(values, Array):
         return values
     if isinstance(values, np.ndarray) or not is_foreign_array(values):
-        array = np.asarray(values)
+        try:
+            array = np.asarray(values)
+        except ValueError as error:
+            raise LaunchError(f"these values make no array: {error}") from None
         as_dtype(array.dtype)
         return array
     try:
@@ -306,8 +327,17 @@ def _as_it_is(values: Any) -> Any:
     if memory is None:
         reader = stream_reader(values)
         home = None if reader is None else functools.partial(reader, gpu)
-        memory = BorrowedMemory(devices.context(gpu), view.address, values, home=home)
+        memory = BorrowedMemory(devices.context(gpu), view.address, holder(values), home=home)
     return Array(memory, view)
+
+
+def _cast(values: Any, array: Any, dtype: DType) -> Any:
+    """`array` holds `values`. As in NumPy, arrays wrap round, but Python's integers must fit."""
+    if dtype.is_integer and array.dtype.kind in "iu" and not hasattr(values, "dtype"):
+        for number in int(array.min(initial=0)), int(array.max(initial=0)):
+            if not dtype.limits[0] <= number <= dtype.limits[1]:
+                raise LaunchError(f"{number} does not fit {dtype}")
+    return convert(array, dtype)
 
 
 def as_numpy(values: Any) -> Any:
@@ -324,6 +354,6 @@ def as_array(values: Any, dtype: DType | None = None) -> Array:
         array = array.numpy()
     elif wanted is None and not hasattr(values, "dtype") and array.dtype.kind == "f":
         wanted = f32
-    copy = Array._holding(context, array if wanted is None else convert(array, wanted))
+    copy = Array._holding(context, array if wanted is None else _cast(values, array, wanted))
     # Each launch of a graph starts from these values, whatever the last one made of them.
     return copy.copy() if work.is_recording() else copy

@@ -10,6 +10,7 @@ from ..errors import DeviceError
 from . import driver, work
 from .calls import Call
 from .compiled import Compiled
+from .interop.libraries import holder
 from .launching import GpuBase, Plan
 from .memory import GpuMemory, OwnMemory, tidy
 from .mirrors import Memory
@@ -78,7 +79,7 @@ class Gpu(GpuBase):
             code=module,
             libraries=call.libraries,
             written_tensors=call.written_tensors,
-            arrays=[array.source for array in arrays],
+            arrays=[holder(array.source) for array in arrays] if work.is_recording() else (),
             name=module.name,
         )
         work.submit(launch, call.stream)

@@ -119,6 +119,8 @@ class _Function(Definition):
 class Kernel:
     """A function marked `@tile.entry`. Calling it launches it."""
 
+    __iter__ = None  # Python would otherwise try every grid.
+
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         if not isinstance(function, types.FunctionType) or function.__name__ == "<lambda>":
             raise CompileError(f"@tile.entry goes on a function made with `def`, not {function!r}")
@@ -139,6 +141,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<tile.Kernel {self.name}>"
+
+    def __reduce__(self) -> str:
+        """As for a function: a copy is the kernel itself, and a pickle has only its name."""
+        return getattr(self, "__qualname__", self.name)
 
     def _configure(self, options: dict[str, Any]) -> None:
         if "stream" in options:

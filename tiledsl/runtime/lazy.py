@@ -91,6 +91,9 @@ class DeviceOp(Generic[T]):
     def __iter__(self) -> NoReturn:
         raise TypeError("the results of a tile.DeviceOp are not known yet; use op[0] and op[1]")
 
+    def __bool__(self) -> NoReturn:
+        raise TypeError("the result of a tile.DeviceOp is not known yet; sync it, or use `then`")
+
     def numpy(self) -> DeviceOp[Any]:
         """The result, with each array copied to the host. Awaiting it blocks no other task."""
         return DeviceOp(_to_numpy, self)
@@ -157,7 +160,9 @@ class _Run:
         try:
             with work.scoped(streams_used=streams):
                 result = state.function(*args, **kwargs)
-        except Exception as error:  # Part of its work may be done, so it must not run again.
+        except BaseException as error:  # Part of its work may be done, so it must not run again.
+            if not isinstance(error, Exception):
+                error = LaunchError("this op was interrupted while it ran; make it again")
             if self.rehearsed is None:
                 op._state = _State(_raise, ((error,), {}), {})
             raise

@@ -12,6 +12,8 @@ from .driver import DEFAULT_STREAM, Context
 
 LEGACY_STREAM = 1
 """How DLPack and the CUDA array interface name the default stream."""
+_THREAD_STREAM, _LEAST_HANDLE = 2, 4096
+"""Other handles are addresses, and the driver ends the process on a false one."""
 
 
 def handle_of(stream: Any) -> int:
@@ -22,6 +24,10 @@ def handle_of(stream: Any) -> int:
     if type(handle) is not int or not 0 <= handle < 1 << 64 or hasattr(stream, "shape"):
         kinds = "a tile.Stream, a stream of PyTorch or CuPy, or a CUDA stream handle"
         raise LaunchError(f"`stream` must be {kinds}, not {stream!r}")
+    if _THREAD_STREAM < handle < _LEAST_HANDLE:
+        raise LaunchError(
+            f"{handle} is no stream's handle; for a GPU, use tile.Stream(gpu={handle})"
+        )
     return DEFAULT_STREAM if handle == LEGACY_STREAM else handle
 
 
@@ -31,6 +37,8 @@ class Stream:
     _owner: Context | None = None
 
     def __init__(self, existing: Any = None, *, gpu: int | None = None) -> None:
+        if gpu is not None and type(gpu) is not int:
+            raise LaunchError(f"`gpu` is a GPU's number, not {gpu!r}")
         self._existing, self._gpu, self._handle = existing, gpu, DEFAULT_STREAM
         if existing is not None:
             self._handle = handle_of(existing)
@@ -133,6 +141,8 @@ class Event:
 
     def seconds_since(self, start: Event) -> float:
         """The device's time from `start` to this event. It waits for both."""
+        if not isinstance(start, Event):
+            raise LaunchError(f"seconds_since takes a tile.Event, not {start!r}")
         if self._event is None or start._event is None:
             return self._time - start._time
         start.synchronize()

@@ -23,6 +23,11 @@ def is_cupy(value: Any) -> bool:
     return is_instance(value, "cupy", "ndarray")
 
 
+def holder(array: Any) -> Any:
+    """Keeps its memory of now allocated. PyTorch can give a tensor other memory, as `.to` does."""
+    return array.detach() if is_torch(array) else array
+
+
 def _torch_stream() -> StreamReader:
     # Ten times as fast as torch.cuda.current_stream, and what PyTorch's own compiler calls.
     reader: StreamReader = sys.modules["torch"]._C._cuda_getCurrentRawStream

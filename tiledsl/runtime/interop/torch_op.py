@@ -23,6 +23,8 @@ _WHOLE_AXIS = 0
 class TorchOp:
     """Called as its kernel is. It launches through `.op`, the operator in `torch.ops`."""
 
+    __iter__ = None  # Python would otherwise try every grid.
+
     def __init__(
         self,
         op: Any,
