@@ -1,6 +1,7 @@
 """Times the compiler on kernels of growing size. It needs no GPU."""
 
 import itertools
+import os
 import time
 
 import tiledsl as tile
@@ -27,6 +28,7 @@ def seconds(count):
 
 
 if __name__ == "__main__":
+    os.environ["TILEDSL_CACHE"] = "off"
     seconds(2)  # Loads LLVM.
     print("| Layers | tiledsl, s | LLVM, s | ptxas, s |\n|---|---|---|---|")
     for count in (1, 10, 100):

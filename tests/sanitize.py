@@ -7,9 +7,8 @@ import os
 import subprocess
 import sys
 
-KERNELS = [
-    f"tests/test_{name}.py" for name in ("core_operations", "tutorials", "library", "long_rows")
-]
+NAMES = "core_operations", "tutorials", "library", "long_rows", "product_loops"
+KERNELS = [f"tests/test_{name}.py" for name in NAMES]
 
 if __name__ == "__main__":
     pytest = [sys.executable, "-m", "pytest", "-q", "-n", "8", *(sys.argv[1:] or KERNELS)]
