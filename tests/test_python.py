@@ -271,3 +271,21 @@ def test_language_functions_say_that_they_are_not_for_the_host():
     with pytest.raises(tile.TileError, match=r"tile\.exp works only inside a @tile\.entry kernel"):
         tile.exp(1.0)
     assert tile.cdiv(7, 2) == 4
+
+
+def test_methods_and_partials_are_traced_once_and_read_again(cpu):
+    class Scaler:
+        factor = 2
+
+        def scale(self, x):
+            return x * self.factor
+
+    @tile.entry
+    def apply(z: tile.Out, function: tile.Const[object]):
+        z.store(scaler.scale(function(1.0)))
+
+    scaler, z = Scaler(), tile.partition(np.zeros(1, np.float32), (1,))
+    for make in (lambda: scaler.scale, lambda: functools.partial(tile.maximum, scaler.factor)):
+        for scaler.factor in (2, 3):
+            assert apply(z, make()) == scaler.factor**2
+            assert apply.compile(z, make()) is apply.compile(z, make())

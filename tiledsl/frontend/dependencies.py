@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import types
 from collections.abc import Callable, Hashable
@@ -37,14 +38,20 @@ def fingerprint(value: Any, depth: int = 0) -> Hashable:
         return struct.pack("d", value)
     if value is None or isinstance(value, int | str):
         return type(value).__name__, value
+    if isinstance(value, range):
+        return range, value.start, value.stop, value.step
     if depth < 8:  # A closure or a list may hold itself.
         if isinstance(value, tuple | list):
             return type(value), *(fingerprint(item, depth + 1) for item in value)
         if isinstance(value, dict):
             return dict, fingerprint(list(value.items()), depth)
-        if isinstance(value, set):
+        if isinstance(value, set | frozenset):
             return frozenset(fingerprint(item, depth + 1) for item in value)
-        if isinstance(value, types.FunctionType):
+        if isinstance(value, types.MethodType):  # Each read of a method makes a new object.
+            return types.MethodType, fingerprint((value.__func__, value.__self__), depth)
+        if type(value) is functools.partial:
+            return "partial", fingerprint((value.func, value.args, value.keywords), depth)
+        if isinstance(value, types.FunctionType) and depth < 5:  # Its cells lie 3 deeper.
             # A lambda written at a call site is a new object on every call.
             cells = [read_cell(cell) for cell in value.__closure__ or ()]
             captured = cells, value.__defaults__, value.__kwdefaults__
