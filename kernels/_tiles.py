@@ -58,30 +58,41 @@ def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
     return _for_matmul(shape, depth, dtype, _is_hopper())
 
 
+def _parts(shape: Shape, piece: Shape, blocks: int, most: int) -> int:
+    """How many parts of the depth bring the launch up to `blocks`."""
+    if len(shape) > 2:
+        return 1
+    return max(min(blocks // max(count_blocks(shape, piece), 1), most), 1)
+
+
+def _for_skinny_f32(shape: Shape, depth: int) -> Plan:
+    """Multiply-adds are too slow to spend on padding, and need many warps."""
+    rows, columns = shape[-2:]
+    if min(rows, columns) <= 2:
+        piece = (2, 16) if rows <= 2 else (16, 2)
+        return Plan(piece, 128, _parts(shape, piece, 2 * ENOUGH_BLOCKS, depth // 512), warps=1)
+    piece = _at_most(rows, 64, least=4), _at_most(columns, 64, least=4)
+    return Plan(piece, 32, _parts(shape, piece, 4 * ENOUGH_BLOCKS, depth // 256), warps=2)
+
+
+def _for_skinny(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
+    """Memory bounds it: every multiprocessor needs a block, with many bytes on their way."""
+    share = math.prod(shape[:-2]) * max(shape[-2:]) // ENOUGH_BLOCKS
+    length = _at_most(share, 128)
+    piece = _at_most(shape[-2], length), _at_most(shape[-1], length)
+    step = _at_most(depth, min(16384 // dtype.itemsize // max(piece), 512), least=32)
+    parts = _parts(shape, piece, _MULTIPROCESSORS, depth // _SHORTEST_PART)
+    return Plan(piece, step, parts if parts > 2 else 1)
+
+
 @remembered
 def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Plan:
     batch, sides = math.prod(shape[:-2]), shape[-2:]
-    most_parts = (
-        max(depth // (_SHORTEST_PART // 8 if dtype is tile.f32 else _SHORTEST_PART), 1)
-        if len(shape) == 2
-        else 1
-    )
-
-    def parts_for(piece: Shape) -> int:
-        return min(max(_MULTIPROCESSORS // max(count_blocks(sides, piece), 1), 1), most_parts)
-
-    if min(sides) <= _FEW_ROWS and dtype is tile.f32:
-        # Multiply-adds are too slow to spend on padding, and need many warps.
-        piece = _at_most(sides[0], 64, least=4), _at_most(sides[1], 64, least=4)
-        blocks = max(count_blocks(sides, piece), 1)
-        return Plan(piece, 32, min(max(8 * ENOUGH_BLOCKS // blocks, 1), most_parts), warps=1)
     if min(sides) <= _FEW_ROWS:
-        # Memory bounds it: every multiprocessor needs a block, with many bytes on their way.
-        length = min(power_of_two(batch * max(sides) // ENOUGH_BLOCKS), 128)
-        piece = _at_most(sides[0], max(length, 16)), _at_most(sides[1], max(length, 16))
-        step = _at_most(depth, min(16384 // dtype.itemsize // max(piece), 512))
-        return Plan(piece, max(step, 32), parts_for(piece) if parts_for(piece) > 2 else 1)
-
+        return (
+            _for_skinny_f32(shape, depth) if dtype is tile.f32 else _for_skinny(shape, depth, dtype)
+        )
+    most = depth // (256 if dtype is tile.f32 else _SHORTEST_PART)
     speeds = _F32_SPEEDS if dtype is tile.f32 else _HOPPER_SPEEDS if is_hopper else _OTHER_SPEEDS
 
     def cost(piece: tuple[int, int], parts: int) -> float:
@@ -89,7 +100,11 @@ def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) ->
         each = math.prod(piece) * depth / parts / speeds[piece]
         return float(waves * each + (parts > 1) * _MERGING_COST)
 
-    choices = [(piece, parts) for piece in speeds for parts in (1, parts_for(piece))]
+    choices = [
+        (piece, parts)
+        for piece in speeds
+        for parts in (1, _parts(shape, piece, _MULTIPROCESSORS, most))
+    ]
     piece, parts = min(choices, key=lambda choice: cost(*choice))
     if dtype is tile.f32:
         is_full = batch * count_blocks(sides, piece) >= 8 * _MULTIPROCESSORS

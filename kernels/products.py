@@ -143,12 +143,11 @@ def _find_rows(offsets: tile.Tensor, rows: int, block: int) -> tuple[int, int]:
 
     No spare block comes between others, so those that share a matrix read it at the same time.
     """
-    group = row = earlier = 0
-    for g in range(offsets.shape[0] - 1):
-        first, end = offsets[g], offsets[g + 1]
-        group, row = (g, first + (block - earlier) * rows) if earlier <= block else (group, row)
-        earlier += tile.cdiv(end - first, rows)
-    return group, row
+    g, first, end = 0, offsets[0], offsets[1]
+    while first + block * rows >= end and g + 2 < offsets.shape[0]:
+        block -= tile.cdiv(end - first, rows)
+        g, first, end = g + 1, end, offsets[g + 2]
+    return g, first + block * rows
 
 
 @tile.entry
