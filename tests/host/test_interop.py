@@ -201,6 +201,23 @@ def test_arrays_and_graphs_keep_memory_that_a_tensor_gives_up(torch):
     assert (array.numpy() == 1).all() and (graph.launch().numpy() == 2).all()
 
 
+def test_pytorch_captures_a_launch_on_arrays_alone_through_its_stream(torch):
+    array, graph = zeros(100), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), tile.Stream(torch.cuda.current_stream()):
+        increment(array.partition(PIECE))
+    assert (array.numpy() == 0).all()
+    graph.replay()
+    assert (array.numpy() == 1).all()
+
+
+def test_tensors_made_for_inference_are_shared_and_recorded(torch):
+    with torch.inference_mode():
+        tensor = torch.ones(100, device="cuda")
+    graph = increment.lazy(tile.partition(tensor, PIECE)).graph()
+    increment(asarray(tensor).partition(PIECE))
+    assert (graph.launch() == 3).all()
+
+
 def test_cupy_arrays_pass_on_their_current_stream(cupy):
     x, z = cupy.zeros(200, cupy.float32), cupy.zeros(100, cupy.float32)
     cupy.cuda.Device().synchronize()
