@@ -58,12 +58,12 @@ from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
 from .ir.dtypes import DType
 from .runtime.arrays import Array, partition, spec
+from .runtime.compiled import Compiled
 from .runtime.graphs import Graph
 from .runtime.interop.torch_op import torch_op
 from .runtime.kernel import Kernel, entry
 from .runtime.lazy import DeviceOp, join, lazy
 from .runtime.streams import Event, Stream
-from .runtime.variants import Compiled
 
 if TYPE_CHECKING:
     from ._dtype_annotations import (

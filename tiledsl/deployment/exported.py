@@ -13,8 +13,9 @@ from typing import Any
 from ..errors import LaunchError, TileError
 from ..frontend.parameters import Parameter, Role
 from ..ir.dtypes import DTYPES
+from ..runtime.definitions import Definition
 from ..runtime.interface import Interface
-from ..runtime.kernel import Definition, Kernel
+from ..runtime.kernel import Kernel
 from ..runtime.variants import Variants
 from .constants import decode, spelling
 from .export import FORMAT, MANIFEST, VERSION, encode_forms

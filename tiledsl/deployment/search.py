@@ -19,7 +19,8 @@ from ..runtime import devices, settings
 from ..runtime.arrays import Partitioned
 from ..runtime.calls import Call
 from ..runtime.cuda import Gpu
-from ..runtime.kernel import Binder, Definition, Kernel
+from ..runtime.definitions import Binder, Definition
+from ..runtime.kernel import Kernel
 from ..runtime.notices import say_once
 from ..runtime.streams import is_capturing
 from .candidates import Candidate, Space, read_space

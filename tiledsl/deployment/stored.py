@@ -14,6 +14,7 @@ from ..frontend.tracing import Traced
 from ..ir.facts import Survey
 from ..runtime import settings
 from ..runtime.compiled import Compiled
+from ..runtime.cuda import capability_of
 from ..runtime.interface import Interface, show_call
 from ..runtime.programs import Program
 from ..runtime.variants import Variants
@@ -52,7 +53,7 @@ class _Variant:
             self.target[-1].isdecimal() and self.program.shared_bytes <= target.shared_bytes
         )
         return self.target == target.name or (
-            is_portable and _capability(self.target) <= _capability(target.name)
+            is_portable and capability_of(self.target) <= capability_of(target.name)
         )
 
     def unmet_options(self, wanted: Options) -> list[str]:
@@ -62,10 +63,6 @@ class _Variant:
             for name in ("num_warps", "stages", "precise")
             if getattr(wanted, name) and getattr(wanted, name) != self.options[name]
         ]
-
-
-def _capability(target: str) -> tuple[int, int]:
-    return divmod(int("".join(filter(str.isdecimal, target))), 10)
 
 
 class ExportedVariants(Variants):
@@ -87,7 +84,7 @@ class ExportedVariants(Variants):
     ) -> Compiled:
         def rank(variant: _Variant) -> tuple[Any, ...]:
             is_as_asked = variant.options["precise"] == options.precise
-            return _capability(variant.target), is_as_asked, variant.strength
+            return capability_of(variant.target), is_as_asked, variant.strength
 
         refusals = ""
         for variant in sorted(self._stored, key=rank, reverse=True):
@@ -111,7 +108,9 @@ class _Loaded(Compiled):
         self.source, self._generic = variants.source, variants.traced.kernel
         self._variant, self._program, self._wanted_by = variant, variant.program, variant.made_for
         self._cached_ptx, self._lock = variant.ptx, threading.RLock()
-        self._is_same_generation = _capability(variant.target)[0] == _capability(runs_on.name)[0]
+        self._is_same_generation = (
+            capability_of(variant.target)[0] == capability_of(runs_on.name)[0]
+        )
 
     @property
     def target(self) -> str:

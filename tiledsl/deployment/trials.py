@@ -12,6 +12,7 @@ import numpy as np
 from ..ir.dtypes import u8, u32
 from ..runtime.arguments import ArrayArgument
 from ..runtime.arrays import Array, as_array
+from ..runtime.mirrors import connected
 from ..runtime.streams import Event, current_context
 from ..runtime.strided import Strided, may_overlap
 
@@ -29,7 +30,8 @@ class Scratch:
     def __init__(self, arrays: Sequence[ArrayArgument]) -> None:
         self.stand_ins: dict[str, Array] = {}
         self._resets: list[tuple[Array, Array]] = []
-        for group in _groups(arrays):
+        # Arrays that share memory have to share it in their copy too.
+        for group in connected(arrays, lambda a, b: a.gpu == b.gpu and may_overlap(a.view, b.view)):
             if any(array.is_written or array.gpu is None for array in group):
                 self._add(group)
         context = current_context()
@@ -63,19 +65,6 @@ class Scratch:
         start = Event()
         launch()
         return start, Event()
-
-
-def _groups(arrays: Sequence[ArrayArgument]) -> list[list[ArrayArgument]]:
-    """Arrays that share memory have to share it in their copy too."""
-    groups: list[list[ArrayArgument]] = []
-    for array in arrays:
-        met = [
-            any(o.gpu == array.gpu and may_overlap(o.view, array.view) for o in group)
-            for group in groups
-        ]
-        joined = [other for group, meets in zip(groups, met) if meets for other in group]
-        groups = [group for group, meets in zip(groups, met) if not meets] + [[*joined, array]]
-    return groups
 
 
 def race(scratch: Scratch, launches: Sequence[Callable[[], Any]]) -> list[float]:

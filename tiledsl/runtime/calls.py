@@ -11,10 +11,11 @@ from ..errors import LaunchError
 from ..frontend.parameters import Role
 from . import devices, work
 from .arguments import ArrayArgument, refuse
+from .compiled import Compiled
 from .interop.libraries import StreamReader, is_torch, stream_reader
 from .streams import Stream, as_stream
 from .strided import may_overlap
-from .variants import Compiled, Variants
+from .variants import Variants
 
 Aliases = tuple[tuple[int, int], ...]
 

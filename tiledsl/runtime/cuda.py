@@ -17,14 +17,13 @@ from .mirrors import Memory
 from .modules import Launch, Module, encode_tensor_map
 
 
-def _capability(target: Target) -> tuple[int, int]:
-    return divmod(int(target.name.removeprefix("sm_").rstrip("a")), 10)
+def capability_of(target: str) -> tuple[int, int]:
+    return divmod(int("".join(filter(str.isdecimal, target))), 10)
 
 
 def _runs_on(target: Target, capability: tuple[int, ...]) -> bool:
-    return (
-        _capability(target) == capability if target.is_hopper else _capability(target) <= capability
-    )
+    needed = capability_of(target.name)
+    return needed == capability if target.is_hopper else needed <= capability
 
 
 def _best_target(context: driver.Context) -> Target:
@@ -33,7 +32,7 @@ def _best_target(context: driver.Context) -> Target:
     usable = [target for target in TARGETS.values() if _runs_on(target, context.capability)]
     if not usable:
         raise DeviceError(f"{context.name} is too old: tiledsl needs compute capability 8.0")
-    native = [target for target in usable if _capability(target)[0] == major]
+    native = [target for target in usable if capability_of(target.name)[0] == major]
     return native[-1] if native else TARGETS["sm_89"]
 
 
@@ -53,7 +52,7 @@ class Gpu(GpuBase):
     def load(self, compiled: Compiled) -> Module:
         if compiled not in self.modules:
             tidy(self.context)
-            is_native = _capability(self.target)[0] == self.context.capability[0]
+            is_native = capability_of(self.target.name)[0] == self.context.capability[0]
             image, program = compiled._image(is_native) + b"\0", compiled._program
             self.modules[compiled] = Module(
                 self.context, image, program.entry, program.shared_bytes, compiled.name

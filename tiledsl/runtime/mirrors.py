@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ..ir.access_facts import VECTOR_BYTES
 from .arguments import ArrayArgument
 from .strided import Strided, may_overlap
 
+T = TypeVar("T")
 SPARSEST = 4
 """A view is copied with its strides unless it spans this many times its size, and a megabyte."""
 
@@ -50,6 +51,16 @@ class Mirror:
                 array.on_host[...] = staged
 
 
+def connected(items: Iterable[T], meet: Callable[[T, T], bool]) -> list[list[T]]:
+    """Groups the items that meet, directly or through others."""
+    groups: list[list[T]] = []
+    for item in items:
+        met = [any(meet(item, other) for other in group) for group in groups]
+        joined = [other for group, meets in zip(groups, met) if meets for other in group]
+        groups = [group for group, meets in zip(groups, met) if not meets] + [[*joined, item]]
+    return groups
+
+
 def _belong_together(a: ArrayArgument, b: ArrayArgument) -> bool:
     are_pointers = a.parameter.pointee is not None and b.parameter.pointee is not None
     return a.view == b.view or (are_pointers and may_overlap(a.view, b.view))
@@ -59,12 +70,8 @@ def mirror_host_arrays(
     arguments: list[Any], allocate: Callable[[int, str], Memory]
 ) -> list[Mirror]:
     """Replaces each host array among `arguments` by one that has its copy's address."""
-    groups: list[list[int]] = []
-    for place, argument in enumerate(arguments):
-        if isinstance(argument, ArrayArgument) and argument.gpu is None:
-            met = [g for g in groups if any(_belong_together(argument, arguments[p]) for p in g)]
-            groups = [group for group in groups if group not in met]
-            groups.append([*(other for group in met for other in group), place])
+    places = [n for n, a in enumerate(arguments) if isinstance(a, ArrayArgument) and a.gpu is None]
+    groups = connected(places, lambda m, n: _belong_together(arguments[m], arguments[n]))
     mirrors = [Mirror([arguments[place] for place in group], allocate) for group in groups]
     for group, mirror in zip(groups, mirrors):
         for place, view in zip(group, mirror.views):

@@ -31,11 +31,8 @@ class Variants:
     """
 
     def __init__(self, source: str, traced: Traced, interface: Interface | None = None) -> None:
-        self.source, self.traced, self.interface = (
-            source,
-            traced,
-            interface and interface.snapshot(),
-        )
+        self.source, self.traced = source, traced
+        self.interface = interface and interface.snapshot()
         self.preamble, self.survey = Preamble(traced.kernel), Survey(traced.kernel)
         self.deciding_scalars = [
             place
