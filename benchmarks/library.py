@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 from library_cases import CASES
-from triton.testing import do_bench
+
+from tiledsl.testing import seconds_per_call
 
 
 def as_tuple(result):
@@ -47,9 +48,9 @@ def checked(name):
 
 
 def microseconds(launches, rounds):
-    """The median time of each, in rounds that alternate between them."""
+    """The GPU's median time for each, in rounds that alternate between them."""
     times = [
-        [1e3 * do_bench(launch, warmup=1, rep=6, return_mode="median") for launch in launches]
+        [1e6 * seconds_per_call(launch, duration=0.012) for launch in launches]
         for _ in range(rounds)
     ]
     return [statistics.median(own) for own in zip(*times)]

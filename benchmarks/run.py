@@ -45,11 +45,11 @@ def measure(case, rounds, skipped):
     for name, tunings in case.contenders.items():
         if name not in skipped:
             launches = [checked(case, name, launch) for launch in tunings]
-            times = time_in_turn(dict(enumerate(launches)), 3 * (len(launches) > 1), 10)
+            times = time_in_turn(dict(enumerate(launches)), 5 * (len(launches) > 1), 8)
             best[name] = launches[min(times, key=times.get, default=0)]
     if case.yardstick:
         best["plain"] = case.yardstick
-    return {name: 1e3 * case.work / time for name, time in time_in_turn(best, rounds, 40).items()}
+    return {name: 1e3 * case.work / time for name, time in time_in_turn(best, rounds, 20).items()}
 
 
 def time_in_turn(launches, rounds, duration):
@@ -82,7 +82,7 @@ def speed_rows(title, cases, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
         "--skip", action="append", default=[], choices=COLUMNS[2:], help="leave out a peer"
     )

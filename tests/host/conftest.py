@@ -13,6 +13,8 @@ from tiledsl.runtime.compiled import Compiled
 def fake(monkeypatch):
     """The `cuda` device, with two GPUs, on a `FakeDriver`."""
     fake_driver = pytest.importorskip("fake_driver").FakeDriver()
+    gc.collect(1)
+    gc.freeze()  # Neither driver may be asked to release what is the other's.
     monkeypatch.setenv("TILEDSL_DEVICE", "cuda")
     monkeypatch.setenv("TILEDSL_TARGET", "")
     monkeypatch.setattr(driver, "api", lambda: fake_driver)
@@ -24,8 +26,6 @@ def fake(monkeypatch):
     monkeypatch.setattr(Compiled, "_image", lambda compiled, _: compiled.ptx.encode())
     for module in ("memory", "lazy"):  # The streams of PyTorch and CuPy are real.
         monkeypatch.setattr(f"tiledsl.runtime.{module}.current_streams", lambda _: [])
-    gc.collect(1)
-    gc.freeze()  # Neither driver may be asked to release what is the other's.
     yield fake_driver
     work.captured.clear()
     gc.collect()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ...ir.core import Kernel, Op, Value
-from ...ir.memory_ops import ACCESSES, READS, Access, parameter_behind
+from ...ir.memory_ops import ACCESSES, READS, Access, accessed_tile, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, without_units
 from .. import buffers, layouts
@@ -38,7 +38,7 @@ class _Storer(Rewriter):
         return self.finish()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.kind != "store":
+        if op.kind != "store" or not accessed_tile(op).is_tile:
             return self.copy(op)
         access = Access.of(op)
         tile = access.rest[0]
