@@ -38,7 +38,7 @@ def main():
         panel.bar_label(bars, fmt="%.2f", padding=6)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_title(title.partition(",")[0], loc="left")
-        panel.margins(x=0.08, y=0.02)
+        panel.margins(x=0.12, y=0.02)
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
     panel.set_xlabel(f"Speed over the best peer's\n{report['machine']}")

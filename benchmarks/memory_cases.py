@@ -35,7 +35,7 @@ def swiglu(n):
         return torch.nn.functional.silu(gate) * up
 
     out, gate, up = (normal(n) for _ in range(3))
-    launches = ours(transformer.fused_swiglu, out, [(1024,), (2048,)], gate, up)
+    launches = ours(transformer.fused_swiglu, out, [(512,), (1024,), (2048,)], gate, up)
     return memory_bound(formula, launches, memory_peers.swiglu, out, gate, up)
 
 

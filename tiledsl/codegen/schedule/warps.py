@@ -32,7 +32,8 @@ def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
         op.attributes.update(engine=_engine(op, target, options), depth=op.operands[0].shape[1])
     largest = largest_tile(kernel)
     size = math.prod(largest.shape) if largest else 1
-    warps = options.num_warps or (_for_products(products, size) if products else _for_tiles(size))
+    suited = _for_products(products, size) if products else _for_tiles(kernel, size)
+    warps = options.num_warps or suited
     if largest and size > warps * WARP * MAX_ELEMENTS_PER_THREAD:
         raise CompileError(
             f"a tile of shape {largest.shape} is too large for {warps} warps;"
@@ -97,8 +98,9 @@ def power_of_two(at_least: int, most: int) -> int:
     return min(1 << (at_least - 1).bit_length(), most)
 
 
-def _for_tiles(size: int) -> int:
-    few = power_of_two(ceil_div(size, WARP * 8), 4)
+def _for_tiles(kernel: Kernel, size: int) -> int:
+    # More warps on a small tile hide more latency, unless they have to trade partial results.
+    few = power_of_two(ceil_div(size, WARP * (8 if kernel.find("reduce", "scan") else 4)), 4)
     # Sixteen warps would pad a tile that is only a little too large for eight.
     most = 16 if size > 12 * WARP * ELEMENTS_PER_THREAD else 8
     many = power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), most)
