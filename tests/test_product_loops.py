@@ -220,3 +220,40 @@ def test_a_broadcast_factor_is_not_taken_for_a_slice(device):
     x, y = whole((1, 64), tile.f16), whole((64, 64), tile.f16, 1)
     out = product(tile.partition(poison((128, 64)), (64, 64)), x, y)
     assert_equal(out, np.tile(wide(x) @ wide(y), (128, 1)))
+
+
+@tile.entry
+def loops_over_slices(z: tile.Out, x: tile.Tensor, stop: int, N: tile.Const[int]):
+    acc = tile.zeros((64, 64))
+    for n in tile.static_range(N):
+        xs = x[n:stop].partition((256, 64))
+        for k in range(xs.count[0]):
+            acc = tile.mma(xs.load((k, 0), pad=0).T, xs.load((k, 1), pad=0), acc)
+    z.store(acc)
+
+
+def test_loops_whose_rings_do_not_fit_take_turns_with_their_buffers(device):
+    x = whole((300, 128), tile.f16)
+    arguments = tile.partition(poison((64, 64)), (64, 64)), x, 270, 4
+    kernel = loops_over_slices.options(num_warps=4)
+    assert_equal(kernel(*arguments), sum(wide(x[n:270, :64]).T @ x[n:270, 64:] for n in range(4)))
+    remarks = kernel.compile(*arguments, target="sm_90a")._remarks
+    assert any("do not fit" in remark.reason for remark in remarks)
+
+
+def test_more_sliced_arrays_than_a_launch_has_room_to_describe():
+    def product(z, arrays, stop):
+        acc = tile.zeros((64, 64))
+        for x in arrays:
+            rows = x[:stop].partition((16, 64)).load((0, 0), pad=0)
+            acc = tile.mma(rows.T, rows, acc)
+        z.store(acc)
+
+    T = tile.Tensor
+
+    @tile.entry(num_warps=4)
+    def many(z: tile.Out, a: T, b: T, c: T, d: T, e: T, f: T, g: T, h: T, i: T, j: T, k: T, n: int):
+        product(z, (a, b, c, d, e, f, g, h, i, j, k), n)
+
+    x = tile.spec((64, 64), tile.f16)
+    assert many.compile(x.partition(x.shape), *[x] * 11, 5, target="sm_90a").cubin

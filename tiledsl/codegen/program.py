@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from ..ir.core import Kernel, Op
 from ..ir.memory_ops import Access
-from ..ir.types import SharedType
+from ..ir.types import ArrayType, SharedType
 from .layouts import divisors, round_up
 from .targets import WARP, WARPGROUP
 
 MAX_BOX_SIDE = 256
 EDGE_BOX_ROWS = 8, 1
 """The boxes in which a tile travels when a slice cuts it short."""
+MAX_PARAMETER_BYTES = 4096
 LOG_BYTES = 16 << 20
 """A launch's prints go to a log: an 8-byte count of the bytes claimed, and then the records."""
 
@@ -52,6 +53,12 @@ def tensor_maps(kernel: Kernel) -> list[TensorMap]:
         for rows in (0, *EDGE_BOX_ROWS * ("rows" in op.attributes))
     )
     return list(dict.fromkeys(maps))
+
+
+def parameter_bytes(kernel: Kernel) -> int:
+    """At most: an array takes its address, extents and strides, and a word is kept for the log."""
+    words = (1 + 2 * p.rank if isinstance(p.type, ArrayType) else 1 for p in kernel.body.arguments)
+    return 128 * len(tensor_maps(kernel)) + 8 * (sum(words) + 1)
 
 
 def blocks_per_tile(kernel: Kernel) -> int:

@@ -6,6 +6,7 @@ from ...errors import CompileError
 from ...ir.core import Kernel
 from ...ir.facts import Facts, Survey
 from ...ir.verifier import verify
+from .. import program
 from ..journal import after
 from ..targets import Options, Target
 from .arena import allocate, describe_usage
@@ -15,7 +16,7 @@ from .copies import pipeline_copies
 from .depth import choices_of_depth
 from .grid import flatten_grid
 from .layout_assignment import assign_layouts
-from .missed_products import report_depth, report_engines
+from .missed_products import report_crowded_rings, report_depth, report_engines
 from .operands import share_operands
 from .pairs import pair_blocks
 from .peeling import peel_edges
@@ -34,12 +35,35 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     kernel = after("specialise", specialise(survey, facts))
     kernel = after("choose_warps", choose_warps(kernel, target, options))
     report_engines(kernel, target, options)
-    kernel = after("share_operands", share_operands(kernel))
+    pipelined = _pipeline(kernel, facts, target, options, has_producer=True)
+    if pipelined.find("tma_load") and not _fits(pipelined, target):
+        # Rings last for the whole kernel, whereas the buffers of `cp.async` take turns.
+        report_crowded_rings(pipelined)
+        pipelined = _pipeline(kernel, facts, target, options, has_producer=False)
+    if pipelined.attributes["shared_bytes"] > target.shared_bytes:
+        raise CompileError(*describe_usage(pipelined, target))
+    kernel = after("realign", realign(after("pipeline", pipelined), target))
+    kernel = open_mailbox(insert_barriers(kernel, facts.aliases))
+    kernel.attributes["target"] = target.name
+    verify(kernel)
+    return after("insert_barriers", kernel)
+
+
+def _fits(kernel: Kernel, target: Target) -> bool:
+    has_room = kernel.attributes["shared_bytes"] <= target.shared_bytes
+    return bool(has_room and program.parameter_bytes(kernel) <= program.MAX_PARAMETER_BYTES)
+
+
+def _pipeline(
+    kernel: Kernel, facts: Facts, target: Target, options: Options, has_producer: bool
+) -> Kernel:
+    """The deepest pipeline that fits shared memory, or else the shallowest."""
+    kernel = after("share_operands", share_operands(kernel, has_producer))
     spread = spread_over_cluster(kernel, target, options)
     kernel = after("assign_layouts", spread or assign_layouts(kernel))
     if target.is_hopper:
         kernel = after("store_by_tma", store_by_tma(kernel))
-    kernel = after("prefetch_loads", prefetch_loads(kernel, target))
+    kernel = after("prefetch_loads", prefetch_loads(kernel, target, has_producer))
     kernel = after("store_in_strips", store_in_strips(kernel))
     kernel = after("pair_blocks", pair_blocks(kernel, facts))
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))
@@ -50,12 +74,6 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
         pipelined = split_roles(pipeline_copies(kernel, stages), stages, block_stages)
         pipelined = peel_edges(rotate_products(stagger_late_loads(pipelined, stages)))
         if allocate(pipelined) <= target.shared_bytes:
+            report_depth(kernel, stages, target, options)
             break
-    else:
-        raise CompileError(*describe_usage(pipelined, target))
-    report_depth(kernel, stages, target, options)
-    kernel = after("realign", realign(after("pipeline", pipelined), target))
-    kernel = open_mailbox(insert_barriers(kernel, facts.aliases))
-    kernel.attributes["target"] = target.name
-    verify(kernel)
-    return after("insert_barriers", kernel)
+    return pipelined

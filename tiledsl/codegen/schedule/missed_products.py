@@ -44,6 +44,9 @@ def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
         reason, remedy = "neither axis of the tile has a stride of 1", "make the array contiguous"
     elif load["vector"] * load.result.dtype.itemsize < 4:
         reason, remedy = "its rows are not aligned to 4 bytes", _ALIGN
+    elif load.result.dtype is not product.operands[side].dtype and not load["boxed"]:
+        reason = "only TMA can round to tf32 on the way, and it cannot take this tile whole"
+        remedy = f"do not slice the array, and {_ALIGN}"
     else:
         reason = "tensor cores transpose only 16-bit elements"
         remedy = "store this factor with the summed axis contiguous"
@@ -63,6 +66,12 @@ def report_no_tma(load: Op, depth: int, padded_depth: int) -> None:
         )
         remedy = "leave the contiguous axis unsliced, with tiles a multiple of 128 bytes wide"
     remark(load.location, "TMA", reason, remedy)
+
+
+def report_crowded_rings(kernel: Kernel) -> None:
+    reason = "all the loads' buffers do not fit in shared memory at once, or there are too many"
+    remedy = "use smaller tiles, or one loop in place of several"
+    remark(kernel.find("tma_load")[0].location, "TMA", reason, remedy)
 
 
 def report_depth(kernel: Kernel, stages: int, target: Target, options: Options) -> None:

@@ -79,10 +79,10 @@ class _Buffer(NamedTuple):
     """For a tile that is staged: whether it is transposed first."""
 
 
-def share_operands(kernel: Kernel) -> Kernel:
+def share_operands(kernel: Kernel, has_producer: bool) -> Kernel:
     if not kernel.find("mma"):
         return kernel
-    shared = _Sharer(kernel, has_producer=True).run()
+    shared = _Sharer(kernel, has_producer).run()
     fetches = [op for op in shared.find("fetch") if op["tma"]]
     if one_thread_can_run(shared, fetches):
         return shared

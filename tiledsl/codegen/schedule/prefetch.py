@@ -24,8 +24,8 @@ _SLACK_BYTES = 2 * KIB
 """For barriers and alignment."""
 
 
-def prefetch_loads(kernel: Kernel, target: Target) -> Kernel:
-    return _Prefetcher(kernel, target).run() if kernel.find("mma") else kernel
+def prefetch_loads(kernel: Kernel, target: Target, has_producer: bool) -> Kernel:
+    return _Prefetcher(kernel, target, has_producer).run() if kernel.find("mma") else kernel
 
 
 def _has_tensor_cores(op: Op) -> bool:
@@ -53,7 +53,7 @@ def _loads(kernel: Kernel) -> Iterator[Op]:
 
 
 class _Prefetcher(Rewriter):
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: Target, has_producer: bool) -> None:
         super().__init__(kernel)
         threads, top = WARP * kernel.attributes["warps"], kernel.body.ops
 
@@ -73,11 +73,11 @@ class _Prefetcher(Rewriter):
         }
         spare = sum(getattr(type, "nbytes") for type in self.narrowed.values())  # noqa: B009
 
-        has_wgmma = any(op["engine"] == "wgmma" for op in kernel.find("mma"))
+        has_tma = has_producer and any(op["engine"] == "wgmma" for op in kernel.find("mma"))
         self.plans: dict[Op, tuple[SharedType, int, bool]] = {}
         for op in _loads(kernel):
             if (plan := _buffer(op)) and footprint(op, plan[0]) <= room + spare:
-                tma = has_wgmma and suits_tma(op, plan[0]) and one_thread_can_run(kernel, [op])
+                tma = has_tma and suits_tma(op, plan[0]) and one_thread_can_run(kernel, [op])
                 if tma or op not in top:
                     self.plans[op] = *plan, tma
                     room -= footprint(op, plan[0])
