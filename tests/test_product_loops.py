@@ -257,3 +257,13 @@ def test_more_sliced_arrays_than_a_launch_has_room_to_describe():
 
     x = tile.spec((64, 64), tile.f16)
     assert many.compile(x.partition(x.shape), *[x] * 11, 5, target="sm_90a").cubin
+
+
+@pytest.mark.devices("sim-sm_90a", "cuda")
+@pytest.mark.parametrize(("piece", "warps"), [((192, 256), None), ((256, 160), 16)])
+def test_a_wide_product_is_cut_to_the_registers_of_many_warps(device, piece, warps):
+    x, y = whole((200, 64), tile.f16), whole((64, 256), tile.f16, 1)
+    arguments = tile.partition(poison((200, 256)), piece), x, y
+    kernel = products.gemm.options(num_warps=warps)
+    assert kernel.compile(*arguments, target="sm_90a").cubin
+    assert_equal(kernel(*arguments), wide(x) @ wide(y))

@@ -10,10 +10,12 @@ from ..ir.dtypes import DType
 from ..ir.types import Digit, Layout, SharedType
 from . import layouts
 from .layouts import COLUMN, round_up
+from .targets import registers_at_launch
 
 ALIGNMENT = 1024
 """The widest swizzle repeats after this many bytes."""
 SWIZZLES = (128, 64, 32)
+_REGISTERS_BESIDE_WGMMA = 32
 
 
 def buffer_type(dtype: DType, rows: int, columns: int, grain: int = 0) -> SharedType:
@@ -69,8 +71,10 @@ def warp_columns(accumulator: Layout) -> int:
 
 
 def wgmma_columns(accumulator: Layout) -> int:
-    """The columns that one wgmma instruction covers."""
-    return 16 * max(n for n in layouts.divisors(warp_columns(accumulator) // 16) if n <= 16)
+    """The columns that one wgmma instruction covers. Every 16 take 8 registers."""
+    threads = math.prod(digit.size for digit in accumulator.threads)
+    most = min((registers_at_launch(threads) - _REGISTERS_BESIDE_WGMMA) // 8, 16)
+    return 16 * max(n for n in layouts.divisors(warp_columns(accumulator) // 16) if n <= most)
 
 
 def warp_digits(layout: Layout) -> list[Digit]:

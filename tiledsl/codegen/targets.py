@@ -13,11 +13,15 @@ REGISTER_FILE = 65536
 PRODUCER_REGISTERS = 24
 
 
+def registers_at_launch(threads: int) -> int:
+    """What each thread starts with, when a producer's warpgroup joins those that hold tiles."""
+    return REGISTER_FILE // (max(threads, 2 * WARPGROUP) + WARPGROUP) // 8 * 8
+
+
 def registers_per_consumer(threads: int) -> int:
-    """What each of the threads that hold tiles can have, beside a producer's warpgroup."""
+    """What each of the threads that hold tiles has, once the producer has given up its share."""
     groups = max(threads // WARPGROUP, 2)
-    at_launch = REGISTER_FILE // WARPGROUP // (groups + 1) // 8 * 8
-    return (at_launch * (groups + 1) - PRODUCER_REGISTERS) // groups // 8 * 8
+    return (registers_at_launch(threads) * (groups + 1) - PRODUCER_REGISTERS) // groups // 8 * 8
 
 
 @dataclass(frozen=True)
