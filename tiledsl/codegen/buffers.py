@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..ir.core import Op
+from ..ir.core import Op, Value
 from ..ir.dtypes import DType
 from ..ir.types import Digit, Layout, SharedType
 from . import layouts
@@ -23,6 +23,11 @@ def buffer_type(dtype: DType, rows: int, columns: int, grain: int = 0) -> Shared
     width = round_up(columns * dtype.itemsize, SWIZZLES[-1])
     swizzle = math.gcd(width, grain * dtype.itemsize, SWIZZLES[0])
     return SharedType(dtype, (round_up(rows, 8), width // dtype.itemsize), swizzle)
+
+
+def type_of(buffer: Value) -> SharedType:
+    assert isinstance(buffer.type, SharedType)
+    return buffer.type
 
 
 def slot_bytes(buffer: SharedType) -> int:

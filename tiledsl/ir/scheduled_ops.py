@@ -63,6 +63,7 @@ _declare("alloc", _signature(gives=SharedType), Effect.READS, slots=int)
 _declare("slot", _slot_rule, Effect.PURE)
 
 # A load into a buffer of its own. Pipelining replaces it with copies.
+# One that is `late` feeds an epilogue, and has a single slot. `multicast` is for a pair of blocks.
 _declare("fetch", _fetch_rule, Effect.READS, axes=tuple)
 
 # Write a tile to a buffer, and zeros to the buffer's padding.

@@ -155,7 +155,7 @@ def _copy_cut_vectors(emitter: Emitter, op: Op, first_column: Index) -> None:
     }
     for at, element in elements.items():
         row, column = (start + offset for start, offset in zip(place.position, at))
-        offset = buffers.offset(shared_memory.buffer_type(buffer), row, first_column + column)
+        offset = buffers.offset(buffers.type_of(buffer), row, first_column + column)
         when = writer.both(is_owner, in_buffer(at))
         transfers.store(writer, "shared", Address(emitter[buffer] + offset), element, when)
 

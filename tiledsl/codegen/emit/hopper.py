@@ -11,7 +11,6 @@ from .state import Emitter, Registers, lowers
 from .tma import map_address
 from .writer import Index, Register, Variable, literal
 
-_CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 _WAIT = "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [#0], #1; @!p bra W; }"
 
 
@@ -75,7 +74,10 @@ def _roles(emitter: Emitter, op: Op) -> None:
             writer.asm("prefetch.tensormap [#0];", map_address(emitter, number))
     writer.asm("fence.mbarrier_init.release.cluster;")
     has_partner = "cluster" in emitter.kernel.attributes
-    writer.asm(_CLUSTER_BARRIER if has_partner else "bar.sync 0;")
+    if has_partner:
+        emitter.sync_cluster()
+    else:
+        writer.asm("bar.sync 0;")
 
     # With one consumer warpgroup, every thread can have all the registers it could use anyway.
     groups, share = emitter.threads // WARPGROUP, registers_per_consumer(emitter.threads)
@@ -95,7 +97,7 @@ def _roles(emitter: Emitter, op: Op) -> None:
 
     writer.branch(emitter.group_start.compare("eq", emitter.threads), [produce, consume])
     if has_partner:  # A block must outlive its partner's last release.
-        writer.asm(_CLUSTER_BARRIER)
+        emitter.sync_cluster()
 
 
 @lowers("reserve")
@@ -130,7 +132,5 @@ def _release(emitter: Emitter, op: Op) -> None:
     # Two lanes tell a block each. With no partner, both tell this block.
     lane = emitter.thread % WARP
     block = writer.select(ring.is_paired, (lane % 2).register, writer.special("cluster.ctarank"))
-    text = "mapa.shared::cluster.u32 $0, #0, #1;"
-    (barrier,) = writer.asm(text, barrier, block, outputs=["i32"], is_pure=True)
     text = "mbarrier.arrive.shared::cluster.b64 _, [#0];"
-    writer.asm(text, barrier, when=lane.compare("ult", 2))
+    writer.asm(text, emitter.in_block(barrier, block), when=lane.compare("ult", 2))

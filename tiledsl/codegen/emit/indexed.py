@@ -107,5 +107,5 @@ def _swap_until_done(
         return [writer.binary("icmp ne", found, guess), found]
 
     old = writer.loop([when, literal(0, word)], lambda state: state[0], attempt)[1]
-    writer.asm("bar.warp.sync -1;")  # Lanes leave the loop at different times.
+    emitter.sync_warp()  # Lanes leave the loop at different times.
     return old

@@ -42,21 +42,15 @@ class Mailbox:
 
         emitter.sync_warp()  # The lanes that send vouch for the reads of the others.
         lane = emitter.thread & WARP - 1
-        place, bell = (
-            self.in_block(address, lane & emitter.blocks - 1)
-            for address in (slot + emitter.thread // WARP * 4, barrier)
-        )
+        own, block = slot + emitter.thread // WARP * 4, (lane & emitter.blocks - 1).register
+        place = emitter.index(emitter.in_block(own.register, block))
+        bell = emitter.in_block(barrier.register, block)
         sends = lane.compare("ult", emitter.blocks)
         for number, word in enumerate(words):
-            operands = (place + 4 * warps * number).register, word, bell.register
+            operands = (place + 4 * warps * number).register, word, bell
             writer.asm(f"{_SEND} [#0], #1, [#2];", *operands, when=sends)
         writer.asm(_WAIT, barrier.register, (turn // 2 & 1).register)
         return slot
-
-    def in_block(self, address: Index, rank: Index) -> Index:
-        text, operands = "mapa.shared::cluster.u32 $0, #0, #1;", (address.register, rank.register)
-        (mapped,) = self.writer.asm(text, *operands, outputs=["i32"], is_pure=True)
-        return self.emitter.index(mapped)
 
 
 @lowers("open_mailbox")

@@ -12,7 +12,7 @@ from ...ir.types import Digit, Layout, Shape
 from .. import buffers, layouts
 from ..layouts import COLUMN, ROW
 from . import arithmetic, casts, shapes, transfers
-from .shared_memory import addresses, buffer_type
+from .shared_memory import addresses
 from .state import Emitter, Registers, constant, lowers
 from .transfers import listed, packed
 from .writer import Index, Register, literal
@@ -115,7 +115,7 @@ class _Descriptors:
     def __init__(
         self, emitter: Emitter, buffer: Value, first: Index | int, is_depth_major: bool
     ) -> None:
-        self.type, self.is_depth_major = buffer_type(buffer), is_depth_major
+        self.type, self.is_depth_major = buffers.type_of(buffer), is_depth_major
         start = (emitter[buffer] + self.offset(first, 0) & 0x3FFFF) // 16
         between_slabs = 1 if is_depth_major else buffers.slab_bytes(self.type) // 16
         between_eight_rows = 8 * self.type.swizzle // 16
@@ -241,7 +241,7 @@ def _operand_chunk(
     elements: dict[Shape, Register] = {}
     for offsets, run in transfers.runs(layout, 2, axis, length):
         place = [start + offset for start, offset in zip(position, offsets)]
-        offset = buffers.offset(buffer_type(buffer), *place[:: -1 if is_transposed else 1])
+        offset = buffers.offset(buffers.type_of(buffer), *place[:: -1 if is_transposed else 1])
         address = transfers.Address(emitter[buffer] + offset)
         loaded = transfers.load(emitter.writer, "shared", address, buffer.dtype, length)
         wide = casts.cast(emitter, loaded, buffer.dtype, op.result.dtype)

@@ -27,12 +27,8 @@ class _Stretch:
     def __init__(self, place: Place, op: Op, row: Shape, room: Index) -> None:
         emitter, writer = place.emitter, place.emitter.writer
         layout, axis, size = accessed_tile(op).layout, op["contiguous"], place.itemsize
-        self.emitter, self.size, self.room, self.room_bytes = (
-            emitter,
-            size,
-            room,
-            row_room_bytes(op),
-        )
+        self.emitter, self.size = emitter, size
+        self.room, self.room_bytes = room, row_room_bytes(op)
         self.lane = emitter.thread & WARP - 1
         before = self.lane * layouts.run_length(layout, axis)
         self.start = place.address(row).base - (before * size).widened()
@@ -41,6 +37,7 @@ class _Stretch:
 
         left = emitter.index(place.counts[axis]) - place.position[axis] + before
         count = left.at_least(0).at_most(layouts.stretch(layout, axis))
+        # An offset from before the row's start tests only the other axes.
         is_inside = place.is_inside(resized(row, axis, -layout.extent(axis)))
         self.nbytes = emitter.index(writer.select(is_inside, count.register, literal(0))) * size
 

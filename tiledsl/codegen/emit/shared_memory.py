@@ -8,7 +8,7 @@ from typing import Any
 
 from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Constant, Op, Value
-from ...ir.types import Digit, SharedType
+from ...ir.types import Digit
 from .. import buffers
 from ..layouts import COLUMN
 from . import transfers
@@ -16,16 +16,11 @@ from .state import Emitter, Registers, constant, lowers
 from .writer import Index, Register
 
 
-def buffer_type(buffer: Value) -> SharedType:
-    assert isinstance(buffer.type, SharedType)
-    return buffer.type
-
-
 def addresses(
     emitter: Emitter, buffer: Value, digits: tuple[Digit, ...], transposed: bool = False
 ) -> transfers.SharedAddresses:
     """The addresses of a matrix that `buffer` holds, perhaps as its transpose."""
-    offset = functools.partial(buffers.offset, buffer_type(buffer))
+    offset = functools.partial(buffers.offset, buffers.type_of(buffer))
     place = (lambda row, column: offset(column, row)) if transposed else offset
     return transfers.SharedAddresses(emitter, emitter[buffer], digits, 2, place)
 
@@ -38,7 +33,7 @@ def _alloc(emitter: Emitter, op: Op) -> Index:
 @lowers("slot")
 def _slot(emitter: Emitter, op: Op) -> Index:
     room, slot = op.operands
-    return emitter.index(slot) * buffers.slot_bytes(buffer_type(room)) + emitter.index(
+    return emitter.index(slot) * buffers.slot_bytes(buffers.type_of(room)) + emitter.index(
         emitter[room]
     )
 
@@ -71,7 +66,7 @@ def _stage(emitter: Emitter, op: Op) -> None:
 @lowers("unstage")
 def _unstage(emitter: Emitter, op: Op) -> Registers:
     (buffer,), tile, (row, column) = op.operands, op.result, op["axes"]
-    layout, type = tile.layout, buffer_type(buffer)
+    layout, type = tile.layout, buffers.type_of(buffer)
     length = transfers.run_length(layout, column, VECTOR_BYTES // tile.dtype.itemsize)
 
     def place(*at: Any) -> Any:
@@ -86,7 +81,7 @@ def _unstage(emitter: Emitter, op: Op) -> Registers:
         )
         loaded.update(zip(run, elements))
     if emitter.has_producer:  # One lane will release the buffer for its whole warp.
-        emitter.writer.asm("bar.warp.sync -1;")
+        emitter.sync_warp()
     return [loaded[register] for register in range(len(loaded))]
 
 
@@ -98,7 +93,7 @@ def _clear_padding(emitter: Emitter, buffer: Value, tile: Value) -> None:
         row, column = element // width, element % width
         outside = row.compare("sge", tile.shape[0]), column.compare("sge", tile.shape[1])
         address = transfers.Address(
-            emitter[buffer] + buffers.offset(buffer_type(buffer), row, column)
+            emitter[buffer] + buffers.offset(buffers.type_of(buffer), row, column)
         )
         transfers.store(writer, "shared", address, [zero], writer.binary("or", *outside))
         return [(element + emitter.threads).register]

@@ -152,12 +152,20 @@ class Emitter:
 
     def barrier(self) -> None:
         if self.blocks > 1:
-            self.writer.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+            self.sync_cluster()
         else:
             self.writer.asm(f"bar.sync 1, {self.threads};" if self.has_producer else "bar.sync 0;")
 
     def sync_warp(self) -> None:
         self.writer.asm("bar.warp.sync -1;")
+
+    def sync_cluster(self) -> None:
+        self.writer.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+
+    def in_block(self, address: Register, rank: Register) -> Register:
+        """The same place in the shared memory of the cluster's block number `rank`."""
+        text = "mapa.shared::cluster.u32 $0, #0, #1;"
+        return self.writer.asm(text, address, rank, outputs=["i32"], is_pure=True)[0]
 
     def fence_for_tensor_cores(self) -> None:
         """wgmma and TMA see shared memory through a proxy that plain stores do not order with."""

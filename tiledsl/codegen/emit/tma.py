@@ -12,7 +12,6 @@ from ..layouts import COLUMN, ROW
 from ..targets import WARP
 from . import transfers
 from .products import STEP, strip
-from .shared_memory import buffer_type
 from .state import Emitter, Registers, lowers
 from .transfers import listed, packed
 from .writer import TRUE, Index, Register, literal
@@ -67,11 +66,9 @@ class _Loader:
         )
         for column in range(0, self.buffer.shape[COLUMN], boxes.columns):
             for row in rows:
-                offset = buffers.plain_offset(buffer_type(self.buffer), row, column)
-                target, corner = (
-                    self.emitter[self.buffer] + offset,
-                    boxes.at(row, column, is_inside),
-                )
+                offset = buffers.plain_offset(buffers.type_of(self.buffer), row, column)
+                target = self.emitter[self.buffer] + offset
+                corner = boxes.at(row, column, is_inside)
                 self.writer.asm(text, *corner, target.register, self.barrier, *masks)
         return []
 
@@ -125,7 +122,7 @@ def _tma_load(emitter: Emitter, op: Op) -> None:
 @lowers("tma_store")
 def _tma_store(emitter: Emitter, op: Op) -> None:
     writer, (tile, room), boxes = emitter.writer, Access.of(op).rest, _Boxes(emitter, op)
-    layout, registers, type = tile.layout, emitter[tile], buffer_type(room)
+    layout, registers, type = tile.layout, emitter[tile], buffers.type_of(room)
     warp = emitter.first_of(WARP)
     top, left = layouts.coordinates(layout.threads, warp, 2)
     own = emitter[room] + warp // WARP * (2 * STEP * type.swizzle)
@@ -143,7 +140,7 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
         # After an odd number of pieces, the next tile starts in the buffer that was used last.
         pending = 0 if turn == 0 and len(pieces) % 2 else 1
         writer.asm(f"cp.async.bulk.wait_group.read {pending};", when=is_leader)
-        writer.asm("bar.warp.sync -1;")
+        emitter.sync_warp()
         half = turn % 2 * STEP
         for step in range(0, boxes.columns, STEP):
             places = strip(layout, row, range(column + step, column + step + STEP))
@@ -151,7 +148,7 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
             text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
             writer.asm(text, target.base.register, *words)
         emitter.fence_for_tensor_cores()
-        writer.asm("bar.warp.sync -1;")
+        emitter.sync_warp()
         with writer.when(is_leader):
             instruction = f"cp.async.bulk.tensor.{boxes.rank}d.global.shared::cta.bulk_group"
             operands = *boxes.at(top + row, left + column), (own + half * type.swizzle).register

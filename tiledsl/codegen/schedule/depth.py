@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ...ir.core import Kernel
-from ...ir.types import SharedType
 from .. import buffers
 from ..targets import Options, Target
 
@@ -18,11 +17,7 @@ def choices_of_depth(kernel: Kernel, target: Target, options: Options) -> list[t
     most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
     outer = [op for op in fetches if op in kernel.body.ops]
     # Only TMA's buffers are sure to need all their slots at once.
-    sizes = {
-        op: buffers.slot_bytes(op.result.type)
-        for op in fetches
-        if op["tma"] and isinstance(op.result.type, SharedType)
-    }
+    sizes = {op: buffers.slot_bytes(buffers.type_of(op.result)) for op in fetches if op["tma"]}
     if not fetches:
         choices = [(1, 1)]
     elif len(outer) == len(fetches):

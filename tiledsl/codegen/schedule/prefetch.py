@@ -57,21 +57,20 @@ class _Prefetcher(Rewriter):
         super().__init__(kernel)
         threads, top = WARP * kernel.attributes["warps"], kernel.body.ops
 
-        def footprint(op: Op, buffer: Type) -> int:
-            assert isinstance(buffer, SharedType)
+        def footprint(op: Op, buffer: SharedType) -> int:
             return buffers.slot_bytes(buffer) * (1 if op in top else LEAST_STAGES)
 
         room = target.shared_bytes - _SLACK_BYTES
         room -= sum(bytes_needed(op, threads) for op in kernel.body.walk())
-        room -= sum(footprint(op, op.result.type) for op in kernel.find("fetch"))
+        room -= sum(footprint(op, buffers.type_of(op.result)) for op in kernel.find("fetch"))
         # Stores can make do with buffers half as wide.
         outlets = [Access.of(op).rest[1] for op in kernel.find("tma_store")]
-        self.narrowed: dict[Value, Type] = {
+        self.narrowed: dict[Value, SharedType] = {
             outlet: buffers.buffer_type(outlet.dtype, outlet.shape[0], 32)
             for outlet in outlets
             if outlet.shape[1] == 64
         }
-        spare = sum(getattr(type, "nbytes") for type in self.narrowed.values())  # noqa: B009
+        spare = sum(type.nbytes for type in self.narrowed.values())
 
         has_tma = has_producer and any(op["engine"] == "wgmma" for op in kernel.find("mma"))
         self.plans: dict[Op, tuple[SharedType, int, bool]] = {}

@@ -16,6 +16,7 @@ from ...ir.dtypes import boolean, i32
 from ...ir.kinds import KINDS, Effect
 from ...ir.rewrite import Rewriter
 from ...ir.types import RingType, TileType
+from .. import buffers
 from .copies import ops_using
 from .grid import balanced, block_count, block_ids, is_uneven
 from .pairs import paired_axis
@@ -120,13 +121,11 @@ class _Splitter(Rewriter):
         build = self.builder
         for stream in self.streams:
             if op is stream.fetches[-1]:
-                size = sum(getattr(room.type, "nbytes") for room in stream.rooms)  # noqa: B009
+                size = sum(buffers.type_of(room).nbytes for room in stream.rooms)
                 slot = build.op("reserve", [stream.ring], [_SLOT], bytes=size).result
                 for fetch, room in zip(stream.fetches, stream.rooms):
-                    buffer, build.location = (
-                        build.value("slot", [room, slot], room.type),
-                        fetch.location,
-                    )
+                    buffer = build.value("slot", [room, slot], room.type)
+                    build.location = fetch.location
                     operands = [*self.operands(fetch), buffer, stream.ring, slot]
                     details = {k: v for k, v in fetch.attributes.items() if k in _TMA_DETAILS}
                     build.op("tma_load", operands, **details)
@@ -162,14 +161,14 @@ class _Splitter(Rewriter):
         products = [op for op in body.walk() if _is_wgmma(op)]
         carries = {}
         for op in products:
-            *buffers, accumulator = op.operands
+            *factors, accumulator = op.operands
             if op not in body.ops or accumulator not in body.arguments:
                 return {}
             carries[op] = body.arguments.index(accumulator) - 1
             is_private = len(self.users[accumulator]) == len(self.users[op.result]) == 1
             if not is_private or body.yielded[carries[op]] is not op.result:
                 return {}
-            if not all(buffer.made_by("fetch") for buffer in buffers):
+            if not all(factor.made_by("fetch") for factor in factors):
                 return {}
         return carries if self.stages > 1 else {}
 

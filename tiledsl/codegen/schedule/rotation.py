@@ -144,9 +144,8 @@ class _Rotator(Rewriter):
         self.visit(trip.early)
         if not is_first:
             self.issue(trip, state)
-        self.copies[trip.first_wait.result] = self.copy(trip.first_wait, pending=int(not is_first))[
-            0
-        ]
+        (finished,) = self.copy(trip.first_wait, pending=int(not is_first))
+        self.copies[trip.first_wait.result] = finished
         self.visit(trip.middle)
         if not is_first:
             self.visit([trip.last_wait, *trip.releases])
