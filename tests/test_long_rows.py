@@ -196,3 +196,9 @@ def test_a_sum_of_columns_reads_little_shared_memory():
     x = tile.spec((256, 64), tile.bf16)
     ptx = mapped.compile(x.partition(x.shape), x, lambda t: t - tile.sum(t, 0)).ptx
     assert len(re.findall(r"ld\.shared\.b32", ptx)) == ptx.count("ld.shared") == 16 + 8
+
+
+def test_columns_of_unaligned_rows_are_scanned_even_if_stretches_do_not_fit(device):
+    x = whole((16, 4093), tile.i32)
+    out = tile.partition(poison(x.shape, tile.i32), (16, 4096))
+    assert_equal(mapped(out, x, lambda t: tile.cumsum(t, 0)), x.cumsum(0))

@@ -35,11 +35,10 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     kernel = after("specialise", specialise(survey, facts))
     kernel = after("choose_warps", choose_warps(kernel, target, options))
     report_engines(kernel, target, options)
-    pipelined = _pipeline(kernel, facts, target, options, has_producer=True)
-    if pipelined.find("tma_load") and not _fits(pipelined, target):
-        # Rings last for the whole kernel, whereas the buffers of `cp.async` take turns.
+    pipelined = _pipeline(kernel, facts, target, options, is_frugal=False)
+    if not _fits(pipelined, target):
         report_crowded_rings(pipelined)
-        pipelined = _pipeline(kernel, facts, target, options, has_producer=False)
+        pipelined = _pipeline(kernel, facts, target, options, is_frugal=True)
     if pipelined.attributes["shared_bytes"] > target.shared_bytes:
         raise CompileError(*describe_usage(pipelined, target))
     kernel = after("realign", realign(after("pipeline", pipelined), target))
@@ -55,15 +54,19 @@ def _fits(kernel: Kernel, target: Target) -> bool:
 
 
 def _pipeline(
-    kernel: Kernel, facts: Facts, target: Target, options: Options, has_producer: bool
+    kernel: Kernel, facts: Facts, target: Target, options: Options, is_frugal: bool
 ) -> Kernel:
-    """The deepest pipeline that fits shared memory, or else the shallowest."""
-    kernel = after("share_operands", share_operands(kernel, has_producer))
+    """The deepest pipeline that fits shared memory, or else the shallowest.
+
+    A frugal one has no producer, whose rings last for the whole kernel. Nor does it give each warp
+    a stretch of a row, which sends whole tiles through shared memory to reduce their columns.
+    """
+    kernel = after("share_operands", share_operands(kernel, has_producer=not is_frugal))
     spread = spread_over_cluster(kernel, target, options)
-    kernel = after("assign_layouts", spread or assign_layouts(kernel))
+    kernel = after("assign_layouts", spread or assign_layouts(kernel, may_stretch=not is_frugal))
     if target.is_hopper:
         kernel = after("store_by_tma", store_by_tma(kernel))
-    kernel = after("prefetch_loads", prefetch_loads(kernel, target, has_producer))
+    kernel = after("prefetch_loads", prefetch_loads(kernel, target, has_producer=not is_frugal))
     kernel = after("store_in_strips", store_in_strips(kernel))
     kernel = after("pair_blocks", pair_blocks(kernel, facts))
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))

@@ -32,8 +32,8 @@ POSITIONWISE = ELEMENTWISE | {"fill_edge", "scan", *INDEXED}
 Step = Callable[[Layout], Layout | None]
 
 
-def assign_layouts(kernel: Kernel) -> Kernel:
-    return _Placer(kernel, _Solver(kernel)).run()
+def assign_layouts(kernel: Kernel, may_stretch: bool = True) -> Kernel:
+    return _Placer(kernel, _Solver(kernel, may_stretch)).run()
 
 
 def _tiles(values: Sequence[Value]) -> list[Value]:
@@ -95,9 +95,9 @@ def _ties(op: Op) -> Iterator[Sequence[Value]]:
 
 
 class _Solver:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, may_stretch: bool) -> None:
         self.threads = WARP * kernel.attributes["warps"]
-        self.has_products = bool(kernel.find("mma"))
+        self.may_stretch = may_stretch and not kernel.find("mma")
         self.recomputed: set[Value] = set()
         self.parents: dict[Value, Value] = {}
         self.chosen: dict[Value, Layout] = {}
@@ -180,7 +180,7 @@ class _Solver:
                 pending += [(end, step(layout)) for end, step in self.steps.get(root, ())]
 
     def to_realign(self, access: Op) -> Layout | None:
-        return None if self.has_products else layout_to_realign(access, self.threads)
+        return layout_to_realign(access, self.threads) if self.may_stretch else None
 
     def best_for(self, access: Op, second: int | None = None) -> Layout:
         if second is None and (layout := self.to_realign(access)):

@@ -71,7 +71,8 @@ def report_no_tma(load: Op, depth: int, padded_depth: int) -> None:
 def report_crowded_rings(kernel: Kernel) -> None:
     reason = "all the loads' buffers do not fit in shared memory at once, or there are too many"
     remedy = "use smaller tiles, or one loop in place of several"
-    remark(kernel.find("tma_load")[0].location, "TMA", reason, remedy)
+    for load in kernel.find("tma_load")[:1]:
+        remark(load.location, "TMA", reason, remedy)
 
 
 def report_depth(kernel: Kernel, stages: int, target: Target, options: Options) -> None:
