@@ -8,6 +8,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from .. import __version__
 from ..codegen.targets import TARGETS
@@ -50,12 +51,16 @@ _RUN = """\
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    as_written = argparse.RawDescriptionHelpFormatter
+    # A shortened flag would stop working as soon as a release added one like it.
+    style: dict[str, Any] = {
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
     root = argparse.ArgumentParser(
         "tiledsl",
         description="Inspect, compile and run tile kernels.",
         epilog=_EXAMPLES,
-        formatter_class=as_written,
+        **style,
     )
     root.add_argument("--version", action="version", version=f"tiledsl {__version__}")
     commands = root.add_subparsers(metavar="COMMAND", required=True)
@@ -63,7 +68,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     def command(name: str, module: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         parser = commands.add_parser(
-            name, help=summary, description=description, epilog=epilog, formatter_class=as_written
+            name, help=summary, description=description, epilog=epilog, **style
         )
         parser.set_defaults(module=module, command=name)
         return parser

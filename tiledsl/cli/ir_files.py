@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,14 +26,13 @@ from .terminal import UsageError
 
 
 class IrFile:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, options: Options, grid: tuple[int, ...]) -> None:
         try:
             self.text = Path(path).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise CompileError(f"{path} is not text in UTF-8; save it as that") from None
         self.path, self.kernel = path, parse(self.text, path)
-        self.options = Options()
-        self.grid: tuple[int, ...] = ()
+        self.options, self.grid = options, grid
 
     @property
     def is_scheduled(self) -> bool:
@@ -43,12 +41,6 @@ class IrFile:
             or any(isinstance(value.type, TileType) and value.type.layout for value in op.results)
             for op in self.kernel.body.walk()
         )
-
-    def configure(self, options: dict[str, Any], grid: tuple[int, ...] | None) -> None:
-        known = [field.name for field in dataclasses.fields(Options)]
-        if unknown := options.keys() - known:
-            raise UsageError(f"unknown option `{min(unknown)}`; there are {', '.join(known)}")
-        self.options, self.grid = Options(**options), grid or ()
 
     def compile(self, args: Sequence[Any], kwargs: dict[str, Any], target: str | None) -> Compiled:
         call = self._call(args, kwargs)

@@ -28,6 +28,8 @@ def find_kernel(place: str, name: str | None) -> Kernel:
         (name,) = kernels
     if name in kernels:
         return kernels[name]
+    if not kernels and name in names:
+        raise UsageError(f"`{name}` is not marked @tile.entry; name a kernel that it launches")
     if not kernels:
         raise UsageError(f"{place} has no function marked @tile.entry")
     problem = f"has no kernel `{name}`" if name else "has several kernels"

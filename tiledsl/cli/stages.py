@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..codegen.targets import Options
 from ..deployment.export import export
 from ..frontend.parameters import Role
 from ..inspection import explorer_page
@@ -21,7 +22,7 @@ from ..runtime.variants import Compiled
 from .ir_files import IrFile
 from .python_files import find_kernel
 from .terminal import UsageError, print_code
-from .values import read_arguments, read_constant, read_sizes
+from .values import read_arguments, read_options, read_sizes
 
 _LANGUAGES = {"explain": "report", "source": "python", "scheduled_ir": "ir"}
 _SUFFIXES = {".ir": "ir", ".ll": "llvm", ".ptx": "ptx", ".cubin": "cubin", ".tiledsl": ""}
@@ -30,21 +31,14 @@ _SUFFIXES = {".ir": "ir", ".ll": "llvm", ".ptx": "ptx", ".cubin": "cubin", ".til
 @contextlib.contextmanager
 def _opened(request: argparse.Namespace) -> Iterator[Kernel | IrFile]:
     grid = None if request.grid is None else read_sizes(request.grid)
-    options = {}
-    for word in request.option:
-        name, equals, value = word.partition("=")
-        if not equals:
-            raise UsageError(f"write an option as NAME=VALUE, not `{word}`")
-        options[name] = read_constant(value)
-
+    options = read_options(request.option)
     place, colon, name = request.kernel.rpartition(":")
     if colon and name.isidentifier():
         kernel = find_kernel(place, name)
     elif request.kernel.lower().endswith(".py"):
         kernel = find_kernel(request.kernel, None)
     elif Path(request.kernel).exists():
-        file = IrFile(request.kernel)
-        file.configure(options, grid)
+        file = IrFile(request.kernel, Options(**options), grid or ())
         with file.blamed():
             yield file
         return

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..codegen.targets import Options
 from ..ir.dtypes import DTYPES, convert
 from ..runtime.arrays import Spec, partition, spec
 from .terminal import UsageError
@@ -39,6 +41,18 @@ def read_constant(text: str) -> Any:
         f"cannot read `{text}`; write an array as f32:64x128, its pieces as f32:64x128@8x128,"
         " and a number as in Python"
     )
+
+
+def read_options(words: Sequence[str]) -> dict[str, Any]:
+    known, options = [field.name for field in dataclasses.fields(Options)], {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise UsageError(f"write an option as NAME=VALUE, not `{word}`")
+        if name not in known:
+            raise UsageError(f"unknown option `{name}`; there are {', '.join(known)}")
+        options[name] = read_constant(value)
+    return options
 
 
 def _read_value(text: str, fill: Callable[[Spec], Any]) -> Any:
