@@ -2,6 +2,7 @@
 
 Host functions, such as `K.mul`, check their arguments, choose piece sizes and allocate. The kernels
 behind them, such as `K.elementwise.mul`, use only the public language and are meant to be copied.
+Those that docs/kernels.md does not list are private.
 """
 
 from . import (

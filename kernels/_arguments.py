@@ -55,13 +55,6 @@ def check_offsets(name: str, offsets: Array, rows: int, shape: Shape | None = No
         raise refuse(name, f"must be in rising order, and from 0 to {rows}")
 
 
-def check_not_in_place(name: str, out: Array, **inputs: Array) -> None:
-    """For inputs that a later launch reads. One launch refuses any other overlap by itself."""
-    for input_name, array in inputs.items():
-        if 0 not in out.shape and address(out) == address(array):
-            raise refuse(name, f"shares memory with `{input_name}`")
-
-
 def common_dtype(**arrays: Array) -> tile.DType:
     """The dtype of float arrays, or f32 if they differ."""
     first, *others = {check(name, array) for name, array in arrays.items()}
@@ -87,6 +80,13 @@ def check_broadcasts(name: str, array: Array, shape: Shape) -> None:
         )
 
 
+def as_flag(name: str, value: Any) -> bool:
+    """Anything else is meant for another parameter, such as a scale given as `causal`."""
+    if not isinstance(value, (int, np.bool_, np.integer)) or value not in (0, 1):
+        raise refuse(name, f"must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
 def as_float(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise refuse(name, f"must be a number, not {type(value).__name__}")
@@ -108,21 +108,37 @@ def as_axis(axis: Any, rank: int) -> int:
 
 
 def output(
-    out: Array | None, like: Array, shape: Shape, *dtypes: tile.DType, name: str = "out"
+    out: Array | None,
+    like: Array,
+    shape: Shape,
+    *dtypes: tile.DType,
+    name: str = "out",
+    **apart: Array,
 ) -> Array:
-    """`out`, which may have any of `dtypes`; or a new array of the first, of `like`'s kind."""
+    """`out`, which may have any of `dtypes`; or a new array of the first, of `like`'s kind.
+
+    It must not be one of the arrays in `apart`. A launch refuses any overlap, but only among its
+    own arguments, and after earlier launches have written.
+    """
     if out is None:
         return empty(like, shape, dtypes[0])
     check(name, out, dtypes, shape)
+    for other, array in apart.items():
+        if address(out) == address(array) and 0 not in (*out.shape, *array.shape):
+            raise refuse(name, f"shares memory with `{other}`")
     return out
 
 
 def outputs(
-    out: Sequence[Array] | None, like: Array, *forms: tuple[Shape, tile.DType]
+    out: Sequence[Array] | None, like: Array, *forms: tuple[Shape, tile.DType], **apart: Array
 ) -> tuple[Array, ...]:
     """`output` for a function with several results, each of a shape and a dtype."""
     if out is None:
         return tuple(empty(like, *form) for form in forms)
     if not isinstance(out, tuple | list) or len(out) != len(forms):
         raise refuse("out", f"must be a tuple of {len(forms)} arrays")
-    return tuple(output(out[i], like, *form, name=f"out[{i}]") for i, form in enumerate(forms))
+    checked: dict[str, Array] = {}
+    for i, (array, (shape, dtype)) in enumerate(zip(out, forms)):
+        name = f"out[{i}]"
+        checked[name] = output(array, like, shape, dtype, name=name, **apart, **checked)
+    return tuple(checked.values())

@@ -67,7 +67,7 @@ def address(array: Array) -> int:
     if isinstance(array, np.ndarray):
         return array.ctypes.data
     if isinstance(array, tile.Array):
-        return array.ptr
+        return array._view.address  # Once `ptr` is read, freeing the array waits for the whole GPU.
     return int(array.data_ptr() if _is_torch(array) else array.data.ptr)
 
 

@@ -8,17 +8,18 @@ from . import _pieces, _tiles, _transformer
 from . import flash as kernels
 from ._arguments import (
     INDICES,
+    as_flag,
     as_float,
     as_integer,
     check,
     check_axes,
-    check_not_in_place,
     check_offsets,
     output,
     outputs,
     refuse,
 )
 from ._arrays import Array, empty
+from ._launch import over_positions
 
 _DEEPEST_HEAD = 256
 _LEAST_SCALE = 1e-37
@@ -63,6 +64,17 @@ def _as_start(start: int) -> int:
     return as_integer("start", start, 0, 1 << 30)
 
 
+def _seen(q: Array, causal: bool, start: int, *keys: Array) -> tuple[Array, ...]:
+    """Without the keys that no query sees. A cache may hold NaN there, and `0 * NaN` is NaN."""
+    end = start + q.shape[2]
+    return tuple(x[:, :, :end] for x in keys) if causal and end < keys[0].shape[2] else keys
+
+
+@tile.entry
+def _clear(out: tile.Out) -> None:
+    out.store(0)
+
+
 def _in_heads(array: Array, plan: _tiles.Plan) -> object:
     return tile.partition(array, (1, 1, *plan.piece)[: array.ndim])
 
@@ -84,15 +96,16 @@ def attention(
     `depth ** -0.5`. If `causal`, query `i` sees keys 0 to `start + i`. With `return_lse`, the
     result is a pair, whose second part is each query's `log(sum(exp(scores)))` in f32.
     """
-    dtype, start = _check_batches(q, k, v), _as_start(start)
-    q, scale, _ = _with_positive_scale(q, scale)
-    if return_lse:
-        y, lse = outputs(out, q, (q.shape, dtype), (q.shape[:-1], tile.f32))
+    dtype, start, causal = _check_batches(q, k, v), _as_start(start), as_flag("causal", causal)
+    if as_flag("return_lse", return_lse):
+        y, lse = outputs(out, q, (q.shape, dtype), (q.shape[:-1], tile.f32), q=q, k=k, v=v)
     else:
-        y, lse = output(out, q, q.shape, dtype), None
+        y, lse = output(out, q, q.shape, dtype, q=q, k=k, v=v), None
+    q, scale, _ = _with_positive_scale(q, scale)
+    k, v = _seen(q, causal, start, k, v)
     plan = _tiles.for_attention(q.shape[2], q.shape[3], dtype, causal)
     pieces = _in_heads(y, plan), _in_heads(lse, plan) if return_lse else None
-    plan.applied_to(kernels.attention)(*pieces, q, k, v, scale, bool(causal), start, plan.step)
+    plan.applied_to(kernels.attention)(*pieces, q, k, v, scale, causal, start, plan.step)
     return (y, lse) if return_lse else y
 
 
@@ -110,22 +123,25 @@ def attention_backward(
     out: tuple[Array, Array, Array] | None = None,
 ) -> tuple[Array, Array, Array]:
     """`(dq, dk, dv)`, where `y, lse = attention(q, k, v, ..., return_lse=True)`."""
-    dtype, start, depth = _check_batches(q, k, v), _as_start(start), q.shape[-1]
+    dtype, start, causal = _check_batches(q, k, v), _as_start(start), as_flag("causal", causal)
     check("dy", dy, [dtype], q.shape)
     check("y", y, [dtype], q.shape)
     check("lse", lse, [tile.f32], q.shape[:-1])
-    dq, dk, dv = outputs(out, dy, *((x.shape, dtype) for x in (q, k, v)))
-    if out is not None:
-        check_not_in_place("out[0]", dq, dy=dy, q=q)
+    forms, depth = [(x.shape, dtype) for x in (q, k, v)], q.shape[-1]
+    dq, dk, dv = outputs(out, dy, *forms, dy=dy, q=q, k=k, v=v, y=y, lse=lse)
     q, scale, sign = _with_positive_scale(q, scale)
-    delta, settings = empty(dy, lse.shape, tile.f32), (scale, bool(causal), start)
+    k, v, *of_keys = _seen(q, causal, start, k, v, dk, dv)
+    delta, settings = empty(dy, lse.shape, tile.f32), (scale, causal, start)
 
     plan = _tiles.for_gradients(q.shape[2], depth, dtype)
     pieces = _in_heads(dq, plan), _in_heads(delta, plan)
     kernels.attention_query_backward(*pieces, dy, q, k, v, y, lse, *settings, plan.step)
     plan = _tiles.for_gradients(k.shape[2], depth, dtype, accumulators=2)
-    pieces = _in_heads(dk, plan), _in_heads(dv, plan)
+    pieces = _in_heads(of_keys[0], plan), _in_heads(of_keys[1], plan)
     kernels.attention_key_backward(*pieces, dy, q, k, v, lse, delta, *settings, plan.step)
+    if k.shape != dk.shape:
+        for gradient in dk, dv:
+            over_positions(_clear, [gradient[:, :, k.shape[2] :]], [])
     if sign != 1:
         _transformer.scale(dq, sign, out=dq)
     return dq, dk, dv
@@ -148,18 +164,18 @@ def varlen_attention(
     place, or at `key_offsets`. If `causal`, its last query sees all of its keys.
     """
     dtype = _check_heads(q, k, v, *["tokens, heads, depth"] * 2)
-    tokens, heads, depth = q.shape
+    (tokens, heads, depth), causal = q.shape, as_flag("causal", causal)
     check_offsets("offsets", offsets, tokens)
     if key_offsets is None:
         check("k", k, shape=(tokens, *k.shape[1:]))
         key_offsets = offsets
     check_offsets("key_offsets", key_offsets, k.shape[0], offsets.shape)
+    out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
-    out = output(out, q, q.shape, dtype)
     plan = _tiles.for_attention(tokens, depth, dtype, causal=True)
     grid = heads, tokens // plan.piece[0] + len(offsets) - 1
     kernel = plan.applied_to(kernels.varlen_attention)[grid]
-    kernel(out, q, k, v, offsets, key_offsets, scale, bool(causal), plan.piece, plan.step)
+    kernel(out, q, k, v, offsets, key_offsets, scale, causal, plan.piece, plan.step)
     return out
 
 
@@ -186,8 +202,8 @@ def paged_attention(
     check("lengths", lengths, INDICES, (batch,))
     if not k.shape[2]:
         raise refuse("k", "has pages of no keys")
+    out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
-    out = output(out, q, q.shape, dtype)
     plan = _tiles.for_decoding(q.shape, k.shape, table.shape[1], dtype)
     kernel, inputs = plan.applied_to(kernels.paged_attention), (q, k, v, table, lengths)
     if plan.parts == 1:

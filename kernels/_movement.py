@@ -14,7 +14,7 @@ def transpose(x: Array, *, out: Array | None = None) -> Array:
     """A copy of `x` with its last two axes swapped."""
     dtype = check("x", x)
     check_rank("x", x, 2)
-    return _transpose(output(out, x, swapped(x).shape, dtype), x)
+    return _transpose(output(out, x, swapped(x).shape, dtype, x=x), x)
 
 
 def with_dense_rows(x: Array) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tiledsl as tile
 
 from . import normalization as kernels
-from ._arguments import as_float, check, check_not_in_place, check_rank, output, outputs
+from ._arguments import as_float, check, check_rank, output, outputs
 from ._arrays import Array, empty
 from ._launch import matrix_shape, reshaped, writing_as
 from ._pieces import along, for_rows
@@ -132,10 +132,8 @@ def _norm_backward(
     dtype, eps = _check_rows("x", x, weight=weight), as_float("eps", eps)
     check("dy", dy, shape=x.shape)
     vector = x.shape[-1:], dtype if weight is None else check("weight", weight)
-    dx, *vectors = outputs(out, dy, (x.shape, dtype), *[vector] * (2 if centred else 1))
+    dx, *vectors = outputs(out, dy, (x.shape, dtype), *[vector] * (2 if centred else 1), dy=dy, x=x)
     shape = matrix_shape(x)
-    if out is not None:
-        check_not_in_place("out[0]", dx, dy=dy, x=x)
     dy, x = reshaped(dy, shape), reshaped(x, shape)
     scales = empty(dy, (shape[0], 1), tile.f32)
     means = empty(dy, scales.shape, tile.f32) if centred else None

@@ -10,6 +10,9 @@ import tiledsl as tile
 from ._rows import LEAST_F32
 
 LOG2_E = math.log2(math.e)
+_GREATEST_EXPONENT = 2.0**27
+"""A multiply-add subtracts the rounded `top` from exact products, so every weight is off by one
+factor. Up to here that is at most 16, and cancels. Further on, weights overflow or vanish."""
 
 State = tuple[tile.Tile, tile.Tile, tile.Tile]
 """For each row: the greatest exponent so far, the sum of weights, and the weighted values."""
@@ -32,4 +35,5 @@ def add(state: State, scores: tile.Tile, scale: float, values: tile.Tile) -> Sta
 def finish(state: State) -> tuple[tile.Tile, tile.Tile]:
     """The weighted mean of the values, or 0 if none had weight, and the log of the weights' sum."""
     m, l, acc = state
+    l = tile.where((abs(m) < _GREATEST_EXPONENT) | (m == LEAST_F32), l, math.nan)
     return acc * tile.where(l == 0, 0, 1 / l), ((m + tile.log2(l)) * math.log(2))[:, 0]

@@ -9,6 +9,7 @@ from . import products as kernels
 from ._activations import BY_NAME, Activation
 from ._arguments import (
     FLOATS,
+    as_flag,
     check,
     check_axes,
     check_broadcasts,
@@ -73,8 +74,9 @@ def matmul(
     for name, term in terms.items():
         check(name, term)
         check_broadcasts(name, term, shape)
-    activation = _as_activation(activation)
-    z = out = output(out, a, shape, *_result_dtypes(dtype, not terms and activation is None))
+    activation, tf32 = _as_activation(activation), as_flag("tf32", tf32)
+    dtypes = _result_dtypes(dtype, not terms and activation is None)
+    z = out = output(out, a, shape, *dtypes, a=a, b=b)
 
     if not columns:
         b, z = b[:, None], z[..., None]
@@ -132,7 +134,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = No
     (rows, depth), groups, columns = a.shape, b.shape[0], b.shape[2]
     check("b", b, shape=(groups, depth, columns))
     check_offsets("offsets", offsets, rows, (groups + 1,))
-    out = output(out, a, (rows, columns), dtype, tile.f32)
+    out = output(out, a, (rows, columns), dtype, tile.f32, a=a, b=b)
     plan = _tiles.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), depth, dtype)
     grid = rows // plan.piece[0] + groups, tile.cdiv(columns, plan.piece[1])
     plan.applied_to(kernels.grouped_gemm)[grid](out, a, b, offsets, plan.piece, plan.step)
@@ -162,7 +164,7 @@ def int4_matmul(
         raise refuse("scales", f"has {groups} groups, which do not divide a depth of {depth}")
     if zeros is not None:
         check("zeros", zeros, shape=scales.shape)
-    out = output(out, a, (*a.shape[:-1], columns), dtype, tile.f32)
+    out = output(out, a, (*a.shape[:-1], columns), dtype, tile.f32, a=a)
     plan, a = _tiles.for_int4((rows, columns), depth, dtype), reshaped(a, (rows, depth))
     kernel, run = plan.applied_to(kernels.int4_gemm), math.gcd(depth // groups, plan.step)
     with writing_as(out, (rows, columns)) as z:

@@ -6,7 +6,7 @@ import tiledsl as tile
 
 from . import movement
 from . import reductions as kernels
-from ._arguments import as_axis, check, check_rank, output, refuse
+from ._arguments import as_axis, as_flag, check, check_rank, output, refuse
 from ._arrays import Array, empty, is_dense, with_new_axes
 from ._launch import over_positions, reshaped
 from ._pieces import along, replaced
@@ -20,8 +20,8 @@ def sum(
     out: Array | None = None,
 ) -> Array:
     """The sum along one axis, several, or all. `out` may also be f32."""
-    dtype = check("x", x)
-    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    dtype, keepdims = check("x", x), as_flag("keepdims", keepdims)
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
     axes = tuple(as_axis(each, x.ndim) for each in given)
     if len(set(axes)) < len(axes):
         raise refuse("axis", f"is {axis}, which repeats an axis")
@@ -59,7 +59,7 @@ def cumsum(
     x: Array, axis: int | None = None, reverse: bool = False, *, out: Array | None = None
 ) -> Array:
     """The running sum along an axis, or of the flattened array. `out` may also be f32."""
-    dtype = check("x", x)
+    dtype, reverse = check("x", x), as_flag("reverse", reverse)
     if axis is None:
         axis, x = 0, reshaped(x, (math.prod(x.shape),))
     check_rank("x", x, 1)
@@ -70,4 +70,4 @@ def cumsum(
     if span < x.shape[axis]:
         totals = cumsum(_partial_sums(x, axis), axis, reverse)
     spans = *piece[:axis], None if totals is None else span, *piece[axis + 1 :]
-    return kernels.cumsum(tile.partition(out, spans), x, totals, axis, piece[axis], bool(reverse))
+    return kernels.cumsum(tile.partition(out, spans), x, totals, axis, piece[axis], reverse)

@@ -6,7 +6,17 @@ import tiledsl as tile
 
 from . import _pieces
 from . import selection as kernels
-from ._arguments import INDICES, as_float, as_integer, check, check_rank, output, outputs, refuse
+from ._arguments import (
+    INDICES,
+    as_float,
+    as_integer,
+    check,
+    check_axes,
+    check_rank,
+    output,
+    outputs,
+    refuse,
+)
 from ._arrays import Array, empty
 from ._launch import matrix_shape, over_positions, reshaped, with_options, writing_as
 
@@ -17,10 +27,9 @@ _SORTED_AT_ONCE = 4096
 def embedding(table: Array, indices: Array, *, out: Array | None = None) -> Array:
     """`table[indices]`. An index that is negative or too large gives a row of NaN."""
     dtype = check("table", table)
-    if table.ndim != 2:
-        raise refuse("table", f"has shape {tuple(table.shape)}, but must be a matrix")
+    check_axes("table", table, "rows", "columns")
     check("indices", indices, INDICES)
-    out = output(out, table, (*indices.shape, table.shape[1]), dtype)
+    out = output(out, table, (*indices.shape, table.shape[1]), dtype, table=table)
     shape = matrix_shape(out)
     piece = _pieces.fitted(shape, _pieces.ELEMENTWISE)
     with writing_as(out, shape) as rows:
@@ -51,7 +60,8 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
     dtype = check("x", x)
     check_rank("x", x, 1)
     k = as_integer("k", k, 1, min(x.shape[-1], _LARGEST_K))
-    values, indices = outputs(out, x, ((*x.shape[:-1], k), dtype), ((*x.shape[:-1], k), tile.i64))
+    shape = *x.shape[:-1], k
+    values, indices = outputs(out, x, (shape, dtype), (shape, tile.i64), x=x)
     x = reshaped(x, matrix_shape(x))
     with writing_as(values, (len(x), k)) as best, writing_as(indices, (len(x), k)) as places:
         # This leaves about as many maxima to rank as there are values in the best runs.

@@ -1,10 +1,12 @@
 """Host functions for the kernels of `transformer`."""
 
+import math
+
 import tiledsl as tile
 
 from . import _pieces
 from . import transformer as kernels
-from ._arguments import as_float, as_integer, check, check_rank, output, refuse
+from ._arguments import as_flag, as_float, as_integer, check, check_rank, output, refuse
 from ._arrays import Array
 from ._launch import elementwise
 
@@ -23,7 +25,7 @@ def silu(x: Array, *, out: Array | None = None) -> Array:
 
 def gelu(x: Array, erf: bool = False, *, out: Array | None = None) -> Array:
     """GELU in its tanh form, or with `erf` in its exact form."""
-    return elementwise(kernels.gelu, out, bool(erf), x=x)
+    return elementwise(kernels.gelu, out, as_flag("erf", erf), x=x)
 
 
 def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
@@ -67,10 +69,11 @@ def _rope(
     if x.shape[-1] % 2 or not x.shape[-1]:
         raise refuse(name, f"has rows of {x.shape[-1]} elements, which do not make pairs")
     start = as_integer("start", start, 0, _EXACT_IN_F32)
-    if not as_float("theta", theta) > 0:
-        raise refuse("theta", f"is {theta}, which is not positive")
+    theta, interleaved = as_float("theta", theta), as_flag("interleaved", interleaved)
+    if not 0 < theta < math.inf:
+        raise refuse("theta", f"is {theta:g}, which is not positive and finite")
     out = output(out, x, x.shape, dtype)
     # A piece spans several heads, which share its sines and cosines.
     rows = _pieces.ending_with(x.shape[-2:], x.shape[-1:], _pieces.ELEMENTWISE)
     piece = _pieces.ending_with(x.shape, rows, _pieces.LOOPED)
-    return kernels.rope(tile.partition(out, piece), x, start, theta, bool(interleaved), backward)
+    return kernels.rope(tile.partition(out, piece), x, start, theta, interleaved, backward)

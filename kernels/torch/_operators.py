@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from .._arguments import as_flag, refuse
+
 Function = Callable[..., Any]
 
 
@@ -26,17 +28,30 @@ def define(
     )
     definition.register_fake(fake)
     operator = getattr(torch.ops.tiledsl, name).default
+    types = {each.name: str(each.type) for each in operator._schema.arguments}
     if gradient is not None:
-        _differentiate(definition, [each.name for each in operator._schema.arguments], gradient)
+        _differentiate(definition, list(types), gradient)
 
     def call(*arguments: Any) -> Any:
-        # PyTorch would take the result's tangent to be zero, and say nothing.
-        for each in arguments:
+        for (parameter, declared), each in zip(types.items(), arguments):
+            _check_type(parameter, declared, each)
+            # PyTorch would take the result's tangent to be zero, and say nothing.
             if isinstance(each, Tensor) and unpack_dual(each).tangent is not None:
                 raise NotImplementedError(f"tiledsl's `{name}` has no forward-mode derivative")
         return operator(*arguments)
 
     return call
+
+
+def _check_type(name: str, declared: str, value: Any) -> None:
+    """PyTorch would read any number as a flag, and a tensor as a number that has no gradient."""
+    if declared == "bool" and not isinstance(value, (bool, torch.SymBool)):
+        as_flag(name, value)
+    elif "Tensor" in declared:
+        if not isinstance(value, Tensor) and (value is not None or declared == "Tensor"):
+            raise refuse(name, f"must be a tensor, not {type(value).__name__}")
+    elif isinstance(value, Tensor):
+        raise refuse(name, "must be a number, not Tensor")
 
 
 def _on_offer(ctx: Any, inputs: tuple[Any, ...], output: Any) -> dict[str, Any]:

@@ -103,9 +103,11 @@ def matmul(
     a, b = _autocast(a), _autocast(b)
     if activation is None:
         return _matmul(a, b, bias, tf32)
-    if activation not in _ACTIVATIONS:
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
         raise refuse("activation", f"is {activation!r}, not one of {', '.join(_ACTIVATIONS)}")
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias)):
+    if torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in (a, b, bias)
+    ):
         # The activation's gradient needs its input, which the fused kernel never stores.
         return _ACTIVATIONS[activation](_matmul(a, b, bias, tf32))
     return _activated_matmul(a, b, bias, tf32, activation)

@@ -25,11 +25,23 @@ _layer_norm_backward = define(
     host.layer_norm_backward,
     lambda dy, x, weight, eps: (like(x), _like_weight(x, weight), _like_weight(x, weight)),
 )
+
+
+def _layer_norm_gradient(
+    dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    if bias is not None and bias.dtype != (x if weight is None else weight).dtype:
+        # `dbias` comes in the dtype of the weight, where it might overflow.
+        weight = (torch.ones_like(bias) if weight is None else weight).float()
+    dx, dweight, dbias = _layer_norm_backward(dy, x, weight, eps)
+    return dx, dweight, dbias
+
+
 _layer_norm = define(
     "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
     host.layer_norm,
     like,
-    lambda dy, x, weight, eps: _layer_norm_backward(dy, x, weight, eps),
+    _layer_norm_gradient,
 )
 
 _rms_norm_backward = define(

@@ -85,6 +85,27 @@ def test_any_scale(cpu, scale):
     check_gradients(40, 40, 16, tile.f32, causal=True, scale=scale)
 
 
+@pytest.mark.devices("cpu", "cuda")
+def test_the_unused_end_of_a_cache_takes_no_part(device):
+    (q, k, v), options = heads(3, 40, 16, tile.f16), {"causal": True, "start": 5}
+    k[:, :, 8:] = v[:, :, 8:] = np.nan
+    used = k[:, :, :8].copy(), v[:, :, :8].copy()
+    y, lse = K.attention(q, k, v, **options, return_lse=True)
+    assert_close(y, reference(q, *used, **options)[0], SLACK[tile.f16])
+    out = tuple(poison(x.shape, tile.f16) for x in (q, k, v))
+    K.attention_backward(q, q, k, v, y, lse, **options, out=out)
+    for actual, expected in zip(out, K.attention_backward(q, q, *used, y, lse, **options)):
+        assert_close(actual[:, :, :8], wide(expected), SLACK[tile.f16])
+        assert not actual[:, :, 8:].any()
+
+
+@pytest.mark.devices("cpu", "sim-sm_80", "cuda")
+def test_a_huge_score_gives_the_right_row_or_nan(device):
+    q, k, v = heads(20, 20, 16, tile.f16)
+    assert_close(K.attention(q, k, v, scale=3e6), reference(q, k, v, scale=3e6)[0], SLACK[tile.f16])
+    assert np.isnan(K.attention(q, k, v, scale=1e12)).all()
+
+
 def check_sequences(lengths, key_lengths, depth, dtype, causal):
     offsets, key_offsets = (
         np.cumsum([2, *each], dtype=np.int32) for each in (lengths, key_lengths)

@@ -145,6 +145,16 @@ MISTAKES = {
     "`out[0]` shares memory with `dy`": lambda: K.attention_backward(
         *[HEADS] * 5, HEADS[..., 0], out=(HEADS, *poison((2, *HEADS.shape)))
     ),
+    "`out[2]` shares memory with `out[1]`": lambda: K.layer_norm_backward(
+        X, X, out=(poison((3, 4)), *[poison(4)] * 2)
+    ),
+    "`out` shares memory with `a`": lambda: K.matmul(X[:, :3], X, out=X),
+    "`out` shares memory with `v`": lambda: K.attention(HEADS + 1, HEADS + 1, HEADS, out=HEADS),
+    "`causal` must be True or False, not float": lambda: K.attention(HEADS, HEADS, HEADS, 0.5),
+    "`erf` must be True or False, not str": lambda: K.gelu(X, "tanh"),
+    "`keepdims` must be True or False": lambda: K.sum(X, 0, np.float32),
+    "`reverse` must be True or False": lambda: K.cumsum(X, 0, X),
+    "`theta` is inf": lambda: K.rope(X, theta=np.inf),
     "`table` has shape (3, 4), not (1, 4)": lambda: K.paged_attention(
         HEADS[:, :, 0], HEADS, HEADS, INTEGERS, OFFSETS[:1]
     ),

@@ -295,6 +295,12 @@ def test_empty_batches_and_frozen_arguments(cpu):
     assert torch.allclose(table.grad, weight.sum(1).expand(3, 4))
 
 
+def test_the_gradient_of_a_bias_has_its_own_range(cpu):
+    bias, x = torch.zeros(4, requires_grad=True), torch.ones((8, 4), dtype=torch.float16)
+    T.layer_norm(x, None, bias).backward(x * 2**15)
+    assert bias.grad.tolist() == [2**18] * 4
+
+
 def test_export_checkpoints_and_inference_mode(cpu):
     class Gated(torch.nn.Module):
         def forward(self, x):
@@ -327,6 +333,9 @@ def test_errors_name_the_argument(cpu):
         (lambda: T.softmax(x.double()), "`x` has dtype"),
         (lambda: T.matmul(x.char(), x.T.char()), "`a` has dtype"),
         (lambda: T.matmul(x, x.T, activation="tanh"), "`activation` is 'tanh'"),
+        (lambda: T.mul(x, 2), "`b` must be a tensor, not int"),
+        (lambda: T.scale(x, x.sum()), "`factor` must be a number, not Tensor"),
+        (lambda: T.attention(*[x[None, None]] * 3, 0.5), "`causal` must be True or False"),
     ):
         with pytest.raises(tile.LaunchError, match=message):
             call()
