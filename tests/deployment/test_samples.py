@@ -162,3 +162,9 @@ def test_ir_text(device):
     x, y = whole((70, 100), tile.f16), whole((100, 65), tile.f16, seed=1)
     written = IrFile(str(SAMPLES / "gemm_v1.ir")).launch([poison((70, 65), tile.f16), x, y], {})
     assert_equal(written["z"], x.astype(float) @ y)
+
+
+@pytest.mark.parametrize("name", ["gemm", "softmax", "copies"])
+def test_scheduled_ir_reads_back_whole(name):
+    text = (SAMPLES / f"scheduled_{name}_v1.ir").read_text(encoding="utf-8")
+    assert str(tile.ir.parse(text)) == text
