@@ -26,7 +26,8 @@ def is_array(value: Any) -> bool:
     if _is_torch(value):
         return value.layout is sys.modules["torch"].strided
     cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
-    return isinstance(value, (np.ndarray, tile.Array, cupy_array))
+    # A `numpy.matrix` keeps two axes however it is reshaped.
+    return isinstance(value, (np.ndarray, tile.Array, cupy_array)) and type(value) is not np.matrix
 
 
 def dtype_of(array: Array) -> tile.DType | None:

@@ -154,6 +154,7 @@ MISTAKES = {
     "`erf` must be True or False, not str": lambda: K.gelu(X, "tanh"),
     "`keepdims` must be True or False": lambda: K.sum(X, 0, np.float32),
     "`reverse` must be True or False": lambda: K.cumsum(X, 0, X),
+    "`x` must be a NumPy or CuPy array": lambda: K.cumsum(X.view(np.matrix)),
     "`theta` is inf": lambda: K.rope(X, theta=np.inf),
     "`table` has shape (3, 4), not (1, 4)": lambda: K.paged_attention(
         HEADS[:, :, 0], HEADS, HEADS, INTEGERS, OFFSETS[:1]
