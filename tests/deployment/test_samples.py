@@ -12,7 +12,7 @@ import sample_kernels
 from support import assert_equal, poison, whole
 
 import tiledsl as tile
-from tiledsl.cli.ir_files import IrFile
+from tiledsl.cli import main
 from tiledsl.runtime.programs import Program
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -158,10 +158,14 @@ def test_tuning_records(cpu, tmp_path):
     assert_equal(tuned(z, x, y), (x.astype(np.float32) @ y.astype(np.float32)).astype(np.float16))
 
 
-def test_ir_text(device):
+def test_ir_text(device, tmp_path, monkeypatch):
     x, y = whole((70, 100), tile.f16), whole((100, 65), tile.f16, seed=1)
-    written = IrFile(str(SAMPLES / "gemm_v1.ir")).launch([poison((70, 65), tile.f16), x, y], {})
-    assert_equal(written["z"], x.astype(float) @ y)
+    monkeypatch.chdir(tmp_path)
+    np.save("x", x), np.save("y", y)
+    assert not main(
+        ["run", str(SAMPLES / "gemm_v1.ir"), "f16:70x65", "x.npy", "y.npy", "-o", "z.npz"]
+    )
+    assert_equal(np.load("z.npz")["z"], x.astype(float) @ y)
 
 
 @pytest.mark.parametrize("name", ["gemm", "softmax", "copies"])
