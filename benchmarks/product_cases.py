@@ -127,7 +127,7 @@ def causal_attention(*shape):
 
 
 def plain_attention(*shape):
-    """The kernel that the README prints."""
+    """The plainest source, which writes `exp(s * scale - m)`."""
 
     def contenders(out, *inputs):
         pieces, scale = head_pieces(shape[-1]), shape[-1] ** -0.5
