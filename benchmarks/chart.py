@@ -33,7 +33,7 @@ def main():
         layout="constrained",
     )
     for (panel,), (title, group) in zip(panels, sections.items()):
-        ratios = [row["ratio"] for row in group]
+        ratios = [round(row["ratio"], 2) for row in group]
         bars = panel.barh([row["case"] for row in group], ratios, color=list(map(colour, ratios)))
         panel.bar_label(bars, fmt="%.2f", padding=6)
         panel.axvline(1, color="black", linewidth=0.8)
