@@ -122,7 +122,7 @@ def _merge(z: Array, parts: Array, *last_steps: object) -> None:
 
 
 def _as_rows(dense: Array) -> Array:
-    return dense.reshape(math.prod(dense.shape[:-1]), dense.shape[-1])
+    return dense.reshape(matrix_shape(dense))
 
 
 def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = None) -> Array:

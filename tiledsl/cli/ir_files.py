@@ -21,7 +21,8 @@ from ..runtime import devices
 from ..runtime.arguments import ArrayArgument, read_array, read_scalar, refuse
 from ..runtime.arrays import Partitioned
 from ..runtime.calls import Call
-from ..runtime.variants import Compiled, Variants
+from ..runtime.compiled import Compiled
+from ..runtime.variants import Variants
 from .terminal import UsageError
 
 

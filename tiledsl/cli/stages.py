@@ -17,8 +17,8 @@ from ..deployment.export import export
 from ..frontend.parameters import Role
 from ..inspection import explorer_page
 from ..runtime.arrays import Partitioned
+from ..runtime.compiled import Compiled
 from ..runtime.kernel import Kernel
-from ..runtime.variants import Compiled
 from .ir_files import IrFile
 from .python_files import find_kernel
 from .terminal import UsageError, print_code

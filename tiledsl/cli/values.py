@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..codegen.targets import Options
+from ..codegen.targets import OPTION_NAMES
 from ..ir.dtypes import DTYPES, convert
 from ..runtime.arrays import Spec, partition, spec
 from .terminal import UsageError
@@ -44,13 +43,13 @@ def read_constant(text: str) -> Any:
 
 
 def read_options(words: Sequence[str]) -> dict[str, Any]:
-    known, options = [field.name for field in dataclasses.fields(Options)], {}
+    options = {}
     for word in words:
         name, equals, value = word.partition("=")
         if not equals:
             raise UsageError(f"write an option as NAME=VALUE, not `{word}`")
-        if name not in known:
-            raise UsageError(f"unknown option `{name}`; there are {', '.join(known)}")
+        if name not in OPTION_NAMES:
+            raise UsageError(f"unknown option `{name}`; there are {', '.join(OPTION_NAMES)}")
         options[name] = read_constant(value)
     return options
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from ..errors import CompileError
 
@@ -84,3 +84,6 @@ class Options:
         for name in ("precise", "line_info"):
             if type(getattr(self, name)) is not bool:
                 raise CompileError(f"option {name} must be True or False")
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..codegen.targets import Options
+from ..codegen.targets import OPTION_NAMES, Options
 from ..errors import CompileError, LaunchError
 from ..frontend.parameters import Parameter, Role
 from ..runtime.arguments import refuse
@@ -15,7 +14,6 @@ from ..runtime.arrays import Partitioned, partition
 from .constants import encode, spelling
 
 Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
-_OPTIONS = [field.name for field in dataclasses.fields(Options)]
 
 
 class Candidate:
@@ -28,8 +26,8 @@ class Candidate:
         self.saved: dict[str, Any] = {}
         """The settings as a tuning record has them."""
         for name, value in settings.items():
-            if name not in roles and name not in _OPTIONS:
-                known = ", ".join([*roles, *_OPTIONS])
+            if name not in roles and name not in OPTION_NAMES:
+                known = ", ".join([*roles, *OPTION_NAMES])
                 raise CompileError(f"cannot tune `{name}`; this kernel has {known}")
             try:
                 self.saved[name] = encode(value)

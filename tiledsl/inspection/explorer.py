@@ -19,7 +19,7 @@ from .notes import notes
 from .resources import remarks, resources
 
 if TYPE_CHECKING:
-    from ..runtime.variants import Compiled
+    from ..runtime.compiled import Compiled
 
 _TAB = 4
 

@@ -18,7 +18,7 @@ from ..ir.core import Kernel, Op
 from .ptx import located_lines
 
 if TYPE_CHECKING:
-    from ..runtime.variants import Compiled
+    from ..runtime.compiled import Compiled
 
 Listing = list[tuple[str, Op | None]]
 

@@ -11,7 +11,7 @@ from .notes import notes
 from .resources import remarks, resources
 
 if TYPE_CHECKING:
-    from ..runtime.variants import Compiled
+    from ..runtime.compiled import Compiled
 
 
 class _Report(str):

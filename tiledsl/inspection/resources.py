@@ -11,7 +11,7 @@ from ..codegen.targets import KIB, WARP, Target
 from ..codegen.toolchain import Assembly, find_ptxas
 
 if TYPE_CHECKING:
-    from ..runtime.variants import Compiled
+    from ..runtime.compiled import Compiled
 
 _WARPS_AND_BLOCKS = {"sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
 _QUARTER_REGISTERS = 16384

@@ -156,6 +156,10 @@ class Kernel:
     def find(self, *kinds: str) -> list[Op]:
         return [op for op in self.body.walk() if op.kind in kinds]
 
+    def repeated(self) -> set[Op]:
+        """The loops, and every op inside them."""
+        return {op for loop in self.find("for") for op in loop.walk()}
+
     def regions(self) -> list[Region]:
         """The body, and every region inside it."""
         return [self.body, *(region for op in self.body.walk() for region in op.regions)]

@@ -11,6 +11,14 @@ from .memory_ops import expect_access
 from .types import RingType, SharedType, TileType, Type
 
 
+def is_wgmma(op: Op) -> bool:
+    return op.kind == "mma" and op["engine"] == "wgmma"
+
+
+def uses_tensor_cores(op: Op) -> bool:
+    return op.kind == "mma" and op["engine"] != "fma"
+
+
 def _declare(name: str, rule: Rule, effect: Effect, regions: int = 0, **attributes: type) -> None:
     KINDS[name] = OpKind(rule, effect, attributes, regions, None)
 

@@ -12,7 +12,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from ..codegen.targets import Options, find_target
+from ..codegen.targets import OPTION_NAMES, Options, find_target
 from ..errors import CompileError, LaunchError, TileError
 from ..frontend.dependencies import fingerprint
 from ..frontend.parameters import Role
@@ -68,7 +68,7 @@ class Kernel:
             stream = options.pop("stream")
             self._stream = None if stream is None else as_stream(stream)
         if options:
-            known = [field.name for field in dataclasses.fields(Options)] + ["stream"]
+            known = [*OPTION_NAMES, "stream"]
             if unknown := options.keys() - known:
                 raise CompileError(f"unknown option `{min(unknown)}`; there are {', '.join(known)}")
             self._options = dataclasses.replace(self._options, **options)

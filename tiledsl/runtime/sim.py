@@ -14,9 +14,9 @@ from ..codegen.targets import Target
 from ..errors import DeviceError
 from . import simulator
 from .calls import Call
+from .compiled import Compiled
 from .launching import GpuBase, Plan
 from .mirrors import Memory
-from .variants import Compiled
 
 RESIDENT_BLOCKS = 2
 """Few, so that even small problems take a persistent block round its loop."""

@@ -18,8 +18,6 @@ from . import disk_cache
 from .compiled import Compiled
 from .interface import Interface, show_call
 
-__all__ = ["Compiled", "Variants"]
-
 MAX_BLOCKS = (1 << 31) - (1 << 16)
 """Block numbers are i32, and a persistent block counts one wave past the last."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.dtypes import DType
+from ...ir.scheduled_ops import is_wgmma
 from ...ir.types import Digit, Layout, Shape
 from .. import layouts, program
 from ..targets import WARP, WARPGROUP, Options, Target
@@ -60,7 +61,7 @@ class Emitter:
         self.tensor_maps = program.tensor_maps(kernel)
         self.has_producer = bool(kernel.find("roles"))
         self.has_products = bool(kernel.find("mma"))
-        self.has_wgmma = any(op["engine"] == "wgmma" for op in kernel.find("mma"))
+        self.has_wgmma = any(map(is_wgmma, kernel.body.walk()))
         self.blocks = program.blocks_per_tile(kernel)
         self.thread = self.local_thread = self.index(self.writer.special("tid.x"))
         """A layout's thread number, which runs through all the blocks that hold a tile."""

@@ -112,7 +112,7 @@ class _Sharer(Rewriter):
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
         self.made: dict[_Buffer, Value] = {}
-        self.repeated = {op for loop in kernel.find("for") for op in loop.walk()}
+        self.repeated = kernel.repeated()
         for op in kernel.find("mma"):
             self.plans[op] = [self.plan(op, side) for side in (0, 1)]
 

@@ -16,6 +16,7 @@ from ...ir.control_ops import ends_early
 from ...ir.core import Constant, Kernel, Op, Region, Value, number_of
 from ...ir.dtypes import boolean, i32, i64
 from ...ir.rewrite import Rewriter
+from ...ir.scheduled_ops import uses_tensor_cores
 from ..journal import remark
 from .linear import Linear, Reader, total
 
@@ -38,7 +39,7 @@ def _can_split(loop: Op) -> bool:
     (body,) = loop.regions
     # A wait with no operands leaves accumulators in flight from trip to trip.
     is_settled = all(op.operands for op in body.ops if op.kind == "wait_mma")
-    has_product = any(op.kind == "mma" and op["engine"] != "fma" for op in body.ops)
+    has_product = any(map(uses_tensor_cores, body.ops))
     return has_product and is_settled and not ends_early(loop) and number_of(loop.operands[2]) == 1
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from ...ir.core import Kernel, Op, Value
 from ...ir.memory_ops import Access
 from ...ir.rewrite import Rewriter
+from ...ir.scheduled_ops import is_wgmma, uses_tensor_cores
 from ...ir.types import SharedType, Type
 from .. import buffers
 from ..targets import KIB, WARP, Target
@@ -28,10 +29,6 @@ def prefetch_loads(kernel: Kernel, target: Target, has_producer: bool) -> Kernel
     return _Prefetcher(kernel, target, has_producer).run() if kernel.find("mma") else kernel
 
 
-def _has_tensor_cores(op: Op) -> bool:
-    return any(inner.kind == "mma" and inner["engine"] != "fma" for inner in op.walk())
-
-
 def _buffer(load: Op) -> tuple[SharedType, int] | None:
     """A buffer for a matrix that can be copied asynchronously, and the axis of its rows."""
     tile, column = load.result, load["contiguous"]
@@ -44,7 +41,8 @@ def _buffer(load: Op) -> tuple[SharedType, int] | None:
 
 def _loads(kernel: Kernel) -> Iterator[Op]:
     """The loads in loops of products and then those after them, unless they are fetched too."""
-    loops, top = [op for op in kernel.find("for") if _has_tensor_cores(op)], kernel.body.ops
+    loops = [op for op in kernel.find("for") if any(map(uses_tensor_cores, op.walk()))]
+    top = kernel.body.ops
     first = next((place for place, op in enumerate(top) if op in loops), len(top))
     fetched = [op.operands for op in kernel.find("fetch")]
     for op in [op for loop in loops for op in loop.regions[0].ops] + top[first:]:
@@ -72,7 +70,7 @@ class _Prefetcher(Rewriter):
         }
         spare = sum(type.nbytes for type in self.narrowed.values())
 
-        has_tma = has_producer and any(op["engine"] == "wgmma" for op in kernel.find("mma"))
+        has_tma = has_producer and any(map(is_wgmma, kernel.body.walk()))
         self.plans: dict[Op, tuple[SharedType, int, bool]] = {}
         for op in _loads(kernel):
             if (plan := _buffer(op)) and footprint(op, plan[0]) <= room + spare:

@@ -15,6 +15,7 @@ from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.dtypes import boolean, i32
 from ...ir.kinds import KINDS, Effect
 from ...ir.rewrite import Rewriter
+from ...ir.scheduled_ops import is_wgmma
 from ...ir.types import RingType, TileType
 from .. import buffers
 from .copies import ops_using
@@ -27,10 +28,6 @@ _TMA_DETAILS = "axes", "multicast", "rows"
 
 def split_roles(kernel: Kernel, stages: int, block_stages: int) -> Kernel:
     return _Splitter(kernel, stages, block_stages).run()
-
-
-def _is_wgmma(op: Op) -> bool:
-    return op.kind == "mma" and op["engine"] == "wgmma"
 
 
 @dataclass(eq=False)
@@ -74,11 +71,12 @@ class _Splitter(Rewriter):
         build.scopes[0].region.arguments.append(workers)
         worker, extents = build.op("blocks", [workers], [_SLOT]).result, self.operands(blocks)
         roles, count = [], block_count(build, extents)
+        needs_balance = is_uneven(self.kernel)
         for self.is_producer in (True, False):
             with build.region() as role:
                 with build.region(Value(_SLOT, name="block")) as trip:
                     (number,) = trip.arguments
-                    if is_uneven(self.kernel):
+                    if needs_balance:
                         number = balanced(build, number, count, workers)
                     ids = block_ids(build, number, extents, grouped=True)
                     self.copies.update(zip(blocks.results, ids))
@@ -144,7 +142,7 @@ class _Splitter(Rewriter):
             results = self.overlap(op, products)
         else:
             results = self.copy(op)
-            if _is_wgmma(op) and op not in self.overlapped:
+            if is_wgmma(op) and op not in self.overlapped:
                 results = self.wait(results, pending=0)
         for stream in self.streams:
             if op is stream.users[-1] and stream not in self.late_streams:
@@ -158,7 +156,7 @@ class _Splitter(Rewriter):
     def overlappable(self, loop: Op) -> dict[Op, int]:
         """The loop's wgmmas with their carries, if all only add to those and read only rings."""
         (body,) = loop.regions
-        products = [op for op in body.walk() if _is_wgmma(op)]
+        products = [op for op in body.walk() if is_wgmma(op)]
         carries = {}
         for op in products:
             *factors, accumulator = op.operands

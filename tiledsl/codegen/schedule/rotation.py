@@ -14,6 +14,7 @@ from ...ir.control_ops import ends_early
 from ...ir.core import Kernel, Op, Region, Value, number_of
 from ...ir.kinds import KINDS, Effect
 from ...ir.rewrite import Rewriter
+from ...ir.scheduled_ops import is_wgmma
 from ...ir.types import RingType
 from ..journal import remark
 
@@ -40,7 +41,7 @@ class _Trip(NamedTuple):
 
 def _split(loop: Op, users: dict[Value, list[Op]]) -> _Trip | None:
     (body,) = loop.regions
-    products = [op for op in body.ops if op.kind == "mma" and op["engine"] == "wgmma"]
+    products = [op for op in body.ops if is_wgmma(op)]
     if len(products) < 2 or ends_early(loop) or number_of(loop.operands[2]) != 1:
         return None
     first_wait, last_wait = (users[op.result][0] for op in (products[0], products[-1]))

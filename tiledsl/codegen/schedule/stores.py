@@ -28,7 +28,7 @@ class _Storer(Rewriter):
         self.access_counts = Counter(parameter_behind(op.operands[0]) for op in accesses)
         # A load that is not read-only may be of the same memory under another name.
         self.may_alias = any(not op["read_only"] for op in kernel.find(*READS))
-        self.repeated = {op for loop in kernel.find("for") for op in loop.walk()}
+        self.repeated = kernel.repeated()
         self.rooms: list[Value] = []
 
     def run(self) -> Kernel:
