@@ -11,7 +11,14 @@ from . import device
 from .deployment.export import export
 from .deployment.exported import load_exported
 from .deployment.tuning import TunedKernel, autotune
-from .errors import CompileError, DeviceError, LaunchError, OutOfMemoryError, TileError
+from .errors import (
+    CompileError,
+    CompileWarning,
+    DeviceError,
+    LaunchError,
+    OutOfMemoryError,
+    TileError,
+)
 from .frontend.functions import (
     abs,
     atan2,
@@ -119,6 +126,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Array",
     "CompileError",
+    "CompileWarning",
     "Compiled",
     "Const",
     "DType",

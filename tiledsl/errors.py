@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import warnings
 from dataclasses import dataclass
 
 
@@ -65,6 +66,14 @@ class CompileError(TileError):
         if self.location is None:
             return self.message
         return f"{self.location}: {self.message}\n{self.location.excerpt()}"
+
+
+class CompileWarning(UserWarning):
+    """A kernel that is valid, but whose result is unlikely to be the one that was meant."""
+
+
+def warn(message: str, location: Location) -> None:
+    warnings.warn_explicit(message, CompileWarning, location.file, location.line)
 
 
 class LaunchError(TileError):
