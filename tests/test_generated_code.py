@@ -14,6 +14,8 @@ from tiledsl.kernels import elementwise, movement, products
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
 def test_assembles_without_spills_or_serialised_wgmma(name, target):
+    if name == "attention" and not TARGETS[target].has_wide_mma:
+        pytest.skip("its tiles are for tensor cores that take bf16")
     assembly = compiled(name, target)._assembly
     assert assembly.cubin.startswith(b"\x7fELF") and assembly.registers > 0
     assert assembly.spilled_bytes == 0, assembly.report
@@ -104,7 +106,9 @@ def test_attention_overlaps_its_softmax_with_the_second_product():
     assert steps == ["mma", "mma", "wait_mma", "exp", "exp", "wait_mma"]
 
 
-@pytest.mark.parametrize("target", sorted(set(TARGETS) - {"sm_90a"}))
+@pytest.mark.parametrize(
+    "target", [name for name, t in TARGETS.items() if t.has_async_copies and not t.is_hopper]
+)
 @pytest.mark.parametrize("name", ["gemm", "gemm_ragged", "attention"])
 def test_other_targets_use_async_copies_and_mma_sync(name, target):
     ptx = compiled(name, target).ptx

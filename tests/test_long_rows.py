@@ -53,7 +53,7 @@ def test_an_edge_between_vectors_masks_whole_vectors():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_target_assembles_a_long_unaligned_row(target):
     compiled, has_clusters = compiled_softmax(LONG + 1, target), TARGETS[target].has_clusters
-    assert compiled.cubin and "cp.async.cg" in compiled.ptx
+    assert compiled.cubin and ("cp.async.cg" in compiled.ptx) == TARGETS[target].has_async_copies
     assert (cluster_of(compiled) > 1) == has_clusters != ("no clusters" in reasons(compiled))
 
 

@@ -93,7 +93,8 @@ def test_narrow_products_use_the_tensor_cores(dtype, name, target):
     z = tile.spec((1024, 1024), tile.f32 if dtype.is_float else tile.i32).partition((128, 128))
     compiled = gemm_as.compile(z, x, x, dtype, 32, target=target)
     name = "f16" if name == "e4m3" and target != "sm_90a" else name
-    assert any("mma" in line and f".{name}.{name}" in line for line in compiled.ptx.splitlines())
+    is_used = any("mma" in line and f".{name}.{name}" in line for line in compiled.ptx.splitlines())
+    assert is_used == (name != "tf32" or TARGETS[target].has_wide_mma)
     assert not compiled._assembly.spilled_bytes and not compiled._assembly.serialises_wgmma
 
 

@@ -31,17 +31,17 @@ class Target:
     """The lowest that serves, times ten, so that older drivers can load the PTX."""
     shared_bytes: int
     """The most shared memory that one block may have."""
+    has_async_copies: bool = True
+    """Whether it has `cp.async`."""
+    has_bf16: bool = True
+    """Whether it has instructions for bf16."""
+    has_wide_mma: bool = True
+    """Whether `mma.sync` takes 32 bytes of each row, not 16, and also takes bf16 and tf32."""
+    has_narrow_floats: bool = False
+    """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
+    has_clusters: bool = False
     is_hopper: bool = False
     """Whether wgmma and TMA are used."""
-
-    @property
-    def has_narrow_floats(self) -> bool:
-        """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
-        return self.ptx_version >= 80
-
-    @property
-    def has_clusters(self) -> bool:
-        return self.ptx_version >= 80
 
     def ptx_version_for(self, llvm: str) -> int:
         return max(self.ptx_version, 81) if "st.async" in llvm else self.ptx_version
@@ -50,12 +50,13 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
+        Target("sm_75", 65, 64 * KIB, has_async_copies=False, has_bf16=False, has_wide_mma=False),
         Target("sm_80", 70, 163 * KIB),
         Target("sm_86", 71, 99 * KIB),
         Target("sm_89", 78, 99 * KIB),
-        Target("sm_90a", 80, 227 * KIB, is_hopper=True),
-        Target("sm_100", 86, 227 * KIB),
-        Target("sm_120", 87, 99 * KIB),
+        Target("sm_90a", 80, 227 * KIB, has_narrow_floats=True, has_clusters=True, is_hopper=True),
+        Target("sm_100", 86, 227 * KIB, has_narrow_floats=True, has_clusters=True),
+        Target("sm_120", 87, 99 * KIB, has_narrow_floats=True, has_clusters=True),
     )
 }
 DEFAULT_TARGET = "sm_90a"

@@ -13,10 +13,11 @@ from ..codegen.toolchain import Assembly, find_ptxas
 if TYPE_CHECKING:
     from ..runtime.compiled import Compiled
 
-_WARPS_AND_BLOCKS = {"sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
+_WARPS_AND_BLOCKS = {"sm_75": (32, 16), "sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
 _QUARTER_REGISTERS = 16384
 """An SM has four quarters, and a warp's registers lie in one of them."""
-_DRIVER_SHARED_BYTES = KIB
+_RESERVED_AND_GRAIN = {"sm_75": (0, 256)}
+"""The shared memory that the driver keeps for each block, and the unit in which it is given out."""
 _GRIDS = {"persistent": "persistent: a block stays on its SM, and takes piece after piece"}
 
 
@@ -27,10 +28,11 @@ def _slots(target: Target) -> tuple[int, int]:
 def block_limits(target: Target, warps: int, registers: int, shared_bytes: int) -> dict[str, int]:
     """How many blocks each resource of an SM has room for."""
     warp_slots, block_slots = _slots(target)
+    reserved, grain = _RESERVED_AND_GRAIN.get(target.name, (KIB, 128))
+    taken = round_up(max(shared_bytes + reserved, 1), grain)
     return {
         "registers": 4 * (_QUARTER_REGISTERS // (WARP * round_up(registers, 8))) // warps,
-        "shared memory": (target.shared_bytes + _DRIVER_SHARED_BYTES)
-        // round_up(shared_bytes + _DRIVER_SHARED_BYTES, 128),
+        "shared memory": (target.shared_bytes + reserved) // taken,
         "warp slots": warp_slots // warps,
         "block slots": block_slots,
     }

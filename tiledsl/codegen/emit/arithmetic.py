@@ -6,7 +6,7 @@ import math
 import re
 
 from ...ir.core import Constant, Op
-from ...ir.dtypes import DType, f32
+from ...ir.dtypes import DType, bf16, f32
 from ...ir.elementwise import ARITHMETIC
 from . import division
 from .casts import SUFFIXES, narrowed, once_each, widened
@@ -39,8 +39,19 @@ _INTEGER_OPCODES = {
 def _arithmetic(emitter: Emitter, op: Op) -> Registers:
     dtype, precise = op.operands[0].dtype, emitter.options.precise
     rows = _rows(emitter, op)
+    if op.kind == "fma" and dtype is bf16 and not emitter.target.has_bf16:
+        sums = once_each(rows, lambda *row: _fma_to_odd(emitter.writer, *row))
+        return narrowed(emitter.writer, sums, dtype)
     counted = emitter.offsets.compute(op.kind, rows) if dtype.kind == "signed" else None
     return counted or compute(emitter.writer, op.kind, dtype, rows, precise)
+
+
+def _fma_to_odd(writer: Writer, *operands: Register) -> Register:
+    """An f32 that rounds to the bf16 nearest the exact result. LLVM's would round twice."""
+    wide = [widened(writer, operand) for operand in operands]
+    down, up = (writer.call("float", f"llvm.nvvm.fma.{mode}.f", *wide) for mode in ("rm", "rp"))
+    is_odd = writer.convert("trunc", writer.convert("bitcast", down, "i32"), "i1")
+    return writer.select(is_odd, down, up)
 
 
 def _rows(emitter: Emitter, op: Op) -> list[tuple[Register, ...]]:

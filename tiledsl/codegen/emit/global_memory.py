@@ -1,11 +1,13 @@
-"""Lowers accesses to global memory: loads, stores and `cp.async` copies."""
+"""Lowers accesses to global memory: loads, stores and copies to shared memory."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ...ir.core import Op
+from ...ir.dtypes import i32
 from ...ir.memory_ops import Access, accessed_tile
 from .. import buffers, layouts
 from ..layouts import COLUMN
@@ -13,7 +15,9 @@ from . import realigned, shared_memory, transfers
 from .places import Place
 from .state import Array, Emitter, Registers, lowers
 from .transfers import Address
-from .writer import TRUE, Index, Register, literal
+from .writer import TRUE, Index, Register, Writer, literal
+
+PLAIN_COPIES_AT_ONCE = 8
 
 
 @lowers("dim")
@@ -110,28 +114,57 @@ def _store(emitter: Emitter, op: Op) -> None:
     return None
 
 
+class _Copy(NamedTuple):
+    """One vector, which is zeros unless it is `inside` the array."""
+
+    target: Address
+    source: Address
+    inside: Register
+    when: Register
+
+
+def _start_copy(writer: Writer, copy: _Copy, nbytes: int) -> None:
+    """A copy told to read no bytes writes zeros."""
+    instruction = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global"
+    text = f"{instruction} {copy.target.operand(0)}, {copy.source.operand(1)}, {nbytes}"
+    operands = [copy.target.base.register, copy.source.base.register]
+    if copy.inside != TRUE:
+        text += ", #2"
+        operands.append(writer.select(copy.inside, literal(nbytes), literal(0)))
+    writer.asm(f"{text};", *operands, when=copy.when)
+
+
+def _copy_plainly(writer: Writer, copies: list[_Copy], nbytes: int) -> None:
+    """Through registers, in batches, so that several loads are in flight at once."""
+    for first in range(0, len(copies), PLAIN_COPIES_AT_ONCE):
+        batch, loaded = copies[first : first + PLAIN_COPIES_AT_ONCE], []
+        for copy in batch:
+            reads = writer.both(copy.when, copy.inside)
+            loaded.append(transfers.load(writer, "global.nc", copy.source, i32, nbytes // 4, reads))
+        for copy, words in zip(batch, loaded):
+            transfers.store(writer, "shared", copy.target, words, copy.when)
+
+
 @lowers("copy_async")
 def _copy_async(emitter: Emitter, op: Op) -> None:
-    """Fills the whole buffer: a copy told to read no bytes writes zeros."""
+    """Fills the whole buffer. Without `cp.async`, it is done at once and needs no wait."""
     writer, (buffer,), length = emitter.writer, Access.of(op).rest, op["vector"]
     layout = layouts.blocked(buffer.shape, emitter.threads, COLUMN, length)
     place, nbytes = Place(emitter, op, layout, COLUMN), length * buffer.dtype.itemsize
     in_buffer, is_owner = emitter.bounds(layout, buffer.shape), emitter.is_owner(layout)
     targets = shared_memory.addresses(emitter, buffer, layout.threads)
-    instruction = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global"
-    count = emitter.index(place.counts[COLUMN])
+    count, copies = emitter.index(place.counts[COLUMN]), list[_Copy]()
     for offsets, _ in transfers.runs(layout, 2, COLUMN, length):
         when = writer.both(is_owner, in_buffer(offsets))
         if not op["whole_vectors"]:
             left = count - place.position[COLUMN] - offsets[COLUMN]
             when = writer.both(when, (left - 1).compare("uge", length - 1))
-        target, source, inside = targets[offsets], place.address(offsets), place.is_inside(offsets)
-        text = f"{instruction} {target.operand(0)}, {source.operand(1)}, {nbytes}"
-        operands = [target.base.register, source.base.register]
-        if inside != TRUE:
-            text += ", #2"
-            operands.append(writer.select(inside, literal(nbytes), literal(0)))
-        writer.asm(f"{text};", *operands, when=when)
+        copy = _Copy(targets[offsets], place.address(offsets), place.is_inside(offsets), when)
+        if emitter.target.has_async_copies:
+            _start_copy(writer, copy, nbytes)
+        else:
+            copies.append(copy)
+    _copy_plainly(writer, copies, nbytes)
     if not op["whole_vectors"]:
         with writer.when((count % length).compare("ne", 0)):
             _copy_cut_vectors(emitter, op, count - count % length)
@@ -162,10 +195,12 @@ def _copy_cut_vectors(emitter: Emitter, op: Op, first_column: Index) -> None:
 
 @lowers("commit_copies")
 def _commit_copies(emitter: Emitter, op: Op) -> None:
-    emitter.writer.asm("cp.async.commit_group;")
+    if emitter.target.has_async_copies:
+        emitter.writer.asm("cp.async.commit_group;")
 
 
 @lowers("wait_copies")
 def _wait_copies(emitter: Emitter, op: Op) -> None:
-    emitter.writer.asm(f"cp.async.wait_group {op['pending']};")
+    if emitter.target.has_async_copies:
+        emitter.writer.asm(f"cp.async.wait_group {op['pending']};")
     emitter.fence_for_tensor_cores()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Constant, Op, Value
+from ...ir.dtypes import DType
 from ...ir.folding import is_zero
 from ...ir.types import Digit, Layout, Shape
 from .. import buffers, layouts
@@ -173,24 +176,45 @@ def _mma_sync(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     left = _left_fragments(emitter, op) if a.is_tile else _MatrixLoader(emitter, op, 0)
     right = _MatrixLoader(emitter, op, 1)
     step, (total, factor) = buffers.depth_step(a.dtype), _types(op)
+    shape, parts = _mma_sync_parts(emitter, a.dtype)
+    outputs, lefts, rights = map(len, parts[0])
     text = (
-        f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{factor}.{factor}.{total}"
-        f" {listed('$', range(4))},"
-        f" {listed('#', range(4))}, {listed('#', range(4, 6))}, {listed('$', range(4))};"
+        f"mma.sync.aligned.{shape}.row.col.{total}.{factor}.{factor}.{total}"
+        f" {listed('$', range(outputs))}, {listed('#', range(lefts))},"
+        f" {listed('#', range(lefts, lefts + rights))}, {listed('$', range(outputs))};"
     )
     for k in range(0, op["depth"], step):
         strips = {row: left[row, k] for row in _row_steps(layout)}
         for column in range(0, buffers.warp_columns(layout), STEP):
             words = right[k, column]
-            for row, fragment in strips.items():
+            for part, (row, fragment) in itertools.product(parts, strips.items()):
                 for start, pair in (column, words[:2]), (column + 8, words[2:]):
-                    places = strip(layout, row, range(start, start + 8))
-                    updated = emitter.writer.asm(
-                        text, *fragment, *pair, outputs=[sums[p] for p in places]
-                    )
+                    piece = strip(layout, row, range(start, start + 8))
+                    places = [piece[n] for n in part.sums]
+                    factors = [fragment[n] for n in part.left] + [pair[n] for n in part.right]
+                    updated = emitter.writer.asm(text, *factors, outputs=[sums[p] for p in places])
                     for place, register in zip(places, updated):
                         sums[place] = register
     return sums
+
+
+class _Part(NamedTuple):
+    """The registers that one instruction takes, of a product 16 by 8 and one step deep."""
+
+    sums: Sequence[int]
+    left: Sequence[int]
+    right: Sequence[int]
+
+
+def _mma_sync_parts(emitter: Emitter, dtype: DType) -> tuple[str, list[_Part]]:
+    """The instruction's shape. Turing's take half a step, and of integers only 8 rows."""
+    step = buffers.depth_step(dtype)
+    if emitter.target.has_wide_mma:
+        return f"m16n8k{step}", [_Part(range(4), range(4), range(2))]
+    if dtype.is_float:
+        return f"m16n8k{step // 2}", [_Part(range(4), (2 * k, 2 * k + 1), (k,)) for k in (0, 1)]
+    parts = [_Part((2 * m, 2 * m + 1), (2 * k + m,), (k,)) for k in (0, 1) for m in (0, 1)]
+    return f"m8n8k{step // 2}", parts
 
 
 def _multiply_add(emitter: Emitter, op: Op, sums: Registers) -> Registers:

@@ -1,4 +1,7 @@
-"""Turns the fetches that TMA cannot take into `cp.async` copies, some trips ahead in loops."""
+"""Turns the fetches that TMA cannot take into `cp.async` copies, some trips ahead in loops.
+
+A target without `cp.async` has one stage, and its copies are plain loads and stores.
+"""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ def choices_of_depth(kernel: Kernel, target: Target, options: Options) -> list[t
     outer = [op for op in fetches if op in kernel.body.ops]
     # Only TMA's buffers are sure to need all their slots at once.
     sizes = {op: buffers.slot_bytes(buffers.type_of(op.result)) for op in fetches if op["tma"]}
-    if not fetches:
+    if not fetches or not target.has_async_copies:
         choices = [(1, 1)]
     elif len(outer) == len(fetches):
         choices = [(stages, stages) for stages in range(most, 0, -1)]

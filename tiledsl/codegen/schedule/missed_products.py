@@ -17,8 +17,13 @@ def report_engines(kernel: Kernel, target: Target, options: Options) -> None:
         (rows, depth), columns = op.operands[0].shape, op.result.shape[1]
         dtype = op.operands[0].dtype
         if op["engine"] == "fma" and dtype.name == "f32":
-            remedy = "cast the factors to tile.tf32, tile.bf16 or tile.f16"
+            remedy = (
+                f"cast the factors to {'tile.tf32, tile.bf16 or ' * target.has_wide_mma}tile.f16"
+            )
             remark(op.location, "tensor cores", "f32 factors are multiplied as true f32", remedy)
+        elif dtype.name in ("bf16", "tf32") and not target.has_wide_mma:
+            reason = f"those of {target.name} do not take {dtype}"
+            remark(op.location, "tensor cores", reason, "use f16 factors")
         elif op["engine"] == "fma":
             reason = (
                 f"they take no {rows}x{columns}x{depth} product of {dtype} in {op.result.dtype}"
@@ -77,6 +82,10 @@ def report_crowded_rings(kernel: Kernel) -> None:
 
 def report_depth(kernel: Kernel, stages: int, target: Target, options: Options) -> None:
     inner = [op for op in kernel.find("fetch") if op not in kernel.body.ops]
-    if inner and stages < (options.stages or 2):
+    if inner and not target.has_async_copies:
+        if (options.stages or 1) > 1:
+            reason = f"{target.name} has no asynchronous copies"
+            remark(inner[0].location, "more stages", reason, "leave stages unset")
+    elif inner and stages < (options.stages or 2):
         reason = f"only {stages} of them fit in {target.shared_bytes} bytes of shared memory"
         remark(inner[0].location, "more stages", reason, "use smaller tiles")

@@ -26,7 +26,9 @@ _SLACK_BYTES = 2 * KIB
 
 
 def prefetch_loads(kernel: Kernel, target: Target, has_producer: bool) -> Kernel:
-    return _Prefetcher(kernel, target, has_producer).run() if kernel.find("mma") else kernel
+    if not target.has_async_copies or not kernel.find("mma"):
+        return kernel
+    return _Prefetcher(kernel, target, has_producer).run()
 
 
 def _buffer(load: Op) -> tuple[SharedType, int] | None:

@@ -3,6 +3,7 @@
 Each warp holds one unbroken stretch of such a row. It moves the aligned vectors inside its stretch
 between global memory and a room of its own in shared memory, and only the few elements at the two
 ends one by one. So nothing outside the access is touched, and no warp waits for another.
+Loads need `cp.async` for this.
 """
 
 from __future__ import annotations
@@ -68,7 +69,8 @@ def realign(kernel: Kernel, target: Target) -> Kernel:
     limit = 0 if kernel.find("mma") else target.shared_bytes * 3 // 4
     for op in kernel.find(*ACCESSES):
         if accessed_tile(op).is_tile:
-            if (need := _room_bytes(op)) and start + warps * need <= limit:
+            can_copy = op.kind != "load" or target.has_async_copies
+            if can_copy and (need := _room_bytes(op)) and start + warps * need <= limit:
                 needs[op] = need
             else:
                 _remark_if_narrow(op)

@@ -23,6 +23,7 @@ TENSOR_CORE_DTYPES = {
     *((name, "f32") for name in ("f16", "bf16", "tf32", "f8e4m3", "f8e5m2")),
     *((name, "i32") for name in ("i8", "u8")),
 }
+WIDE_MMA_DTYPES = "bf16", "tf32"
 
 
 def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
@@ -74,6 +75,8 @@ def _engine(op: Op, target: Target, options: Options) -> str:
     (rows, depth), columns = op.operands[0].shape, op.result.shape[1]
     dtype = op.operands[0].dtype
     if (dtype.name, op.result.dtype.name) not in TENSOR_CORE_DTYPES:
+        return "fma"
+    if dtype.name in WIDE_MMA_DTYPES and not target.has_wide_mma:
         return "fma"
     if rows * columns * depth < SMALLEST_TENSOR_CORE_PRODUCT:
         return "fma"

@@ -23,9 +23,10 @@ from .tensor_maps import CHUNK, swizzle
 from .values import F32, PRED, S32, U32, U64, WARP, WARPGROUP, Array, Lanes, Type
 
 _STEP_BYTES = 32
-"""Of each row of a factor, whatever its type."""
+"""Of each row of a factor, whatever its type. Turing's shapes take half as many."""
 _WGMMA_SHAPES = " ".join(f"m64n{n}k{k}" for n in range(8, 257, 8) for k in (8, 16, 32))
-_MMA_SHAPES = "m16n8k8 m16n8k16 m16n8k32"
+_MMA_SHAPES = "m8n8k16 m16n8k8 m16n8k16 m16n8k32"
+_HALF_STEP_SHAPES = {"f16": "m16n8k8", "bf16": "m16n8k8", "s8": "m8n8k16", "u8": "m8n8k16"}
 _TOTALS = dict.fromkeys(("f16", "bf16", "tf32", "e4m3", "e5m2"), F32) | {"s8": S32, "u8": S32}
 _SWIZZLE_BYTES = (0, 128, 64, 32)
 
@@ -70,18 +71,18 @@ def _factors(data: Array, type_: Type) -> Array:
     return data.view(type_.dtype).astype(np.float32 if type_.is_float else np.int32)
 
 
-def _left_matrix(fragments: Array, type_: Type) -> Array:
+def _left_matrix(fragments: Array, type_: Type, rows: int = 16) -> Array:
     """From (register, thread) to (warp, row, depth)."""
-    depth = _STEP_BYTES // type_.size
-    elements = _factors(fragments, type_).reshape(2, 2, -1, 8, depth // 2)
-    return elements.transpose(2, 1, 3, 0, 4).reshape(-1, 16, depth)
+    warps = fragments.shape[1] // WARP
+    elements = _factors(fragments, type_).reshape(-1, rows // 8, warps, 8, CHUNK // type_.size)
+    return elements.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1)
 
 
 def _accumulator_fragments(matrix: Array) -> Array:
     """From (warp, row, column) to (register, thread)."""
-    warps, _, columns = matrix.shape
-    digits = matrix.reshape(warps, 2, 8, columns // 8, 4, 2)
-    return digits.transpose(3, 1, 5, 0, 2, 4).reshape(columns // 2, warps * WARP)
+    warps, rows, columns = matrix.shape
+    digits = matrix.reshape(warps, rows // 8, 8, columns // 8, 4, 2)
+    return digits.transpose(3, 1, 5, 0, 2, 4).reshape(-1, warps * WARP)
 
 
 def _row_reader(instruction: Instruction, position: int) -> Callable[[Block, Lanes], Access]:
@@ -140,7 +141,9 @@ def _types(instruction: Instruction, shapes: str) -> tuple[Type, Type]:
     """Of the accumulator and of the factors."""
     total, left, right, *addend = instruction.types
     is_known = left is right and all(type_ is _TOTALS.get(left.name) for type_ in (total, *addend))
-    if not is_known or not instruction.choice(shapes).endswith(f"k{_STEP_BYTES // left.size}"):
+    shape = instruction.choice(shapes)
+    is_whole_step = shape.endswith(f"k{_STEP_BYTES // left.size}") and not shape.startswith("m8")
+    if not is_known or not (is_whole_step or shape == _HALF_STEP_SHAPES.get(left.name)):
         raise Unsupported
     return total, left
 
@@ -148,19 +151,20 @@ def _types(instruction: Instruction, shapes: str) -> tuple[Type, Type]:
 @decodes("mma.sync.aligned", f"{_MMA_SHAPES} row col")
 def _mma(instruction: Instruction) -> Gated:
     total_type, factor = _types(instruction, _MMA_SHAPES)
-    depth = _STEP_BYTES // factor.size
+    rows, depth = map(int, instruction.choice(_MMA_SHAPES)[1:].split("n8k"))
     writes = [instruction.writer(target, total_type) for target in instruction.vector(0)]
     lefts, rights, addends = (
         [instruction.reader(source, type_) for source in instruction.vector(position)]
         for position, type_ in ((1, U32), (2, U32), (3, total_type))
     )
-    if [len(writes), len(lefts), len(rights), len(addends)] != [4, 4, 2, 4]:
-        raise ValueError("mma takes 4, 4, 2 and 4 registers")
+    chunks = depth * factor.size // CHUNK
+    counts = [rows // 4, rows // 8 * chunks, chunks, rows // 4]
+    if [len(writes), len(lefts), len(rights), len(addends)] != counts:
+        raise ValueError("mma takes {}, {}, {} and {} registers".format(*counts))
 
     def run(block: Block, lanes: Lanes) -> None:
-        left = _left_matrix(_gather(lefts, block, lanes), factor)
-        right = _factors(_gather(rights, block, lanes), factor).reshape(2, -1, 8, depth // 2)
-        product = left @ right.transpose(1, 0, 3, 2).reshape(-1, depth, 8)
+        left = _left_matrix(_gather(lefts, block, lanes), factor, rows)
+        product = left @ _left_matrix(_gather(rights, block, lanes), factor, 8).swapaxes(1, 2)
         total = _accumulator_fragments(product) + _gather(addends, block, lanes)
         for write, values in zip(writes, lanes.spread(total)):
             write(block.registers, lanes, values)
