@@ -17,6 +17,7 @@ from . import merging, text
 from . import promotion as rules
 from .context import builder, trace
 from .dependencies import MISSING, fingerprint
+from .lists import FrozenList
 from .pointers import Pointer
 from .python_builtins import items_of
 from .scopes import Frame, Unusable, as_constant, did_you_mean
@@ -200,10 +201,11 @@ class Expressions:
     def _Name(self, node: ast.Name) -> Any:
         return self.frame.lookup(node.id)
 
-    def _Tuple(self, node: ast.Tuple | ast.List) -> Any:
+    def _Tuple(self, node: ast.Tuple) -> Any:
         return tuple(self.items(node.elts))
 
-    _List = _Tuple
+    def _List(self, node: ast.List) -> Any:
+        return FrozenList(self.items(node.elts))
 
     def _Slice(self, node: ast.Slice) -> Any:
         parts = node.lower, node.upper, node.step
@@ -304,7 +306,7 @@ class Expressions:
         outside = self.frame.variables
         self.frame.variables = dict(outside)
         try:
-            return tuple(expand(node.generators))
+            return FrozenList(expand(node.generators))
         finally:
             self.frame.variables = outside
 

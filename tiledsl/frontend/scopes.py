@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import CompileError, Location
 from .context import trace
 from .dependencies import MISSING, read_cell
+from .lists import FrozenList
 from .source import Source
 
 
@@ -66,11 +67,12 @@ class Frame:
 
 
 def as_constant(value: Any, name: str) -> Any:
-    """A host value as a kernel sees it: lists are tuples, and NumPy scalars are Python numbers."""
+    """A host value as a kernel sees it: lists are frozen, and NumPy scalars are Python numbers."""
     if isinstance(value, np.generic):
         return value.item()
     if type(value) in (list, tuple):
-        return tuple(as_constant(item, name) for item in value)
+        kind = FrozenList if type(value) is list else tuple
+        return kind(as_constant(item, name) for item in value)
     if not isinstance(value, type) and hasattr(value, "__dlpack__"):
         raise CompileError(f"`{name}` is an array outside the kernel; pass it as an argument")
     return value
