@@ -14,6 +14,7 @@ import tiledsl.kernels as K
 from tiledsl.device import arange, asarray, empty, full, zeros
 from tiledsl.ir.dtypes import FROM_NUMPY
 from tiledsl.runtime import devices
+from tiledsl.runtime.interop import dlpack
 
 
 class DLPack:
@@ -32,6 +33,18 @@ class DLPack:
 class OldDLPack(DLPack):
     def __dlpack__(self, stream=None):
         return self.array.__dlpack__(stream=stream)
+
+
+class Copying(DLPack):
+    """Copies unless it is told not to."""
+
+    def __dlpack__(self, copy=True, **options):
+        return self.array.__dlpack__(copy=copy, **options)
+
+
+class AlwaysCopying(DLPack):
+    def __dlpack__(self, stream, max_version):
+        return self.array.__dlpack__(stream=stream, max_version=max_version, copy=True)
 
 
 class Interface:
@@ -74,6 +87,31 @@ def test_numpy_borrows_host_arrays_and_copies_others(anywhere):
     array[...] = 7
     del array
     assert borrowed.tolist() == ([7] * 4 if anywhere in ("cpu", "sim") else [1, 2, 3, 4])
+
+
+def test_a_capsule_says_whether_it_is_a_copy(anywhere):
+    def flags(array, **options):
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
+        return dlpack._opened(capsule)[1].flags
+
+    array, is_on_gpu = arange(5), anywhere in ("fake", "gpu")
+    assert flags(array) == flags(array, copy=False) == 0
+    assert flags(array, copy=True) == flags(array[::-1]) == 2
+    assert flags(array, dl_device=(1, 0)) == 2 * is_on_gpu
+    assert asarray(DLPack(array[::-1])).numpy().tolist() == [4, 3, 2, 1, 0]
+    for options in ({"max_version": (1, 0), "copy": False}, {}):
+        with pytest.raises(BufferError, match="only be shared as a copy"):
+            array[::-1].__dlpack__(**options)
+
+
+def test_a_kernel_reads_a_producers_copy_but_never_writes_one(anywhere):
+    x, z = arange(8, tile.f32), zeros(8)
+    add(tile.partition(Copying(z), PIECE), Copying(x), AlwaysCopying(x))
+    with pytest.raises(tile.LaunchError, match="`z` cannot be shared: its library gave a copy"):
+        increment(tile.partition(AlwaysCopying(z), PIECE))
+    own = increment(asarray(AlwaysCopying(z)).partition(PIECE))
+    assert_equal(z.numpy(), 2 * np.arange(8))
+    assert_equal(own.numpy(), 2 * np.arange(8) + 1)
 
 
 def test_a_dlpack_producer_is_told_the_stream(any_gpu):

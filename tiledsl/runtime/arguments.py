@@ -54,7 +54,7 @@ def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
         how = "tile.partition(array, shape)" if piece is None else "the array without a partition"
         raise refuse(parameter, f"is a {parameter.role.value}, so pass {how}")
     try:
-        place = _locate(value) if parameter.pointee is None else _locate_pointer(parameter, value)
+        place = (_locate if parameter.pointee is None else _locate_pointer)(parameter, value)
     except Unusable as problem:
         raise refuse(parameter, str(problem)) from None
     argument = ArrayArgument(parameter, value, *place, piece)
@@ -69,14 +69,14 @@ def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
     return argument
 
 
-def _locate(value: Any) -> Place:
+def _locate(parameter: Parameter, value: Any) -> Place:
     if isinstance(value, Array):
         return value._place()
     if isinstance(value, Spec):
         return Place(Strided.dense(0, value.dtype, value.shape))
     if isinstance(value, DeviceOp):
         raise Unusable("is a tile.DeviceOp, which has not run; call kernel.lazy, or sync it first")
-    return locate(value)
+    return locate(value, is_written=parameter.role is not Role.TENSOR)
 
 
 def _locate_pointer(parameter: Parameter, value: Any) -> Place:
@@ -93,7 +93,7 @@ def _locate_pointer(parameter: Parameter, value: Any) -> Place:
             return Place(Strided(address, dtype, (0,), (1,)), gpu)
         flat = Strided(address, dtype, (len(data) // dtype.itemsize,), (1,))
         return Place(flat, on_host=flat.over(data, 0))
-    view, gpu, on_host, memory = _locate(value)
+    view, gpu, on_host, memory = _locate(parameter, value)
     if view.dtype is not dtype:
         raise Unusable(f"points to {dtype}, but the array is of {view.dtype}")
     if view.reach[0] < 0:

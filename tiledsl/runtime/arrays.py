@@ -274,16 +274,26 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        device = self.__dlpack_device__()
-        if dl_device is not None and tuple(dl_device) != device:
+        array = self
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if tuple(dl_device) != (dlpack.CPU, 0) or copy is False:
                 raise BufferError(f"{self!r} can only be shared on its own device")
-            return Array._holding(None, self.numpy()).__dlpack__(max_version=max_version)
-        array = self.copy() if copy else self
-        if min(array._view.strides, default=0) < 0:  # They end PyTorch's process.
-            raise BufferError("an array with negative strides cannot be shared; share its .copy()")
-        view = array._lent(None if stream == -1 else handle_of(stream or DEFAULT_STREAM))
-        return dlpack.lend(view, array, device, array._memory.is_writable, max_version)
+            array = Array._holding(None, self.numpy())
+        elif copy:
+            array = self.copy()
+        elif min(self._view.strides, default=0) < 0:  # They end PyTorch's process.
+            # Before DLPack 1, a capsule cannot say that it holds a copy.
+            if copy is False or (max_version or (0, 0))[0] < 1:
+                raise BufferError("an array with negative strides can only be shared as a copy")
+            array = self.copy()
+        return dlpack.lend(
+            array._lent(None if stream == -1 else handle_of(stream or DEFAULT_STREAM)),
+            array,
+            array.__dlpack_device__(),
+            max_version,
+            is_writable=array._memory.is_writable,
+            is_copy=array is not self,
+        )
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import Any, NamedTuple
 
@@ -73,28 +74,48 @@ class Loan(NamedTuple):
     """It is never marked as used, so it frees the tensor when Python drops it."""
 
 
-def borrow(array: Any, stream: int | None) -> Loan:
-    """The producer makes `stream` wait for its own work. Raises `BufferError`."""
-    try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
-    except TypeError:  # It is older than DLPack 1.
-        capsule = array.__dlpack__(stream=stream)
+def _ask(array: Any, stream: int | None, is_written: bool) -> Any:
+    """Older producers know fewer of the keywords."""
+    current: dict[str, Any] = {"max_version": (1, 1)}
+    for keywords in [current | {"copy": False}, current] if is_written else [current]:
+        with contextlib.suppress(TypeError):
+            return array.__dlpack__(stream=stream, **keywords)
+    return array.__dlpack__(stream=stream)
+
+
+def borrow(array: Any, stream: int | None, is_written: bool) -> Loan:
+    """The producer makes `stream` wait for its own work. Raises `BufferError`.
+
+    `is_written` says that writes must reach `array` itself, so that a copy will not do.
+    """
+    capsule = _ask(array, stream, is_written)
     tensor, versioned = _opened(capsule)
+    flags = versioned.flags if versioned else 0
+    if is_written and flags & _IS_COPY:
+        raise BufferError("its library gave a copy, so what the kernel writes would be lost")
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         raise BufferError(f"kernels do not take its dtype, {getattr(array, 'dtype', tensor.code)}")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     address = (tensor.data or 0) + tensor.byte_offset
-    is_writable = versioned is None or not versioned.flags & (_READ_ONLY | _IS_COPY)
+    is_writable = not flags & _READ_ONLY
     return Loan(Strided(address, dtype, shape, normalised(shape, strides)), is_writable, capsule)
 
 
 def lend(
-    view: Strided, owner: Any, device: tuple[int, int], is_writable: bool, max_version: Any
+    view: Strided,
+    owner: Any,
+    device: tuple[int, int],
+    max_version: Any,
+    *,
+    is_writable: bool,
+    is_copy: bool,
 ) -> Any:
     """NumPy makes the capsule, whose deleter is then C code that is safe on any thread."""
     capsule = view.phantom(owner, is_writable).__dlpack__(max_version=max_version)
-    tensor, _ = _opened(capsule)
+    tensor, versioned = _opened(capsule)
+    if versioned and is_copy:
+        versioned.flags |= _IS_COPY
     tensor.device[:], tensor.code = device, _CODES[view.dtype]
     return capsule

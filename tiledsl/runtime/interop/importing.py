@@ -42,7 +42,7 @@ def is_foreign_array(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "__cuda_array_interface__")
 
 
-def locate(value: Any) -> Place:
+def locate(value: Any, is_written: bool = False) -> Place:
     if is_torch(value):
         return _torch_tensor(value)
     if is_cupy(value):
@@ -57,7 +57,9 @@ def locate(value: Any) -> Place:
         view = _in_elements(value.ctypes.data, value.dtype, value.shape, value.strides)
         return Place(view, on_host=np.asarray(value))
     try:
-        return _by_dlpack(value) if hasattr(value, "__dlpack__") else _by_interface(value)
+        if hasattr(value, "__dlpack__"):
+            return _by_dlpack(value, is_written)
+        return _by_interface(value)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise Unusable(f"cannot be shared: {error}") from None
 
@@ -104,14 +106,14 @@ def _torch_tensor(tensor: Any) -> Place:
     return Place(view, on_host=view.phantom(tensor.untyped_storage(), True).view(dtype.numpy))
 
 
-def _by_dlpack(array: Any) -> Place:
+def _by_dlpack(array: Any, is_written: bool) -> Place:
     kind, ordinal = array.__dlpack_device__()
     if kind not in dlpack.ON_HOST + dlpack.ON_GPU:
         raise Unusable("is neither on a CUDA device nor on the host")
     context = devices.context(ordinal) if kind in dlpack.ON_GPU else None
     stream = work.lasting_stream(context) if context else driver.DEFAULT_STREAM
     consumer = (stream or LEGACY_STREAM) if context else None
-    view, is_writable, capsule = dlpack.borrow(array, consumer)
+    view, is_writable, capsule = dlpack.borrow(array, consumer, is_written)
     if view.address % view.dtype.itemsize:
         raise Unusable("is not aligned to its elements' size; pass a copy")
     is_writable &= not is_instance(array, "jax", "Array")  # Its capsules do not say so.
