@@ -12,20 +12,22 @@ from tiledsl.runtime.compiled import Compiled
 @pytest.fixture
 def fake(monkeypatch):
     """The `cuda` device, with two GPUs, on a `FakeDriver`."""
-    fake_driver = pytest.importorskip("fake_driver").FakeDriver()
+    module = pytest.importorskip("fake_driver")
+    fake_driver, elf = module.FakeDriver(), module.ELF
     gc.collect(1)
     gc.freeze()  # Neither driver may be asked to release what is the other's.
     monkeypatch.setenv("TILEDSL_DEVICE", "cuda")
     monkeypatch.setenv("TILEDSL_TARGET", "")
     monkeypatch.setattr(driver, "api", lambda: fake_driver)
+    monkeypatch.setattr(driver, "version", lambda: fake_driver.version)
     monkeypatch.setattr(driver, "native", functools.cache(driver.native.__wrapped__))
     monkeypatch.setattr(devices, "named", functools.cache(devices.named.__wrapped__))
     monkeypatch.setattr(devices, "contexts", {})
     monkeypatch.setattr(work, "captured", {})
     monkeypatch.setattr(memory, "_LOANS", type(memory._LOANS)())
-    monkeypatch.setattr(Compiled, "_image", lambda compiled, _: compiled.ptx.encode())
-    for module in ("memory", "lazy"):  # The streams of PyTorch and CuPy are real.
-        monkeypatch.setattr(f"tiledsl.runtime.{module}.current_streams", lambda _: [])
+    monkeypatch.setattr(Compiled, "cubin", property(lambda compiled: elf + compiled.ptx.encode()))
+    for name in ("memory", "lazy"):  # The streams of PyTorch and CuPy are real.
+        monkeypatch.setattr(f"tiledsl.runtime.{name}.current_streams", lambda _: [])
     yield fake_driver
     work.captured.clear()
     gc.collect()

@@ -11,7 +11,6 @@ import itertools
 import re
 import struct
 import threading
-import types
 
 import numpy as np
 from cuda.bindings import driver as real
@@ -21,6 +20,21 @@ from tiledsl.runtime import simulator
 Result = real.CUresult
 CAPACITY = 64 << 20
 parsed = functools.cache(simulator.Program)
+ELF = b"\x7fELF"
+"""A cubin of this driver's is these bytes, and then the PTX."""
+BOUND_VERSIONS = {"cuEventElapsedTime": 12080}
+"""Of the functions here, those that cuda-python 13 binds in a version from after CUDA 12.0."""
+PTX_VERSIONS = {12000: 80, 12020: 82, 12040: 84, 12060: 85, 12080: 87, 13000: 90}
+_ADDRESS, _INT = ctypes.c_void_p, ctypes.c_int
+_WIDE, _NARROW = ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint32)
+NATIVE = {
+    "cuLaunchKernelEx": [_ADDRESS] * 4,
+    "cuThreadExchangeStreamCaptureMode": [],
+    "cuEventElapsedTime": [ctypes.POINTER(ctypes.c_float), _ADDRESS, _ADDRESS],
+    "cuTensorMapEncodeTiled": [_ADDRESS, _INT, _INT, _ADDRESS, _WIDE, _WIDE, _NARROW, _NARROW]
+    + [_INT] * 4,
+}
+"""The functions that are called through ctypes, with their parameters."""
 
 
 class Failure(Exception):
@@ -35,22 +49,34 @@ class FakeDriver:
     """`name(...)` below is the driver's `cuName(...)`, without the status."""
 
     def __init__(self):
-        self.attributes = {"MAJOR": 9, "MINOR": 0, "COUNT": 2, "SUPPORTED": 1}
+        self.version, self.refuses_cubins, self.loaded = 13000, False, []
+        self.become(9, 0, 227)
         self.numbers = itertools.count(4096)
         self.queues, self.finished = collections.defaultdict(list), collections.Counter()
         self.buffers, self.sizes, self.modules, self.events, self.graphs = {}, {}, {}, {}, {}
         self.captures, self.calls, self.fault = {}, collections.Counter(), None
         self.thread, self.lock = threading.local(), threading.RLock()
         self.callbacks = {
-            b"cuLaunchKernelEx": ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(
-                lambda *arguments: self.cuLaunchKernelEx(*arguments)[0]
-            ),
-            b"cuThreadExchangeStreamCaptureMode": ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0),
+            name.encode(): ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(
+                lambda *arguments, name=name: int(self.calling(name)(*arguments)[0])
+            )
+            for name, parameters in NATIVE.items()
         }
+
+    def become(self, major, minor, shared_kib, *, is_tegra=False):
+        """Another card. Call it before the first launch."""
+        self.capability, self.is_tegra = (major, minor), is_tegra
+        self.attributes = {"MAJOR": major, "MINOR": minor, "COUNT": 2, "SUPPORTED": 1}
+        self.attributes["OPTIN"] = shared_kib << 10
 
     def __getattr__(self, name):
         if not re.match("cu[A-Z]", name):
             return getattr(real, name)
+        if self.version < BOUND_VERSIONS.get(name, 12000):
+            raise RuntimeError(f"function {name} is not found")
+        return self.calling(name)
+
+    def calling(self, name):
         method = object.__getattribute__(self, name[2:])
 
         def call(*arguments):
@@ -95,7 +121,7 @@ class FakeDriver:
     def nothing(self, *arguments):
         pass
 
-    Init = FuncSetAttribute = MemPoolSetAttribute = StreamDestroy = nothing
+    Init = ThreadExchangeStreamCaptureMode = MemPoolSetAttribute = StreamDestroy = nothing
 
     def new_handle(self, *arguments):
         return next(self.numbers)
@@ -103,6 +129,7 @@ class FakeDriver:
     DevicePrimaryCtxRetain = StreamCreate = EventCreate = MemPoolCreate = new_handle
 
     def GetProcAddress(self, name, version, flags):
+        assert version <= self.version
         return ctypes.cast(self.callbacks[name], ctypes.c_void_p).value
 
     def DeviceGetCount(self):
@@ -171,9 +198,9 @@ class FakeDriver:
     def EventSynchronize(self, event):
         self.advance(*self.events[event])
 
-    def EventElapsedTime(self, start, end):
+    def EventElapsedTime(self, result, start, end):
         """Each piece of work takes a millisecond."""
-        return float(self.events[end][1] - self.events[start][1])
+        result[0] = self.events[end][1] - self.events[start][1]
 
     def EventDestroy(self, event):
         del self.events[event]
@@ -227,8 +254,26 @@ class FakeDriver:
         self.set(4, address, value, height, stream, pitch // 4)
 
     def ModuleLoadData(self, image):
-        self.modules[module := self.new_handle()] = image[:-1].decode(), self.CtxGetCurrent()
+        is_cubin, text = image.startswith(ELF), image.removeprefix(ELF)[:-1].decode("latin-1")
+        if not (head := re.match(r"\.version (\d)\.(\d)\s+\.target sm_(\d+)(\d)", text)):
+            raise Failure(Result.CUDA_ERROR_INVALID_IMAGE)
+        target = int(head[3]), int(head[4])
+        if is_cubin and self.refuses_cubins:
+            raise Failure(Result.CUDA_ERROR_INVALID_IMAGE)
+        is_compatible = target[0] == self.capability[0] and not self.is_tegra
+        if target > self.capability or (
+            is_cubin and target < self.capability and not is_compatible
+        ):
+            raise Failure(Result.CUDA_ERROR_NO_BINARY_FOR_GPU)
+        if not is_cubin and int(head[1] + head[2]) > PTX_VERSIONS[self.version]:
+            raise Failure(Result.CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+        self.loaded.append("cubin" if is_cubin else "ptx")
+        self.modules[module := self.new_handle()] = text, self.CtxGetCurrent()
         return module
+
+    def FuncSetAttribute(self, function, attribute, shared_bytes):
+        if shared_bytes > self.attributes["OPTIN"]:
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
 
     def ModuleGetFunction(self, module, name):
         return module
@@ -239,15 +284,16 @@ class FakeDriver:
     def OccupancyMaxActiveBlocksPerMultiprocessor(self, *arguments):
         return 1
 
-    def TensorMapEncodeTiled(
-        self, kind, rank, address, extents, strides, box, _, __, swizzle, *___
-    ):
-        bits, swizzle = (int(re.findall(r"\d+", each.name)[0]) for each in (kind, swizzle))
-        sizes = ([int(size) for size in each] for each in (extents, strides, box))
-        rounds = "TFLOAT" in kind.name
+    def TensorMapEncodeTiled(self, result, kind, rank, address, extents, strides, box, *rest):
+        steps, _, swizzle, _, _ = rest
+        if result % 64 or steps[:rank] != [1] * rank:
+            raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
+        names = real.CUtensorMapDataType(kind).name, real.CUtensorMapSwizzle(swizzle).name
+        bits, swizzle = (int(re.findall(r"\d+", name)[0]) for name in names)
+        sizes = extents[:rank], strides[: rank - 1], box[:rank]
+        rounds = "TFLOAT" in names[0]
         encoded = simulator.encode_tensor_map(address, bits // 8, *sizes, swizzle, rounds)
-        buffer = ctypes.create_string_buffer(encoded)
-        return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(buffer))
+        ctypes.memmove(result, encoded, 128)
 
     def LaunchKernelEx(self, configuration, function, pointers, extra):
         ptx, context = self.modules[function]

@@ -11,6 +11,7 @@ import numpy as np
 
 import tiledsl as tile
 
+from ..codegen import toolchain
 from ..runtime import devices, driver
 from ..testing import seconds_per_call
 from ..testing._timing import host_times, median_time
@@ -72,7 +73,8 @@ def check_command(request: argparse.Namespace) -> int:
     if not 1 <= request.rows <= 1 << 24:
         raise UsageError(f"--rows must be from 1 to {1 << 24}")
     reason = driver.why_no_gpu()
-    name = os.environ.get("TILEDSL_DEVICE") or ("sim" if reason else "cuda")
+    stand_in = "sim" if toolchain.find_libdevice() else "cpu"  # The PTX of `log` needs libdevice.
+    name = os.environ.get("TILEDSL_DEVICE") or (stand_in if reason else "cuda")
     with mock.patch.dict(os.environ, TILEDSL_DEVICE=name):
         if reason and name != "cuda":
             print(f"There is no GPU to check: {reason}.")

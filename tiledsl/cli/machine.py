@@ -15,22 +15,22 @@ from ..codegen import toolchain
 from ..runtime import devices, disk_cache, driver
 from .terminal import print_table
 
-_INSTALL = "not found; pip install nvidia-cuda-nvcc-cu12"
-
 
 def info_command(_: argparse.Namespace) -> None:
     rows: dict[str, object] = {
         "tiledsl": f"{__version__}, in {Path(__file__).parents[1]}",
         "Python": f"{platform.python_version()}, on {platform.system()} {platform.machine()}",
-        **{name: _version(name) for name in ("numpy", "llvmlite", "cuda-bindings", "torch")},
+        **{
+            name: _version(name)
+            for name in ("numpy", "llvmlite", "cuda-python", "cuda-bindings", "torch")
+        },
         "ptxas": _ptxas(),
-        "libdevice": toolchain.find_libdevice() or _INSTALL,
+        "libdevice": toolchain.find_libdevice() or _missing(),
     }
     if reason := driver.why_no_gpu():
         rows["GPU"] = f"none: {reason}"
     else:
-        version = driver.call("cuDriverGetVersion")
-        rows["Driver"] = f"CUDA {version // 1000}.{version % 1000 // 10}"
+        rows["Driver"] = driver.version_text()
         for ordinal in range(driver.call("cuDeviceGetCount")):
             gpu = devices.context(ordinal)
             capability = ".".join(map(str, gpu.capability))
@@ -44,6 +44,10 @@ def info_command(_: argparse.Namespace) -> None:
     print_table(rows | {"Settings": " ".join(sorted(settings)) or "none"})
 
 
+def _missing() -> str:
+    return f"not found; {toolchain.how_to_install()}"
+
+
 def _version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
@@ -53,7 +57,7 @@ def _version(package: str) -> str:
 
 def _ptxas() -> str:
     if (path := toolchain.find_ptxas()) is None:
-        return _INSTALL
+        return _missing()
     try:
         done = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
     except OSError as error:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..codegen.targets import Options
+from ..codegen.toolchain import find_ptxas
 from ..deployment.export import export
 from ..frontend.parameters import Role
 from ..inspection import explorer_page
@@ -96,8 +97,9 @@ def compile_command(request: argparse.Namespace) -> None:
     with _opened(request) as kernel:
         compiled = _compiled(kernel, request)
         if not request.output:
-            size = len(compiled.cubin)
-            print(f"{compiled.name} compiles for {compiled.target}, to a cubin of {size:,} bytes")
+            kind, code = ("a cubin", compiled.cubin) if find_ptxas() else ("PTX", compiled.ptx)
+            result = f"{kind} of {len(code):,} bytes"
+            print(f"{compiled.name} compiles for {compiled.target}, to {result}")
         for path in request.output:
             if stage := _SUFFIXES[Path(path).suffix]:
                 _write(path, getattr(compiled, stage))

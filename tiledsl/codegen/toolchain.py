@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -48,6 +49,13 @@ def find_libdevice() -> Path | None:
     return find_tool("nvvm/libdevice/libdevice.10.bc")
 
 
+def how_to_install() -> str:
+    """Advice for a machine that lacks ptxas or libdevice."""
+    if platform.system() == "Darwin":
+        return "NVIDIA makes none for macOS, and TILEDSL_DEVICE=cpu needs none"
+    return "pip install nvidia-cuda-nvcc-cu12"
+
+
 def _identity(path: Path | None) -> object:
     """Stands for a tool that is too large to hash. Container images keep only whole seconds."""
     if path is None:
@@ -75,9 +83,7 @@ def cubin_maker() -> object:
 def _libdevice() -> bytes:
     path = find_libdevice()
     if path is None:
-        raise CompileError(
-            "this kernel's math needs NVIDIA's libdevice: pip install nvidia-cuda-nvcc-cu12"
-        )
+        raise CompileError(f"this kernel's math needs NVIDIA's libdevice: {how_to_install()}")
     return path.read_bytes()
 
 
@@ -151,7 +157,7 @@ class Assembly(NamedTuple):
 def assemble(ptx: str, target: Target) -> Assembly:
     ptxas = find_ptxas()
     if ptxas is None:
-        raise CompileError("ptxas was not found: pip install nvidia-cuda-nvcc-cu12")
+        raise CompileError(f"ptxas was not found: {how_to_install()}")
     with tempfile.TemporaryDirectory(prefix="tiledsl-") as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx, encoding="utf-8")

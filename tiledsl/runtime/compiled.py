@@ -134,7 +134,7 @@ class Compiled:
         return f"<tile.Compiled {self.name} for {self.target}>"
 
     def _image(self, is_native: bool) -> bytes:
-        """What the driver loads. A cubin serves only its own generation of GPUs."""
+        """What the driver loads. `is_native` says that the GPU can take this target's cubin."""
         if is_native and toolchain.find_ptxas():
             return self.cubin
         self._check_jit("machine code for this GPU")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from ..codegen.targets import TARGETS, Target
@@ -15,6 +17,10 @@ from .launching import GpuBase, Plan
 from .memory import GpuMemory, OwnMemory, tidy
 from .mirrors import Memory
 from .modules import Launch, Module, encode_tensor_map
+from .notices import say_once
+
+_TEGRA = {(8, 7), (8, 8), (10, 1), (11, 0)}
+"""The capabilities of Jetson's GPUs and their like, which load no other GPU's cubins."""
 
 
 def capability_of(target: str) -> tuple[int, int]:
@@ -26,25 +32,41 @@ def _runs_on(target: Target, capability: tuple[int, ...]) -> bool:
     return needed == capability if target.is_hopper else needed <= capability
 
 
-def _best_target(context: driver.Context) -> Target:
-    """A GPU of a generation with no target of its own gets PTX that asks for little memory."""
-    major = context.capability[0]
+def _loads_cubin(target: str, capability: tuple[int, ...]) -> bool:
+    """Of a target that runs there. On the desktop, a cubin serves the rest of its generation."""
+    needed = capability_of(target)
+    return needed == capability or (needed[0] == capability[0] and capability not in _TEGRA)
+
+
+def _choose_target(context: driver.Context, asked: Target | None) -> Target:
     usable = [target for target in TARGETS.values() if _runs_on(target, context.capability)]
     if not usable:
-        raise DeviceError(f"{context.name} is too old: tiledsl needs compute capability 8.0")
-    native = [target for target in usable if capability_of(target.name)[0] == major]
-    return native[-1] if native else TARGETS["sm_89"]
+        has, needs = context.capability, min(map(capability_of, TARGETS))
+        raise DeviceError(
+            f"{context.name} is too old: it has compute capability {has[0]}.{has[1]}, and tiledsl"
+            f" needs {needs[0]}.{needs[1]}. Set TILEDSL_DEVICE=cpu to run kernels without it"
+        )
+    if asked is not None:
+        if asked not in usable:
+            raise DeviceError(f"TILEDSL_TARGET is {asked.name}, which {context.name} cannot run")
+        return asked
+    own = [each.name for each in usable if capability_of(each.name)[0] == context.capability[0]]
+    name = max(own, key=capability_of, default="sm_89")  # Every later generation runs its PTX.
+    return dataclasses.replace(TARGETS[name], shared_bytes=context.shared_bytes)
 
 
 class Gpu(GpuBase):
     def __init__(self, context: driver.Context, target: Target | None) -> None:
-        self.context = context
-        self.target = target or _best_target(context)
-        if not _runs_on(self.target, context.capability):
-            raise DeviceError(
-                f"TILEDSL_TARGET is {self.target.name}, which {context.name} cannot run"
-            )
+        self.context, self.target = context, _choose_target(context, target)
         self.modules: weakref.WeakKeyDictionary[Compiled, Module] = weakref.WeakKeyDictionary()
+
+    def compiled(self, call: Call, grid: Sequence[int]) -> Compiled:
+        """TILEDSL_TARGET may allow more shared memory than the card has. What fits is kept."""
+        compiled, most = super().compiled(call, grid), self.context.shared_bytes
+        if compiled._program.shared_bytes <= most:
+            return compiled
+        _ = compiled.ptx  # This caches it, so that a run with TILEDSL_JIT=off gets as far.
+        return call.compiled(grid, dataclasses.replace(self.target, shared_bytes=most))
 
     def allocate(self, nbytes: int, name: str) -> Memory:
         return OwnMemory(self.context, nbytes)
@@ -52,12 +74,24 @@ class Gpu(GpuBase):
     def load(self, compiled: Compiled) -> Module:
         if compiled not in self.modules:
             tidy(self.context)
-            is_native = capability_of(self.target.name)[0] == self.context.capability[0]
-            image, program = compiled._image(is_native) + b"\0", compiled._program
-            self.modules[compiled] = Module(
-                self.context, image, program.entry, program.shared_bytes, compiled.name
-            )
+            self.modules[compiled] = self._new_module(compiled)
         return self.modules[compiled]
+
+    def _new_module(self, compiled: Compiled) -> Module:
+        """From the cubin if the driver takes it, and else from the PTX."""
+        program = compiled._program
+        image = compiled._image(_loads_cubin(compiled.target, self.context.capability))
+        while True:
+            try:
+                return Module(self.context, image, program, compiled.name)
+            except driver.ImageError as error:
+                refusal = f"the NVIDIA driver, which has {driver.version_text()}, refused"
+                if not image.startswith(b"\x7fELF"):
+                    raise DeviceError(
+                        f"{refusal} the PTX of `{compiled.name}`: {error}; try a newer driver"
+                    ) from None
+                say_once(f"{refusal} a cubin for {compiled.target}, and so needs the PTX: {error}")
+                image = compiled._image(is_native=False)
 
     def resident_blocks(self, executable: Module, threads: int, shared_bytes: int) -> int:
         return executable.resident_blocks(threads, shared_bytes)

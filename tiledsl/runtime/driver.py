@@ -8,6 +8,7 @@ import ctypes
 import functools
 import itertools
 import os
+import platform
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,10 +19,18 @@ DEFAULT_STREAM = 0
 _NOT_READY, _OUT_OF_MEMORY = 600, 2
 _FAULTS = {700, 702, 710, 714, 715, 716, 717, 718, 719}
 """A kernel's failures. After one of them, every call on the context gives the same status."""
+_REFUSED_IMAGE = {200, 209, 218, 221, 222, 223, 300}
+"""What loading gives for code that is for another GPU, or is newer than the driver."""
+OLDEST_VERSION, _OLDEST_RELEASE = 12000, 525
+"""CUDA 12.0, and the first driver that has it."""
 NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
 
 launched: collections.deque[str] = collections.deque(maxlen=64)
 """The names of the latest kernels that are not known to have finished."""
+
+
+class ImageError(DeviceError):
+    """The driver cannot load a cubin, or cannot compile some PTX."""
 
 
 @functools.cache
@@ -33,10 +42,13 @@ def api() -> Any:
 
 @functools.cache
 def native(name: str) -> Any:
-    """A driver function as ctypes calls it, without cuda-python's conversion of each argument."""
-    address = call("cuGetProcAddress", name.encode(), 11080, 0)
+    """A driver function for ctypes, in the version that the oldest driver has.
+
+    cuda-python binds the newest version that it knows, and takes time to convert each argument.
+    """
+    address = call("cuGetProcAddress", name.encode(), OLDEST_VERSION, 0)
     if not address:
-        raise DeviceError(f"the NVIDIA driver has no {name}; tiledsl needs driver 520 or later")
+        raise DeviceError(f"the NVIDIA driver has no {name}")
     return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
 
 
@@ -56,6 +68,8 @@ def failure(action: str, status: int) -> DeviceError:
             f"a kernel failed on the GPU: {description}. {_suspects()} CUDA cannot recover from"
             " this, so the process must restart. TILEDSL_DEVICE=sim names the line of a bad access"
         )
+    if status in _REFUSED_IMAGE:
+        return ImageError(description)
     kind = OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError
     return kind(f"{action} failed: {description}")
 
@@ -76,17 +90,44 @@ def _suspects() -> str:
     )
 
 
+@functools.cache
+def version() -> int | None:
+    """The driver's CUDA version, such as 12040 for 12.4, or None if there is no driver.
+
+    cuda-python cannot tell: its later releases fail on an old driver as they do on none.
+    """
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
+    number = ctypes.c_int()
+    return None if library.cuDriverGetVersion(ctypes.byref(number)) else number.value
+
+
+def version_text() -> str:
+    major, rest = divmod(version() or 0, 1000)
+    return f"CUDA {major}.{rest // 10}"
+
+
 def why_no_gpu() -> str | None:
     """None if there is a GPU to use."""
+    if platform.system() == "Darwin":
+        return "macOS has no CUDA"
     try:
         call("cuInit", 0)
-        return None if call("cuDeviceGetCount") else "no CUDA device was found"
+        reason = None if call("cuDeviceGetCount") else "no CUDA device was found"
     except ImportError:
-        return "cuda-python is not installed"
+        reason = "cuda-python is not installed"
     except DeviceError as error:
-        return str(error)
-    except Exception:  # Each release of cuda-python raises something else for a missing driver.
-        return "no NVIDIA driver was found"
+        reason = str(error)
+    except Exception as error:  # Each release of cuda-python raises something else.
+        reason = f"cuda-python failed: {error}" if version() else "no NVIDIA driver was found"
+    if 0 < (version() or 0) < OLDEST_VERSION:
+        return (
+            f"the NVIDIA driver is too old (it has {version_text()}, and tiledsl needs driver"
+            f" {_OLDEST_RELEASE} or later)"
+        )
+    return reason
 
 
 def device_holding(address: int) -> int | None:
@@ -113,6 +154,7 @@ class Context:
         self.name: str = call("cuDeviceGetName", 128, self._device).split(b"\0")[0].decode()
         self.capability = tuple(self.get(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.processors = self.get("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self.get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.lasting_streams = {DEFAULT_STREAM}
         """Those that are never destroyed, so that their handles can be kept."""
         self.spare_streams: list[int] = []
@@ -144,6 +186,12 @@ class Context:
         finally:
             if other is not None:
                 api().cuCtxSetCurrent(other)
+
+    def call_native(self, name: str, *arguments: Any) -> None:
+        with self.aside():
+            status = native(name)(*arguments)
+        if status:
+            raise failure(name, status)
 
     def aside(self) -> _Aside:
         """Makes this context current, for calls that belong to no CUDA graph.
@@ -240,6 +288,14 @@ class Event(Resource):
     def wait(self) -> None:
         with self.context.aside():
             call("cuEventSynchronize", self.handle)
+
+    def seconds_since(self, start: Event) -> float:
+        """Both are timed, and done."""
+        elapsed = ctypes.c_float()
+        handles = (ctypes.c_void_p(int(event.handle)) for event in (start, self))
+        # cuda-python 13 binds a version of this that needs driver 570.
+        self.context.call_native("cuEventElapsedTime", ctypes.byref(elapsed), *handles)
+        return elapsed.value / 1000
 
     def release(self) -> None:
         self.context.call("cuEventDestroy", self.handle)

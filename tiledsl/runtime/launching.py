@@ -7,7 +7,7 @@ import functools
 import math
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,10 +110,13 @@ class GpuBase(abc.ABC):
             plan = variants.plans[key] = self.new_plan(call)
         return plan
 
+    def compiled(self, call: Call, grid: Sequence[int]) -> Compiled:
+        return call.compiled(grid, self.target)
+
     def new_plan(self, call: Call) -> Plan | None:
         if not math.prod(grid := call.grid()):
             return None
-        compiled = call.compiled(grid, self.target)
+        compiled = self.compiled(call, grid)
         program, executable = compiled._program, self.load(compiled)
         threads, shared_bytes = program.threads, program.shared_bytes
         blocks = program.blocks(

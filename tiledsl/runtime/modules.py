@@ -9,23 +9,25 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from ..codegen.layouts import round_up
 from . import driver
 from .driver import Context, call
+from .programs import Program
+
+_TENSOR_MAP_BYTES = 128
 
 
 class Module(driver.Resource):
-    """The function `entry` of a cubin, or of PTX that the driver compiles."""
+    """The program's entry in a cubin, or in PTX that the driver compiles."""
 
-    def __init__(
-        self, context: Context, image: bytes, entry: str, shared_bytes: int, name: str
-    ) -> None:
+    def __init__(self, context: Context, image: bytes, program: Program, name: str) -> None:
         self.context, self.name = context, name
         with context.aside():
-            self._handle = call("cuModuleLoadData", image)
-            self.function = call("cuModuleGetFunction", self._handle, entry.encode())
+            self._handle = call("cuModuleLoadData", image + b"\0")
+            self.function = call("cuModuleGetFunction", self._handle, program.entry.encode())
             attributes = driver.api().CUfunction_attribute
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", self.function, limit, shared_bytes)
+            call("cuFuncSetAttribute", self.function, limit, program.shared_bytes)
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
         """How many blocks the whole device runs at once."""
@@ -95,21 +97,28 @@ def encode_tensor_map(
     swizzle: int,
     rounds: bool,
 ) -> bytes:
-    element = "TFLOAT32" if rounds else f"UINT{8 * itemsize}"
     api: Any = driver.api()
-    wide, narrow = api.cuuint64_t, api.cuuint32_t
-    encoded = context.call(
-        "cuTensorMapEncodeTiled",
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        len(extents),
-        address,
-        list(map(wide, extents)),
-        list(map(wide, byte_strides)),
-        list(map(narrow, box)),
-        [narrow(1)] * len(box),
+    element = "TFLOAT32" if rounds else f"UINT{8 * itemsize}"
+    manner = (
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(encoded.getPtr(), 128)
+    wide, narrow = ctypes.c_uint64 * len(extents), ctypes.c_uint32 * len(extents)
+    # The driver wants the result aligned, and the buffer that cuda-python would give it is not.
+    buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    aligned = round_up(ctypes.addressof(buffer), _TENSOR_MAP_BYTES)
+    context.call_native(
+        "cuTensorMapEncodeTiled",
+        ctypes.c_void_p(aligned),
+        int(getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
+        len(extents),
+        ctypes.c_void_p(address),
+        wide(*extents),
+        wide(*byte_strides),
+        narrow(*box),
+        narrow(*[1] * len(box)),
+        *map(int, manner),
+    )
+    return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)

@@ -147,8 +147,7 @@ class Event:
             return self._time - start._time
         start.synchronize()
         self.synchronize()
-        handles = start._event.handle, self._event.handle
-        return float(self._event.context.call("cuEventElapsedTime", *handles)) / 1000
+        return self._event.seconds_since(start._event)
 
 
 async def finished(event: driver.Event) -> None:
