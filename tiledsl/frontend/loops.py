@@ -128,15 +128,14 @@ class Loop:
 
     def _has_trips(self, starts: Value | None) -> Value:
         build, (start, stop, step) = builder(), self.bounds
-        forward, backward = (
-            build.elementwise("sub", stop, start),
-            build.elementwise("sub", start, stop),
-        )
-        signed = build.elementwise("select", build.elementwise("lt", step, 0), backward, forward)
-        distance = build.elementwise("select", build.elementwise("eq", step, 0), 0, signed)
-        # As an `overlap`, a launch can settle this and drop it.
-        trips = build.value("overlap", [Constant(0, i64), distance], TileType(i32), size=1)
-        return build.elementwise("and", starts or 1, build.elementwise("ne", trips, 0))
+        calculate = build.elementwise
+        falls = calculate("lt", step, 0)
+        low, high = calculate("select", falls, stop, start), calculate("select", falls, start, stop)
+        high = calculate("select", calculate("eq", step, 0), low, high)
+        # As an `overlap`, a launch can settle this and drop it. `high - low` could wrap.
+        trips = build.value("overlap", [low, high], TileType(i32), size=1)
+        from_below = calculate("and", calculate("lt", low, 0), calculate("lt", low, high))
+        return calculate("and", starts or 1, calculate("or", calculate("ne", trips, 0), from_below))
 
     def _variables(self, values: Sequence[Value], has_started: Callable[[], Value]) -> Variables:
         variables, remaining = dict(self.variables), iter(values)

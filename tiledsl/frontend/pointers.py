@@ -36,13 +36,18 @@ class Pointer(Generic[T]):
         return self._memory.dtype
 
     def __add__(self, elements: int) -> Self:
-        step = rules.as_index(elements, "a pointer's offset")
-        return replace(self, _offset=builder().elementwise("add", self._offset, step))
+        return self._moved("add", elements)
 
     __radd__ = __add__
 
     def __sub__(self, elements: int) -> Self:
-        return self + -elements
+        return self._moved("sub", elements)
+
+    def _moved(self, kind: str, elements: int) -> Self:
+        rules.as_index(elements, "a pointer's offset")
+        # Addresses wrap, so a u64 does not saturate as an index would.
+        step = rules.coerce(elements, i64)
+        return replace(self, _offset=builder().elementwise(kind, self._offset, step))
 
 
 @kernel_only

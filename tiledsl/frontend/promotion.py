@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
-from ..ir.dtypes import DTYPES, DType, boolean, f32, f64, i32, i64
+from ..ir.dtypes import DTYPES, DType, boolean, f32, f64, i32, i64, u64
 from ..ir.types import Shape
 from .context import builder
 from .gaps import Gaps
@@ -113,6 +113,8 @@ def as_scalar(operand: Any, role: str) -> Any:
 def as_index(operand: Any, role: str) -> Value:
     if not dtype_of(as_scalar(operand, role)).is_integer:
         raise CompileError(f"{role} must be an integer, not {describe(operand)}; use // or int()")
+    if dtype_of(operand) is u64:  # Past 2^63 it must stay far, and not turn negative.
+        operand = Tile(builder().elementwise("minimum", operand._value, i64.limits[1]))
     return coerce(operand, i64)
 
 

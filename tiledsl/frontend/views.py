@@ -365,6 +365,8 @@ class Partition:
     @property
     def count(self) -> tuple[int, ...]:
         """The number of tiles along each axis."""
+        if self._view._array.made_by("view"):  # Its sizes are any numbers, so rounding up may wrap.
+            return tuple((n - 1) // size + 1 for n, size in zip(self._view.shape, self._shape))
         sizes = (self._view._ranges[axis].size for axis in self._view._axes)
         return tuple(number(tiles_along(*pair)) for pair in zip(sizes, self._shape))
 
@@ -383,6 +385,6 @@ class Partition:
                 f"{self} needs {len(self._shape)} indices, one for each axis, not {len(indices)}"
             )
         return [
-            builder().elementwise("mul", rules.as_view_index(i), s)
-            for i, s in zip(indices, self._shape)
+            builder().value("tile_start", [rules.as_view_index(i)], TileType(i64), size=size)
+            for i, size in zip(indices, self._shape)
         ]

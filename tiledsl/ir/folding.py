@@ -28,6 +28,8 @@ def fold(builder: Builder, op: Op) -> Value | None:
         return _fold_fill_edge(op)
     if op.kind == "overlap":
         return _evaluate(op)
+    if op.kind == "tile_start":
+        return _evaluate(op) or _fold_tile_start(builder, op)
     return None
 
 
@@ -128,6 +130,15 @@ def _fold_shape(builder: Builder, op: Op) -> Value | None:
     if op.kind == "slice":
         return None
     return builder.value(op.kind, inner.operands, result.type)
+
+
+def _fold_tile_start(builder: Builder, op: Op) -> Value | None:
+    (index,) = op.operands
+    cast = index.made_by("cast")
+    is_short = cast and cast.operands[0].dtype.is_integer and cast.operands[0].dtype.bits <= 32
+    if op["size"] == 1 or is_short or index.made_by("blocks"):
+        return builder.elementwise("mul", index, op["size"])
+    return None
 
 
 def _fold_fill_edge(op: Op) -> Value | None:

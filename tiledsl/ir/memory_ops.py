@@ -177,6 +177,24 @@ def _view(_: Machine, op: Op, memory: Any, *sizes: Any) -> Any:
     return np.lib.stride_tricks.as_strided(start, shape, byte_strides).view(memory.dtype)
 
 
+def farthest_index(size: int) -> int:
+    """The greatest index of a tile of `size` whose start fits 64 bits."""
+    return i64.limits[1] // size
+
+
+def _tile_start_rule(op: Op) -> None:
+    expect(len(op.operands) == 1 and op.result.type == TileType(i64), "takes and gives one i64")
+    expect_types(op.operands, op.results, "operands")
+    expect(0 < op["size"] < 1 << 31, "needs a positive size")
+
+
+@declare("tile_start", _tile_start_rule, size=int)
+def _tile_start(_: Machine, op: Op, index: Any) -> Any:
+    """`index * size`, but it saturates: a tile far outside its view must not wrap back in."""
+    farthest = farthest_index(op["size"])
+    return np.int64(min(max(int(index), -farthest), farthest) * op["size"])
+
+
 def _overlap_rule(op: Op) -> None:
     expect_indices(op.operands)
     expect(len(op.operands) == 2 and op.result.type == TileType(i32), "gives an i32 count")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .core import Constant, Kernel, Op, Value
+from .memory_ops import farthest_index
 from .types import TileType
 
 
@@ -97,7 +98,7 @@ def tracked_ops(kernel: Kernel) -> list[Op]:
     return [
         op
         for op in kernel.body.walk()
-        if op.kind in ("dim", "blocks", "for", "overlap", "iota")
+        if op.kind in ("dim", "blocks", "for", "overlap", "tile_start", "iota")
         or (op.kind in _RULES and all(map(is_integral, op.operands + op.results)))
     ]
 
@@ -121,6 +122,8 @@ class Spans:
                 self._learn(op.regions[0].arguments[0], _loop_index(*inputs[:3]))
             elif op.kind == "overlap":
                 self._learn(op.result, _overlap(*inputs, size=op["size"]))
+            elif op.kind == "tile_start":
+                self._learn(op.result, _tile_start(*inputs, size=op["size"]))
             elif op.kind == "iota":
                 self._learn(op.result, Span(0, op.result.shape[0] - 1, 1))
             elif op.result.dtype.kind != "bool":
@@ -148,6 +151,14 @@ def _loop_index(start: Span, stop: Span, step: Span) -> Span:
     low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
     high = max(stop.high - 1, low) if step.low >= 0 else max(start.high, stop.high - 1, low)
     return Span(low, max(high // multiple * multiple, low), multiple)
+
+
+def _tile_start(index: Span, *, size: int) -> Span:
+    farthest = farthest_index(size)
+    if index.low < -farthest or index.high > farthest:
+        low, high = (min(max(end, -farthest), farthest) for end in index[:2])
+        index = Span(low, high, 1)
+    return _mul(index, Span.exactly(size))
 
 
 def _overlap(origin: Span, limit: Span, *, size: int) -> Span:

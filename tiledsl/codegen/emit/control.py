@@ -63,24 +63,37 @@ def _if(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
 def _for(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     writer, (body,) = emitter.writer, op.regions
     start, stop, step = map(emitter.index, op.operands[:3])
+    known = number_of(op.operands[2])
+    # The step past the end may wrap; an i32 loop is proved not to. Such a loop decides before it
+    # steps, against a stop that is one step nearer, and carries that decision last.
+    may_wrap = op.operands[0].dtype is i64 and known not in (1, -1)
 
     def goes_on(state: Registers) -> Register:
-        return writer.both(is_in_range(emitter.index(state[0])), *state[1 : 1 + ends_early(op)])
+        is_in_range = state[-1] if may_wrap else precedes(state[0], stop)
+        return writer.both(is_in_range, *state[1 : 1 + ends_early(op)])
 
-    def is_in_range(index: Index) -> Register:
-        if (known := number_of(op.operands[2])) is not None and known:
-            return index.compare("slt" if known > 0 else "sgt", stop)
-        rises = writer.both(step.compare("sgt", 0), index.compare("slt", stop))
+    def precedes(register: Register, end: Index) -> Register:
+        index = emitter.index(register)
+        if known:
+            return index.compare("slt" if known > 0 else "sgt", end)
+        rises = writer.both(step.compare("sgt", 0), index.compare("slt", end))
         return writer.binary(
-            "or", rises, writer.both(step.compare("slt", 0), index.compare("sgt", stop))
+            "or", rises, writer.both(step.compare("slt", 0), index.compare("sgt", end))
         )
 
     def trip(state: Registers) -> Registers:
         yielded = _run(emitter, body, _split(emitter, state, body.arguments))
         writer.locate(op.location)
+        if may_wrap:
+            return [(step + emitter.index(state[0])).register, *yielded, precedes(state[0], nearer)]
         return [writer.binary("add nsw", state[0], step.register), *yielded]
 
     first = [start.register, *_flat(emitter, op.operands[3:])]
+    if may_wrap:
+        nearer = emitter.index(
+            writer.call("i64", "llvm.ssub.sat.i64", stop.register, step.register)
+        )
+        first.append(precedes(start.register, stop))
     return _split(emitter, writer.loop(first, goes_on, trip)[1:], op.results)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...ir.builder import Builder
-from ...ir.core import Constant, Op, Value
+from ...ir.core import Constant, Op, Value, number_of
 from ...ir.dtypes import i32, i64
 
 _LARGEST = (1 << 31) - 1
@@ -56,6 +56,12 @@ def total(build: Builder, terms: Iterable[tuple[Value, int]], offset: int) -> Va
     return result
 
 
+def _is_far_bound(clamp: Op) -> bool:
+    """Such a bound changes nothing while the scalars keep to a sum's `safe_size`."""
+    bound = number_of(clamp.operands[1]) or 0
+    return bool(bound > _LARGEST if clamp.kind == "minimum" else bound < -_LARGEST)
+
+
 class Reader:
     def __init__(self, loop: Op) -> None:
         (body,) = loop.regions
@@ -77,6 +83,8 @@ class Reader:
             return Linear(((value, 1),))
         if value.made_by("iota"):
             return Linear.between(0, value.shape[0] - 1)
+        if (clamp := value.made_by("minimum", "maximum")) and _is_far_bound(clamp):
+            return self.read(clamp.operands[0], depth)
         op = value.made_by("add", "sub", "mul", "neg", "cast", "broadcast", "reshape", "permute")
         if op is None:
             return None

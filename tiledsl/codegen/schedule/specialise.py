@@ -9,7 +9,7 @@ from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32, i64
 from ...ir.facts import Facts, Survey
 from ...ir.indexed_ops import INDEXED
-from ...ir.memory_ops import READS, WRITES, Access, parameter_behind
+from ...ir.memory_ops import READS, WRITES, Access, farthest_index, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
 
@@ -48,6 +48,8 @@ class _Specialiser(Rewriter):
             return self.copy(op, operands, **details)
         if op.kind == "overlap":
             return self.copy(op, [self.index(operand) for operand in op.operands])
+        if op.kind == "tile_start":
+            return [self.tile_start(op)]
         if op.kind == "for" and op in self.narrow:
             return self.narrow_loop(op)
         if op in self.narrow or op.kind == "blocks":  # A launch has fewer than 2^31 blocks.
@@ -61,6 +63,15 @@ class _Specialiser(Rewriter):
 
     def narrowed(self, value: Value) -> Value:
         return self.builder.cast(self[value], i32) if value.dtype is i64 else self[value]
+
+    def tile_start(self, op: Op) -> Value:
+        """Only an index that may be far pays for saturation."""
+        (index,), calculate = op.operands, self.builder.elementwise
+        if op in self.narrow:
+            return self.builder.cast(calculate("mul", self.narrowed(index), op["size"]), i64)
+        farthest = farthest_index(op["size"])
+        near = calculate("minimum", calculate("maximum", self[index], -farthest), farthest)
+        return calculate("mul", near, op["size"])
 
     def narrow_op(self, op: Op) -> Sequence[Value]:
         operands = [self.narrowed(operand) for operand in op.operands]
