@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.core import Op
+from ...ir.core import Kernel, Op, Value
+from ...ir.memory_ops import Access
 from ...ir.types import RingType
+from ..schedule.arena import room_behind
 from ..targets import PRODUCER_REGISTERS, WARP, WARPGROUP, registers_per_consumer
 from .state import Emitter, Registers, lowers
 from .tma import map_address
 from .writer import Index, Register, Variable, literal
-
-_WAIT = "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [#0], #1; @!p bra W; }"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,13 @@ class _Cursor:
 
     slot: Variable
     phase: Variable
+
+
+def _loaded_buffers(kernel: Kernel, ring: Value) -> list[Value]:
+    """The buffers of a ring that threads read with loads of their own, and not by wgmma."""
+    filled = (Access.of(op).rest for op in kernel.find("tma_load"))
+    rooms = {room_behind(buffer) for buffer, its_ring, _ in filled if its_ring is ring}
+    return [op.operands[0] for op in kernel.find("unstage") if room_behind(op.operands[0]) in rooms]
 
 
 class _Ring:
@@ -31,6 +38,7 @@ class _Ring:
         self.barriers: Index = emitter.shared + op["offset"]
         self.is_paired = emitter.scalar(op.operands[0]) if op.operands else None
         self.next, self.oldest = self.cursor(), self.cursor()
+        self.loaded_buffers = _loaded_buffers(emitter.kernel, op.result)
 
     def cursor(self) -> _Cursor:
         cursor = _Cursor(self.writer.variable("i32"), self.writer.variable("i32"))
@@ -105,7 +113,7 @@ def _reserve(emitter: Emitter, op: Op) -> Registers:
     ring: _Ring = emitter[op.operands[0]]
     slot, phase = ring.advance(ring.next)
     # A new barrier counts as having just finished its odd phase, so the first round goes through.
-    emitter.writer.asm(_WAIT, ring.empty(slot), (phase ^ 1).register)
+    emitter.wait_for_mbarrier(ring.empty(slot), phase ^ 1)
     text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [#0], {op['bytes']};"
     emitter.writer.asm(text, ring.full(slot))
     return [slot.register]
@@ -115,7 +123,7 @@ def _reserve(emitter: Emitter, op: Op) -> Registers:
 def _acquire(emitter: Emitter, op: Op) -> Registers:
     ring: _Ring = emitter[op.operands[0]]
     slot, phase = ring.advance(ring.next)
-    emitter.writer.asm(_WAIT, ring.full(slot), phase.register)
+    emitter.wait_for_mbarrier(ring.full(slot), phase)
     return [slot.register]
 
 
@@ -124,6 +132,10 @@ def _release(emitter: Emitter, op: Op) -> None:
     ring: _Ring = emitter[op.operands[0]]
     slot, _ = ring.advance(ring.oldest)
     writer, barrier = emitter.writer, ring.empty(slot)
+    if ring.loaded_buffers:
+        # An arrival can overtake a load, and TMA would then refill the slot under it.
+        emitter.fence_proxy(*ring.loaded_buffers)
+        emitter.sync_warp()  # One lane arrives for its whole warp.
     if ring.is_paired is None:
         writer.asm(
             "mbarrier.arrive.shared::cta.b64 _, [#0];", barrier, when=emitter.is_first_lane()
@@ -132,5 +144,6 @@ def _release(emitter: Emitter, op: Op) -> None:
     # Two lanes tell a block each. With no partner, both tell this block.
     lane = emitter.thread % WARP
     block = writer.select(ring.is_paired, (lane % 2).register, writer.special("cluster.ctarank"))
+    # The slot's reads are over, so nothing needs `.release.cluster`, which would wait for L2.
     text = "mbarrier.arrive.shared::cluster.b64 _, [#0];"
     writer.asm(text, emitter.in_block(barrier, block), when=lane.compare("ult", 2))

@@ -13,10 +13,6 @@ from .state import Emitter, Registers, lowers
 from .writer import Index, literal
 
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32"
-_WAIT = (
-    "{ .reg .pred p; W: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [#0], #1;"
-    " @!p bra W; }"
-)
 
 
 class Mailbox:
@@ -49,7 +45,7 @@ class Mailbox:
         for number, word in enumerate(words):
             operands = (place + 4 * warps * number).register, word, bell
             writer.asm(f"{_SEND} [#0], #1, [#2];", *operands, when=sends)
-        writer.asm(_WAIT, barrier.register, (turn // 2 & 1).register)
+        emitter.wait_for_mbarrier(barrier.register, turn // 2 & 1, ".acquire.cluster")
         return slot
 
 

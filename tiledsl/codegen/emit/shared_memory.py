@@ -60,7 +60,7 @@ def _stage(emitter: Emitter, op: Op) -> None:
         transfers.store(writer, "shared", targets[offsets], [registers[r] for r in run], when)
     if buffer.shape != tile.shape:
         _clear_padding(emitter, buffer, tile)
-    emitter.fence_for_tensor_cores()
+    emitter.fence_proxy(buffer)
 
 
 @lowers("unstage")
@@ -80,8 +80,6 @@ def _unstage(emitter: Emitter, op: Op) -> Registers:
             emitter.writer, "shared", sources[at], tile.dtype, length, is_inside(at)
         )
         loaded.update(zip(run, elements))
-    if emitter.has_producer:  # One lane will release the buffer for its whole warp.
-        emitter.sync_warp()
     return [loaded[register] for register in range(len(loaded))]
 
 

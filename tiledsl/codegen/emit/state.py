@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.dtypes import DType
 from ...ir.scheduled_ops import is_wgmma
-from ...ir.types import Digit, Layout, Shape
+from ...ir.types import Digit, Layout, Shape, SharedType
 from .. import layouts, program
+from ..schedule.arena import room_behind
 from ..targets import WARP, WARPGROUP, Options, Target
 from .offsets import Offsets
 from .writer import TRUE, Index, Register, Writer, literal
@@ -62,6 +63,13 @@ class Emitter:
         self.has_producer = bool(kernel.find("roles"))
         self.has_products = bool(kernel.find("mma"))
         self.has_wgmma = any(map(is_wgmma, kernel.body.walk()))
+        self.async_rooms = {
+            room_behind(operand)
+            for op in kernel.body.walk()
+            if is_wgmma(op) or op.kind in ("tma_load", "tma_store")
+            for operand in op.operands
+            if isinstance(operand.type, SharedType)
+        }
         self.blocks = program.blocks_per_tile(kernel)
         self.thread = self.local_thread = self.index(self.writer.special("tid.x"))
         """A layout's thread number, which runs through all the blocks that hold a tile."""
@@ -163,12 +171,19 @@ class Emitter:
     def sync_cluster(self) -> None:
         self.writer.asm("barrier.cluster.arrive; barrier.cluster.wait;")
 
+    def wait_for_mbarrier(self, barrier: Register, parity: Index, order: str = "") -> None:
+        test = f"mbarrier.try_wait.parity{order}.shared::cta.b64 p, [#0], #1;"
+        self.writer.asm(f"{{ .reg .pred p; W: {test} @!p bra W; }}", barrier, parity.register)
+
     def in_block(self, address: Register, rank: Register) -> Register:
         """The same place in the shared memory of the cluster's block number `rank`."""
         text = "mapa.shared::cluster.u32 $0, #0, #1;"
         return self.writer.asm(text, address, rank, outputs=["i32"], is_pure=True)[0]
 
-    def fence_for_tensor_cores(self) -> None:
-        """wgmma and TMA see shared memory through a proxy that plain stores do not order with."""
-        if self.has_wgmma:
+    def fence_proxy(self, *buffers: Value) -> None:
+        """Order this thread's loads and stores of `buffers` before what wgmma or TMA does to them.
+
+        Those go through the async proxy, which no barrier orders with plain accesses.
+        """
+        if not self.async_rooms.isdisjoint(map(room_behind, buffers)):
             self.writer.asm("fence.proxy.async.shared::cta;")

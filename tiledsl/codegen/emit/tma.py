@@ -147,7 +147,7 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
             target, words = targets[half, step], packed(emitter, [registers[p] for p in places])
             text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
             writer.asm(text, target.base.register, *words)
-        emitter.fence_for_tensor_cores()
+        emitter.fence_proxy(room)
         emitter.sync_warp()
         with writer.when(is_leader):
             instruction = f"cp.async.bulk.tensor.{boxes.rank}d.global.shared::cta.bulk_group"

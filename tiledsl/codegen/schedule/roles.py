@@ -8,8 +8,9 @@ short and empty ones need no special case. Each wgmma is also given its wait her
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.dtypes import boolean, i32
@@ -40,6 +41,14 @@ class _Stream:
     """The ops of `region` that hold those mmas."""
     ring: Value
     rooms: list[Value]
+    cover: Op | None
+    """For fetches that threads load from: the wgmma under which their slot is released."""
+
+
+def _next_wgmma(region: Region, op: Op) -> Op | None:
+    """The first after `op`, unless a loop comes between."""
+    later = region.ops[region.ops.index(op) + 1 :]
+    return next(filter(is_wgmma, takewhile(lambda each: each.kind != "for", later)), None)
 
 
 class _Splitter(Rewriter):
@@ -110,7 +119,10 @@ class _Splitter(Rewriter):
                     pairs_up.append(build.elementwise("eq", odd, 0))
                 ring = build.value("ring", pairs_up, RingType(slots))
                 users = ops_using(region, fetches[0].results)
-                self.streams.append(_Stream(fetches, region, users, ring, rooms))
+                # Such a release needs a fence, which costs nothing while the tensor cores work.
+                is_loaded = self.users[fetches[0].result][0].kind == "unstage"
+                cover = _next_wgmma(region, users[-1]) if is_loaded else None
+                self.streams.append(_Stream(fetches, region, users, ring, rooms, cover))
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         return self.produce(op) if self.is_producer else self.consume(op)
@@ -142,12 +154,16 @@ class _Splitter(Rewriter):
             results = self.overlap(op, products)
         else:
             results = self.copy(op)
+            self.release(stream for stream in self.streams if op is stream.cover)
             if is_wgmma(op) and op not in self.overlapped:
                 results = self.wait(results, pending=0)
-        for stream in self.streams:
-            if op is stream.users[-1] and stream not in self.late_streams:
-                build.op("release", [stream.ring])
+        self.release(s for s in self.streams if op is s.users[-1] and s.cover is None)
         return results
+
+    def release(self, streams: Iterable[_Stream]) -> None:
+        for stream in streams:
+            if stream not in self.late_streams:
+                self.builder.op("release", [stream.ring])
 
     def wait(self, accumulators: Sequence[Value], pending: int) -> list[Value]:
         types = [accumulator.type for accumulator in accumulators]

@@ -1,0 +1,149 @@
+"""Random pipelines under load. The data are small integers, so any difference is a fault.
+
+A race shows only when blocks crowd a multiprocessor and follow each other there. So on a GPU each
+pipeline has several times more blocks than the card holds, and is launched 20 times.
+TILEDSL_FUZZ_RACES=N runs N of them, and TILEDSL_FUZZ_SEED picks others.
+"""
+
+import math
+import os
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import whole
+
+import tiledsl as tile
+
+COUNT = int(os.environ.get("TILEDSL_FUZZ_RACES", 0))
+SEED = os.environ.get("TILEDSL_FUZZ_SEED", "0")
+PIECES = [(64, 64), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (64, 32), (32, 64)]
+# `xp` is tiledsl in the kernel, and NumPy in the reference.
+PROLOGUES = {
+    "none": lambda xp, t: t,
+    "relu": lambda xp, t: xp.maximum(t, 0),
+    "shift": lambda xp, t: t + 1,
+}
+EPILOGUES = {
+    "none": lambda xp, t, residual: t,
+    "residual": lambda xp, t, residual: t + residual,
+    "gate": lambda xp, t, residual: xp.where(residual > 0, t, residual),
+}
+
+
+class Recipe(NamedTuple):
+    form: str
+    """`one` product; two `sharing` a left factor; two `in turn`, in two loops; or `chained`."""
+    BK: int
+    left: str
+    right: str
+    epilogue: str
+    centres: bool
+    """Whether each row of a piece loses its maximum, which takes shared memory of its own."""
+
+
+@tile.entry
+def pipeline(
+    z: tile.Out,
+    x: tile.Tensor,
+    y: tile.Tensor,
+    w: tile.Tensor,
+    residual: tile.Tensor,
+    recipe: tile.Const[tuple],
+):
+    form, BK, left, right, epilogue, centres = recipe
+    (BM, BN), i, j = z.shape, tile.block_id(0), tile.block_id(1)
+
+    def factor(prologue, array, shape, at):
+        return PROLOGUES[prologue](tile, array.partition(shape).load(at)).astype(tile.f16)
+
+    acc, other, trips = tile.zeros((BM, BN)), tile.zeros((BM, BN)), y.partition((BK, BN)).count[0]
+    queries = factor(left, x, (BM, 32), (i, 0)) if form == "chained" else None
+    for k in range(trips):
+        if form == "chained":
+            a = (queries @ factor(right, w, (BK, 32), (k, 0)).T).astype(tile.f16)
+        else:
+            a = factor(left, x, (BM, BK), (i, k))
+        acc = tile.mma(a, factor(right, y, (BK, BN), (k, j)), acc)
+        if form == "sharing":
+            other = tile.mma(a, factor("none", w, (BK, BN), (k, j)), other)
+    if form == "in turn":
+        for k in range(trips):
+            a = factor("none", x, (BM, BK), (i, k))
+            acc = tile.mma(a, factor(left, w, (BK, BN), (k, j)), acc)
+    acc = EPILOGUES[epilogue](tile, acc - other, residual.load_like(z))
+    z.store(acc - tile.max(acc, axis=1, keepdims=True) if centres else acc)
+
+
+def reference(recipe, width, *arrays):
+    x, y, w, residual = (array.astype(np.float32) for array in arrays)
+    left, right = PROLOGUES[recipe.left], PROLOGUES[recipe.right]
+    a = left(np, x) @ right(np, w).T if recipe.form == "chained" else left(np, x)
+    z = a @ right(np, y)
+    if recipe.form == "sharing":
+        z -= a @ w
+    if recipe.form == "in turn":
+        z += x @ left(np, w)
+    z = EPILOGUES[recipe.epilogue](np, z, residual)
+    if recipe.centres:
+        for start in range(0, z.shape[1], width):
+            z[:, start : start + width] -= z[:, start : start + width].max(axis=1, keepdims=True)
+    return z
+
+
+def upload(array):
+    """With its order kept."""
+    return (
+        tile.device.asarray(array) if array.flags.c_contiguous else tile.device.asarray(array.T).T
+    )
+
+
+def check(pick, is_loaded):
+    recipe = Recipe(
+        pick(["one", "one", "sharing", "in turn", "chained"]),
+        pick([16, 32, 32, 32, 64]),
+        pick(list(PROLOGUES)),
+        pick(["none", *PROLOGUES]),
+        pick(list(EPILOGUES)),
+        pick([False, False, False, True]),
+    )
+    piece = pick([p for p in PIECES if recipe.form != "sharing" or p[1] <= 128])
+    side = math.isqrt(max(700, (8 << 20) // math.prod(piece)))
+    blocks, trips = ((side, side), pick([3, 9, 20, 32])) if is_loaded else ((4, 2), pick([2, 7]))
+    # Rows that straddle cache lines make pairs of blocks share their loads.
+    m, n, k = (
+        count * size - pick([0, 0, 8]) for count, size in zip((*blocks, trips), (*piece, recipe.BK))
+    )
+
+    def array(shape):
+        dtype = pick([tile.f16, tile.f16, tile.f16, tile.f32, tile.bf16, tile.i8])
+        return np.asarray(whole(shape, dtype, pick(range(99)), 2), order=pick("CCCF"))
+
+    is_chained = recipe.form == "chained"
+    shapes = (m, 32 if is_chained else k), (k, n), (k, 32 if is_chained else n), (m, n)
+    inputs, dtype = list(map(array, shapes)), pick([tile.bf16, tile.f32])
+    expected = reference(recipe, piece[1], *inputs).astype(dtype.numpy)
+    kernel = pipeline.options(stages=pick([None, None, None, 1, 2, 3]))
+    z, inputs = tile.device.empty((m, n), dtype), list(map(upload, inputs))
+
+    def is_wrong():
+        z[...] = np.nan
+        kernel(z.partition(piece), *inputs, tuple(recipe))
+        found = z.numpy()
+        return found.tobytes() != expected.tobytes() and not np.array_equal(found, expected)
+
+    launches = [is_wrong() for _ in range(20 if is_loaded else 1)]
+    assert not any(launches), f"{sum(launches)} of {len(launches)} are wrong: {recipe}, {piece}"
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("number", range(COUNT or 24))
+def test_a_random_pipeline_under_load(device, number):
+    check(random.Random(f"{SEED} {number}").choice, is_loaded=True)
+
+
+@pytest.mark.devices("sim")
+@pytest.mark.parametrize("number", range(COUNT or 6))
+def test_the_simulator_finds_no_race_in_a_random_pipeline(device, number):
+    check(random.Random(f"{SEED} {number}").choice, is_loaded=False)
