@@ -9,6 +9,7 @@ from tiledsl.runtime.simulator import Kind, encode_tensor_map
 
 MEET = "barrier.cluster.arrive; barrier.cluster.wait;"
 WAIT = "{ .reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [%s+1024], 0; @!p bra W; }"
+WIDE_WAIT = WAIT.replace(".shared", ".acquire.cluster.shared")
 # %r0 is the rank, %r1 the other of a pair, and %rd0 this thread's word of the last array.
 PLACES = """
     mov.u32 %r0, %cluster_ctarank; xor.b32 %r1, %r0, 1; setp.eq.u32 %p0, %t, 0;
@@ -35,14 +36,14 @@ PULL = f"""{PLACES}
 SEND = f"""{PLACES} {OPEN}
     @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%s+1024], 512;
     st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%r3], %r2, [%r4]; // send
-    {WAIT} // wait
+    {WIDE_WAIT} // wait
     ld.shared.b32 %r5, [%sw]; st.global.b32 [%rd0], %r5;
 """
 SIGNAL = f"""{PLACES} {OPEN}
     st.shared::cluster.b32 [%r3], %r2;
     bar.sync 0; // gather
     @%p0 mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%r4];
-    {WAIT}
+    {WIDE_WAIT}
     ld.shared.b32 %r5, [%sw]; st.global.b32 [%rd0], %r5;
 """
 PAIRS = {"cluster": 2, "blocks": 4, "shared": 1032}
@@ -71,6 +72,42 @@ def test_the_blocks_of_each_pair_swap_words(body):
 def test_each_missing_step_is_reported(body, missing, kind, words):
     error = report(without(body, missing), np.zeros(512, np.int32), **PAIRS)
     assert error.kind == kind and words in str(error)
+
+
+@pytest.mark.parametrize(
+    ("body", "scope"),
+    [(SEND, ".acquire.cluster"), (SIGNAL, ".acquire.cluster"), (SIGNAL, ".release.cluster")],
+    ids=["send", "acquire", "release"],
+)
+def test_an_mbarrier_orders_another_block_only_in_the_scope_of_the_cluster(body, scope):
+    error = report(body.replace(f"{scope}.shared", ".shared"), np.zeros(512, np.int32), **PAIRS)
+    assert error.kind in (Kind.RACE_BETWEEN_BLOCKS, Kind.IN_FLIGHT)
+
+
+def test_reads_that_a_proxy_fence_has_finished_need_no_scope():
+    """Each block reads its buffer, and then lets the other fill it by TMA."""
+    body = f"""{PLACES}
+        @%p0 mbarrier.init.shared.b64 [%s+1032], 1; {OPEN}
+        st.shared.b32 [%sw], %t; fence.proxy.async; {MEET}
+        ld.shared.b32 %r5, [%sw];
+        fence.proxy.async; // proxy fence
+        bar.sync 0;
+        @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%s+1032], 512;
+        @%p0 mbarrier.arrive.shared::cluster.b64 _, [%r4];
+        {WAIT}
+        shl.b32 %r6, 1, %r1; cvt.u16.u32 %h0, %r6;
+        @%p0 cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes\
+.multicast::cluster [%s], [%m0, {{0}}], [%s+1032], %h0;
+        {WAIT.replace("1024", "1032")}
+        ld.shared.b32 %r5, [%sw]; st.global.b32 [%rd0], %r5; {MEET}
+    """
+    x, out = np.arange(128, dtype=np.int32) * 3, np.zeros((4, 128), np.int32)
+    maps = [encode_tensor_map(address_of(1), 4, [128], [], [128], 0)]
+    options = PAIRS | {"maps": maps, "shared": 1040}
+    run(body, out, x, **options)
+    np.testing.assert_array_equal(out, [x] * 4)
+    error = report(without(body, "proxy fence"), out, x, **options)
+    assert error.kind == Kind.RACE_BETWEEN_BLOCKS and "an earlier read" in str(error)
 
 
 def test_a_block_must_outlast_a_visit_even_if_it_happened_to():

@@ -315,3 +315,45 @@ def test_an_mbarrier_hands_copies_to_other_warps():
 )
 def test_mbarrier_faults(line, kind):
     assert report(without(HANDOVER, line), words(), zeros(64)).kind == kind
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "ld.global.nc.b32 %r0, [%w0]; bar.sync 0; st.global.b32 [%w0], 1;",
+        "ld.global.nc.b32 %r0, [%w0]; red.global.add.u32 [%w0], 1;",
+        "st.global.b32 [%w0], 1; bar.sync 0; ld.global.nc.b32 %r0, [%w0];",
+        "red.global.add.u32 [%w0], 1; bar.sync 0; ld.global.nc.b32 %r0, [%w0];",
+    ],
+)
+def test_nothing_orders_a_write_with_a_non_coherent_read(body):
+    run(body.replace(".nc", ""), zeros())
+    assert "non-coherent read" in str(report(body, zeros()))
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        ("st.shared.b8 [%s+15], 0;", "where an mbarrier lies"),
+        ("st.shared.v4.b32 [%s], {0, 0, 0, 0};", "where an mbarrier lies"),
+        ("mbarrier.init.shared.b64 [%s+8], 2;", "is still valid"),
+    ],
+)
+def test_an_mbarrier_keeps_its_bytes_until_it_is_invalidated(step, words):
+    body = f"""
+        mbarrier.init.shared.b64 [%s+8], 1;
+        mbarrier.inval.shared.b64 [%s+8]; // end
+        {step}
+    """
+    run(body, threads=1)
+    assert words in str(report(without(body, "end"), threads=1))
+
+
+def test_a_phase_must_be_seen_to_end_before_the_next_begins():
+    body = """
+        mbarrier.init.shared.b64 [%s], 1; mbarrier.arrive.shared.b64 _, [%s];
+        mbarrier.try_wait.parity.shared.b64 %p0, [%s], 0; // wait
+        mbarrier.arrive.shared.b64 _, [%s];
+    """
+    run(body, threads=1)
+    assert "before any wait has seen" in str(report(without(body, "wait"), threads=1))

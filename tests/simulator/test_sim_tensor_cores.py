@@ -134,6 +134,72 @@ def test_a_tma_load_must_be_waited_for(schedule):
     assert "exits without waiting" in str(report(without(load, "wait"), x, out, **options))
 
 
+def refill(action, read, fence="fence.proxy.async.shared::cta;", after_barrier=""):
+    """TMA fills a buffer, all threads `read` it, and TMA fills it again."""
+    body = f"""
+        {load_boxes([f"{LOAD.format(1)} [%s], [%m0, {{0}}]"], 512)}
+        and.b32 %r0, %t, 31; mad.lo.u32 %r0, %r0, 16, %s;
+        {read} {fence} bar.sync 0; {after_barrier}
+        @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [full], 512;
+        @%p0 {LOAD.format(1)} [%s], [%m0, {{128}}], [full];
+        {wait("full", 1)}
+        ld.shared.b32 %r1, [%sw]; st.global.b32 [%w1], %r1;
+    """
+    x, out = np.arange(256, dtype=np.int32), np.zeros(128, np.int32)
+    error = action(body, x, out, maps=[tensor_map(0, x, [128])])
+    assert error or (out == x[128:]).all()
+    return error
+
+
+READS = [
+    "ld.shared.b32 %r1, [%sw];",
+    "ld.shared.b32 %r1, [%s];",
+    f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(4)}, [%r0];",
+    "atom.shared.add.u32 %r1, [%sw], 1;",
+]
+
+
+@pytest.mark.parametrize("read", READS, ids=["own", "shared", "matrix", "atomic"])
+@pytest.mark.parametrize(
+    "fence",
+    ["", "fence.proxy.async.global;", "fence.acq_rel.cta;", "@!%p0 fence.proxy.async;"],
+    ids=["none", "global", "plain", "not all"],
+)
+def test_tma_writes_after_a_plain_read_only_through_a_proxy_fence(read, fence):
+    refill(run, read)
+    if fence.startswith("@") and read.startswith("ldmatrix"):  # It is one read by the whole warp.
+        refill(run, read, fence)
+    else:
+        assert refill(report, read, fence).kind == Kind.MISSING_PROXY_FENCE
+
+
+def test_a_later_read_by_wgmma_does_not_stand_for_a_plain_one():
+    product = f"""
+        {descriptor("%rd1", "%s", 0, 128, 0)} wgmma.fence.sync.aligned;
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {registers(4)},
+            {{%t, %t, %t, %t}}, %rd1, 0, 1, 1, 0;
+        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; bar.sync 0;
+    """
+    refill(run, "", "", product)
+    error = refill(report, READS[1], "", product)
+    assert error.kind == Kind.MISSING_PROXY_FENCE and "ld.shared" in str(error)
+
+
+@pytest.mark.parametrize("access", ["st.global.b32 [%a0], 7;", "ld.global.b32 %r1, [%a0];"])
+def test_a_proxy_fence_for_shared_memory_does_not_cover_global_memory(access):
+    body = f"""
+        {access} st.shared.v4.b32 [%s], {{1, 2, 3, 4}}; fence.proxy.async;
+        {STORE.format(1)} [%m0, {{0}}], [%s];
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;
+    """
+    out = np.zeros(4, np.int32)
+    options = {"maps": [tensor_map(0, out, [4])], "threads": 1}
+    run(body, out, **options)
+    assert out.tolist() == [1, 2, 3, 4]
+    error = report(body.replace("proxy.async", "proxy.async.shared::cta"), out, **options)
+    assert error.kind == Kind.MISSING_PROXY_FENCE
+
+
 @pytest.mark.parametrize(
     "change",
     [

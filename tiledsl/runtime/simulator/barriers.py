@@ -1,18 +1,15 @@
-"""The state of a block's means of synchronising: barriers, mbarriers, groups and flags."""
+"""The state of a block's means of synchronising: barriers, groups and flags."""
 
 from __future__ import annotations
 
-from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from .clocks import AGENT_BITS, Agent, Clocks, join
-from .memory import SHARED_AT, Region
+from .clocks import Clocks, join
+from .memory import Region
 from .reports import Fault, Kind
 from .values import WARP, Array, Lanes
-
-_MBARRIER_LIMIT = (1 << 20) - 1
 
 
 @dataclass(slots=True)
@@ -80,97 +77,6 @@ class NamedBarriers:
             if gathering.sleepers.everyone:
                 self._clocks.settled = self._clocks.now
         return True
-
-
-@dataclass(slots=True, eq=False)
-class MBarrier:
-    name: str
-    expected: int
-    pending: int
-    initialised: int  # the stamp of mbarrier.init
-    phase: int = 0
-    transactions: int = 0
-    last_copy: int = 0  # its stamp
-    gathered: Array | None = None
-    # What a thread is ordered after once it has seen the last phase complete.
-    completed: Array | None = None
-    # The tick and the bytes of each bulk copy that has yet to signal.
-    copies: deque[tuple[int, int]] = field(default_factory=deque)
-
-    @property
-    def agent(self) -> Agent:
-        name = f"the bulk copy that signals {self.name}"
-        return Agent(name, is_asynchronous=True, uses_async_proxy=True)
-
-    def signal(self, clock: Array | None, arrivals: int, transactions: int) -> None:
-        if clock is not None:
-            self.gathered = join(self.gathered, clock)
-        self.pending -= arrivals
-        self.transactions += transactions
-        if self.pending == 0 and self.transactions == 0:
-            self.phase += 1
-            self.pending = self.expected
-            self.completed = self.gathered
-
-    def __str__(self) -> str:
-        return (
-            f"{self.name} is in phase {self.phase}, and lacks "
-            f"{self.pending} of {self.expected} arrivals and {self.transactions} bytes"
-        )
-
-
-class MBarriers:
-    def __init__(self, clocks: Clocks, shared_bytes: int, rank: int) -> None:
-        self._clocks = clocks
-        self._owner = f" of the block of rank {rank}" if rank else ""
-        self._shared_bytes = shared_bytes
-        self.by_address: dict[int, MBarrier] = {}
-        # Covers the inits that a `fence.mbarrier_init` has followed.
-        self.fenced_inits: Array | None = None
-
-    def initialise(self, address: int, count: int, thread: int) -> None:
-        offset = self._offset(address, thread)
-        if not 1 <= count <= _MBARRIER_LIMIT:
-            raise Fault(Kind.INVALID, f"an mbarrier cannot count {count} arrivals", thread)
-        stamp = self._clocks.tick() << AGENT_BITS | thread
-        name = f"the mbarrier at offset {offset}{self._owner}"
-        self.by_address[address] = MBarrier(name, count, count, stamp)
-
-    def fence_inits(self, lanes: Lanes) -> None:
-        for barrier in self.by_address.values():
-            tick, thread = divmod(barrier.initialised, 1 << AGENT_BITS)
-            if lanes.mask[thread]:
-                self.fenced_inits = join(self.fenced_inits, self._clocks.covering(thread, tick))
-
-    def find(self, address: int, lanes: Lanes) -> MBarrier:
-        barrier = self.by_address.get(address)
-        if barrier is None:
-            offset = self._offset(address, lanes.first)
-            message = f"no mbarrier has been initialised at offset {offset} of shared memory"
-            raise Fault(Kind.UNINITIALISED, message, lanes.first)
-        if barrier.initialised >> AGENT_BITS > self._clocks.settled:
-            early = self._clocks.unordered(np.array([barrier.initialised]), lanes.threads)
-            if early.any():
-                message = f"use of {barrier.name} races with its init"
-                earlier = self._clocks.party(barrier.initialised)
-                raise Fault(Kind.RACE, message, lanes.threads[early.argmax()], earlier)
-        return barrier
-
-    def with_copies(self) -> list[MBarrier]:
-        return [barrier for barrier in self.by_address.values() if barrier.copies]
-
-    def complete_copy(self, barrier: MBarrier) -> None:
-        tick, size = barrier.copies.popleft()
-        barrier.signal(self._clocks.covering(self._clocks.number(barrier.agent), tick), 0, -size)
-
-    def _offset(self, address: int, thread: int) -> int:
-        offset = address - SHARED_AT
-        if not 0 <= offset <= self._shared_bytes - 8:
-            message = f"mbarrier at offset {offset} of {self._shared_bytes} bytes of shared memory"
-            raise Fault(Kind.OUT_OF_BOUNDS, message, thread)
-        if offset % 8:
-            raise Fault(Kind.MISALIGNED, f"mbarrier at offset {offset} of shared memory", thread)
-        return offset
 
 
 class Groups:

@@ -6,10 +6,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from .barriers import Flags, Groups, MBarriers, NamedBarriers
+from .barriers import Flags, Groups, NamedBarriers
 from .clocks import Clocks
 from .cluster import Cluster
 from .flights import Flights
+from .mbarriers import MBarriers
 from .memory import Memory, check_alignment
 from .reports import BlockIndex
 from .shadow import Access
@@ -37,7 +38,7 @@ class Block:
         self.memory = memory
         self.flags = flags
         self.barriers = NamedBarriers(clocks, live)
-        self.mbarriers = MBarriers(clocks, len(memory.shared.data), len(cluster.blocks))
+        self.mbarriers = MBarriers(clocks, memory.shared, len(cluster.blocks))
         self.flights = Flights(clocks)
         self.groups: defaultdict[str, Groups] = defaultdict(lambda: Groups(len(live)))
         # The stamp of each thread's last bulk store, as a reader of shared memory.

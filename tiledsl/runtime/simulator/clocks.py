@@ -19,8 +19,10 @@ from .values import Array, Lanes
 AGENT_BITS = 16
 AGENT_MASK = (1 << AGENT_BITS) - 1
 
-# The planes of a clock. FENCED counts only the ticks that a `fence.proxy.async` has followed.
-ORDERED, FENCED = 0, 1
+# The planes of a clock. A FENCED one counts only the ticks that a `fence.proxy.async` for its
+# state space has followed.
+ORDERED = 0
+FENCED = {"shared": 1, "global": 2}
 
 _NEVER_BEHIND = np.iinfo(np.int32).max
 
@@ -51,7 +53,7 @@ class Clocks:
         # One agent stands for all the blocks that have finished.
         self.earlier_blocks = threads
         self.agents.append(Agent("earlier blocks"))
-        self.known = np.zeros((1 + has_async_proxy, threads, threads + 1), np.int32)
+        self.known = np.zeros((1 + len(FENCED) * has_async_proxy, threads, threads + 1), np.int32)
         self.in_async_proxy = np.zeros(threads + 1, bool)
         self.now = 0
         self.block: BlockIndex = (0, 0, 0)
@@ -113,6 +115,14 @@ class Clocks:
         clock[ORDERED, lanes.index] = self.now
         return clock
 
+    def finished(self, clock: Array) -> Array:
+        """The part of a clock that needs no release: what was waited for, or proxy-fenced."""
+        if len(clock) == 1:
+            return np.zeros_like(clock)
+        part = clock.copy()
+        part[ORDERED] = np.where(self.in_async_proxy, clock[ORDERED], clock[FENCED["shared"]])
+        return part
+
     def acquire(self, lanes: Lanes, clock: Array) -> None:
         width = clock.shape[1]
         if isinstance(lanes.index, slice):
@@ -133,7 +143,7 @@ class Clocks:
         clock[ORDERED, agents] = tick
         return clock
 
-    def fence_proxy(self, lanes: Lanes) -> None:
-        if len(self.known) > FENCED:
-            self.known[FENCED, lanes.index] = self.known[ORDERED, lanes.index]
-            self.known[FENCED, lanes.threads, lanes.threads] = self.now
+    def fence_proxy(self, lanes: Lanes, space: str) -> None:
+        if (plane := FENCED[space]) < len(self.known):
+            self.known[plane, lanes.index] = self.known[ORDERED, lanes.index]
+            self.known[plane, lanes.threads, lanes.threads] = self.now

@@ -12,7 +12,7 @@ import numpy as np
 from .clocks import Clocks
 from .operands import GARBAGE_BYTE
 from .reports import Fault, Kind
-from .shadow import Access, Shadow
+from .shadow import Access, Manner, Shadow
 from .values import Array
 
 # Shared addresses do not start at zero, so that code which forgets the base is caught.
@@ -72,12 +72,20 @@ class Region:
         self._valid = None if buffer.valid is None else np.ascontiguousarray(buffer.valid)
         self._shadow = None
         if clocks is not None and buffer.writable:
-            self._shadow = Shadow(self.name, self.address, len(self.data), clocks)
+            space = "shared" if is_shared else "global"
+            self._shadow = Shadow(self.name, space, self.address, len(self.data), clocks)
+        self._in_mbarrier: Array | None = None
 
-    def load(self, access: Access, is_atomic: bool = False) -> Array:
+    def hold_mbarrier(self, offset: int, is_live: bool) -> None:
+        """Only mbarrier instructions may touch its bytes."""
+        if self._in_mbarrier is None:
+            self._in_mbarrier = np.zeros(len(self.data), bool)
+        self._in_mbarrier[offset : offset + 8] = is_live
+
+    def load(self, access: Access, manner: Manner = "plain") -> Array:
         offsets = self._offsets(access, "read")
         if self._shadow is not None:
-            self._shadow.read(access, self.is_shared, is_atomic)
+            self._shadow.read(access, self.is_shared, manner)
         loaded: Array = _pieces(self.data, access.size)[offsets]
         return loaded
 
@@ -117,6 +125,11 @@ class Region:
             if not valid.all():
                 in_hole = ~valid.reshape(-1, access.size).all(axis=1)
                 raise self._fault(access, in_hole, verb, "in a gap between its elements")
+        if self._in_mbarrier is not None:
+            held = _pieces(self._in_mbarrier, access.size)[offsets].view(bool)
+            if np.count_nonzero(held):
+                in_mbarrier = held.reshape(-1, access.size).any(axis=1)
+                raise self._fault(access, in_mbarrier, verb, "where an mbarrier lies")
         if verb == "write" and not self._writable:
             raise self._fault(access, offsets >= 0, verb, "which is read-only")
         return offsets
@@ -157,11 +170,11 @@ class Memory:
         own._local_bytes = local_bytes
         return own
 
-    def load(self, space: str, access: Access, is_atomic: bool = False) -> Array:
+    def load(self, space: str, access: Access, manner: Manner = "plain") -> Array:
         """The bytes of each access, as one row each."""
         loaded = np.empty((len(access.addresses), access.size), np.uint8)
         for region, part, rows in self.locate(space, access):
-            loaded[rows] = region.load(part, is_atomic).view(np.uint8).reshape(-1, access.size)
+            loaded[rows] = region.load(part, manner).view(np.uint8).reshape(-1, access.size)
         return loaded
 
     def load_padded(self, access: Access, lengths: Array) -> Array:

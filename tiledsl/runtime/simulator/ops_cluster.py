@@ -66,7 +66,9 @@ def _send(instruction: Instruction) -> Run:
                 agents = np.full(len(values), agent)
                 owner.memory.shared.store(access._replace(agents=agents), values)
                 clock = join(clocks.release(group), clocks.covering(agent, access.tick))
-                barrier.signal(clock, 0, -size * len(values))
+                barrier.signal(
+                    clock, 0, -size * len(values), "cta" if owner is block else "cluster"
+                )
             owner.has_news = True
 
     return run

@@ -16,6 +16,7 @@ from .memory import check_alignment
 from .operands import Address, Register, Symbol
 from .reports import Fault, Kind, Unsupported
 from .rounding import flush_subnormals
+from .shadow import Manner
 from .values import F32, PRED, U32, UNSIGNED, Array, Lanes
 
 _SPACES = "global shared local const param param::entry param::func"
@@ -109,12 +110,13 @@ def _load(instruction: Instruction) -> Run:
     writes = [instruction.writer(target, type_) for target in instruction.vector(0)]
     address, size = instruction.address(1, space), type_.size * len(writes)
     is_strong, acquires = _is_strong(instruction), instruction.has("acquire")
+    manner: Manner = "atomic" if is_strong else "non-coherent" if instruction.has("nc") else "plain"
     if instruction.reaches_cluster:
         return _in_cluster(instruction, address, size, is_store=False)
 
     def run(block: Block, lanes: Lanes) -> None:
         access = block.access(lanes, address(block.registers), size)
-        loaded = block.memory.load(space, access, is_strong).view(type_.dtype)
+        loaded = block.memory.load(space, access, manner).view(type_.dtype)
         for write, values in zip(writes, lanes.spread(loaded.T)):
             write(block.registers, lanes, values)
         for region, _, _ in block.memory.locate(space, access) if is_strong else ():

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .barriers import MBarrier
 from .block import Block
+from .clocks import FENCED
 from .cluster import own_address
 from .instruction import Gated, Instruction, Run, decodes
+from .mbarriers import MBarrier
 from .memory import WINDOWS
 from .ops_memory import copiers
-from .reports import Fault, Kind
 from .values import PRED, U32, U64, WARP, Array, Lanes
 
 _MBARRIER_MODIFIERS = "shared release acquire relaxed cta cluster"
@@ -59,7 +59,13 @@ def _fence(instruction: Instruction) -> Run:
 
 @decodes("fence.proxy.async", "shared global")
 def _proxy_fence(instruction: Instruction) -> Run:
-    return lambda block, lanes: block.clocks.fence_proxy(lanes)
+    spaces = list(filter(instruction.has, FENCED)) or list(FENCED)
+
+    def run(block: Block, lanes: Lanes) -> None:
+        for space in spaces:
+            block.clocks.fence_proxy(lanes, space)
+
+    return run
 
 
 def _mbarrier_address(instruction: Instruction, position: int) -> Callable[[Block], Array]:
@@ -108,15 +114,9 @@ def _invalidate(instruction: Instruction) -> Run:
 
     def run(block: Block, lanes: Lanes) -> None:
         for address, group in lanes.split_by(addresses(block)):
-            block.mbarriers.find(address, group)
-            del block.mbarriers.by_address[address]
+            block.mbarriers.invalidate(address, group)
 
     return run
-
-
-def _check_arrivals(barrier: MBarrier, arrivals: int, lanes: Lanes) -> None:
-    if arrivals > barrier.pending:
-        raise Fault(Kind.RACE, f"{arrivals} arrivals are too many: {barrier}", lanes.first)
 
 
 @decodes("mbarrier.arrive", f"{_MBARRIER_MODIFIERS} expect_tx")
@@ -124,17 +124,22 @@ def _arrive(instruction: Instruction) -> Run:
     write_state, barriers = instruction.destination(0, U64), _mbarriers(instruction, 1)
     amounts = instruction.source(2, U32) if len(instruction.operands) > 2 else None
     expects, releases = instruction.has("expect_tx"), not instruction.has("relaxed")
+    scope = instruction.choice("cluster", "cta")
 
     def run(block: Block, lanes: Lanes) -> None:
         for barrier, group in barriers(block, lanes):
             threads = len(group.threads)
             amount = int(amounts(block.registers)[group.index].sum()) if amounts else threads
             arrivals, transactions = (threads, amount) if expects else (amount, 0)
-            _check_arrivals(barrier, arrivals, group)
+            barrier.check_arrivals(arrivals, group)
             write_state(block.registers, group, np.full(block.size, barrier.phase, np.uint64))
-            barrier.signal(
-                block.clocks.release(group) if releases else None, arrivals, transactions
-            )
+            clock, needed = block.clocks.release(group) if releases else None, "cta"
+            if clock is not None and barrier not in block.mbarriers.by_address.values():
+                if scope == "cluster":
+                    needed = scope
+                else:
+                    clock = block.clocks.finished(clock)
+            barrier.signal(clock, arrivals, transactions, needed)
         block.has_news = True
 
     return run
@@ -159,7 +164,7 @@ def _arrive_after_copies(instruction: Instruction) -> Run:
     def run(block: Block, lanes: Lanes) -> None:
         for barrier, group in barriers(block, lanes):
             arrivals = len(group.threads) if counts else 0
-            _check_arrivals(barrier, arrivals, group)
+            barrier.check_arrivals(arrivals, group)
             clock = block.clocks.covering(copiers(block, group), block.clocks.now)
             barrier.signal(clock, arrivals, 0)
         block.has_news = True
@@ -172,7 +177,7 @@ def _wait(instruction: Instruction) -> Gated:
     """It may suspend a thread for any time, so here it does until it can give true."""
     write, barriers = instruction.destination(0, PRED), _mbarriers(instruction, 1)
     awaited = instruction.source(2, U32 if instruction.has("parity") else U64)
-    acquires = not instruction.has("relaxed")
+    acquires, scope = not instruction.has("relaxed"), instruction.choice("cluster", "cta")
 
     def gate(block: Block, lanes: Lanes) -> Array:
         parities = awaited(block.registers) & 1
@@ -183,8 +188,9 @@ def _wait(instruction: Instruction) -> Gated:
 
     def run(block: Block, lanes: Lanes) -> None:
         for barrier, group in barriers(block, lanes):
-            if acquires and barrier.completed is not None:
-                block.clocks.acquire(group, barrier.completed)
+            clocks = barrier.see(scope)
+            for clock in clocks if acquires else ():
+                block.clocks.acquire(group, clock)
         write(block.registers, lanes, lanes.mask)
 
     return Gated(gate, run)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from random import Random
 
-from .barriers import MBarrier
 from .block import Block
 from .flow import BasicBlock, Rank
 from .instruction import Step
+from .mbarriers import MBarrier
 from .reports import Fault, Kind, Party, SimulationError
 from .schedule import Schedule
 from .values import Lanes
