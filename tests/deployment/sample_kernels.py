@@ -93,3 +93,19 @@ def hopper_variants():
 
 
 CANDIDATES = {"z": [(16, 16), (64, 128)], "BK": [16, 64], "stages": [None, 2]}
+
+
+@tile.entry(line_info=False, stages=2)
+def relu_gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    xs, ys = x.partition((z.shape[0], 32)), y.partition((32, z.shape[1]))
+    acc = tile.zeros(z.shape)
+    for k in range(xs.count[1]):
+        left = tile.maximum(xs.load((tile.block_id(0), k)), 0)
+        acc = tile.mma(left, ys.load((k, tile.block_id(1))), acc)
+    z.store(acc)
+
+
+@tile.entry(line_info=False)
+def peaks(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    product = x.partition((64, 64)).load((tile.block_id(0), 0)) @ y.partition((64, 64)).load((0, 0))
+    z.store(product - tile.max(product))

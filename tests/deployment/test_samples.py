@@ -99,6 +99,40 @@ def test_an_exported_cluster(hopper):
     assert_equal(z, x - x[:, -1:])
 
 
+RACY = SAMPLES / "export_v1_racy.tiledsl"
+
+
+def test_exported_code_with_a_race_is_compiled_again(device):
+    x, y = whole((256, 256), tile.f16), whole((256, 256), tile.f16, seed=1)
+    kernel, z = tile.load_exported(RACY)["relu_gemm"], tile.partition(poison(x.shape), (64, 64))
+    assert_equal(kernel(z, x, y), np.maximum(x, 0).astype(float) @ y)
+    compiled = kernel.compile(z, x, y, target="sm_90a")
+    assert "fence.proxy.async" in compiled.ptx and "slots=2" in compiled.scheduled_ir
+
+
+@on_hopper
+def test_exported_code_with_a_race_is_refused_when_it_cannot_be_compiled(hopper):
+    kernels, x, z = tile.load_exported(RACY), whole((256, 256), tile.f16), poison((256, 256))
+    with pytest.raises(tile.CompileError, match=r"had a race.*Export it with this release"):
+        kernels["relu_gemm"](tile.partition(z, (64, 64)), x, x)
+    assert np.isnan(z).all()
+    # This one has TMA loads, and plain loads of other shared memory. It is sound, so it runs.
+    x, y = whole((256, 64), tile.f16), whole((64, 64), tile.f16, seed=1)
+    products = (x.astype(float) @ y).reshape(4, -1)
+    z = kernels["peaks"](tile.partition(poison(x.shape, tile.f16), (64, 64)), x, y)
+    assert_equal(z.reshape(4, -1), products - products.max(axis=1, keepdims=True))
+
+
+@on_hopper
+def test_the_same_kernel_exported_now_needs_no_compiler(hopper, monkeypatch, tmp_path):
+    x, z = whole((256, 256), tile.f16), tile.partition(poison((256, 256)), (64, 64))
+    with monkeypatch.context() as compiling:
+        compiling.setenv("TILEDSL_JIT", "on")
+        tile.export(tmp_path / "new", sample_kernels.relu_gemm.compile(z, x, x))
+    kernel = tile.load_exported(tmp_path / "new")["relu_gemm"]
+    assert_equal(kernel(z, x, x), np.maximum(x, 0).astype(float) @ x)
+
+
 def halves(rows, columns, pitch=None, start=0):
     return np.zeros((rows, pitch or columns), np.float16)[:, start : start + columns]
 

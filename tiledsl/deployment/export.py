@@ -23,7 +23,7 @@ from ..ir.facts import Survey
 from ..runtime.compiled import Compiled
 from ..runtime.files import replace_file
 from ..runtime.interface import Interface
-from . import assumptions
+from . import assumptions, recalls
 from .constants import encode, spelling
 
 FORMAT, VERSION = "tiledsl export", 1
@@ -85,6 +85,7 @@ class _Archive:
         edges, survey, facts = compiled._edges, compiled._survey, compiled._facts
         variant = {
             "made_for": compiled._wanted_by,
+            "revision": recalls.REVISION,
             "target": compiled.target,
             "options": dataclasses.asdict(compiled._options),
             "ir": self.member(str(survey.kernel), "ir"),

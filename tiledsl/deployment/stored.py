@@ -18,7 +18,7 @@ from ..runtime.cuda import capability_of
 from ..runtime.interface import Interface, show_call
 from ..runtime.programs import Program
 from ..runtime.variants import Variants
-from . import assumptions
+from . import assumptions, recalls
 
 Members = dict[str, bytes]
 """The files in the zip."""
@@ -46,6 +46,7 @@ class _Variant:
         self.program = Program.from_json(fields["program"])
         self.ir, self.ptx = members[fields["ir"]].decode(), members[fields["ptx"]].decode()
         self.cubin: bytes | None = fields["cubin"] and members[fields["cubin"]]
+        self.fault = recalls.fault_in(self.ptx, fields.get("revision", 0))
 
     def runs_on(self, target: Target) -> bool:
         """A target that ends in a letter, as sm_90a does, has instructions that no other has."""
@@ -92,8 +93,16 @@ class ExportedVariants(Variants):
             needs += assumptions.breaches(
                 variant.assumes, self.survey, self._stored[variant], arguments, grid, aliases
             )
-            if not needs:
+            if not needs and not variant.fault:
                 return self._loaded.setdefault((variant, target), _Loaded(self, variant, target))
+            if not needs and settings.is_on("TILEDSL_JIT"):
+                return super().compiled(
+                    arguments, grid, aliases, target, Options(**variant.options)
+                )
+            needs = needs or [
+                f"compiling again, as its code is from a release that had {variant.fault}."
+                " Export it with this release, or turn TILEDSL_JIT on"
+            ]
             refusals += f"\n  {variant.made_for}\n    needs {'; '.join(dict.fromkeys(needs))}"
         if settings.is_on("TILEDSL_JIT"):
             return super().compiled(arguments, grid, aliases, target, options)
