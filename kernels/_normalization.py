@@ -136,10 +136,10 @@ def _norm_backward(
     shape = matrix_shape(x)
     dy, x = reshaped(dy, shape), reshaped(x, shape)
     scales = empty(dy, (shape[0], 1), tile.f32)
-    means = empty(dy, scales.shape, tile.f32) if centred else None
+    means = [empty(dy, scales.shape, tile.f32) if centred else None for _ in range(2)]
     piece, chunk = for_rows(shape, held=2)
     if shape[1]:
-        columns = [_partition(column, (piece[0], 1)) for column in (means, scales)]
+        columns = [_partition(column, (piece[0], 1)) for column in (*means, scales)]
         with writing_as(dx, shape) as rows:
             kernels.norm_backward(tile.partition(rows, piece), *columns, dy, x, weight, eps, chunk)
         _sum_over_rows(vectors, dy, x, means, scales)
@@ -151,12 +151,12 @@ def _partition(array: Array | None, piece: tuple[int | None, ...]) -> object:
 
 
 def _sum_over_rows(
-    vectors: Sequence[Array], dy: Array, x: Array, means: Array | None, scales: Array
+    vectors: Sequence[Array], dy: Array, x: Array, means: Sequence[Array | None], scales: Array
 ) -> None:
     (depth, width), trips = along(x.shape, 0)
     shape = max(tile.cdiv(x.shape[0], depth * trips), 1), x.shape[1]
     terms = [empty(dy, shape, tile.f32) for _ in vectors]
     dweight, dbias = (_partition(term, (1, width)) for term in [*terms, None][:2])
-    kernels.norm_weight_backward(dweight, dbias, dy, x, means, scales, depth, trips)
+    kernels.norm_weight_backward(dweight, dbias, dy, x, *means, scales, depth, trips)
     for vector, term in zip(vectors, terms):
         sum_into(vector[None], term)

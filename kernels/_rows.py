@@ -30,8 +30,10 @@ def held(x: tile.Tensor | None, out: tile.Out, chunk: int | None) -> Rows:
 
 
 def _load(x: Rows, out: tile.Out, size: int, j: int) -> tile.Tile | None:
-    if not isinstance(x, tile.Tensor):
-        return x
+    return _load_chunk(x, out, size, j) if isinstance(x, tile.Tensor) else x
+
+
+def _load_chunk(x: tile.Tensor, out: tile.Out, size: int, j: int) -> tile.Tile:
     chunks = x.view_like(out).partition((out.shape[0], size)[-x.ndim :])
     return chunks.load((0, j)[-x.ndim :]).astype(tile.f32)
 
@@ -55,6 +57,15 @@ def row_sum(out: tile.Out, chunk: int | None, formula: Formula, *operands: Rows)
 
 def row_mean(out: tile.Out, chunk: int | None, formula: Formula, *operands: Rows) -> tile.Tile:
     return row_sum(out, chunk, formula, *operands) / out.array_shape[1]
+
+
+def row_pivot(x: tile.Tensor, out: tile.Out) -> tile.Tile:
+    """A column to subtract before a mean is taken, so that a row's offset costs no digits.
+
+    It is the median of 0 and the row's two ends, so one outlier cannot become the pivot.
+    """
+    first, last = [_load_chunk(x, out, 1, j) for j in (0, max(out.array_shape[1] - 1, 0))]
+    return tile.clip(0, tile.minimum(first, last), tile.maximum(first, last))
 
 
 def store_rows(out: tile.Out, chunk: int | None, formula: Formula, *operands: Rows) -> None:

@@ -6,7 +6,7 @@ of shape (rows, None), and loops over rows of any length, `chunk` elements at a 
 
 import tiledsl as tile
 
-from ._rows import held, max_and_sum_exp, row_mean, row_sum, store_rows
+from ._rows import held, max_and_sum_exp, row_mean, row_pivot, row_sum, store_rows
 
 
 @tile.entry
@@ -74,18 +74,23 @@ def layer_norm(
     eps: float = 1e-5,
     chunk: tile.Const[int | None] = None,
 ) -> None:
-    xs = held(x, out, chunk)
-    mean = row_mean(out, chunk, lambda x: x, xs)
-    scale = tile.rsqrt(row_mean(out, chunk, lambda x: (x - mean) ** 2, xs) + eps)
+    xs, pivot = held(x, out, chunk), row_pivot(x, out)
+    rest = row_mean(out, chunk, lambda x: x - pivot, xs)
+
+    def centred(x: tile.Tile) -> tile.Tile:
+        return x - pivot - rest
+
+    scale = tile.rsqrt(row_mean(out, chunk, lambda x: centred(x) ** 2, xs) + eps)
     store_rows(
-        out, chunk, lambda x, w, b: _plus(_times((x - mean) * scale, w), b), xs, weight, bias
+        out, chunk, lambda x, w, b: _plus(_times(centred(x) * scale, w), b), xs, weight, bias
     )
 
 
 @tile.entry
 def norm_backward(
     dx: tile.Out,
-    means: tile.Out | None,
+    pivots: tile.Out | None,
+    rests: tile.Out | None,
     scales: tile.Out,
     dy: tile.Tensor,
     x: tile.Tensor,
@@ -93,17 +98,28 @@ def norm_backward(
     eps: float = 1e-5,
     chunk: tile.Const[int | None] = None,
 ) -> None:
-    """For `layer_norm`, or with no `means` for `rms_norm`. `means` and `scales` are columns."""
+    """For `layer_norm`, or with no `pivots` and `rests` for `rms_norm`.
+
+    Those and `scales` are columns. A row's mean is its pivot plus its rest, which stay apart
+    because one f32 would round it.
+    """
     dys, ws, xs = held(dy, dx, chunk), held(weight, dx, chunk), held(x, dx, chunk)
-    mean = shift = tile.zeros(())
-    if means is not None:
-        mean, shift = row_mean(dx, chunk, lambda x: x, xs), row_mean(dx, chunk, _times, dys, ws)
-        means.store(mean)
-    scale = tile.rsqrt(row_mean(dx, chunk, lambda x: (x - mean) ** 2, xs) + eps)
-    covariance = row_mean(dx, chunk, lambda dy, w, x: _times(dy, w) * (x - mean), dys, ws, xs)
+    shift = tile.zeros(())
+    if pivots is not None and rests is not None:
+        pivot = row_pivot(x, dx)
+        rest = row_mean(dx, chunk, lambda x: x - pivot, xs)
+        shift = row_mean(dx, chunk, _times, dys, ws)
+        pivots.store(pivot)
+        rests.store(rest)
+
+    def centred(x: tile.Tile) -> tile.Tile:
+        return x if pivots is None else x - pivot - rest
+
+    scale = tile.rsqrt(row_mean(dx, chunk, lambda x: centred(x) ** 2, xs) + eps)
+    covariance = row_mean(dx, chunk, lambda dy, w, x: _times(dy, w) * centred(x), dys, ws, xs)
 
     def gradient(dy: tile.Tile, w: tile.Tile | None, x: tile.Tile) -> tile.Tile:
-        return (_times(dy, w) - shift - (x - mean) * (covariance * scale * scale)) * scale
+        return (_times(dy, w) - shift - centred(x) * (covariance * scale * scale)) * scale
 
     store_rows(dx, chunk, gradient, dys, ws, xs)
     scales.store(scale)
@@ -115,7 +131,8 @@ def norm_weight_backward(
     dbias: tile.Out | None,
     dy: tile.Tensor,
     x: tile.Tensor,
-    means: tile.Tensor | None,
+    pivots: tile.Tensor | None,
+    rests: tile.Tensor | None,
     scales: tile.Tensor,
     depth: tile.Const[int],
     trips: int,
@@ -126,8 +143,9 @@ def norm_weight_backward(
     weight_terms, bias_terms = tile.zeros(shape), tile.zeros(shape)
     for i in range(first, min(first + trips, xs.count[0])):
         g, t = dys.load((i, j)).astype(tile.f32), xs.load((i, j)).astype(tile.f32)
-        if means is not None:
-            t -= means.partition((depth, 1)).load((i, 0))
+        for part in pivots, rests:
+            if part is not None:
+                t -= part.partition((depth, 1)).load((i, 0))
         weight_terms += (g * t * scales.partition((depth, 1)).load((i, 0))).fill(0)
         bias_terms += g.fill(0)
     dweight.store(tile.sum(weight_terms, axis=0))
