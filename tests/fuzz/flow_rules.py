@@ -35,6 +35,17 @@ def large_number(w):
         w.assign(total)
 
 
+@rule(1)
+def long_steps(w):
+    """The step past the end wraps."""
+    sign, total, index = w.pick([1, -1]), w.assign("tile.iota(2)"), w.name("i")
+    stop, step = (sign * n for n in (2**63 - w.pick([1, 5]), 2**62 + w.pick([0, 2**61])))
+    stop, step = (w.pick([f"({n})", w.scalar_parameter("int", n)]) for n in (stop, step))
+    with w.block(f"for {index} in range({w.number()}, {stop}, {step}):", jumps=[]):
+        w.write(f"{total} = {total} + {index} % 7")
+    w.assign(total)
+
+
 def condition(w):
     if w.chance(0.25):
         t = w.tile(lambda t: t.level != BOOL)

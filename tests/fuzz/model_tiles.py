@@ -50,6 +50,9 @@ class Tile:
     Each of `gaps` is the axes that it lies along, and a mask that is true where it does not lie.
     """
 
+    twin = None
+    """For an f32 that no operand asked for: the same computation in f64."""
+
     def __init__(self, values, gaps=(), slack=0.0):
         self.values = np.asarray(values)
         self.shape, self.ndim, self.dtype = self.values.shape, self.values.ndim, self.values.dtype
@@ -74,6 +77,12 @@ class Tile:
         return Tile(move(self.values), gaps, move(self.slack))
 
     def astype(self, dtype):
+        if self.twin is not None:
+            return (
+                self.twin
+                if dtype == F64
+                else Tile(self.values, self.gaps, self.slack).astype(dtype)
+            )
         if dtype == self.dtype:
             return self
         return Tile(cast(self.values, dtype), self.gaps, unknown_where(self.slack > 0))
@@ -152,8 +161,31 @@ def positionwise(function, tiles, slack_of=None):
     return Tile(values, [gap for tile in tiles for gap in tile.gaps], slack)
 
 
-def elementwise(function, slack_of=None, *, floats=False, compares=False):
-    """`slack_of(result, *operands)` is asked only about floats."""
+def with_twin(result, operands, again):
+    floats = [o for o in operands if isinstance(o, Tile) and is_float(o.dtype)]
+    if result.dtype == F32 and all(tile.twin is not None for tile in floats):
+        result.twin = again(*(as_tile(operand, F64) for operand in operands))
+    return result
+
+
+def _in_python(exact, operands, dtype):
+    """Integers of any size, which then wrap, or saturate if they are only chosen between."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+
+    def one(a, b):
+        result = exact(int(a), int(b))
+        return (
+            min(max(result, low), high)
+            if exact in (min, max)
+            else (result - low) % (high - low + 1) + low
+        )
+
+    tiles = [o if isinstance(o, Tile) else Tile(o) for o in operands]
+    return positionwise(np.vectorize(one, otypes=[dtype]), tiles)
+
+
+def elementwise(function, slack_of=None, *, floats=False, compares=False, exact=None):
+    """`slack_of(result, *operands)` is asked only about floats, and `exact` about Python's ints."""
 
     def apply(*operands):
         dtype = promote(*operands)
@@ -163,15 +195,17 @@ def elementwise(function, slack_of=None, *, floats=False, compares=False):
         tiles = [as_tile(o, dtype) if isinstance(o, Tile) else o for o in operands]
         is_narrow = is_float(dtype) and dtype.itemsize < 4
         working = F32 if is_narrow else dtype
-        if compares and dtype.kind in "iu":
-            exact = [t if isinstance(t, Tile) else Tile(t) for t in tiles]
-            return positionwise(function, exact)
+        if compares and not any(isinstance(o, Tile) and is_float(o.dtype) for o in operands):
+            return positionwise(function, [o if isinstance(o, Tile) else Tile(o) for o in operands])
+        if exact and dtype.kind in "iu" and not all(isinstance(o, Tile) for o in operands):
+            return _in_python(exact, operands, dtype)
 
         def rounded(*inputs):
             return function(*inputs) if compares else cast(function(*inputs), dtype)
 
         tiles = [as_tile(tile, working) for tile in tiles]
-        return positionwise(rounded, tiles, slack_of if is_float(dtype) else None)
+        result = positionwise(rounded, tiles, slack_of if is_float(dtype) else None)
+        return with_twin(result, operands, apply)
 
     return apply
 
@@ -223,13 +257,13 @@ _OPERATORS = {
     "sub": elementwise(np.subtract),
     "mul": elementwise(np.multiply, _product_slack),
     "truediv": elementwise(np.divide, _zero_divisor_slack, floats=True),
-    "floordiv": elementwise(np.floor_divide, _zero_divisor_slack),
-    "mod": elementwise(np.mod),
+    "floordiv": elementwise(np.floor_divide, _zero_divisor_slack, exact=lambda a, b: b and a // b),
+    "mod": elementwise(np.mod, exact=lambda a, b: b and a % b),
     "and": elementwise(np.bitwise_and),
     "or": elementwise(np.bitwise_or),
     "xor": elementwise(np.bitwise_xor),
-    "lshift": elementwise(np.left_shift),
-    "rshift": elementwise(np.right_shift),
+    "lshift": elementwise(np.left_shift, exact=lambda a, b: a << b if 0 <= b < 64 else 0),
+    "rshift": elementwise(np.right_shift, exact=lambda a, b: a >> (b if b >= 0 else 64)),
     "neg": elementwise(np.negative),
     "abs": elementwise(np.abs),
     "invert": elementwise(np.invert),
@@ -256,9 +290,9 @@ vars(language).update(
     atan2=approximate(np.arctan2, lambda a, b: 3),
     sqrt=elementwise(np.sqrt, floats=True),
     abs=abs,
-    minimum=elementwise(np.minimum),
-    maximum=elementwise(np.maximum),
-    fmod=elementwise(np.fmod),
+    minimum=elementwise(np.minimum, exact=min),
+    maximum=elementwise(np.maximum, exact=max),
+    fmod=elementwise(np.fmod, exact=lambda a, b: b and abs(a) % abs(b) * (1 if a > 0 else -1)),
     fma=elementwise(_fma, _fma_slack),
     floor=elementwise(lambda x: np.floor(x) if is_float(x.dtype) else x),
     ceil=elementwise(lambda x: np.ceil(x) if is_float(x.dtype) else x),
@@ -279,7 +313,8 @@ vars(language).update(
 def where(condition, a, b):
     dtype = promote(a, b)
     operands = [as_tile(condition, BOOL), as_tile(a, dtype), as_tile(b, dtype)]
-    return positionwise(lambda *inputs: np.where(*inputs).astype(dtype), operands)
+    result = positionwise(lambda *inputs: np.where(*inputs).astype(dtype), operands)
+    return with_twin(result, [a, b], functools.partial(where, condition))
 
 
 @provides("broadcast", method=True)

@@ -40,7 +40,9 @@ def operand(w, t, dtype=None):
         return partner(w, t, dtype)
     if t.level == FLOAT and w.chance(0.3):
         return w.scalar_parameter("float", w.pick([0.5, -2.0, 0.3, 1e5]))
-    return w.literal(t.dtype) if w.chance(0.7) or t.dtype == "u64" else f"({w.number()})"
+    if t.level == INTEGER and w.chance(0.3):
+        return w.far_number()
+    return w.literal(t.dtype) if w.chance(0.7) else f"({w.number()})"
 
 
 def either_order(w, template, a, b):
@@ -111,6 +113,14 @@ def where(w):
     t = w.any_tile()
     arms = either_order(w, "{}, {}", t, w.pick([partner(w, t), w.literal(t.dtype)]))
     w.assign(f"tile.where({partner(w, t, 'bool')}, {arms})")
+
+
+@rule(2)
+def python_floats_in_f64(w):
+    t = w.tile(lambda t: t.level != FLOAT)
+    a, b = (w.pick(["0.1", "2e50", "(-1e-60)", w.scalar_parameter("float", 0.3)]) for _ in "ab")
+    formula = w.pick([f"tile.where({t}, {a}, {b})", f"({t} * {a})", f"tile.maximum({t} / 3, {b})"])
+    w.keep(w.assign(w.pick([f"{formula}.astype(tile.f64)", f"{formula} * {partner(w, t, 'f64')}"])))
 
 
 @rule(2)
@@ -265,7 +275,8 @@ def split_and_join(w):
 def reduce_builtin(w):
     t = w.tile(lambda t: t.ndim)
     name = w.pick(["sum", "sum", "sum", "max", "max", "min", "mean", "prod", "any", "all"])
-    result = w.assign(f"tile.{name}({t}, {axes_of(w, t)}, {w.chance(0.5)})")
+    settled = ".astype(tile.f32)" if name == "mean" and t.level != FLOAT else ""
+    result = w.assign(f"tile.{name}({t}, {axes_of(w, t)}, {w.chance(0.5)}){settled}")
     if result.ndim == t.ndim and result.level and result.is_exact and w.chance(0.5):
         w.assign(f"{t} - {result}")
 

@@ -21,6 +21,8 @@ KERNELS = int(os.environ.get("TILEDSL_FUZZ_KERNELS", 48))
 SEED = os.environ.get("TILEDSL_FUZZ_SEED", "0")
 SHARDS = min(KERNELS, 64 if IS_LONG else 4)
 
+pytestmark = pytest.mark.filterwarnings("ignore::tiledsl.CompileWarning")
+
 cases = strategies.randoms(use_true_random=False).map(generate).filter(bool)
 
 

@@ -97,6 +97,8 @@ class Writer:
     def assign(self, expression, *names):
         """Write an assignment, by default to a new name, and offer its tiles to later rules."""
         value = self.sample(expression)
+        if getattr(value, "twin", None) is not None:  # The model has twins only inside a formula.
+            expression, value = f"({expression}).astype(tile.f32)", value.astype(value.dtype)
         values = value if isinstance(value, tuple) else (value,)
         names, variables = names or [self.name("t") for _ in values], []
         self.write(f"{', '.join(names)} = {expression}")
@@ -225,10 +227,17 @@ class Writer:
             return f"tile.block_id({self.random.randrange(len(self.grid) or 1)})"
         return self.scalar_parameter("int", self.pick([0, 1, 1, 2, 3, -1]))
 
+    def far_number(self):
+        """An integer parameter that wraps to something small in a narrow dtype, or in a product."""
+        power = self.pick([7, 8, 16, 31, 32, 56, 58, 59, 60, 61, 62])
+        return self.scalar_parameter("int", self.pick([1, 1, -1]) * 2**power + self.pick([0, 1]))
+
     def index(self, count):
         """A tile index, which is most often one of the first `count`."""
         if self.chance(0.4):
             return str(self.random.randrange(count))
+        if self.chance(0.05):
+            return self.far_number()
         return f"{self.number()} % {count}" if self.chance(0.8) else self.number()
 
     def tiled(self, shape, dtype, **details):

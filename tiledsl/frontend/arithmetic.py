@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean, f32, f64, i64, tf32, u64
 from ..ir.elementwise import ARITHMETIC
 from ..ir.types import TileType
-from . import gaps
+from . import gaps, integers, weak
 from . import promotion as rules
 from .context import builder
 from .tiles import Tile, number
@@ -23,7 +24,9 @@ def binary(kind: str, a: Any, b: Any) -> Tile:
     if kind == "pow":
         return power(a, b)
     if kind in ("floordiv", "mod") and rules.promote([a, b]).is_float:
-        return _float_divmod(a, b)[kind == "mod"]
+        part = kind == "mod"
+        result = _float_divmod(a, b)[part]
+        return weak.with_twin(result, [a, b], lambda *wide: _float_divmod(*wide)[part])
     return apply(kind, a, b)
 
 
@@ -44,9 +47,14 @@ def apply(kind: str, *operands: Any) -> Tile:
     if dtype.kind not in row.kinds:
         name = _SYMBOLS.get(kind, kind)
         raise CompileError(f"`{name}` does not take {dtype} values; convert them with .astype")
+    if dtype.is_integer and len(operands) == 2 and not numbers:
+        exact = integers.exactly(kind, operands[0], operands[1], dtype)
+        if exact is not None:
+            return exact
     working = _working_dtype(dtype, operands, row.compares)
     values = [rules.coerce(operand, working) for operand in operands]
-    return combine(kind, values, operands, boolean if row.compares else dtype, numbers)
+    result = combine(kind, values, operands, boolean if row.compares else dtype, numbers)
+    return result if numbers else weak.with_twin(result, operands, functools.partial(apply, kind))
 
 
 def _working_dtype(dtype: DType, operands: Sequence[Any], compares: bool) -> DType:
@@ -59,6 +67,11 @@ def _working_dtype(dtype: DType, operands: Sequence[Any], compares: bool) -> DTy
             return bool(Constant(operand, dtype).number == operand)
         return rules.fits(operand, dtype)
 
+    numbers = [operand for operand in operands if rules.is_number(operand)]
+    has_integers = any(not rules.is_number(o) and not o.dtype.is_float for o in operands)
+    if compares and dtype is f32 and numbers and has_integers:
+        # f32 would round both the Python float and integers past 2^24.
+        return f32 if held(numbers[0]) and abs(numbers[0]) < 1 << 24 else f64
     if dtype is boolean or all(map(held, operands)):
         return dtype
     if dtype.is_float:
@@ -94,7 +107,10 @@ def select(condition: Any, a: Any, b: Any) -> Tile:
     dtype = rules.promote([a, b], as_tile=spreads)
     values = [rules.coerce(condition, boolean), rules.coerce(a, dtype), rules.coerce(b, dtype)]
     numbers = not spreads and rules.is_number(a) and rules.is_number(b)
-    return combine("select", values, [condition, a, b], dtype, numbers)
+    result = combine("select", values, [condition, a, b], dtype, numbers)
+    if numbers:
+        return result
+    return weak.with_twin(result, [a, b], functools.partial(select, condition))
 
 
 def _float_divmod(a: Any, b: Any) -> tuple[Tile, Tile]:
@@ -117,8 +133,10 @@ def power(base: Any, exponent: Any) -> Tile:
         return base**exponent  # type: ignore[no-any-return]
     if dtype.is_float:
         if not isinstance(exponent, Tile) and exponent == 2:
-            base = base if rules.is_number(base) else astype(base, dtype)
-            return apply("mul", base * type(exponent)(1) if base._is_number else base, base)
+            if base._is_number:
+                return apply("mul", base * type(exponent)(1), base)
+            factor = astype(base, dtype)
+            return weak.with_twin(factor * factor, [base], lambda wide: wide * wide)
         return apply("pow", base, exponent)
     if not isinstance(exponent, int) or exponent < 0:
         raise CompileError(
@@ -153,4 +171,5 @@ def filler(value: Any, dtype: DType) -> Value:
 
 def fill(tile: Tile, value: Any) -> Tile:
     result = gaps.filled(tile._value, tile._gaps, filler(value, tile.dtype))
-    return Tile(result, is_number=tile._is_number)
+    filled = Tile(result, is_number=tile._is_number)
+    return weak.with_twin(filled, [tile, value], fill)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import CompileError
 from ..ir.dtypes import DType, f32
-from . import arithmetic
+from . import arithmetic, integers
 from . import promotion as rules
 from .arithmetic import apply
 from .context import kernel_only
@@ -143,4 +143,6 @@ def inline_ptx(text: str, *operands: Operand, dtype: DType) -> Tile:
 
 def cdiv(a: Any, b: Any) -> Any:
     """The quotient rounded up. It works on the host too."""
-    return a // b + (a % b != 0)
+    # Unlike `%`, this remainder always fits the tile's dtype.
+    is_narrow = isinstance(a, Tile) and not a._is_number and integers.may_not_fit(b, a.dtype)
+    return a // b + ((fmod(a, b) if is_narrow else a % b) != 0)

@@ -10,7 +10,7 @@ from ..ir.core import Constant, Value
 from ..ir.dtypes import boolean, i64
 from ..ir.indexed_ops import has_atomic
 from ..ir.types import TileType
-from . import arithmetic, gaps
+from . import arithmetic, gaps, integers
 from . import promotion as rules
 from .context import builder, trace
 from .gaps import Gap
@@ -95,6 +95,8 @@ def atomic(view: Tensor, operation: str, indices: Any, mask: Any, *values: Any) 
     if not has_atomic(operation, view.dtype):
         kinds = "integers" if operation in ("and", "or", "xor") else "numbers"
         raise CompileError(f"atomic_{operation} takes {kinds} of 16 bits or more, not {view.dtype}")
+    if operation in ("max", "min"):
+        values = (integers.saturated(values[0], view.dtype),)
     build, places = builder(), _Places(view, indices, mask, values)
     # Every thread holds a scalar, but only one may update it, so it becomes a tile of one element.
     places.values = [build.broadcast(value, places.shape or (1,)) for value in places.values]

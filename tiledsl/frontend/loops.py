@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CompileError, Location
-from ..ir.core import Constant, Value
-from ..ir.dtypes import boolean, i32, i64
+from ..ir.builder import Scope
+from ..ir.core import Constant, Region, Value
+from ..ir.dtypes import boolean, f64, i32, i64
 from ..ir.types import TileType
-from . import gaps
+from . import gaps, weak
 from . import promotion as rules
 from .context import builder
 from .gaps import ALWAYS, NEVER, Gap, Gaps
@@ -41,6 +42,12 @@ class _Carry:
     """The gaps that every trip leaves behind."""
     occasional_gaps: Gaps = ()
     """Those that only some trips do. For each, the loop carries whether it is there."""
+    stays_weak: bool = True
+
+    @property
+    def has_twin(self) -> bool:
+        """A float that starts weak is carried in f64 too."""
+        return self.form is not None and weak.needs_twin(self.form.dtype, [self.first])
 
     def first_values(self) -> list[Value]:
         if self.form is None:
@@ -48,10 +55,18 @@ class _Carry:
         flags = (
             Constant(gap in rules.gaps_of(self.first), boolean) for gap in self.occasional_gaps
         )
-        return [self.form.value(self.first), *flags]
+        return [*self.values(self.first), *flags]
+
+    def values(self, leaf: Any) -> list[Value]:
+        assert self.form is not None
+        twins = [weak.twin_of(leaf, self.form.shape)] if self.has_twin else []
+        return [self.form.value(leaf), *twins]
 
     def types(self) -> list[TileType]:
-        own = [TileType(self.form.dtype, self.form.shape)] if self.form else []
+        if self.form is None:
+            return []
+        dtypes = [self.form.dtype, *[f64] * self.has_twin]
+        own = [TileType(dtype, self.form.shape) for dtype in dtypes]
         return own + [TileType(boolean)] * len(self.occasional_gaps)
 
     def at(self, values: Iterator[Value], has_started: Callable[[], Value]) -> Any:
@@ -59,6 +74,7 @@ class _Carry:
         if self.form is None:
             return self.first
         value, first = next(values), rules.gaps_of(self.first)
+        twin = next(values) if self.has_twin else None
         flags, missing = dict(zip(self.occasional_gaps, values)), []
         for gap in gaps.union(first, self.later_gaps, flags):
             if gap in flags or (gap in first) == (gap in self.later_gaps):
@@ -66,7 +82,8 @@ class _Carry:
             else:
                 applies = builder().elementwise("xor", has_started(), gap in first)
             missing.append(gaps.only_when(gap, applies, self.form.shape))
-        return self.form.tile(value, tuple(missing))
+        twin = twin if self.stays_weak else None
+        return Tile(value, tuple(missing), is_number=self.form.is_number, twin=twin)
 
     def learn(self, form: Form, conditions: dict[Gap, Value]) -> bool:
         """Take in what a trip leaves behind. True if that is nothing new."""
@@ -113,7 +130,7 @@ class Loop:
             carried = [c for carries in self.carries.values() for c in carries]
             types = [type for carry in carried for type in carry.types()]
             index, arguments = Value(TileType(i64)), [Value(type) for type in types]
-            with build.region(index, *arguments) as region:
+            with build.inside(Scope(Region([index, *arguments]), bounds=self.bounds)) as region:
                 started = build.elementwise("ne", index, self.bounds[0])
                 inside = self._variables(arguments, lambda started=started: started)  # type: ignore[misc]
                 after = body(Tile(index, is_number=True), inside)
@@ -176,7 +193,8 @@ class Loop:
                     _expect_steady(name, conditions, depth)
                     settled &= carry.learn(form, conditions)
                     flags = (conditions.get(gap, NEVER) for gap in carry.occasional_gaps)
-                    yielded += form.value(last), *flags
+                    carry.stays_weak = weak.needs_twin(form.dtype, [last])
+                    yielded += *carry.values(last), *flags
             except Mismatch as mismatch:
                 fault = Unusable(
                     f"{quoted(name)} is {mismatch.args[0]} before {self.where}, but"

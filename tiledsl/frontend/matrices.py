@@ -10,7 +10,7 @@ from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import boolean, f16, i64
 from ..ir.types import Shape, TileType
-from . import arithmetic, gaps, shapes
+from . import arithmetic, gaps, shapes, weak
 from . import promotion as rules
 from .context import builder, kernel_only
 from .tiles import Tile
@@ -44,7 +44,8 @@ def _operands(a: Tile, b: Tile) -> tuple[Tile, Tile, Shape]:
 
 def matmul(a: Tile, b: Tile) -> Tile:
     left, _, shape = _operands(a, b)
-    return mma(a, b, shapes.zeros(shape, rules.accumulator_dtype(left.dtype)))
+    product = mma(a, b, shapes.zeros(shape, rules.accumulator_dtype(left.dtype)))
+    return weak.with_twin(product, [a, b], matmul)
 
 
 @kernel_only

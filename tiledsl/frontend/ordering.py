@@ -7,7 +7,7 @@ import math
 from ..errors import CompileError
 from ..ir.dtypes import DType, boolean, f32, i16, i32, i64, u16, u32, u64
 from ..ir.types import resized
-from . import functions, gaps, reductions, shapes
+from . import functions, gaps, reductions, shapes, weak
 from . import promotion as rules
 from .context import builder, kernel_only
 from .tiles import Operand, Tile
@@ -162,6 +162,7 @@ def _sorted_gaps(t: Tile, axis: int) -> gaps.Gaps:
 
 
 @kernel_only
+@weak.preserved
 def sort(t: Tile, axis: int = -1, descending: bool = False) -> Tile:
     """The values in order along an axis. NaN is the greatest, and missing positions come last."""
     t = rules.as_tile(t)

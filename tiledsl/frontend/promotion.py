@@ -81,6 +81,8 @@ def fits(literal: int, dtype: DType) -> bool:
 def coerce(operand: Any, dtype: DType) -> Value:
     """The IR value of a tile or a number, converted to `dtype`."""
     if isinstance(operand, Tile):
+        if dtype is f64 and operand._twin is not None:
+            return operand._twin
         return builder().cast(operand._value, dtype)
     if dtype_of(operand) is i64 and dtype.is_integer and not fits(operand, dtype):
         raise CompileError(f"{operand} does not fit {dtype}; widen the tile with .astype")
@@ -97,8 +99,12 @@ def expect_convertible(operand: Any, dtype: DType, action: str) -> None:
 
 
 def as_tile(operand: Any) -> Tile:
-    """A tile with a dtype of its own, which for a Python float is f32."""
-    return Tile(coerce(operand, promote([operand], as_tile=True)), gaps_of(operand))
+    """A tile with a dtype of its own, which for a Python float is a weak f32."""
+    if not is_number(operand):
+        return operand  # type: ignore[no-any-return]
+    dtype = promote([operand], as_tile=True)
+    twin = coerce(operand, f64) if dtype is f32 else None
+    return Tile(coerce(operand, dtype), gaps_of(operand), twin=twin)
 
 
 def as_scalar(operand: Any, role: str) -> Any:
@@ -119,7 +125,7 @@ def as_index(operand: Any, role: str) -> Value:
 
 
 def as_view_index(index: Any) -> Value:
-    if shape_of(index):
+    if shape_of(index) or isinstance(index, tuple):
         raise CompileError(f"an index into a view is a scalar; for {describe(index)}, use .gather")
     value = as_index(index, "an index into a view")
     if (number_of(value) or 0) < 0:

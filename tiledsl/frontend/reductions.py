@@ -14,7 +14,7 @@ from ..ir.core import Constant, Op, Region, Value
 from ..ir.dtypes import DType, boolean, f32, i32, tf32
 from ..ir.elementwise import ELEMENTWISE
 from ..ir.types import TileType, resized
-from . import arithmetic, functions, gaps, shapes
+from . import arithmetic, functions, gaps, shapes, weak
 from . import promotion as rules
 from .context import builder, kernel_only, trace
 from .tiles import Operand, Tile, describe
@@ -144,18 +144,21 @@ def _reduced(t: Tile, axis: Axes, identity: Operand, fn: Any, keepdims: bool) ->
 
 
 @kernel_only
+@weak.preserved
 def sum(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
     """The sum. Types under 32 bits accumulate in, and give, f32 or i32."""
     return _reduced(_widened(t), axis, 0, operator.add, keepdims)
 
 
 @kernel_only
+@weak.preserved
 def prod(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
     """The product. Types under 32 bits accumulate in, and give, f32 or i32."""
     return _reduced(_widened(t), axis, 1, operator.mul, keepdims)
 
 
 @kernel_only
+@weak.preserved
 def mean(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
     """The sum divided by the number of positions present, as a float."""
     tile = _widened(t) if rules.dtype_of(t).is_float else rules.as_tile(t).astype(f32)
@@ -173,6 +176,7 @@ def mean(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
     return sum(tile, axes, keepdims) / count  # type: ignore[no-any-return]
 
 
+@weak.preserved
 def _extreme(t: Operand, axis: Axes, keepdims: bool, greatest: bool) -> Tile:
     tile = rules.as_tile(t)
     tile = tile.astype(f32) if tile.dtype is tf32 else tile
@@ -206,6 +210,7 @@ def all(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
 
 
 @kernel_only
+@weak.preserved
 def cumsum(t: Operand, axis: int, reverse: bool = False) -> Tile:
     """The running sum. Types under 32 bits accumulate in, and give, f32 or i32."""
     result: Tile = scan(_widened(t), axis, 0, operator.add, reverse)
@@ -213,6 +218,7 @@ def cumsum(t: Operand, axis: int, reverse: bool = False) -> Tile:
 
 
 @kernel_only
+@weak.preserved
 def cumprod(t: Operand, axis: int, reverse: bool = False) -> Tile:
     """The running product. Types under 32 bits accumulate in, and give, f32 or i32."""
     result: Tile = scan(_widened(t), axis, 1, operator.mul, reverse)

@@ -11,9 +11,10 @@ from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean, f32, i64
 from ..ir.types import TileType, resized
-from . import arithmetic, gaps
+from . import arithmetic, gaps, weak
 from . import promotion as rules
 from .context import builder, kernel_only
+from .lists import FrozenList
 from .tiles import Operand, Tile
 
 
@@ -46,6 +47,7 @@ def iota(n: int, dtype: DType = i64) -> Tile:
 
 
 @kernel_only
+@weak.preserved
 def reshape(t: Operand, shape: int | Sequence[int]) -> Tile:
     """The same elements in row-major order, in a new shape. One size may be -1."""
     t, sizes = rules.as_tile(t), rules.constant_ints(shape, "a tile's shape")
@@ -62,6 +64,7 @@ def reshape(t: Operand, shape: int | Sequence[int]) -> Tile:
 
 
 @kernel_only
+@weak.preserved
 def broadcast(t: Operand, shape: int | Sequence[int]) -> Tile:
     """Repeat along new leading axes and axes of size 1, as `numpy.broadcast_to` does."""
     t, sizes = rules.as_tile(t), rules.as_shape(shape)
@@ -72,6 +75,7 @@ def broadcast(t: Operand, shape: int | Sequence[int]) -> Tile:
 
 
 @kernel_only
+@weak.preserved
 def permute(t: Operand, axes: Sequence[int]) -> Tile:
     """Reorder the axes: axis `i` of the result is axis `axes[i]` of `t`."""
     t = rules.as_tile(t)
@@ -88,6 +92,7 @@ def _parts(parts: Any) -> list[Tile]:
 
 
 @kernel_only
+@weak.preserved
 def cat(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     """Join tiles end to end along an axis. Their other sizes must agree."""
     parts = _parts(tiles)
@@ -105,6 +110,7 @@ def cat(tiles: Sequence[Tile], axis: int = 0) -> Tile:
 
 
 @kernel_only
+@weak.preserved
 def stack(tiles: Sequence[Tile], axis: int = 0) -> Tile:
     """Join tiles of one shape along a new axis."""
     parts = _parts(tiles)
@@ -121,6 +127,7 @@ def flip(t: Tile, axis: int | Sequence[int] | None = None) -> Tile:
     return t
 
 
+@weak.preserved
 def take(t: Tile, axis: int, positions: range) -> Tile:
     if positions == range(t.shape[axis]):
         return t
@@ -128,6 +135,7 @@ def take(t: Tile, axis: int, positions: range) -> Tile:
     return Tile(builder().slice(t._value, axis, positions), missing)
 
 
+@weak.preserved
 def _pick(t: Tile, axis: int, index: Tile) -> Tile:
     """The slice of size 1 at a run-time index, which counts from the end if it is negative.
 
@@ -162,9 +170,14 @@ def _pick(t: Tile, axis: int, index: Tile) -> Tile:
     return Tile(picked(t._value), tuple(missing))
 
 
+def _items(key: Any) -> list[Any]:
+    """`t[0, 2]` has two items, and `t[[0, 2]]` has one."""
+    return list(key) if isinstance(key, tuple) and not isinstance(key, FrozenList) else [key]
+
+
 def expand_key(key: Any, rank: int) -> list[Any]:
     """A subscript with an item for each axis, and None for each new one."""
-    items = list(key) if isinstance(key, tuple) else [key]
+    items = _items(key)
     dots = [place for place, item in enumerate(items) if item is Ellipsis]
     used = sum(item is not None for item in items) - len(dots)
     if used > rank or len(dots) > 1:
@@ -174,10 +187,30 @@ def expand_key(key: Any, rank: int) -> list[Any]:
     return items
 
 
+def _listed(t: Tile, items: list[Any]) -> Tile:
+    """A subscript in which a list of indices picks positions along one axis, as in NumPy."""
+    indices = [n for n, item in enumerate(items) if isinstance(item, tuple | int | Tile)]
+    place, *others = (n for n in indices if isinstance(items[n], tuple))
+    listed = items[place]
+    if others or not listed or any(rules.dtype_of(index) is boolean for index in listed):
+        raise CompileError(
+            "a tile takes one list of one or more integers as an index; index in two steps, or"
+            " use tile.where for a mask"
+        )
+    parts = [subscript(t, (*items[:place], index, *items[place + 1 :])) for index in listed]
+    # The new axis goes first if a slice, a None or a `...` parts the list from another index.
+    is_together = indices[-1] - indices[0] < len(indices)
+    whole = expand_key(tuple(items), t.ndim)
+    axis = next(n for n, item in enumerate(whole) if isinstance(item, tuple | int | Tile))
+    return stack(parts, axis if is_together else 0)
+
+
 def subscript(t: Tile, key: Any) -> Tile:
     t = rules.as_tile(t)
-    shape, axis = [], 0
-    for item in expand_key(key, t.ndim):
+    shape, axis, items = [], 0, expand_key(key, t.ndim)
+    if any(isinstance(item, tuple) for item in items):
+        return _listed(t, _items(key))
+    for item in items:
         if item is None:
             shape.append(1)
             continue

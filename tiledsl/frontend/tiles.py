@@ -26,13 +26,17 @@ class Tile:
     Tiles take Python's operators, and broadcast as NumPy arrays do.
     """
 
-    __slots__ = ("_gaps", "_is_number", "_value")
+    __slots__ = ("_gaps", "_is_number", "_twin", "_value")
 
-    def __init__(self, value: Value, gaps: Gaps = (), *, is_number: bool = False) -> None:
+    def __init__(
+        self, value: Value, gaps: Gaps = (), *, is_number: bool = False, twin: Value | None = None
+    ) -> None:
         self._value = value
         self._gaps = gaps
         # A run-time Python number: it takes the dtype of the tile that it meets.
         self._is_number = is_number
+        # For a weak float: the same computation in f64.
+        self._twin = twin
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import DType, i32, i64
 from ..ir.types import ArrayType, Shape, TileType
-from . import arithmetic, gaps, indexing, shapes
+from . import arithmetic, gaps, indexing, negative_indices, shapes
 from . import promotion as rules
 from .context import builder, trace
 from .gaps import Gap
@@ -58,6 +58,12 @@ class Range:
         first = ZERO if start is None else clipped(start, ZERO)
         last = self.size if stop is None else clipped(stop, first)
         return Range(self.origin(first), calculate("sub", last, first), self.limit)
+
+
+def _index(item: Any, *, starts_slice: bool = False) -> Value:
+    index = rules.as_view_index(item)
+    negative_indices.check(index, starts_slice=starts_slice)
+    return index
 
 
 def dim(array: Value, axis: int) -> Value:
@@ -135,14 +141,13 @@ class Tensor:
             raise CompileError("a view cannot get new axes; load a tile and index that with None")
         for axis, item in zip(self._axes, items):
             if not isinstance(item, slice):
-                ranges[axis] = ranges[axis].indexed(rules.as_view_index(item))
+                ranges[axis] = ranges[axis].indexed(_index(item))
                 continue
             if item.step is not None and (isinstance(item.step, Tile) or item.step != 1):
                 raise CompileError("a view's slice has no step; pass a strided array instead")
-            bounds = (
-                None if b is None else rules.as_view_index(b) for b in (item.start, item.stop)
-            )
-            ranges[axis] = ranges[axis].sliced(*bounds)
+            start = None if item.start is None else _index(item.start, starts_slice=True)
+            stop = None if item.stop is None else _index(item.stop)
+            ranges[axis] = ranges[axis].sliced(start, stop)
             axes.append(axis)
         return replace(self, _ranges=tuple(ranges), _axes=tuple(axes))
 
@@ -385,6 +390,6 @@ class Partition:
                 f"{self} needs {len(self._shape)} indices, one for each axis, not {len(indices)}"
             )
         return [
-            builder().value("tile_start", [rules.as_view_index(i)], TileType(i64), size=size)
+            builder().value("tile_start", [_index(i)], TileType(i64), size=size)
             for i, size in zip(indices, self._shape)
         ]

@@ -26,6 +26,8 @@ class Scope:
 
     region: Region
     known: dict[tuple[Any, ...], Value] = field(default_factory=dict)
+    bounds: Sequence[Value] = ()
+    """Start, stop and step, if this is the body of a loop that is being traced."""
 
 
 def _key(op: Op) -> tuple[Any, ...]:

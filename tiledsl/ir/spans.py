@@ -75,7 +75,7 @@ def _extreme(pick: Callable[[int, int], int]) -> Callable[[Span, Span], Span]:
     return rule
 
 
-_RULES: dict[str, Callable[..., Span | None]] = {
+RULES: dict[str, Callable[..., Span | None]] = {
     "add": _add,
     "sub": lambda a, b: _add(a, _neg(b)),
     "neg": _neg,
@@ -99,7 +99,7 @@ def tracked_ops(kernel: Kernel) -> list[Op]:
         op
         for op in kernel.body.walk()
         if op.kind in ("dim", "blocks", "for", "overlap", "tile_start", "iota")
-        or (op.kind in _RULES and all(map(is_integral, op.operands + op.results)))
+        or (op.kind in RULES and all(map(is_integral, op.operands + op.results)))
     ]
 
 
@@ -127,7 +127,7 @@ class Spans:
             elif op.kind == "iota":
                 self._learn(op.result, Span(0, op.result.shape[0] - 1, 1))
             elif op.result.dtype.kind != "bool":
-                self._learn(op.result, _RULES[op.kind](*inputs))
+                self._learn(op.result, RULES[op.kind](*inputs))
 
     def __getitem__(self, value: Value) -> Span:
         if (span := self._spans.get(value)) is not None:

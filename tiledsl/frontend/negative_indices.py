@@ -1,0 +1,78 @@
+"""Warns of a view's indices and bounds that turn negative at run time.
+
+It judges the first block and the first trip, and takes sizes and `int` parameters to be positive.
+Under a run-time `if` it is silent, since the condition may rule that case out.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+
+from ..errors import warn
+from ..ir.builder import Builder
+from ..ir.core import Constant, Value, number_of
+from ..ir.dtypes import i64
+from ..ir.spans import RULES, Span
+from .context import builder
+
+_ZERO, _POSITIVE = Span.exactly(0), Span(1, i64.limits[1], 1)
+_DEPTH = 12
+_FROM_THE_END = (
+    "this index is negative wherever the numbers in it are positive, and a view's indices do not"
+    " count from the end; write `v.shape[axis] - n` in place of `-n`"
+)
+_SHIFTS = (
+    "this slice starts below 0 in the first block or trip. A negative bound means 0, so the data"
+    " shifts there. For a halo, write `v.gather(start + tile.iota(n), pad=0)`; if the slice is to"
+    " be cut short, write `max(start, 0)`"
+)
+_WARNED: weakref.WeakKeyDictionary[Builder, set[tuple[str, int]]] = weakref.WeakKeyDictionary()
+"""A line in a loop is traced many times."""
+
+
+def check(index: Value, *, starts_slice: bool) -> None:
+    build = builder()
+    if isinstance(index, Constant) or not all(scope.bounds for scope in build.scopes[1:]):
+        return
+    parameters = build.scopes[0].region.arguments
+    loops = {scope.region.arguments[0]: scope.bounds for scope in build.scopes[1:]}
+
+    @functools.cache
+    def span(value: Value, is_first: bool, depth: int = _DEPTH) -> Span | None:
+        if not value.dtype.is_integer or not depth:
+            return None
+        if isinstance(value, Constant):
+            return Span.exactly(value.number)
+        if value in parameters or value.made_by("dim"):
+            return _POSITIVE
+        if value.made_by("blocks"):
+            return _ZERO if is_first else _POSITIVE._replace(low=0)
+        if value in loops and is_first:
+            return span(loops[value][0], is_first, depth - 1)
+        if value.op is None or value.op.kind not in RULES:
+            return None
+        inputs = [span(operand, is_first, depth - 1) for operand in value.op.operands]
+        if None in inputs:
+            return None
+        is_zero = value.op.kind == "mod" and inputs[0] == _ZERO
+        return _ZERO if is_zero else RULES[value.op.kind](*inputs)
+
+    def is_skipped(start: Value, stop: Value, step: Value) -> bool:
+        low, high = span(start, True), span(stop, True)
+        return bool((number_of(step) or 0) > 0 and low and high and high.high <= low.low)
+
+    anywhere, at_first = span(index, False), span(index, True)
+    if anywhere and anywhere.high < 0:
+        _warn_once(build, _FROM_THE_END)
+    elif starts_slice and at_first and at_first != anywhere:
+        is_negative = at_first.low < 0 and at_first.high <= 0
+        if is_negative and not any(is_skipped(*bounds) for bounds in loops.values()):
+            _warn_once(build, _SHIFTS)
+
+
+def _warn_once(build: Builder, message: str) -> None:
+    location, warned = build.location, _WARNED.setdefault(build, set())
+    if location is not None and (location.file, location.line) not in warned:
+        warned.add((location.file, location.line))
+        warn(message, location)
