@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
+
 from ...errors import CompileError
 from ...ir.core import Kernel
 from ...ir.facts import Facts, Survey
@@ -16,7 +18,7 @@ from .copies import pipeline_copies
 from .depth import choices_of_depth
 from .grid import flatten_grid
 from .layout_assignment import assign_layouts
-from .missed_products import report_crowded_rings, report_depth, report_engines
+from .missed_products import report_crowded_rings, report_depth, report_engines, report_overflow
 from .operands import share_operands
 from .pairs import pair_blocks
 from .peeling import peel_edges
@@ -25,22 +27,29 @@ from .realignment import realign
 from .roles import split_roles
 from .rotation import rotate_products
 from .specialise import specialise
+from .splitting import split_products
 from .stagger import stagger_late_loads
 from .stores import store_by_tma
 from .strips import store_in_strips
-from .warps import choose_warps
+from .warps import choose_warps, oversized_tile
+
+
+class _Plan(Enum):
+    """Ways to schedule a kernel, from the fastest to the smallest."""
+
+    FAST = auto()
+    FRUGAL = auto()
+    """No producer, whose rings last for the whole kernel. Nor does each warp get a stretch of a
+    row, which sends whole tiles through shared memory to reduce their columns."""
+    PIECEWISE = auto()
+    """Only one op has shared memory at a time, and a bounded amount, however large its tiles."""
 
 
 def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> Kernel:
     kernel = after("specialise", specialise(survey, facts))
     kernel = after("choose_warps", choose_warps(kernel, target, options))
     report_engines(kernel, target, options)
-    pipelined = _pipeline(kernel, facts, target, options, is_frugal=False)
-    if not _fits(pipelined, target):
-        report_crowded_rings(pipelined)
-        pipelined = _pipeline(kernel, facts, target, options, is_frugal=True)
-    if pipelined.attributes["shared_bytes"] > target.shared_bytes:
-        raise CompileError(*describe_usage(pipelined, target))
+    pipelined = _fastest_that_fits(kernel, facts, target, options)
     kernel = after("realign", realign(after("pipeline", pipelined), target))
     kernel = open_mailbox(insert_barriers(kernel, facts.aliases))
     kernel.attributes["target"] = target.name
@@ -48,25 +57,51 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     return after("insert_barriers", kernel)
 
 
+def _fastest_that_fits(kernel: Kernel, facts: Facts, target: Target, options: Options) -> Kernel:
+    """The last plan fits whatever the facts are, so they never decide whether a kernel compiles."""
+    for plan in () if oversized_tile(kernel) else (_Plan.FAST, _Plan.FRUGAL):
+        pipelined = _pipeline(kernel, facts, target, options, plan)
+        if _fits(pipelined, target):
+            return pipelined
+        if plan is _Plan.FAST:
+            report_crowded_rings(pipelined)
+        else:
+            report_overflow(pipelined, target)
+    split = after("split_products", split_products(kernel, target))
+    if tile := oversized_tile(split):
+        raise CompileError(
+            f"a tile of shape {tile.shape} is too large for {kernel.attributes['warps']} warps;"
+            " raise num_warps, or loop over smaller tiles",
+            tile.op.location if tile.op else None,
+        )
+    pipelined = _pipeline(split, facts, target, options, _Plan.PIECEWISE)
+    if pipelined.attributes["shared_bytes"] > target.shared_bytes:
+        raise CompileError(*describe_usage(pipelined, target))
+    return pipelined
+
+
 def _fits(kernel: Kernel, target: Target) -> bool:
-    has_room = kernel.attributes["shared_bytes"] <= target.shared_bytes
-    return bool(has_room and program.parameter_bytes(kernel) <= program.MAX_PARAMETER_BYTES)
+    if (
+        program.tensor_maps(kernel)
+        and program.parameter_bytes(kernel) > program.MAX_PARAMETER_BYTES
+    ):
+        return False
+    return bool(kernel.attributes["shared_bytes"] <= target.shared_bytes)
 
 
 def _pipeline(
-    kernel: Kernel, facts: Facts, target: Target, options: Options, is_frugal: bool
+    kernel: Kernel, facts: Facts, target: Target, options: Options, plan: _Plan
 ) -> Kernel:
-    """The deepest pipeline that fits shared memory, or else the shallowest.
-
-    A frugal one has no producer, whose rings last for the whole kernel. Nor does it give each warp
-    a stretch of a row, which sends whole tiles through shared memory to reduce their columns.
-    """
-    kernel = after("share_operands", share_operands(kernel, has_producer=not is_frugal))
-    spread = spread_over_cluster(kernel, target, options)
-    kernel = after("assign_layouts", spread or assign_layouts(kernel, may_stretch=not is_frugal))
-    if target.is_hopper:
+    """The deepest pipeline that fits shared memory, or else the shallowest."""
+    is_fast, is_piecewise = plan is _Plan.FAST, plan is _Plan.PIECEWISE
+    kernel = share_operands(kernel, has_producer=is_fast, stages_early=not is_piecewise)
+    spread = spread_over_cluster(after("share_operands", kernel), target, options)
+    kernel = spread or assign_layouts(kernel, may_stretch=is_fast, limits_trades=is_piecewise)
+    kernel = after("assign_layouts", kernel)
+    if target.is_hopper and not is_piecewise:
         kernel = after("store_by_tma", store_by_tma(kernel))
-    kernel = after("prefetch_loads", prefetch_loads(kernel, target, has_producer=not is_frugal))
+    if not is_piecewise:
+        kernel = after("prefetch_loads", prefetch_loads(kernel, target, has_producer=is_fast))
     kernel = after("store_in_strips", store_in_strips(kernel))
     kernel = after("pair_blocks", pair_blocks(kernel, facts))
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))

@@ -20,8 +20,9 @@ from ...ir.elementwise import ELEMENTWISE
 from ...ir.indexed_ops import INDEXED
 from ...ir.memory_ops import ACCESSES, READS, accessed_tile
 from ...ir.rewrite import Rewriter
-from ...ir.types import Layout, TileType, Type, unit_reshape_axes
-from .. import buffers, exchange, layouts
+from ...ir.types import Digit, Layout, Shape, TileType, Type, unit_reshape_axes
+from .. import buffers, exchange, layouts, partials
+from ..layouts import ceil_div
 from ..targets import WARP
 from .realignment import layout_to_realign
 
@@ -32,8 +33,9 @@ POSITIONWISE = ELEMENTWISE | {"fill_edge", "scan", *INDEXED}
 Step = Callable[[Layout], Layout | None]
 
 
-def assign_layouts(kernel: Kernel, may_stretch: bool = True) -> Kernel:
-    return _Placer(kernel, _Solver(kernel, may_stretch)).run()
+def assign_layouts(kernel: Kernel, may_stretch: bool = True, limits_trades: bool = False) -> Kernel:
+    """With `limits_trades`, a reduction or a scan never needs more room than a relayout does."""
+    return _Placer(kernel, _Solver(kernel, may_stretch, limits_trades)).run()
 
 
 def _tiles(values: Sequence[Value]) -> list[Value]:
@@ -94,9 +96,31 @@ def _ties(op: Op) -> Iterator[Sequence[Value]]:
         yield from zip(op.results, *(branch.yielded for branch in op.regions))
 
 
+def _trade_bytes(op: Op, layout: Layout) -> int:
+    """What a reduction or a scan passes between warps, if its operands are in `layout`."""
+    tile = Value(TileType(op.operands[0].dtype, op.operands[0].shape, layout))
+    trades = partials.trades(Op(op.kind, [tile], attributes=op.attributes))
+    return sum(trade.nbytes(result.dtype) for trade in trades for result in op.results)
+
+
+def _across(shape: Shape, threads: int, axis: int) -> Layout:
+    """Threads go along `axis` only once the others are used up, so each trades one item at most."""
+    counts, digits = [1] * len(shape), []
+    while (spare := threads // math.prod(counts)) > 1:
+        left = [ceil_div(*pair) * (a != axis) for a, pair in enumerate(zip(shape, counts))]
+        along, size = left.index(max(left)) if max(left) > 1 else axis, layouts.divisors(spare)[1]
+        digits.append(Digit(size, along, counts[along]))
+        counts[along] *= size
+    runs = [ceil_div(*pair) for pair in zip(shape, counts)]
+    return layouts.layout(
+        [digit._replace(stride=digit.stride * runs[digit.axis or 0]) for digit in digits],
+        [Digit(run, along, 1) for along, run in enumerate(runs)],
+    )
+
+
 class _Solver:
-    def __init__(self, kernel: Kernel, may_stretch: bool) -> None:
-        self.threads = WARP * kernel.attributes["warps"]
+    def __init__(self, kernel: Kernel, may_stretch: bool, limits_trades: bool) -> None:
+        self.threads, self.limits_trades = WARP * kernel.attributes["warps"], limits_trades
         self.may_stretch = may_stretch and not kernel.find("mma")
         self.recomputed: set[Value] = set()
         self.parents: dict[Value, Value] = {}
@@ -227,11 +251,18 @@ class _Solver:
         if op.kind == "mma":
             return [buffers.accumulator_layout(op, self.threads)]
         if op.kind == "reduce":
-            return [layouts.reduced(self.reduced_in(op), op["axis"])] * len(op.results)
+            return [layouts.reduced(self.combined_in(op), op["axis"])] * len(op.results)
+        if op.kind == "scan":
+            return [self.combined_in(op)] * len(op.results)
         return [self.own(result) if result.is_tile else None for result in op.results]
 
-    def reduced_in(self, op: Op) -> Layout:
-        return self.own((self.members(op.operands) or op.operands)[0])
+    def combined_in(self, op: Op) -> Layout:
+        """The layout of the operands of a reduction or a scan."""
+        tile = op.results[0] if op.kind == "scan" else (self.members(op.operands) or op.operands)[0]
+        layout = self.own(tile)
+        if self.limits_trades and _trade_bytes(op, layout) > exchange.ROUND_BYTES:
+            return _across(tile.shape, self.threads, op["axis"])
+        return layout
 
     def wanted_by(self, op: Op, made: Sequence[Layout | None]) -> list[Layout | None]:
         """The layouts that `op` needs its operands in, to give results in the layouts `made`."""
@@ -250,7 +281,7 @@ class _Solver:
         elif op.kind in ACCESSES and accessed_tile(op).is_tile:
             wanted = [self.for_access(op)] * len(op.operands)
         elif op.kind == "reduce":
-            wanted = [self.reduced_in(op)] * len(op.operands)
+            wanted = [self.combined_in(op)] * len(op.operands)
         elif op.kind in POSITIONWISE and made:
             wanted = [made[0]] * len(op.operands)
         elif (

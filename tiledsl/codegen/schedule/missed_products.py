@@ -8,6 +8,7 @@ from __future__ import annotations
 from ...ir.core import Kernel, Op
 from ..journal import remark
 from ..targets import Options, Target
+from .arena import describe_usage
 
 _ALIGN = "pad rows to a multiple of 16 bytes, and start views on such a boundary"
 
@@ -78,6 +79,14 @@ def report_crowded_rings(kernel: Kernel) -> None:
     remedy = "use smaller tiles, or one loop in place of several"
     for load in kernel.find("tma_load")[:1]:
         remark(load.location, "TMA", reason, remedy)
+
+
+def report_overflow(kernel: Kernel, target: Target) -> None:
+    needed, location = kernel.attributes["shared_bytes"], describe_usage(kernel, target)[1]
+    reason = f"that needs {needed} bytes, and {target.name} has {target.shared_bytes}"
+    if needed <= target.shared_bytes:
+        reason = "a launch has no room for the descriptions that TMA needs of so many arrays"
+    remark(location, "passing whole tiles through shared memory", reason, "use smaller tiles")
 
 
 def report_depth(kernel: Kernel, stages: int, target: Target, options: Options) -> None:

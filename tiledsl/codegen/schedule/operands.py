@@ -79,17 +79,18 @@ class _Buffer(NamedTuple):
     """For a tile that is staged: whether it is transposed first."""
 
 
-def share_operands(kernel: Kernel, has_producer: bool) -> Kernel:
+def share_operands(kernel: Kernel, has_producer: bool, stages_early: bool = True) -> Kernel:
+    """With `stages_early`, a tile is staged where it is made, and else by each mma that uses it."""
     if not kernel.find("mma"):
         return kernel
-    shared = _Sharer(kernel, has_producer).run()
+    shared = _Sharer(kernel, has_producer, stages_early).run()
     fetches = [op for op in shared.find("fetch") if op["tma"]]
     if one_thread_can_run(shared, fetches):
         return shared
     for op in fetches:
         reason = "the place of some factor depends on a tile, or on memory that the kernel writes"
         remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
-    return _Sharer(kernel, has_producer=False).run()
+    return _Sharer(kernel, False, stages_early).run()
 
 
 def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
@@ -105,9 +106,9 @@ def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
 
 
 class _Sharer(Rewriter):
-    def __init__(self, kernel: Kernel, has_producer: bool) -> None:
+    def __init__(self, kernel: Kernel, has_producer: bool, stages_early: bool) -> None:
         super().__init__(kernel)
-        self.has_producer = has_producer
+        self.has_producer, self.stages_early = has_producer, stages_early
         self.plans: dict[Op, list[tuple[_Buffer, bool] | None]] = {}
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
@@ -159,8 +160,9 @@ class _Sharer(Rewriter):
         tma = tma and origin is not None and suits_tma(origin.load, buffer.type)
         if origin and engine == "wgmma" and self.has_producer and not tma:
             report_no_tma(origin.load, depth, padded_depth)
-        wanted = self.wanted.setdefault(source, {})
-        wanted[buffer] = wanted.get(buffer, True) and tma
+        if origin or self.stages_early:
+            wanted = self.wanted.setdefault(source, {})
+            wanted[buffer] = wanted.get(buffer, True) and tma
         return buffer, transposed
 
     def rewrite(self, op: Op) -> Sequence[Value]:

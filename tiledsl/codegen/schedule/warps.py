@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...errors import CompileError
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import f16
 from ...ir.rewrite import Rewriter
@@ -35,16 +34,10 @@ def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
     size = math.prod(largest.shape) if largest else 1
     suited = _for_products(products, size) if products else _for_tiles(kernel, size)
     warps = options.num_warps or suited
-    if largest and size > warps * WARP * MAX_ELEMENTS_PER_THREAD:
-        raise CompileError(
-            f"a tile of shape {largest.shape} is too large for {warps} warps;"
-            " raise num_warps, or loop over smaller tiles",
-            largest.op.location if largest.op else None,
-        )
     chained = _is_chained(products)
     for op in products:
         if op["engine"] != "fma":
-            op.attributes["warps"] = _warp_grid(op.result.shape, warps, op["engine"], chained)
+            op.attributes["warps"] = warp_grid(op.result.shape, warps, op["engine"], chained)
     kernel.attributes["warps"] = warps
     return kernel
 
@@ -97,6 +90,12 @@ def largest_tile(kernel: Kernel) -> Value | None:
     return max(tiles, key=lambda tile: math.prod(tile.shape), default=None)
 
 
+def oversized_tile(kernel: Kernel) -> Value | None:
+    """A tile that the kernel's warps cannot hold."""
+    tile, most = largest_tile(kernel), kernel.attributes["warps"] * WARP * MAX_ELEMENTS_PER_THREAD
+    return tile if tile and math.prod(tile.shape) > most else None
+
+
 def power_of_two(at_least: int, most: int) -> int:
     return min(1 << (at_least - 1).bit_length(), most)
 
@@ -126,7 +125,7 @@ def _for_products(products: list[Op], largest_size: int) -> int:
     return max(needed, power_of_two(ceil_div(area, 16 * 16), 4))
 
 
-def _warp_grid(shape: Shape, warps: int, engine: str, chained: bool) -> tuple[int, int]:
+def warp_grid(shape: Shape, warps: int, engine: str, chained: bool) -> tuple[int, int]:
     def cost(grid: tuple[int, int]) -> tuple[int, ...]:
         rows, columns = (round_up(ceil_div(size, n), 16) for size, n in zip(shape, grid))
         loads = grid[1] if chained or engine == "wgmma" else rows + columns
