@@ -6,6 +6,7 @@ import math
 import tiledsl as tile
 
 from ._arrays import Shape
+from ._target import current_target
 
 ELEMENTWISE = 1024
 """Elements of a piece: four warps, with 16 or 32 bytes of each array for a thread."""
@@ -13,8 +14,8 @@ LOOPED = 4096
 """Elements of a tile that a loop loads on each trip."""
 LONGEST_ROW = 32768
 """The most elements that one block holds in registers without spilling them."""
-_CLUSTERS = dict.fromkeys(("sm_90a", "sm_100", "sm_120"), 8)
-"""Where the compiler can spread a row over several blocks, and over how many."""
+_LARGEST_CLUSTER = 8
+"""Where there are clusters, the compiler spreads a row over up to this many blocks."""
 ENOUGH_BLOCKS = 128
 """About one for each multiprocessor of a large GPU."""
 
@@ -57,7 +58,7 @@ def whole_rows(shape: Shape) -> Shape:
 def for_rows(shape: Shape, held: int = 1) -> tuple[tuple[int | None, ...], int | None]:
     """The piece and the `chunk` for a matrix, if the kernel keeps `held` rows in registers."""
     blocks = tile.cdiv(shape[1] * held, LONGEST_ROW)
-    if blocks <= 1 or blocks <= _CLUSTERS.get(tile.device.target(), 1):
+    if blocks <= 1 or (blocks <= _LARGEST_CLUSTER and current_target().has_clusters):
         return whole_rows(shape), None
     return (1, None), 2 * LOOPED
 

@@ -1,6 +1,6 @@
 """Default tiles of matrix products, found by timing on an H100.
 
-Those for other targets than Hopper fit the 99 KB of shared memory that the smallest has.
+A GPU with less shared memory than a plan needs gets smaller tiles.
 """
 
 import math
@@ -11,6 +11,7 @@ import tiledsl as tile
 from ._arrays import Shape
 from ._launch import with_options
 from ._pieces import ENOUGH_BLOCKS, count_blocks, power_of_two, remembered
+from ._target import Target, current_target
 
 _MULTIPROCESSORS = 132
 _HOPPER_SPEEDS = {
@@ -25,6 +26,8 @@ _HOPPER_SPEEDS = {
 _OTHER_SPEEDS = {(128, 128): 0.6, (64, 128): 0.5, (64, 64): 0.35, (64, 32): 0.2}
 _F32_SPEEDS = {(64, 64): 0.06, (32, 32): 0.03}
 _FEW_ROWS = 32
+_SCRATCH_BYTES = 2048
+"""Of shared memory, beside the factors."""
 _SHORTEST_PART = 2048
 _MERGING_COST = 16e6
 """The multiply-adds that a multiprocessor does in the time that it takes to merge parts."""
@@ -45,8 +48,10 @@ class Plan(NamedTuple):
         return with_options(kernel, self.warps, self.stages)
 
 
-def _is_hopper() -> bool:
-    return tile.device.target() == "sm_90a"
+def _misses_tensor_cores(dtype: tile.DType, target: Target) -> bool:
+    """Whether products are plain multiply-adds, as those of f32 always are."""
+    is_newer = dtype is tile.bf16 or dtype is tile.tf32
+    return dtype is tile.f32 or (is_newer and not target.has_wide_mma)
 
 
 def _at_most(extent: int, size: int, least: int = 16) -> int:
@@ -55,7 +60,9 @@ def _at_most(extent: int, size: int, least: int = 16) -> int:
 
 def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
     """For a result of `shape`. A batch of matrices is not split along the depth."""
-    return _for_matmul(shape, depth, dtype, _is_hopper())
+    target = current_target()
+    dtype = tile.f32 if _misses_tensor_cores(dtype, target) else dtype
+    return _for_matmul(shape, depth, dtype, target.is_hopper, target.shared_bytes)
 
 
 def _parts(shape: Shape, piece: Shape, blocks: int, most: int) -> int:
@@ -86,7 +93,17 @@ def _for_skinny(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
 
 
 @remembered
-def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Plan:
+def _for_matmul(
+    shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool, shared_bytes: int
+) -> Plan:
+    plan = _fastest_matmul(shape, depth, dtype, is_hopper)
+    itemsize = 2 if dtype.is_fp8 and not is_hopper else dtype.itemsize  # Multiplied as f16.
+    while sum(plan.piece) * plan.step * itemsize + _SCRATCH_BYTES > shared_bytes:
+        plan = plan._replace(step=plan.step // 2)
+    return plan
+
+
+def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Plan:
     batch, sides = math.prod(shape[:-2]), shape[-2:]
     if min(sides) <= _FEW_ROWS:
         return (
@@ -113,11 +130,11 @@ def _for_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) ->
 
 
 def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
-    rows, columns = shape
-    if dtype is tile.f32:
+    (rows, columns), target = shape, current_target()
+    if _misses_tensor_cores(dtype, target):
         return Plan((_at_most(rows, 64), 64), 32)
     if rows > _FEW_ROWS:
-        is_large = _is_hopper() and count_blocks(shape, (256, 128)) >= ENOUGH_BLOCKS
+        is_large = target.is_hopper and count_blocks(shape, (256, 128)) >= ENOUGH_BLOCKS
         return Plan((_at_most(rows, 256 if is_large else 128), 128), 64)
     # Unpacking the weights bounds it, which takes several warps on each multiprocessor.
     parts = min(4 * ENOUGH_BLOCKS // max(tile.cdiv(columns, 32), 1), depth // 512)
@@ -125,24 +142,35 @@ def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
 
 
 def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> Plan:
-    if dtype is tile.f32:
-        return for_gradients(queries, depth, dtype)
-    if _is_hopper():
+    target = current_target()
+    if _misses_tensor_cores(dtype, target):
+        return _for_gradients(queries, depth, dtype, 1, target)
+    if target.is_hopper:
         rows = 192 if depth <= 64 and not causal and queries >= 1536 else 128
         return Plan((_at_most(queries, rows), depth), 128 if depth <= 128 else 64)
     if depth > 128:
         return Plan((_at_most(queries, 64), depth), 32, warps=4)
-    return Plan((_at_most(queries, 128), depth), 64, warps=4, stages=2)
+    stages = 2 if target.has_async_copies else None
+    return Plan((_at_most(queries, 128), depth), 64, warps=4, stages=stages)
 
 
 def for_gradients(length: int, depth: int, dtype: tile.DType, accumulators: int = 1) -> Plan:
     """A block takes some of `length` queries or keys, and walks along the others."""
-    if dtype is tile.f32:
+    return _for_gradients(length, depth, dtype, accumulators, current_target())
+
+
+def _for_gradients(
+    length: int, depth: int, dtype: tile.DType, accumulators: int, target: Target
+) -> Plan:
+    if _misses_tensor_cores(dtype, target):
         rows, step = (32, 32) if depth <= 128 else (16, 16)
     elif depth <= 128:
         rows, step = 128, 64
     else:
-        rows, step = 128 // accumulators if _is_hopper() else 32, 32
+        rows, step = 128 // accumulators if target.is_hopper else 32, 32
+    # Two factors have `rows` rows, and two have `step`.
+    while 2 * (rows + step) * depth * dtype.itemsize + _SCRATCH_BYTES > target.shared_bytes:
+        rows, step = (rows // 2, step) if rows > step else (rows, step // 2)
     return Plan((_at_most(length, rows), depth), step)
 
 

@@ -58,7 +58,9 @@ def test_nothing_imports_the_command_the_test_helpers_or_the_library():
 
 
 def test_the_library_uses_only_the_public_language():
-    assert {name for _, name in edges("kernels") if not is_in(name, ["kernels"])} == {"tiledsl"}
+    """But for one module, which tells the choice of default tiles what the GPU has."""
+    used = {name for module, name in edges("kernels") if module != "_target"}
+    assert {name for name in used if not is_in(name, ["kernels"])} == {"tiledsl"}
 
 
 def test_importing_is_light():
