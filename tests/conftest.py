@@ -19,6 +19,12 @@ def pytest_configure(config):
         os.environ["TILEDSL_CACHE"] = folder.name
 
 
+@pytest.fixture(autouse=True)
+def default_target(monkeypatch):
+    """A run's TILEDSL_TARGET is for the `device` fixture. Other tests name their own."""
+    monkeypatch.delenv("TILEDSL_TARGET", raising=False)
+
+
 @pytest.fixture
 def torch(gpu):
     return pytest.importorskip("torch")
