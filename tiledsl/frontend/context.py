@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
-from ..errors import CompileError, TileError
+from ..errors import CompileError, Location, TileError
 from ..ir.builder import Builder
 from ..ir.core import Constant, Value
 from ..ir.verifier import is_launch_constant
 from .dependencies import Dependencies
+from .source import Definition, Source
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+@dataclass
+class Usage:
+    """What `surprises.py` needs to know of a trace."""
+
+    definitions: set[Definition] = field(default_factory=set)
+    read: set[ast.Name] = field(default_factory=set)
+    names: dict[Value, set[str]] = field(default_factory=dict)
+    """For each array that can be written, the names that its views have had."""
+    rebound: list[tuple[Any, str, Location | None]] = field(default_factory=list)
+    """Each writable view whose name was given a tile or a number."""
+    unread: dict[tuple[Any, str], Any] = field(default_factory=dict)
+    """Those of them that have not been read since, by frame and name."""
+    skips: int = 0
+    """How often a constant condition has left code out."""
+    shared_writes: int = 0
+    """Assignments by `:=` or to a `nonlocal`."""
 
 
 @dataclass
@@ -33,6 +53,23 @@ class Trace:
     loop_depth: int = 0
     unrolled_trips: int = 1
     """The product of the trips of the unrolled loops around this point."""
+    journals: list[tuple[int, dict[Any, Any]]] = field(default_factory=list)
+    """For each open `cells.undone`: when it was opened, and what the cells held then."""
+    inlined: dict[Any, tuple[Source, Any]] = field(default_factory=dict)
+    """The source and the signature of each host function that has been called."""
+    frozen_lists: dict[int, tuple[list[Any], Any]] = field(default_factory=dict)
+    has_changed_a_list: bool = False
+    chosen: dict[int, Any] = field(default_factory=dict)
+    """The values that come out of a run-time branch or loop, by their ids."""
+    widened: set[int] = field(default_factory=set)
+    """The levels of the Python numbers that a branch or loop has merged with wider ones."""
+    usage: Usage = field(default_factory=Usage)
+    warnings: dict[tuple[str, str, int], Location] = field(default_factory=dict)
+    """They are given once each, and only if the kernel compiles."""
+
+    def warn(self, message: str, location: Location | None = None) -> None:
+        if location := location or self.builder.location:
+            self.warnings.setdefault((message, location.file, location.line), location)
 
     def check(self, condition: Value, message: Sequence[str | Value], *, always: bool) -> None:
         """Fail with `message` unless `condition` holds, as early as that can be known.

@@ -2,92 +2,86 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
-import struct
-import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-MISSING = object()
-
-
-class _Identity:
-    """Compares by identity, and keeps its object alive so that the identity is not reused."""
-
-    __slots__ = ("target",)
-
-    def __init__(self, target: object) -> None:
-        self.target = target
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.target is other.target
-
-    def __hash__(self) -> int:
-        return id(self.target)
+from .fingerprints import MISSING, are_alike, can_change
+from .fingerprints import fingerprint as fingerprint
 
 
-def fingerprint(value: Any, depth: int = 0) -> Hashable:
-    """Equal for values that compile alike. 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    if type(value) is int:
-        return value
-    if isinstance(value, np.generic):
-        return fingerprint(value.item())
-    if isinstance(value, float):
-        return struct.pack("d", value)
-    if value is None or isinstance(value, int | str):
-        return type(value).__name__, value
-    if isinstance(value, range):
-        return range, value.start, value.stop, value.step
-    if depth < 8:  # A closure or a list may hold itself.
-        if isinstance(value, tuple | list):
-            return type(value), *(fingerprint(item, depth + 1) for item in value)
-        if isinstance(value, dict):
-            return dict, fingerprint(list(value.items()), depth)
-        if isinstance(value, set | frozenset):
-            return frozenset(fingerprint(item, depth + 1) for item in value)
-        if isinstance(value, types.MethodType):  # Each read of a method makes a new object.
-            return types.MethodType, fingerprint((value.__func__, value.__self__), depth)
-        if type(value) is functools.partial:
-            return "partial", fingerprint((value.func, value.args, value.keywords), depth)
-        if isinstance(value, types.FunctionType) and depth < 5:  # Its cells lie 3 deeper.
-            # A lambda written at a call site is a new object on every call.
-            cells = [read_cell(cell) for cell in value.__closure__ or ()]
-            captured = cells, value.__defaults__, value.__kwdefaults__
-            origin = _Identity(value.__code__), _Identity(value.__globals__)
-            return origin, fingerprint(captured, depth + 2)
-    return _Identity(value)
+class _Watch(NamedTuple):
+    expression: str
+    owner: Any
+    unchanged: Any
+    """If the expression gives this very object, it has not changed."""
+    expected: Hashable
+    is_fresh: bool
+    """Whether it makes a new object each time, as a property may."""
 
 
-def read_cell(cell: types.CellType) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _reader(expression: str) -> Callable[[Any], Any]:
+    reader: Callable[[Any], Any] = eval(f"lambda owner: {expression.replace('@', 'owner', 1)}")
+    return reader
+
+
+def _read(expression: str, owner: Any) -> Any:
     try:
-        return cell.cell_contents
-    except ValueError:
+        return _reader(expression)(owner)
+    except (AttributeError, KeyError, ValueError):
+        if expression == "@()":
+            raise
         return MISSING
 
 
-def _can_change(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_can_change, value))
-    return isinstance(value, list | dict | set)
-
-
 class Dependencies:
-    def __init__(self) -> None:
-        self._watched: dict[Hashable, tuple[Callable[[], Any], Any, Hashable]] = {}
+    """Each is a Python expression, such as `@.gain`, in which `@` stands for a host object."""
 
-    def watch(self, key: Hashable, read: Callable[[], Any]) -> Any:
-        """Read a value from the host now, and again before each launch."""
-        value = read()
-        if key not in self._watched:
-            unchanged = object() if _can_change(value) else value
-            self._watched[key] = read, unchanged, fingerprint(value)
+    def __init__(self) -> None:
+        self._watched: dict[Hashable, _Watch] = {}
+
+    def watch(self, expression: str, owner: Any) -> Any:
+        """Read a variable now, and again before each launch. MISSING if there is none."""
+        value = _read(expression, owner)
+        if (key := (expression, id(owner))) not in self._watched:
+            self._add(key, expression, owner, value, is_fresh=False)
         return value
 
+    def watch_code(self, key: Hashable, expression: str, owner: Any) -> tuple[Any, bool]:
+        """The same for a read that may run any code, and whether a launch is able to repeat it."""
+        value = _read(expression, owner)
+        if key not in self._watched:
+            try:  # With no trace in its context, as at a launch.
+                again = contextvars.Context().run(_read, expression, owner)
+            except Exception:
+                return value, False
+            is_fresh = again is not value and fingerprint(again) != fingerprint(value)
+            self._add(key, expression, owner, value, is_fresh)
+        return value, True
+
+    def _add(self, key: Hashable, expression: str, owner: Any, value: Any, is_fresh: bool) -> None:
+        unchanged = object() if can_change(value) else value
+        self._watched[key] = _Watch(expression, owner, unchanged, fingerprint(value), is_fresh)
+
     def hold(self) -> bool:
-        for read, unchanged, expected in self._watched.values():
-            value = read()
-            if value is not unchanged and fingerprint(value) != expected:
+        for expression, owner, unchanged, expected, is_fresh in self._watched.values():
+            try:
+                value = _read(expression, owner)
+            except Exception:  # A new trace reports it, at its line.
                 return False
+            if value is not unchanged:
+                found = fingerprint(value)
+                if found != expected and not (is_fresh and are_alike(found, expected)):
+                    return False
         return True
+
+    def quick_test(self) -> tuple[str, dict[str, Any]]:
+        """An expression, and its names. Where it is false or raises, `hold` has to decide."""
+        tests, names = [], {}
+        for n, watch in enumerate(self._watched.values()):
+            names[f"owner{n}"], names[f"unchanged{n}"] = watch.owner, watch.unchanged
+            read = watch.expression.replace("@", f"owner{n}", 1)
+            tests.append(f"({read}) is unchanged{n}")
+        return " and ".join(tests) or "True", names

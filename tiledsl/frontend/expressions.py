@@ -1,53 +1,28 @@
-"""Evaluates Python expressions. Constants fold in Python; tiles build IR by their operators."""
+"""Evaluates Python expressions, each part once and in Python's order."""
 
 from __future__ import annotations
 
 import ast
 import functools
-import operator
-import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+import re
+from collections.abc import Sequence
 from typing import Any
 
-from ..errors import CompileError
-from ..ir.core import Constant, Value
-from ..ir.dtypes import DType, boolean
-from . import merging, text
-from . import promotion as rules
+from ..errors import CompileError, Location
+from ..ir.core import Constant
+from . import host_values, limits, surprises, text
 from .context import builder, trace
-from .dependencies import MISSING, fingerprint
-from .lists import FrozenList
-from .pointers import Pointer
-from .python_builtins import items_of
-from .scopes import Frame, Unusable, as_constant, did_you_mean
-from .tiles import Tile, describe, number
+from .fingerprints import MISSING
+from .host_values import as_constant
+from .iterators import DONE, Iterator, items_of, iterate
+from .lists import FrozenList, expect_current
+from .operators import ARITHMETIC, COMPARISONS, choose, negation, operate, truth
+from .scopes import Frame, did_you_mean
+from .syntax import Comprehension
+from .tiles import Tile, describe
 from .views import Partition, Tensor
 
-OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.MatMult: operator.matmul,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-}
 # What a mistake in a kernel makes Python raise, as in `1 // 0` or a call with too few arguments.
 _USER_ERRORS = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
 # What other array libraries and kernel languages call things.
@@ -60,87 +35,93 @@ _ELSEWHERE = {
     "to": ".astype",
     "transpose": ".T or .permute",
 }
-_FIXED_MODULES = ("tiledsl", "math", "numpy", "operator")
+_CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
-def truth(value: Any) -> bool | Value:
-    """A condition: decided now, or a bool scalar."""
-    if not isinstance(value, Tile):
-        return bool(value)
-    if value.shape:
-        raise CompileError(
-            f"a condition must be a scalar, not {value}; choose by position with tile.where,"
-            " combine masks with & and |, or reduce with tile.any or tile.all"
-        )
-    condition = rules.coerce(rules.as_scalar(value, "a condition"), boolean)
-    return bool(condition.number) if isinstance(condition, Constant) else condition
+class _At:
+    """New ops and errors belong to this place."""
+
+    __slots__ = ("build", "here", "outer")
+
+    def __init__(self, here: Location) -> None:
+        self.build, self.here = builder(), here
+
+    def __enter__(self) -> None:
+        self.outer, self.build.location = self.build.location, self.here
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.build.location = self.outer
+        if isinstance(error, CompileError):
+            error.location = error.location or self.here
+        elif isinstance(error, _USER_ERRORS):
+            raise CompileError(f"{type(error).__name__}: {error}", self.here) from None
 
 
-def negation(value: Any) -> Any:
-    condition = truth(value)
-    if isinstance(condition, bool):
-        return not condition
-    return number(builder().elementwise("not", condition))
+class Generator(Iterator):
+    """A comprehension as it runs. Its state is the iterator of each `for` that it has entered."""
 
+    runs_code = True
 
-def _equal(a: Any, b: Any) -> Any:
-    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        return functools.reduce(operator.and_, map(_equal, a, b), True)
-    return a == b
+    def __init__(self, node: Comprehension, outside: Expressions) -> None:
+        first = node.generators[0].iter
+        with outside.at(first):
+            iterator = iterate(outside.evaluate(first))
+        super().__init__((iterator,))
+        frame = outside.frame
+        self.node, self.lengths = node, [1] * len(node.generators)
+        self.inside = type(outside)(Frame(frame.function, frame.source, frame.caller, frame, node))
 
+    def advance(self) -> Any:
+        inside, clauses, entered = self.inside, self.node.generators, list(self.state)
+        while entered:
+            clause = clauses[len(entered) - 1]
+            if (item := entered[-1].advance()) is DONE:
+                entered.pop()
+                continue
+            limits.spend()
+            inside.assign(clause.target, item)
+            if not all(map(self._passes, clause.ifs)):
+                continue
+            if len(entered) == len(clauses):
+                break
+            with inside.at(source := clauses[len(entered)].iter):
+                entered.append(iterate(inside.evaluate(source)))
+            self.lengths[len(entered) - 1] = entered[-1].remaining()
+        self.cell.set(tuple(entered))
+        return inside.evaluate(self.node.elt) if entered else DONE
 
-def _compare(comparison: ast.cmpop, a: Any, b: Any) -> Any:
-    if isinstance(comparison, ast.In | ast.NotIn):
-        if text.is_run_time((a, b)):
-            found = functools.reduce(operator.or_, (_equal(a, item) for item in items_of(b)), False)
-        else:
-            found = a in b
-        return found if isinstance(comparison, ast.In) else negation(found)
-    if isinstance(comparison, ast.Eq):
-        return _equal(a, b)
-    if isinstance(comparison, ast.NotEq):
-        return negation(_equal(a, b)) if isinstance(a, tuple) else a != b
-    return operate(comparison, a, b)
+    def _passes(self, test: ast.expr) -> bool:
+        with self.inside.at(test):
+            if isinstance(condition := truth(self.inside.evaluate(test)), bool):
+                return condition
+            raise CompileError(
+                "a comprehension's `if` must be constant, since it decides the length;"
+                " choose each item with `a if condition else b`"
+            )
 
+    def remaining(self) -> int:
+        if any(clause.ifs for clause in self.node.generators):
+            return 0
+        levels = enumerate(self.state, 1)
+        return sum(each.remaining() * math.prod(self.lengths[inner:]) for inner, each in levels)
 
-def _item_or_missing(container: Any, key: Any) -> Any:
-    try:
-        return container[key]
-    except LookupError:
-        return MISSING
-
-
-def operate(symbol: ast.AST, *operands: Any) -> Any:
-    if not isinstance(symbol, ast.Is | ast.IsNot):
-        for operand in operands:
-            if isinstance(operand, Tensor | Partition):
-                rules.dtype_of(operand)  # Its error says how to load a tile.
-    return OPERATORS[type(symbol)](*operands)
+    def is_used_up(self) -> bool:
+        return not self.state
 
 
 class Expressions:
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
 
-    @contextmanager
-    def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
-        """New ops and errors belong to `node`."""
-        build = builder()
-        outer, build.location = build.location, self.frame.source.locate(node, self.frame.caller)
-        here = build.location
-        try:
-            yield
-        except CompileError as error:
-            error.location = error.location or here
-            raise
-        except _USER_ERRORS as error:
-            raise CompileError(f"{type(error).__name__}: {error}", here) from None
-        finally:
-            build.location = outer
+    def at(self, node: ast.stmt | ast.expr) -> _At:
+        return _At(self.frame.source.locate(node, self.frame.caller))
 
     def evaluate(self, node: ast.expr) -> Any:
         with self.at(node):
-            return getattr(self, f"_{type(node).__name__}", self.unsupported)(node)
+            value = getattr(self, f"_{type(node).__name__}", self.unsupported)(node)
+            if isinstance(value, tuple) and trace().has_changed_a_list:
+                expect_current(value)
+            return value
 
     def unsupported(self, node: ast.AST) -> None:
         first_line = ast.unparse(node).splitlines()[0]
@@ -153,16 +134,22 @@ class Expressions:
             elif isinstance(target, ast.Tuple | ast.List):
                 self._unpack(target.elts, items_of(value))
             elif isinstance(target, ast.Subscript):
-                container = self.evaluate(target.value)
-                if not isinstance(container, Tensor | Tile):
-                    raise CompileError("only an element of a view can be assigned to")
-                container[self.evaluate(target.slice)] = value
+                self.store(self.evaluate(target.value), self.evaluate(target.slice), value)
             else:
                 raise CompileError("a kernel cannot assign to an attribute")
 
+    def store(self, container: Any, key: Any, value: Any) -> None:
+        if not isinstance(container, Tensor | Tile):
+            raise CompileError("only an element of a view can be assigned to")
+        container[key] = value
+
     def bind(self, name: str, value: Any) -> None:
-        self.frame.variables[name] = value
-        self.frame.assigned_at[name] = builder().location
+        if (owner := self.frame.owner(name)) is None:
+            raise CompileError(f"`{name}` belongs to the host, so a kernel cannot assign to it")
+        surprises.note_binding(owner, name, value)
+        owner.store(name, value)
+        trace().usage.shared_writes += name in owner.cells and owner.comprehension is None
+        owner.assigned_at[owner.key(name)] = builder().location
         if isinstance(value, Tile) and not isinstance(value._value, Constant):
             value._value.name = value._value.name or name.strip("_")
 
@@ -170,7 +157,7 @@ class Expressions:
         for place, target in enumerate(targets):
             if isinstance(target, ast.Starred) and len(items) >= len(targets) - 1:
                 end = place + len(items) - len(targets) + 1
-                items = (*items[:place], items[place:end], *items[end:])
+                items = (*items[:place], FrozenList(items[place:end]), *items[end:])
         if len(items) != len(targets):
             raise CompileError(f"cannot unpack {len(items)} values into {len(targets)} names")
         for target, item in zip(targets, items):
@@ -185,54 +172,53 @@ class Expressions:
                 values.append(self.evaluate(node))
         return values
 
-    def choose(self, test: Any, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        condition = truth(test)
-        if isinstance(condition, bool):
-            return chosen() if condition else otherwise()
-        arms = [lambda: {"the value": chosen()}, lambda: {"the value": otherwise()}]
-        result = merging.branch(condition, arms)["the value"]
-        if isinstance(result, Unusable):
-            raise CompileError(result.reason)
-        return result
+    def _nest(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
+        items = tuple(self.items(nodes))
+        limits.spend_on_items(limits.size_of(items))
+        return items
 
     def _Constant(self, node: ast.Constant) -> Any:
         return node.value
 
     def _Name(self, node: ast.Name) -> Any:
+        usage = trace().usage
+        usage.read.add(node)
+        if usage.unread:
+            usage.unread.pop((self.frame.owner(node.id), node.id), None)
         return self.frame.lookup(node.id)
 
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.assign(node.target, value := self.evaluate(node.value))
+        return value
+
     def _Tuple(self, node: ast.Tuple) -> Any:
-        return tuple(self.items(node.elts))
+        return self._nest(node.elts)
 
     def _List(self, node: ast.List) -> Any:
-        return FrozenList(self.items(node.elts))
+        return FrozenList(self._nest(node.elts))
 
     def _Slice(self, node: ast.Slice) -> Any:
         parts = node.lower, node.upper, node.step
         return slice(*(part and self.evaluate(part) for part in parts))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        container, key = self.evaluate(node.value), self.evaluate(node.slice)
+        return self.subscript(node, self.evaluate(node.value), self.evaluate(node.slice))
+
+    def subscript(self, node: ast.Subscript, container: Any, key: Any) -> Any:
+        if isinstance(container, Tile | Tensor):
+            return container[key]
         if isinstance(container, Partition):
             raise CompileError(f"{container} has no subscripts; use .load(index)")
-        # A list or a dict is watched as a whole, where its name is read.
-        if not isinstance(container, Tile | Tensor | tuple | range | str | dict):
-            read = functools.partial(_item_or_missing, container, key)
-            trace().dependencies.watch((id(container), "[]", fingerprint(key)), read)
-        return as_constant(container[key], ast.unparse(node))
+        if isinstance(container, Iterator):
+            raise CompileError("an iterator has no subscripts; make it a tuple first")
+        if isinstance(container, FrozenList) and isinstance(key, slice):
+            return FrozenList(container[key])
+        return as_constant(host_values.item(container, key), lambda: ast.unparse(node))
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.evaluate(node.value), node.attr
-        read = functools.partial(getattr, owner, name, MISSING)
-        is_module = isinstance(owner, types.ModuleType)
-        if isinstance(owner, Tile | Tensor | Partition | Pointer | DType | tuple | str | dict) or (
-            is_module and owner.__name__ in _FIXED_MODULES
-        ):
-            value = read()
-        else:
-            value = trace().dependencies.watch((id(owner), ".", name), read)
-        if value is not MISSING:
-            return as_constant(value, ast.unparse(node))
+        if (value := host_values.attribute(owner, name)) is not MISSING:
+            return as_constant(value, lambda: ast.unparse(node))
         known = _ELSEWHERE.get(name, "")
         advice = f"; use {known}" if known else did_you_mean(name, dir(owner))
         if isinstance(owner, tuple) and hasattr(list, name):
@@ -242,19 +228,22 @@ class Expressions:
         raise CompileError(f"{describe(owner)} has no `{name}`{advice}")
 
     def _BinOp(self, node: ast.BinOp) -> Any:
-        return operate(node.op, self.evaluate(node.left), self.evaluate(node.right))
+        left, right = self.evaluate(node.left), self.evaluate(node.right)
+        return operate(ARITHMETIC[type(node.op)], left, right)
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
         operand = self.evaluate(node.operand)
-        return negation(operand) if isinstance(node.op, ast.Not) else operate(node.op, operand)
+        if isinstance(node.op, ast.Not):
+            return negation(operand)
+        return operate(ARITHMETIC[type(node.op)], operand)
 
     def _Compare(self, node: ast.Compare) -> Any:
         def chain(left: Any, place: int) -> Any:
             right = self.evaluate(node.comparators[place])
-            outcome = _compare(node.ops[place], left, right)
+            outcome = COMPARISONS[type(node.ops[place])](left, right)
             if place + 1 == len(node.ops):
                 return outcome
-            return self.choose(outcome, lambda: chain(right, place + 1), lambda: outcome)
+            return choose(outcome, lambda: chain(right, place + 1), lambda: outcome)
 
         return chain(self.evaluate(node.left), 0)
 
@@ -264,50 +253,52 @@ class Expressions:
             if place + 1 == len(node.values):
                 return value
             arms = [lambda: chain(place + 1), lambda: value]
-            return self.choose(value, *(arms if isinstance(node.op, ast.And) else arms[::-1]))
+            return choose(value, *(arms if isinstance(node.op, ast.And) else arms[::-1]))
 
         return chain(0)
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         arms = (functools.partial(self.evaluate, arm) for arm in (node.body, node.orelse))
-        return self.choose(self.evaluate(node.test), *arms)
+        return choose(self.evaluate(node.test), *arms)
 
     def _Call(self, node: ast.Call) -> Any:
-        function, args = self.evaluate(node.func), self.items(node.args)
+        function = self.evaluate(node.func)
+        # CPython goes over a lone `*items` only once it has the keywords.
+        lone = node.args[0] if len(node.args) == 1 else None
+        if isinstance(lone, ast.Starred):
+            spread, kwargs = self.evaluate(lone.value), self._keywords(node.keywords)
+            return trace().call(function, *items_of(spread), **kwargs)
+        return trace().call(function, *self.items(node.args), **self._keywords(node.keywords))
+
+    def _keywords(self, keywords: list[ast.keyword]) -> dict[str, Any]:
         kwargs: dict[str, Any] = {}
-        for keyword in node.keywords:
+        for keyword in keywords:
             value = self.evaluate(keyword.value)
-            kwargs.update(value if keyword.arg is None else {keyword.arg: value})
-        return trace().call(function, *args, **kwargs)
+            given = {keyword.arg: value} if keyword.arg else host_values.observe(dict, value)
+            if twice := kwargs.keys() & given:
+                raise CompileError(f"the argument `{min(twice)}` is given twice")
+            kwargs |= given
+        return kwargs
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
-        parts: list[str | text.Field] = []
-        for piece in node.values:
-            if not isinstance(piece, ast.FormattedValue):
-                parts.append(self.evaluate(piece))
-                continue
-            value = self.evaluate(piece.value)
-            if piece.conversion != -1 and not text.is_run_time(value):
-                value = {"s": str, "r": repr, "a": ascii}[chr(piece.conversion)](value)
-            spec = self.evaluate(piece.format_spec) if piece.format_spec else ""
-            parts += text.parts_of(value, spec)
-        return text.join(parts)
+        return text.join(
+            [part for each in node.values for part in text.parts_of(self.evaluate(each))]
+        )
 
-    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
-        def expand(clauses: list[ast.comprehension]) -> Iterator[Any]:
-            if not clauses:
-                yield self.evaluate(node.elt)
-                return
-            for item in items_of(self.evaluate(clauses[0].iter)):
-                self.assign(clauses[0].target, item)
-                if all(self.evaluate(test) for test in clauses[0].ifs):
-                    yield from expand(clauses[1:])
+    def _FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value = self.evaluate(node.value)
+        spec = self.evaluate(node.format_spec) if node.format_spec else ""
+        if not isinstance(spec, str):
+            raise CompileError("a format specification must be constant")
+        limits.spend_on_items(max(map(int, re.findall(r"\d+", spec)), default=0))
+        if node.conversion in _CONVERSIONS and (spec or not isinstance(value, Tile)):
+            value = text.formatted(_CONVERSIONS[node.conversion], value)
+        return text.formatted(format, value, spec)
 
-        outside = self.frame.variables
-        self.frame.variables = dict(outside)
-        try:
-            return FrozenList(expand(node.generators))
-        finally:
-            self.frame.variables = outside
+    def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        return Generator(node, self)
 
-    _GeneratorExp = _ListComp
+    def _ListComp(self, node: ast.ListComp) -> Any:
+        items = items_of(Generator(node, self))
+        limits.spend_on_items(limits.size_of(items))
+        return FrozenList(items)

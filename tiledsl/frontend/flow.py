@@ -8,62 +8,47 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import boolean, i64
-from . import merging, text
+from . import cells, limits, merging, surprises, text
 from . import promotion as rules
+from .cells import EMPTY, Cell
 from .context import builder, trace
-from .expressions import Expressions, negation, truth
+from .expressions import Expressions
+from .host_values import leaves
+from .iterators import DONE, Items, Iterator, LoopRange, iterate
+from .limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, MAX_UNROLLED_TRIPS
 from .loops import Loop
 from .merging import UNSET, Variables
-from .python_builtins import MAX_UNROLLED_TRIPS, LoopRange, items_of
+from .operators import negation, truth
 from .scopes import Unusable
-from .source import Definition
+from .syntax import always_jumps, assigned_names, exits
 from .tiles import Tile, number
 
-MAX_STATEMENTS = 100_000
-MAX_LOOP_DEPTH = 8
-"""A loop's body is traced two or three times, and so an inner loop's many more."""
 # Each of these implies the one before it.
 JUMPED, BROKE, RETURNED = FLAGS = "$jumped", "$broke", "$returned"
 RESULT, GOES_ON = "the result", "$goes_on"
 
 
-def _own_nodes(nodes: Sequence[ast.AST], *opaque: type[ast.AST]) -> Iterator[ast.AST]:
-    """Every node in order, except inside nested functions, comprehensions and `opaque` nodes."""
-    pending = list(reversed(nodes))
-    while pending:
-        yield (node := pending.pop())
-        if not isinstance(node, (Definition, ast.ListComp, ast.GeneratorExp, *opaque)):
-            pending += reversed(list(ast.iter_child_nodes(node)))
-
-
-def _assigned_names(nodes: Sequence[ast.AST]) -> list[str]:
-    names = [
-        node.id if isinstance(node, ast.Name) else node.name
-        for node in _own_nodes(nodes)
-        if isinstance(node, ast.FunctionDef)
-        or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-    ]
-    return list(dict.fromkeys(names))
-
-
-def _always_jumps(body: Sequence[ast.stmt]) -> bool:
-    if body and isinstance(last := body[-1], ast.If):
-        return _always_jumps(last.body) and _always_jumps(last.orelse)
-    return bool(body) and isinstance(body[-1], ast.Return | ast.Break | ast.Continue)
+class _AlsoAssigns(Exception):
+    """A loop's body has written these cells, so the loop has to carry them."""
 
 
 class Flow(Expressions):
     loop_depth = 0
 
-    def function_body(self) -> Any:
+    def function_body(self, arguments: Variables) -> Any:
+        trace().usage.definitions.add(self.frame.source.definition)
+        for name, value in arguments.items():
+            surprises.note_binding(self.frame, name, value)
+            self.frame.store(name, value)
         body = self.frame.source.definition.body
         if isinstance(body, ast.expr):
+            limits.spend()
             return self.evaluate(body)
         self.frame.variables.update(dict.fromkeys(FLAGS, False))
         self.frame.variables[RESULT] = UNSET
@@ -79,19 +64,13 @@ class Flow(Expressions):
             return result
 
     def block(self, body: Sequence[ast.stmt]) -> None:
-        state = trace()
         for place, statement in enumerate(body):
             with self.at(statement):
                 if self.frame.variables[JUMPED] is not False:
                     flag = JUMPED if self.loop_depth else RETURNED
                     self.unless(flag, functools.partial(self.block, body[place:]))
                     return
-                state.statements += 1
-                if state.statements > MAX_STATEMENTS:
-                    raise CompileError(
-                        f"unrolled and inlined, the kernel is past the limit of {MAX_STATEMENTS}"
-                        " statements; use `for` over range(...)"
-                    )
+                limits.spend()
                 if not isinstance(statement, ast.If):
                     getattr(self, f"_{type(statement).__name__}", self.unsupported)(statement)
                 elif self._if(statement, body, place):
@@ -101,9 +80,10 @@ class Flow(Expressions):
         """True if it has also run the rest of `body`."""
         arms, condition = [node.body, node.orelse], self.condition(node.test)
         # After `if ...: return`, the rest is simply the other arm.
-        takes_rest = not isinstance(condition, bool) and any(map(_always_jumps, arms))
+        takes_rest = not isinstance(condition, bool) and any(map(always_jumps, arms))
+        trace().usage.skips += isinstance(condition, bool)
         if takes_rest:
-            arms = [arm if _always_jumps(arm) else [*arm, *body[place + 1 :]] for arm in arms]
+            arms = [arm if always_jumps(arm) else [*arm, *body[place + 1 :]] for arm in arms]
         self.branch(condition, *(functools.partial(self.block, arm) for arm in arms))
         return takes_rest
 
@@ -115,7 +95,7 @@ class Flow(Expressions):
         if isinstance(condition, bool):
             arms[0 if condition else 1]()
             return
-        before = self.frame.variables
+        before, own_cells = self.frame.variables, self.frame.cells.values()
 
         def traced(arm: Callable[[], None]) -> Variables:
             self.frame.variables = dict(before)
@@ -124,10 +104,20 @@ class Flow(Expressions):
 
         def forget_dead(own: Variables, other: Variables) -> None:
             """What an arm that has jumped cannot pass on need not agree with the other arm."""
-            for name, value in other.items() if own[JUMPED] is True else ():
+            if own[JUMPED] is not True:
+                return
+            # A closure or a generator that is handed out may still read the variables.
+            is_over = own[RETURNED] is True and not any(
+                hasattr(leaf, "frame") or isinstance(leaf, Iterator | functools.partial)
+                for name, value in own.items()
+                if name == RESULT or (type(name) is Cell and name not in own_cells)
+                for leaf in leaves(value)
+            )
+            for name, value in other.items():
+                if name in (*FLAGS, RESULT) or (type(name) is Cell and name not in own_cells):
+                    continue
                 held = own.get(name, UNSET)
-                is_unset = held is UNSET or (isinstance(held, Unusable) and held.is_unset)
-                if name not in (*FLAGS, RESULT) and (is_unset or own[RETURNED] is True):
+                if is_over or held is UNSET or (isinstance(held, Unusable) and held.is_unset):
                     own[name] = value if value is before.get(name) else UNSET
 
         tracers = [functools.partial(traced, arm) for arm in arms]
@@ -161,6 +151,9 @@ class Flow(Expressions):
 
     def _For(self, node: ast.For) -> None:
         iterable = self.evaluate(node.iter)
+        if isinstance(iterable, Items) and isinstance(iterable.items, range) and not iterable.state:
+            iterable.lose_place()
+            iterable = iterable.items  # It is reversed.
         if isinstance(iterable, range):
             iterable = LoopRange((iterable.start, iterable.stop, iterable.step))
         with self.at(node.iter):
@@ -169,26 +162,40 @@ class Flow(Expressions):
                 if bounds[2] == Constant(0, i64):
                     raise CompileError("a range's step cannot be zero")
             else:
-                items = items_of(iterable)
+                iterator = iterate(iterable)
         if isinstance(iterable, LoopRange):
             self._loop(node, bounds, True)
         else:
-            self._unroll(node, items)
+            self._unroll(node, iterator)
         self._after_loop(node)
 
-    def _unroll(self, node: ast.For, items: Sequence[Any]) -> None:
+    def _unroll(self, node: ast.For, iterator: Iterator) -> None:
         state = trace()
-        if (trips := state.unrolled_trips * len(items)) > MAX_STATEMENTS:
+        if (trips := state.unrolled_trips * iterator.remaining()) > MAX_STATEMENTS:
             raise CompileError(
                 f"with the loops around it, this unrolls to {trips} trips, past the"
                 f" limit of {MAX_STATEMENTS} statements; use `for` over range(...)"
             )
-        outer, state.unrolled_trips = state.unrolled_trips, trips
+        outer, state.unrolled_trips = state.unrolled_trips, trips or state.unrolled_trips
         try:
-            for item in items:
-                self.unless(BROKE, functools.partial(self._trip, node, item))
+            self._remaining_trips(node, iterator)
         finally:
             state.unrolled_trips = outer
+
+    def _remaining_trips(self, node: ast.For, iterator: Iterator) -> None:
+        forecast, may_have_left = limits.Forecast(), False
+        while (broke := self.frame.variables[BROKE]) is not True:
+            if broke is not False and iterator.runs_code:
+                self.unless(BROKE, functools.partial(self._remaining_trips, node, iterator))
+                return
+            if (item := iterator.advance()) is DONE:
+                break
+            may_have_left |= broke is not False
+            self.unless(BROKE, functools.partial(self._trip, node, item))
+            if not any(exits(node)):
+                forecast.after_trip(iterator.remaining())
+        if may_have_left:
+            iterator.lose_place()
 
     def _trip(self, node: ast.For | ast.While, item: Any) -> None:
         if isinstance(node, ast.For):
@@ -212,10 +219,7 @@ class Flow(Expressions):
         if condition is not False:
             endless: list[Value] = [Constant(bound, i64) for bound in (0, i64.limits[1], 1)]
             self._loop(node, endless, condition is True or number(condition))
-            own = _own_nodes(node.body, ast.For, ast.While)
-            if isinstance(node.test, ast.Constant) and not any(
-                isinstance(n, ast.Break) for n in own
-            ):
+            if isinstance(node.test, ast.Constant) and not exits(node)[0]:
                 self.frame.variables[RETURNED] = True  # There is no other way out.
         self._after_loop(node)
 
@@ -224,20 +228,40 @@ class Flow(Expressions):
         before, depth = self.frame.variables, self.loop_depth
         self.frame.variables = before | dict.fromkeys(FLAGS, False)
         try:
-            with builder().region() as region:
+            with builder().region() as region, cells.undone() as written:
                 self._trip(node, None)
         except CompileError:  # It may be right with run-time values, as `x[i - 1]` is for 0.
             self.frame.variables, self.loop_depth = before, depth
             return False
         after = self.frame.variables
         changed = [value for name, value in after.items() if value is not before.get(name)]
-        if region.ops or not all(map(text.is_constant, changed)):
+        if region.ops or not all(map(text.is_constant, [*changed, *written.values()])):
             self.frame.variables = before
-        return self.frame.variables is after
+            return False
+        cells.commit(written)
+        return True
 
     def _loop(self, node: ast.For | ast.While, bounds: list[Value], starts: Any) -> None:
-        returns = any(isinstance(each, ast.Return) for each in _own_nodes(node.body))
-        breaks = any(isinstance(n, ast.Break) for n in _own_nodes(node.body, ast.For, ast.While))
+        state, before = trace(), self.frame.variables
+        if state.loop_depth >= MAX_LOOP_DEPTH:
+            raise CompileError(f"run-time loops nest more than {MAX_LOOP_DEPTH} deep; merge some")
+        head = node.target if isinstance(node, ast.For) else node.test
+        assigned = [self.frame.key(name) for name in assigned_names([head, *node.body])]
+        state.loop_depth += 1
+        try:
+            while True:
+                try:
+                    return self._carry(node, bounds, starts, assigned)
+                except _AlsoAssigns as found:
+                    self.frame.variables = before
+                    assigned += found.args
+        finally:
+            state.loop_depth -= 1
+
+    def _carry(
+        self, node: ast.For | ast.While, bounds: list[Value], starts: Any, assigned: list[str]
+    ) -> None:
+        breaks, returns = exits(node)
         ends_early = returns or breaks or isinstance(node, ast.While)
 
         def decide() -> None:
@@ -247,27 +271,24 @@ class Flow(Expressions):
             )
 
         def trip(index: Tile, variables: Variables) -> Variables:
-            self.frame.variables = variables | dict.fromkeys(FLAGS, False)
-            self._trip(node, index)
-            if isinstance(node, ast.While):
-                self.frame.variables[GOES_ON] = False
-                self.unless(BROKE, decide)
-            else:
-                self.frame.variables[GOES_ON] = negation(self.frame.variables[BROKE])
-            return self.frame.variables
+            merging.note_chosen(tuple(map(variables.get, assigned)))
+            with cells.undone() as written:
+                self.frame.variables = cells.commit(variables) | dict.fromkeys(FLAGS, False)
+                self._trip(node, index)
+                if isinstance(node, ast.While):
+                    self.frame.variables[GOES_ON] = False
+                    self.unless(BROKE, decide)
+                else:
+                    self.frame.variables[GOES_ON] = negation(self.frame.variables[BROKE])
+            if others := [cell for cell in written if cell not in variables]:
+                raise _AlsoAssigns(*others)
+            return self.frame.variables | written
 
         hidden = [GOES_ON] * ends_early + [RETURNED, RESULT] * returns
-        assigned = _assigned_names(
-            [*([node.target] if isinstance(node, ast.For) else []), *node.body]
-        )
-        loop = Loop(bounds, self.frame.variables | {GOES_ON: starts}, hidden + assigned)
+        shared = {c: c.value for c in assigned if type(c) is Cell and c.value is not EMPTY}
+        loop = Loop(bounds, self.frame.variables | shared | {GOES_ON: starts}, hidden + assigned)
         starts_value = rules.coerce(starts, boolean) if ends_early else None
-        state = trace()
-        if state.loop_depth >= MAX_LOOP_DEPTH:
-            raise CompileError(f"run-time loops nest more than {MAX_LOOP_DEPTH} deep; merge some")
-        state.loop_depth += 1
-        try:
-            self.frame.variables = loop.run(trip, self.frame.assigned_at, starts_value)
-        finally:
-            state.loop_depth -= 1
+        after = loop.run(trip, self.frame.assigned_at, starts_value)
+        merging.note_chosen(tuple(map(after.get, assigned)))
+        self.frame.variables = cells.commit(after)
         del self.frame.variables[GOES_ON]

@@ -7,19 +7,23 @@ if the kernel goes on to read it.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..errors import CompileError
 from ..ir.builder import Scope
 from ..ir.core import Region, Value
 from ..ir.dtypes import DType
 from ..ir.types import Shape
-from . import gaps
+from . import cells, gaps, weak
 from . import promotion as rules
-from .context import builder
-from .dependencies import fingerprint
+from .cells import EMPTY, Cell
+from .context import builder, trace
+from .fingerprints import fingerprint
 from .gaps import ALWAYS, NEVER, Gap, Gaps
+from .lists import FrozenList
 from .scopes import Unusable
 from .text import is_constant
 from .tiles import Tile, describe
@@ -44,13 +48,12 @@ class Form(NamedTuple):
             return self
         loose, firm = sorted((self, other), key=lambda f: (not f.is_number, rules.level(f.dtype)))
         adapts = loose.is_number and rules.level(loose.dtype) <= rules.level(firm.dtype)
+        if adapts and firm.is_number:
+            trace().widened.add(rules.level(loose.dtype))
         return firm if adapts else None
 
     def value(self, leaf: Any) -> Value:
         return builder().broadcast(rules.coerce(leaf, self.dtype), self.shape)
-
-    def tile(self, value: Value, missing: Gaps) -> Tile:
-        return Tile(value, missing, is_number=self.is_number)
 
 
 class Mismatch(Exception):
@@ -70,6 +73,10 @@ def rebuild(nest: Any, leaves: Iterator[Any]) -> Any:
     if not isinstance(nest, tuple):
         return next(leaves)
     items = [rebuild(item, leaves) for item in nest]
+    if all(map(operator.is_, items, nest)):
+        return nest
+    if isinstance(nest, FrozenList):
+        return FrozenList(items, nest)
     return nest._make(items) if hasattr(nest, "_make") else tuple(items)
 
 
@@ -79,6 +86,11 @@ def is_numeric(leaf: Any) -> bool:
 
 def same(a: Any, b: Any) -> bool:
     return a is b or fingerprint(a) == fingerprint(b)
+
+
+def note_chosen(value: Any) -> None:
+    """`value` comes out of a run-time branch or loop, so in Python it may be an earlier object."""
+    trace().chosen.update((id(leaf), leaf) for leaf, _ in pairs(value, value))
 
 
 def quoted(name: str) -> str:
@@ -99,6 +111,18 @@ def _common_form(a: Any, b: Any) -> Form:
     return form
 
 
+def _common_nest(a: Any, b: Any) -> Any:
+    """`a`, in containers that can stand for those of `b` too."""
+    if a is b or not (isinstance(a, tuple) and isinstance(b, tuple)):
+        return a
+    items = list(map(_common_nest, a, b))
+    if isinstance(a, FrozenList) and isinstance(b, FrozenList):
+        return FrozenList(items, a, b)
+    if hasattr(a, "_fields") and hasattr(b, "_fields") and a._fields != b._fields:
+        return tuple(items)  # A field's name would pick the wrong item.
+    return getattr(a, "_make", type(a))(items)
+
+
 def _condition(gap: Gap, conditions: dict[Gap, Value]) -> Value:
     return conditions.get(gap, NEVER)
 
@@ -116,10 +140,15 @@ def branch(
     build = builder()
     location, scopes, outcomes = build.location, [Scope(Region()), Scope(Region())], []
     for scope, arm in zip(scopes, arms):
-        with build.inside(scope):
-            outcomes.append(arm())
+        with build.inside(scope), cells.undone() as written:
+            outcome = arm()
+        outcomes.append(outcome | written)
     build.location = location
     first, second = outcomes
+    for own, other in ((first, second), (second, first)):
+        own |= {
+            c: c.value for c in other if type(c) is Cell and c not in own and c.value is not EMPTY
+        }
     adjust(first, second)
     adjust(second, first)
     op_results: list[Value] = []
@@ -164,9 +193,18 @@ def branch(
         form = _common_form(a, b)
         value = result_of(lambda: form.value(a), lambda: form.value(b))
         missing = list(merge_gaps([rules.gaps_of(a), rules.gaps_of(b)], form.shape))
-        return lambda: form.tile(
-            value, gaps.union(gaps.only_when(*pair, form.shape) for pair in missing)
-        )
+        twin = None
+        if weak.needs_twin(form.dtype, [a, b]):
+            twin = result_of(
+                *(functools.partial(weak.twin_of, leaf, form.shape) for leaf in (a, b))
+            )
+
+        def make() -> Tile:
+            left = gaps.union(gaps.only_when(*pair, form.shape) for pair in missing)
+            note_chosen(made := Tile(value, left, is_number=form.is_number, twin=twin))
+            return made
+
+        return make
 
     merged: Variables = {}
     leaves: dict[str, list[Callable[[], Any]]] = {}
@@ -184,9 +222,12 @@ def branch(
         elif isinstance(a, Unusable) or isinstance(b, Unusable):
             faults = [each for each in (a, b) if isinstance(each, Unusable)]
             merged[name] = min(faults, key=lambda fault: fault.is_unset)
+        elif a is b:
+            merged[name] = a
         else:
             try:
-                merged[name], leaves[name] = a, [merge_leaf(*pair) for pair in pairs(a, b)]
+                leaves[name] = [merge_leaf(*pair) for pair in pairs(a, b)]
+                merged[name] = _common_nest(a, b)
             except Mismatch as fault:
                 merged[name] = Unusable(
                     f"{quoted(name)} is {fault.args[0]} on one branch of {where} and"
@@ -199,4 +240,13 @@ def branch(
     build.adopt(build.op("if", [condition], regions=[s.region for s in scopes]), op_results)
     for name, makers in leaves.items():
         merged[name] = rebuild(merged[name], (make() for make in makers))
-    return merged
+    return cells.commit(merged)
+
+
+def either(condition: Value, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """The value of a run-time `chosen() if condition else otherwise()`."""
+    arms = [lambda: {"the value": chosen()}, lambda: {"the value": otherwise()}]
+    result = branch(condition, arms)["the value"]
+    if isinstance(result, Unusable):
+        raise CompileError(result.reason)
+    return result

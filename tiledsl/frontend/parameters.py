@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import enum
 import inspect
+import re
 import types
 import typing
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 from ..errors import CompileError
 from ..ir.dtypes import DType, boolean, f64, i64, tf32
-from .dependencies import MISSING, read_cell
+from .fingerprints import MISSING, read_cell
 from .pointers import Pointer
 from .source import Source
 from .views import Mut, Out, Tensor
@@ -46,28 +47,58 @@ class Parameter:
     optional: bool = False
 
 
-def read_parameters(function: types.FunctionType, source: Source) -> list[Parameter]:
+def annotation_scope(function: types.FunctionType) -> dict[str, Any]:
+    """What the names in postponed annotations mean now, while their definition is on the stack."""
+    texts = [each for each in function.__annotations__.values() if isinstance(each, str)]
+    names = {name for text in texts for name in re.findall(r"(?<![.\w])\w+", text)}
+    code, frame = function.__code__, inspect.currentframe()
+    cells = zip(code.co_freevars, map(read_cell, function.__closure__ or ()))
+    scope = {name: value for name, value in cells if value is not MISSING and name in names}
+    while names and (frame := frame and frame.f_back):
+        if any(constant is code for constant in frame.f_code.co_consts):
+            code = frame.f_code
+            is_function = code.co_flags & inspect.CO_OPTIMIZED
+            own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} & names
+            if own or not is_function:
+                variables = frame.f_locals
+                scope = {name: variables[name] for name in names if name in variables} | scope
+                names -= own
+    return scope
+
+
+def read_parameters(
+    function: types.FunctionType, source: Source, scope: dict[str, Any]
+) -> list[Parameter]:
     nodes = {n.arg: n for n in ast.walk(source.definition.args) if isinstance(n, ast.arg)}
     parameters = []
     for name, declared in inspect.signature(function).parameters.items():
         try:
             if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
                 raise CompileError("a kernel cannot take *args or **kwargs")
-            parameters.append(_parameter(name, _resolved(declared.annotation, function)))
+            annotation = declared.annotation
+            for _ in range(2):  # One that is postponed may be in quotes as well.
+                if isinstance(annotation, str):
+                    annotation = _resolved(annotation, function, source, scope)
+            parameters.append(_parameter(name, annotation))
         except CompileError as error:
             raise CompileError(error.message, source.locate(nodes[name], None)) from None
     return parameters
 
 
-def _resolved(annotation: Any, function: types.FunctionType) -> Any:
-    if not isinstance(annotation, str):
-        return annotation
-    cells = zip(function.__code__.co_freevars, map(read_cell, function.__closure__ or ()))
-    captured = {name: value for name, value in cells if value is not MISSING}
+def _resolved(
+    text: str, function: types.FunctionType, source: Source, scope: dict[str, Any]
+) -> Any:
     try:
-        return eval(annotation, function.__globals__, captured)
+        tree = ast.parse(text.strip(), mode="eval")
+        names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        if lost := names & source.outer_names - scope.keys():
+            raise NameError(
+                f"`{min(lost)}` belongs to a function that has returned. Apply @tile.entry inside"
+                " that function, or drop `from __future__ import annotations`"
+            )
+        return eval(text, function.__globals__, scope)
     except Exception as error:
-        raise CompileError(f"cannot read the annotation `{annotation}`: {error}") from None
+        raise CompileError(f"cannot read the annotation `{text}`: {error}") from None
 
 
 def _parameter(name: str, annotation: Any) -> Parameter:

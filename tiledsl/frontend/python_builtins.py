@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import types
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, MappingView
 from typing import Any
 
 import numpy as np
@@ -14,40 +14,18 @@ import numpy as np
 from ..errors import CompileError
 from ..ir.core import Value
 from ..ir.dtypes import DType, boolean, f64, i64
-from . import functions, text
+from . import functions, limits, operators, text
 from . import promotion as rules
 from .context import kernel_only, trace
-from .scopes import as_constant
+from .host_values import as_constant, observe
+from .iterators import DONE, Items, Iterator, LoopRange, Zip, drained, items_of, iterate
+from .lists import FrozenList
 from .tiles import Tile, describe, number
 from .views import Tensor
 
-MAX_UNROLLED_TRIPS = 4096
 
-
-@dataclass(frozen=True)
-class LoopRange:
-    """A `range` with a run-time bound."""
-
-    bounds: tuple[Any, Any, Any]
-
-    def __repr__(self) -> str:
-        return "a range with run-time bounds"
-
-
-def items_of(iterable: Any) -> tuple[Any, ...]:
-    """The items of something that is unpacked or unrolled."""
-    if isinstance(iterable, LoopRange):
-        raise CompileError("only a `for` statement can go over a range with run-time bounds")
-    if isinstance(iterable, Tile | Tensor):
-        iter(iterable)
-    if not isinstance(iterable, tuple | range | str | dict):
-        raise CompileError(f"cannot unpack or loop over {describe(iterable)}")
-    if len(iterable) > MAX_UNROLLED_TRIPS:
-        raise CompileError(
-            f"unrolling {len(iterable)} trips is past the limit of {MAX_UNROLLED_TRIPS};"
-            " use a `for` statement over range(...)"
-        )
-    return tuple(iterable)
+class Partial(functools.partial[Any]):
+    """One that a kernel makes, and so that no launch needs to look at again."""
 
 
 @kernel_only
@@ -86,7 +64,9 @@ def _extreme(pick: Callable[[Any, Any], Tile], name: str) -> Callable[..., Any]:
     def extreme(*values: Any) -> Any:
         if len(values) == 1 and isinstance(values[0], Tile):
             raise CompileError(f"Python's {name} does not reduce a tile; use tile.{name}")
-        return functools.reduce(pick, items_of(values[0]) if len(values) == 1 else values)
+        items = items_of(values[0]) if len(values) == 1 else values
+        limits.spend(len(items))
+        return functools.reduce(pick, items)
 
     return extreme
 
@@ -112,7 +92,49 @@ def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
 def _sum(values: Any, start: Any = 0) -> Any:
     if isinstance(values, Tile):
         raise CompileError("Python's sum does not reduce a tile; use tile.sum")
-    return sum(items_of(values), start)
+    items = items_of(values)
+    limits.spend(len(items))
+    return functools.reduce(functools.partial(operators.operate, operator.add), items, start)
+
+
+def _length(sized: Any) -> Any:
+    if isinstance(sized, Iterator):
+        raise CompileError("an iterator has no length; make it a tuple first")
+    return sized.__len__() if isinstance(sized, Tensor | tuple) else observe(len, sized)
+
+
+def _reversed(items: Any) -> Iterator:
+    if isinstance(items, Iterator):
+        raise CompileError("an iterator cannot be reversed; make it a tuple first")
+    return Items(items[::-1] if isinstance(items, range) else items_of(items)[::-1])
+
+
+def _any_or_all(function: Callable[[Any], bool]) -> Callable[[Any], Any]:
+    def decide(items: Any, /) -> Any:
+        if not isinstance(items, Iterator) and not text.is_run_time(items):
+            limits.spend_on_items(limits.size_of(items))
+            return observe(function, items)
+        if function is any:
+            return operators.any_of(iterate(items), lambda item: item)
+        return operators.negation(operators.any_of(iterate(items), operators.negation))
+
+    return decide
+
+
+def _by_key(function: Any, args: list[Any], key: Any, options: dict[str, Any]) -> Any:
+    """`min`, `max` or `sorted`, with a key that is inlined like any other function."""
+    source = drained(args[0]) if function is sorted else args[0] if len(args) == 1 else tuple(args)
+    if not isinstance(source, Iterator | Tile | Tensor | LoopRange):
+        limits.spend_on_items(limits.size_of(source))
+        source = Items(observe(tuple, source))
+    iterator, items, keys = iterate(source), [], []
+    while (item := iterator.advance()) is not DONE:
+        items.append(item)
+        keys.append(trace().call(key, item))
+    if not items:
+        return as_constant(function((), **options), "default")
+    picked = function(range(len(items)), key=keys.__getitem__, **options)
+    return FrozenList(items[n] for n in picked) if function is sorted else items[picked]
 
 
 _to_int, _to_float = _conversion(i64, "int"), _conversion(f64, "float")
@@ -136,43 +158,83 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
 }
 _ON_ANY_VALUES: dict[Any, Callable[..., Any]] = {
     print: text.print_from_device,
-    functools.partial: functools.partial,
-    len: lambda sized: sized.__len__() if isinstance(sized, Tensor) else len(sized),
+    functools.partial: Partial,
+    len: _length,
     tuple: lambda items=(): items_of(items),
-    list: lambda items=(): items_of(items),
-    reversed: lambda items: items[::-1] if isinstance(items, range) else items_of(items)[::-1],
-    enumerate: lambda items, start=0: tuple(enumerate(items_of(items), start)),
-    zip: lambda *lists, strict=False: tuple(zip(*map(items_of, lists), strict=strict)),
+    list: lambda items=(): FrozenList(items_of(items)),
+    reversed: _reversed,
+    enumerate: lambda iterable, start=0: Zip([iterable], start=start),
+    zip: lambda *iterables, strict=False: Zip(iterables, strict),
+    any: _any_or_all(any),
+    all: _any_or_all(all),
+    isinstance: operators.is_instance,
+    str: lambda *args: text.formatted(str, *args),
+    operator.eq: operators.equal,
+    operator.ne: operators.unequal,
+    operator.is_: operators.identical,
+    operator.is_not: lambda a, b: operators.negation(operators.identical(a, b)),
+    operator.not_: operators.negation,
+    operator.contains: operators.contains,
+    **{each: functools.partial(operators.operate, each) for each in operators.ARITHMETIC.values()},
+    **{
+        getattr(operator, f"i{each.__name__.strip('_')}"): functools.partial(operators.update, each)
+        for each in operators.ARITHMETIC.values()
+        if each not in (operator.neg, operator.pos, operator.invert)
+    },
 }
-_PURE = {abs, all, any, dict, isinstance, pow, round, slice, sorted, str, np.finfo, np.iinfo}
+_PURE = {abs, dict, pow, round, slice, sorted, np.finfo, np.iinfo}
+_NOT_PURE = {operator.setitem, operator.delitem, operator.iconcat}
+_PADDING = {"ljust", "rjust", "center", "zfill", "to_bytes"}
 
 
 def call_host(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Call something that cannot be inlined. Its result must depend only on its arguments."""
     if function in _ON_ANY_VALUES:
         return _ON_ANY_VALUES[function](*args, **kwargs)
+    if function is operator.call and args:
+        return trace().call(*args, **kwargs)
+    if function in (min, max, sorted) and args and (key := kwargs.pop("key", None)) is not None:
+        return _by_key(function, args, key, kwargs)
+    owner = getattr(function, "__self__", None)
+    is_record = isinstance(function, type) and issubclass(function, tuple)
+    if not is_record and not isinstance(owner, dict):
+        args = list(map(drained, args))
     run_time = text.is_run_time((*args, *kwargs.values()))
     if run_time and function in _ON_RUN_TIME_VALUES:
         return _ON_RUN_TIME_VALUES[function](*args, **kwargs)
-    if not _is_pure(function, run_time):
+    if not is_record and not _is_pure(function, run_time):
         raise CompileError(
             f"{describe(function)} cannot be called inside a kernel; call it on the host,"
             " and pass the result"
         )
-    result = function(*args, **kwargs)
-    if isinstance(result, type({}.keys()) | type({}.values()) | type({}.items())):
-        result = tuple(result)
-    return as_constant(result, describe(function))
+    _count_work(function, args)
+    if isinstance(owner, str) and function.__name__ in ("format", "format_map", "join"):
+        return text.formatted(function, *args, **kwargs)
+    # Making a record or a dict reads nothing of what goes into it.
+    is_container = is_record or (function is dict and not args)
+    result = function(*args, **kwargs) if is_container else observe(function, *args, **kwargs)
+    if isinstance(result, MappingView):
+        result = tuple(result)  # type: ignore[arg-type]
+    return as_constant(result, lambda: describe(function))
+
+
+def _count_work(function: Any, args: list[Any]) -> None:
+    limits.before_call(function, tuple(args))
+    if function is math.prod and args:
+        limits.before_product(args[0])
+    elif getattr(function, "__name__", "") in _PADDING and args and isinstance(args[0], int):
+        limits.spend_on_items(args[0])
+    elif not isinstance(function, type) or function is dict:
+        limits.spend_on_items(sum(map(limits.size_of, args)))
 
 
 def _is_pure(function: Any, run_time: bool) -> bool:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, types.ModuleType) and owner.__name__ in ("math", "_operator"):
-        return True
+        return function not in _NOT_PURE
     if isinstance(owner, dict):
         return function.__name__ in ("get", "keys", "values", "items")
     if isinstance(function, np.ufunc):
         return not run_time
-    is_record = isinstance(function, type) and issubclass(function, tuple)
     known = function in _PURE or function in _ON_RUN_TIME_VALUES
-    return known or is_record or isinstance(owner, str | int | float | tuple)
+    return known or isinstance(owner, str | int | float | tuple)

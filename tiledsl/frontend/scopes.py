@@ -1,21 +1,20 @@
-"""The variables of a function being inlined, and the host values that it can see."""
+"""The variables of a function being inlined, or of a comprehension."""
 
 from __future__ import annotations
 
 import builtins
 import difflib
-import functools
 import types
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ..errors import CompileError, Location
+from .cells import EMPTY, Cell
 from .context import trace
-from .dependencies import MISSING, read_cell
-from .lists import FrozenList
+from .fingerprints import MISSING
+from .host_values import as_constant
 from .source import Source
+from .syntax import Comprehension, names_of
 
 
 @dataclass(frozen=True)
@@ -35,47 +34,66 @@ class Frame:
     source: Source
     caller: Location | None
     enclosing: Frame | None = None
-    """For a function defined inside a kernel: the frame that it was defined in."""
+    """For a scope inside a kernel: the frame that it was made in."""
+    comprehension: Comprehension | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     assigned_at: dict[str, Location | None] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.local, shared = names_of(self.comprehension or self.source.definition)
+        self.cells = {name: Cell(name) for name in shared}
+
+    def owner(self, name: str) -> Frame | None:
+        """The frame that `name` is a variable of; None if it is the host's."""
+        frame: Frame | None = self
+        while frame is not None and name not in frame.local and name not in frame.variables:
+            frame = frame.enclosing
+        return frame
+
+    def key(self, name: str) -> str:
+        """What stands for the variable where paths are merged: its cell, if it has one."""
+        owner = self.owner(name)
+        return owner.cells.get(name, name) if owner else name
+
+    def peek(self, name: str) -> Any:
+        """The value of one of this frame's own variables, or EMPTY."""
+        return self.cells[name].value if name in self.cells else self.variables.get(name, EMPTY)
+
+    def store(self, name: str, value: Any) -> None:
+        if name in self.cells:
+            self.cells[name].set(value)
+        else:
+            self.variables[name] = value
+
     def lookup(self, name: str) -> Any:
-        if name in self.variables:
-            value = self.variables[name]
-            if isinstance(value, Unusable):
-                raise CompileError(value.reason, value.location)
-            return value
-        if self.enclosing is not None:
-            return self.enclosing.lookup(name)
-        value = self._from_host(name)
-        if value is MISSING:
-            known = [*filter(str.isidentifier, self.variables), *self.function.__globals__]
-            raise CompileError(f"`{name}` is not defined{did_you_mean(name, known)}")
-        return as_constant(value, name)
+        if (owner := self.owner(name)) is None:
+            return self._from_host(name)
+        value = owner.peek(name)
+        if isinstance(value, Unusable):
+            raise CompileError(value.reason, value.location)
+        if value is EMPTY:
+            is_hidden = owner.enclosing is not None and owner.enclosing.owner(name) is not None
+            advice = f"; to assign the outer one, declare it `nonlocal {name}`" * is_hidden
+            raise CompileError(f"`{name}` is used before it is set{advice}")
+        return value
 
     def _from_host(self, name: str) -> Any:
-        code, watch = self.function.__code__, trace().dependencies.watch
-        if name in code.co_freevars:
-            cell = (self.function.__closure__ or ())[code.co_freevars.index(name)]
-            return watch(id(cell), functools.partial(read_cell, cell))
-        if name in code.co_varnames:
-            raise CompileError(f"`{name}` is used before it is set")
-        names = self.function.__globals__
-        if name not in names:
-            return getattr(builtins, name, MISSING)
-        return watch((id(names), name), functools.partial(names.get, name, MISSING))
-
-
-def as_constant(value: Any, name: str) -> Any:
-    """A host value as a kernel sees it: lists are frozen, and NumPy scalars are Python numbers."""
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) in (list, tuple):
-        kind = FrozenList if type(value) is list else tuple
-        return kind(as_constant(item, name) for item in value)
-    if not isinstance(value, type) and hasattr(value, "__dlpack__"):
-        raise CompileError(f"`{name}` is an array outside the kernel; pass it as an argument")
-    return value
+        function, watch = self.function, trace().dependencies.watch
+        names, captured = function.__globals__, function.__code__.co_freevars
+        if name in captured:
+            value = watch("@.cell_contents", (function.__closure__ or ())[captured.index(name)])
+        elif name in names:
+            value = watch(f"@[{name!r}]", names)
+        else:
+            watch(f"{name!r} in @", names)
+            value = getattr(builtins, name, MISSING)
+        if value is MISSING:
+            known, frame = list(names), self
+            while frame.enclosing is not None:
+                known, frame = [*frame.local, *known], frame.enclosing
+            advice = did_you_mean(name, [*frame.local, *known])
+            raise CompileError(f"`{name}` is not defined{advice}")
+        return as_constant(value, name)
 
 
 def did_you_mean(name: str, known: list[str]) -> str:

@@ -13,18 +13,19 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError
-from ..ir.core import Constant
+from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean
-from . import text
+from . import cells, limits, operators, surprises, text
 from .context import builder, trace
-from .expressions import operate, truth
+from .fingerprints import can_change
 from .flow import Flow
-from .python_builtins import call_host
-from .scopes import Frame, as_constant
+from .host_values import as_constant
+from .iterators import drained
+from .merging import quoted
+from .python_builtins import Partial, call_host
+from .scopes import Frame
 from .source import Definition, find_source
 from .tiles import describe
-
-MAX_CALL_DEPTH = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,60 +36,103 @@ class Closure:
     frame: Frame
     signature: inspect.Signature
 
+    stands_for = types.FunctionType
+
     def __repr__(self) -> str:
         return "a function"
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    watch = trace().dependencies.watch
     if isinstance(function, functools.partial):
+        if not isinstance(function, Partial):
+            _watch_partial(function)
+        keywords = {name: as_constant(value, name) for name, value in function.keywords.items()}
         args = (*as_constant(function.args, "partial"), *args)
-        return call(function.func, *args, **function.keywords | kwargs)
+        return call(function.func, *args, **keywords | kwargs)
     if isinstance(function, types.MethodType):
         return call(function.__func__, function.__self__, *args, **kwargs)
     if isinstance(function, Closure):
         outer = function.frame
         source = replace(outer.source, definition=function.definition)
         frame = Frame(outer.function, source, builder().location, outer)
-        return _inline(frame, function.signature, args, kwargs)
+        return _inline(frame, _bound(frame, function.signature, args, kwargs))
     package = (getattr(function, "__module__", None) or "").split(".")
     if package[0] == "numpy" or isinstance(function, np.ufunc):
         if text.is_run_time(args):
             name = function.__name__
             raise CompileError(f"NumPy's {name} cannot take a tile; use tile.{name} or its like")
     elif package[:2] == ["tiledsl", "frontend"] and isinstance(function, types.FunctionType):
-        return function(*args, **kwargs)
+        return _call_language(function, args, kwargs)
     elif package[:2] == ["tiledsl", "runtime"]:
         raise CompileError(f"{describe(function)} is for the host; a kernel cannot call it")
     elif isinstance(function, types.FunctionType):
-        frame = Frame(function, find_source(function), builder().location)
-        return _inline(frame, inspect.signature(function, follow_wrapped=False), args, kwargs)
+        return _call_python(function, args, kwargs)
     if isinstance(function, DType):
         raise CompileError(f"a dtype cannot be called; use t.astype(tile.{function})")
     if not callable(function):
         raise CompileError(f"{describe(function)} is not a function")
     if isinstance(type(function).__call__, types.FunctionType):
-        return call(type(function).__call__, function, *args, **kwargs)
+        return call(watch("@.__call__", type(function)), function, *args, **kwargs)
     return call_host(function, list(args), kwargs)
 
 
-def _inline(
+def _watch_partial(function: functools.partial[Any]) -> None:
+    watch = trace().dependencies.watch
+    if can_change(function.args):
+        watch("@.args", function)
+    watch("@.__len__()", function.keywords)
+    for name in function.keywords:
+        watch(f"@[{name!r}]", function.keywords)
+
+
+def _call_language(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = list(map(drained, args)), {name: drained(v) for name, v in kwargs.items()}
+    with cells.undone() as written:
+        result = function(*args, **kwargs)
+    if written:
+        raise CompileError(f"a combining function cannot change {quoted(next(iter(written)))}")
+    return result
+
+
+def _call_python(function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    state = trace()
+    if function not in state.inlined:
+        state.dependencies.watch("@.__code__", function)
+        signature = inspect.signature(function, follow_wrapped=False)
+        state.inlined[function] = find_source(function), signature
+    source, signature = state.inlined[function]
+    frame = Frame(function, source, builder().location)
+    bound = _bound(frame, signature, args, kwargs)
+    for name, parameter in signature.parameters.items():
+        if name not in bound.arguments and parameter.default is not parameter.empty:
+            is_named = parameter.kind is parameter.KEYWORD_ONLY
+            read = f"@.__kwdefaults__[{name!r}]" if is_named else "@.__defaults__"
+            state.dependencies.watch(read, function)
+    return _inline(frame, bound)
+
+
+def _bound(
     frame: Frame, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+) -> inspect.BoundArguments:
     try:
-        bound = signature.bind(*args, **kwargs)
+        return signature.bind(*args, **kwargs)
     except TypeError as error:
         raise CompileError(f"in the call of `{frame.source.name}`: {error}") from None
+
+
+def _inline(frame: Frame, bound: inspect.BoundArguments) -> Any:
     bound.apply_defaults()
-    frame.variables = {name: as_constant(value, name) for name, value in bound.arguments.items()}
+    arguments = {name: as_constant(value, name) for name, value in bound.arguments.items()}
     state = trace()
-    if state.call_depth >= MAX_CALL_DEPTH:
+    if state.call_depth >= limits.MAX_CALL_DEPTH:
         raise CompileError(
-            f"calls nest more than {MAX_CALL_DEPTH} deep. Every call is inlined, so recursion"
-            " must end on a constant condition"
+            f"calls nest more than {limits.MAX_CALL_DEPTH} deep. Every call is inlined, so"
+            " recursion must end on a constant condition"
         )
     state.call_depth += 1
     try:
-        return Walker(frame).function_body()
+        return Walker(frame).function_body(arguments)
     finally:
         state.call_depth -= 1
 
@@ -100,7 +144,11 @@ class Walker(Flow):
         pass
 
     def _Expr(self, node: ast.Expr) -> None:
-        self.evaluate(node.value)
+        with surprises.discarding(node.value) as results:
+            results.append(self.evaluate(node.value))
+
+    def _Nonlocal(self, node: ast.Nonlocal) -> None:
+        pass  # `names_of` has seen it.
 
     def _Assign(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)
@@ -112,23 +160,42 @@ class Walker(Flow):
             self.assign(node.target, self.evaluate(node.value))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
-        old = self.evaluate(node.target)
-        self.assign(node.target, operate(node.op, old, self.evaluate(node.value)))
+        target, function = node.target, operators.ARITHMETIC[type(node.op)]
+        if not isinstance(target, ast.Subscript):
+            old = self.evaluate(target)
+            self.assign(target, operators.update(function, old, self.evaluate(node.value)))
+            return
+        container, key = self.evaluate(target.value), self.evaluate(target.slice)
+        with self.at(target):
+            old = self.subscript(target, container, key)
+        new = operators.update(function, old, self.evaluate(node.value))
+        with self.at(target):
+            self.store(container, key, new)
 
     def _Assert(self, node: ast.Assert) -> None:
-        condition = truth(self.evaluate(node.test))
-        if condition is True:
+        test, operands = node.test, []
+        if isinstance(test, ast.Compare) and len(test.ops) == 1:
+            operands = [self.evaluate(test.left), self.evaluate(test.comparators[0])]
+            with self.at(test):
+                outcome = operators.COMPARISONS[type(test.ops[0])](*operands)
+        else:
+            outcome = self.evaluate(test)
+        if (condition := operators.truth(outcome)) is True:
             return
-        parts: list[str | text.Field] = [f"`assert {ast.unparse(node.test)}` failed"]
+        parts: list[str | text.Field] = [f"`assert {ast.unparse(test)}` failed"]
+        build = builder()
         if node.msg is not None:
-            parts += [": ", *text.parts_of(self.evaluate(node.msg))]
-        elif isinstance(node.test, ast.Compare) and len(node.test.ops) == 1:
-            left, right = map(self.evaluate, (node.test.left, *node.test.comparators))
-            parts += [": it compares ", *text.parts_of(left), " with ", *text.parts_of(right)]
-        message = [
-            part if isinstance(part, str) else "?" if part.tile.shape else part.tile._value
-            for part in parts
-        ]
+            # Python evaluates it only on failure, so whatever it does is dropped.
+            with build.region(), cells.undone():
+                parts += [": ", *text.parts_of(self.evaluate(node.msg))]
+        elif operands:
+            left, right = map(text.parts_of, operands)
+            parts += [": it compares ", *left, " with ", *right]
+
+        def shown(value: Value) -> str | Value:
+            return "?" if value.shape or build.depth(value) >= len(build.scopes) else value
+
+        message = [part if isinstance(part, str) else shown(part.tile._value) for part in parts]
         trace().check(
             Constant(False, boolean) if condition is False else condition, message, always=False
         )

@@ -8,19 +8,20 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..errors import CompileError
+from ..errors import CompileError, warn
 from ..ir.builder import Builder
 from ..ir.core import Constant, Kernel, Region, Value
 from ..ir.dtypes import DType, i64
 from ..ir.rewrite import Rewriter
 from ..ir.types import ArrayType, TileType
 from ..ir.verifier import verify
-from . import views
+from . import surprises, views
 from .context import ACTIVE, Trace
 from .dependencies import Dependencies
+from .host_values import as_constant
 from .parameters import Parameter, Role
 from .pointers import Pointer
-from .scopes import Frame, as_constant
+from .scopes import Frame
 from .source import Source
 from .statements import Walker, call
 from .tiles import Tile
@@ -56,15 +57,17 @@ def trace_kernel(
     here = state.builder.location = source.locate(source.definition, None)
     token = ACTIVE.set(state)
     try:
-        _bind_parameters(state, frame, parameters, forms, grid_rank)
+        values = _arguments(state, parameters, forms, grid_rank)
         if frame.function is function:
-            result = Walker(frame).function_body()
+            state.dependencies.watch("@.__code__", function)
+            result = Walker(frame).function_body(values)
         else:  # Another decorator lies under @tile.entry, and its wrapper is part of the kernel.
-            values = {parameter.name: frame.variables[parameter.name] for parameter in parameters}
-            bound = inspect.BoundArguments(inspect.signature(function), OrderedDict(values))
+            ordered = OrderedDict((each.name, values[each.name]) for each in parameters)
+            bound = inspect.BoundArguments(inspect.signature(function), ordered)
             result = call(function, *bound.args, **bound.kwargs)
         if result is not None:
             raise CompileError("a kernel returns nothing; store results to a tile.Out")
+        surprises.warn_of_lost_writes(frame, values)
     except RecursionError:
         raise CompileError("this kernel's calls and expressions nest too deeply", here) from None
     except CompileError as error:
@@ -74,17 +77,15 @@ def trace_kernel(
         ACTIVE.reset(token)
     kernel = Rewriter(Kernel(function.__name__, body)).run()
     verify(kernel)
+    for (message, _, _), location in state.warnings.items():
+        warn(message, location)
     return Traced(kernel, state.dependencies, state.pieces_read)
 
 
-def _bind_parameters(
-    state: Trace,
-    frame: Frame,
-    parameters: Sequence[Parameter],
-    forms: Sequence[Any],
-    grid_rank: int,
-) -> None:
-    build, variables = state.builder, frame.variables
+def _arguments(
+    state: Trace, parameters: Sequence[Parameter], forms: Sequence[Any], grid_rank: int
+) -> dict[str, Any]:
+    build, variables = state.builder, dict[str, Any]()
     arguments = build.scopes[0].region.arguments
     pieces = {}
     for parameter, form in zip(parameters, forms):
@@ -116,3 +117,4 @@ def _bind_parameters(
     state.block_ids = build.op("blocks", state.grid, [TileType(i64)] * len(state.grid)).results
     for name, (array, piece) in pieces.items():
         variables[name] = views.piece_view(name, array, piece)
+    return variables

@@ -22,6 +22,18 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> bool:
+        """As in NumPy, a dtype also equals the other ways to spell it, such as `np.float32`."""
+        if type(other) is DType or self is tf32:
+            return self is other or (isinstance(other, str) and other == self.name)
+        if isinstance(other, np.dtype | type):
+            return bool(self.numpy == other)
+        if isinstance(other, str):  # Not NumPy's codes: its "i8" is eight bytes.
+            return other in (self.name, self.numpy.name)
+        return type(other).__module__ == "torch" and str(other) == f"torch.{self.numpy.name}"
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)
 

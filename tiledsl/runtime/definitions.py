@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import ast
 import functools
 import inspect
 import threading
@@ -10,8 +11,8 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..errors import LaunchError
-from ..frontend.parameters import Parameter, read_parameters
+from ..errors import CompileError, LaunchError
+from ..frontend.parameters import Parameter, annotation_scope, read_parameters
 from ..frontend.source import Source, find_source, read_lines
 from ..frontend.tracing import trace_kernel
 from .interface import Interface
@@ -75,6 +76,7 @@ class Function(Definition):
         super().__init__(function.__name__, inspect.signature(function))
         self.function, self.declared = function, inspect.unwrap(function)
         self.lines = read_lines(self.declared)  # Now, before an edit can change the file.
+        self.code, self.scope = self.declared.__code__, annotation_scope(self.declared)
         self.traces: dict[Hashable, Variants] = {}
         self.lock = threading.RLock()
 
@@ -84,7 +86,7 @@ class Function(Definition):
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
-        return read_parameters(self.declared, self.source)
+        return read_parameters(self.declared, self.source, self.scope)
 
     def variants(self, key: Hashable, forms: list[Any], grid_rank: int) -> Variants:
         known = self.traces.get(key)
@@ -92,6 +94,7 @@ class Function(Definition):
             return known
         with self.lock:
             if self.traces.get(key) is known:
+                self._follow_code()
                 traced = trace_kernel(self.function, self.source, self.parameters, forms, grid_rank)
                 interface = Interface(
                     self.signature, self.parameters, forms, grid_rank, traced.pieces_read
@@ -100,3 +103,15 @@ class Function(Definition):
                 if known is not None:
                     self.forget_replays()  # They would keep the old code loaded.
             return self.traces[key]
+
+    def _follow_code(self) -> None:
+        """A function can be given new code in place, as by IPython's %autoreload."""
+        if self.declared.__code__ is self.code:
+            return
+        source = find_source(self.declared)
+        if ast.dump(source.definition.args) != ast.dump(self.source.definition.args):
+            raise CompileError(
+                f"the parameters of `{self.name}` have changed; apply @tile.entry to it again",
+                source.locate(source.definition, None),
+            )
+        self.source, self.code = source, self.declared.__code__

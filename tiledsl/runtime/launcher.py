@@ -11,7 +11,7 @@ import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..frontend.dependencies import fingerprint
+from ..frontend.fingerprints import fingerprint
 from ..frontend.parameters import Parameter, Role
 from ..ir.access_facts import VECTOR_BYTES
 from ..ir.dtypes import DType

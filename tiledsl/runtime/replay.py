@@ -43,7 +43,11 @@ TENSOR_TYPES: set[type] = set()
 
 _REPLAY = """\
 def replay({arguments}):
-    if {is_unlike} or ({is_rebound}) and not dependencies_hold():
+    try:
+        is_current = {is_current}
+    except Exception:
+        is_current = False
+    if {is_unlike} or not (is_current or dependencies_hold()):
         return {decline}
     buffer, arguments = launch.quick
     {pack}
@@ -209,12 +213,10 @@ class Repeater:
             return True
 
         free = [f"a{n}._memory.{'writes' if w else 'reads'}_freely" for n, w in own.items()]
-        dependencies, rebound = self.call.variants.traced.dependencies, []
-        for i, (read, unchanged, _) in enumerate(dependencies._watched.values()):
-            names[f"read{i}"], names[f"unchanged{i}"] = read, unchanged
-            rebound.append(f"read{i}() is not unchanged{i}")
+        dependencies = self.call.variants.traced.dependencies
+        is_current, watched = dependencies.quick_test()
         source = _REPLAY.format(
-            is_rebound=" or ".join(rebound) or "False",
+            is_current=is_current,
             current_stream="current_stream(ordinal)" if libraries else driver.DEFAULT_STREAM,
             must_wait=f"stream or not ({' and '.join(free)})" if free else "False",
             own=listed(f"a{n}" for n in own),
@@ -238,4 +240,4 @@ class Repeater:
             "name": module.name,
             "tell_autograd": written and autograd_notifier(),
         }
-        return function_of(source, names)
+        return function_of(source, names | watched)

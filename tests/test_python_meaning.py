@@ -1,0 +1,388 @@
+"""Python in a kernel gives CPython's result, or an error at its line."""
+
+import importlib
+import numbers
+import operator
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import tiledsl as tile
+
+SCALE = 10
+SHAPE = [2, 3]
+AGREEING, REFUSED = [], {}
+
+
+def agrees(function):
+    AGREEING.append(function)
+    return function
+
+
+def refused(message):
+    """The error is on the function's last line."""
+    return lambda function: REFUSED.setdefault(function, message) and function
+
+
+@tile.entry
+def run(mem: tile.Mut, function: tile.Const[object], n: int, flag: bool):
+    mem[3] = function(mem, n, flag)
+
+
+def tick(mem):
+    mem[0] += 1
+    return mem[0]
+
+
+@agrees
+def comprehension_hides_nothing_from_a_closure(mem, n, flag):
+    def scaled(k):
+        return n * k
+
+    return sum([scaled(n) for n in range(4)]) + n
+
+
+@agrees
+def closures_bind_late_and_defaults_early(mem, n, flag):
+    late, early = [lambda: i for i in range(3)], [lambda i=i: i for i in range(3)]  # noqa: B023
+    return 100 * sum([f() for f in late]) + sum([f() for f in early])
+
+
+@agrees
+def comprehension_variable_named_like_a_global(mem, n, flag):
+    return sum([SCALE for SCALE in range(SCALE)]) + SCALE  # noqa: C416
+
+
+@agrees
+def generator_is_lazy(mem, n, flag):
+    scaled = (n * i for i in range(4))
+    n = 7
+    return sum(scaled) + any(tick(mem) > 1 for _ in range(5)) + (4 in (tick(mem) for _ in "abcd"))
+
+
+@agrees
+def generator_stops_at_a_break(mem, n, flag):
+    for count in (tick(mem) for _ in range(5)):
+        if count > n:
+            break
+    return 0
+
+
+@agrees
+def iterator_is_shared(mem, n, flag):
+    items = reversed((1, 2, n, 4))
+    return sum(a * b for a, b in zip(items, items))
+
+
+@agrees
+def either_branch_uses_an_iterator(mem, n, flag):
+    pairs = zip((1, 2), (n, 5))
+    return sum(a * b for a, b in pairs) if flag else max(a + b for a, b in pairs)
+
+
+@agrees
+def long_loop_with_a_break(mem, n, flag):
+    total = 0
+    for place, (a, b) in enumerate(zip(range(200), range(200))):
+        if place > n:
+            break
+        total += a * b
+    return total
+
+
+@agrees
+def operands_of_an_assert_run_once(mem, n, flag):
+    assert tick(mem) < tick(mem)
+    assert tick(mem) > 0, f"this is never made: {tick(mem)}"
+    return 0
+
+
+@agrees
+def index_of_an_update_runs_once(mem, n, flag):
+    mem[tick(mem)] += tick(mem)
+    return 0
+
+
+@agrees
+def nonlocal_under_branches_and_loops(mem, n, flag):
+    total = 0
+
+    def add(amount):
+        nonlocal total
+        if amount == 2:
+            return
+        total += amount
+
+    for i in range(n):
+        flag and add(i) is None
+    return total
+
+
+@agrees
+def walrus(mem, n, flag):
+    steps = 0
+    while (n := n - 1) > 0:
+        steps += 1
+    doubled = [last := i * 2 for i in (n, steps)]
+    return sum(doubled) + last + (flag and (steps := 50)) + steps
+
+
+@agrees
+def closure_outlives_an_early_return(mem, n, flag):
+    def make():
+        def get():
+            return k
+
+        k = 1
+        if flag:
+            k = 2
+            return get
+        k = 3
+        return get
+
+    return make()()
+
+
+@agrees
+def identity_of_bools(mem, n, flag):
+    return (flag is True) + 2 * ((n > 1) is not False) + 4 * (n is True) + 8 * (flag is (n > 1))
+
+
+@agrees
+def identity_by_function(mem, n, flag):
+    return operator.is_(flag, True) + 2 * operator.eq((n, 1), (3, 1)) + 4 * operator.not_(n)
+
+
+@agrees
+def identity_of_containers(mem, n, flag):
+    pair = same = (n, [1])
+    if flag:
+        mem[0] = 1
+    return (pair is same) + 2 * (SHAPE is SHAPE)
+
+
+@agrees
+def types_of_run_time_values(mem, n, flag):
+    kinds = [(n, int), (n, bool), (flag, int), (n / 2, float), (n, numbers.Real), (n, float | str)]
+    kinds += [(range(n), range), (f"{n}", str), ([n], list), ([n], tuple), ([1, 2][1:], list)]
+    return sum([isinstance(*pair) << place for place, pair in enumerate(kinds)])
+
+
+@agrees
+def membership(mem, n, flag):
+    return (n in FROZEN) + 2 * ([1] in ([1], 2)) + 4 * all((n, flag)) + 8 * any([n > 3, flag])
+
+
+FROZEN = frozenset((3, 5))
+
+
+@agrees
+def list_grows(mem, n, flag):
+    items = [n]
+    if flag:
+        items += [1]
+    else:
+        items += (i for i in (2,))
+    return items[1] + len(items)
+
+
+@agrees
+def keys_are_inlined(mem, n, flag):
+    order = sorted((1, 2, 3), key=lambda k: k % 3, reverse=True)
+    return 10 * order[0] + min((4, n), (2, 7), key=lambda pair: -pair[0])[1]
+
+
+@pytest.mark.parametrize("function", AGREEING)
+def test_a_kernel_agrees_with_cpython(cpu, function):
+    for n, flag in [(0, False), (3, True), (5, False), (1, True)]:
+        found, expected = np.zeros(4, np.int64), [0] * 4
+        run[1](found, function, n, flag)
+        run.__wrapped__(expected, function, n, flag)
+        assert found.tolist() == expected
+
+
+@refused("declare it `nonlocal n`")
+def outer_variable_is_assigned(mem, n, flag):
+    def bump():
+        n += 1  # noqa: F823, F841
+
+    return bump()
+
+
+@refused("is used before it is set")
+def captured_variable_hides_a_global(mem, n, flag):
+    return SCALE + sum([lambda: SCALE][0]() for _ in "a") + (SCALE := 1)  # noqa: F823
+
+
+@refused("changed under another name")
+def list_changes_in_a_helper(mem, n, flag):
+    def extend(items):
+        items += [1]
+
+    extend(mine := [n])
+    return len(mine)
+
+
+@refused("how much is left of this iterator")
+def iterator_in_a_run_time_loop(mem, n, flag):
+    items = (i for i in (1, 2))
+    for _ in range(n):
+        mem[0] += sum(items)
+
+
+@refused("type of this number may depend")
+def type_depends_on_a_branch(mem, n, flag):
+    return isinstance(1 if flag else 2.5, int)
+
+
+@refused("`is` cannot compare")
+def identity_of_integers(mem, n, flag):
+    return n is SCALE
+
+
+@refused("which object this is")
+def identity_depends_on_a_branch(mem, n, flag):
+    a, b = tile.zeros(2), tile.ones(2)
+    return (a if flag else b) is a
+
+
+@refused("which object this is")
+def identity_depends_on_a_loop(mem, n, flag):
+    a = b = tile.zeros(2)
+    for _ in range(n):
+        b += 1
+    return a is b
+
+
+@refused("can be printed, but not compared")
+def strings_are_compared(mem, n, flag):
+    return str(n) == "3"
+
+
+@refused("cannot be padded")
+def string_is_padded(mem, n, flag):
+    print(f"{n!s:5}")
+
+
+@refused("only a `for` statement")
+def range_as_a_condition(mem, n, flag):
+    return 1 if range(n) else 2
+
+
+@refused("load a tile first")
+def view_is_compared(mem, n, flag):
+    return mem == 0
+
+
+@refused("given twice")
+def keyword_is_repeated(mem, n, flag):
+    return (lambda k: k)(k=1, **dict(k=2))  # noqa: C408
+
+
+@refused("combining function cannot change `n`")
+def combiner_has_an_effect(mem, n, flag):
+    def add(a, b):
+        nonlocal n
+        n += 1
+        return a + b
+
+    return tile.reduce(tile.iota(4), 0, 0, add)
+
+
+class Point(NamedTuple):
+    x: int
+    y: int
+
+
+class Swapped(NamedTuple):
+    y: int
+    x: int
+
+
+@refused("has no `x`")
+def records_differ(mem, n, flag):
+    return (Point(n, 1) if flag else Swapped(n, 1)).x
+
+
+@pytest.mark.parametrize("function", REFUSED)
+def test_what_a_kernel_cannot_follow_is_refused_at_its_line(function):
+    with pytest.raises(tile.CompileError, match=REFUSED[function]) as caught:
+        run.compile(tile.spec(4, tile.i64), function, 3, True)
+    location = caught.value.location
+    while location.function != function.__name__:
+        location = location.caller
+    assert location.line == max(line or 0 for _, _, line in function.__code__.co_lines())
+
+
+def test_an_atomic_in_an_assert_happens_once(device):
+    @tile.entry
+    def count(counter: tile.Mut, capacity: int):
+        assert counter.atomic_add((0,), 1).fill(0) < capacity
+
+    count[5](counter := np.zeros(1, np.int32), 100)
+    assert counter[0] == 5
+
+
+def test_a_literal_keeps_its_bits_through_a_run_time_branch(device):
+    @tile.entry
+    def choose(out: tile.Out, flag: bool):
+        out.store(tile.full(2, 0.1) if flag else 0.3)
+
+    for flag, expected in ((True, 0.1), (False, 0.3)):
+        assert choose(tile.partition(np.zeros(2), (2,)), flag).tolist() == [expected] * 2
+
+
+def test_strings_with_run_time_values(cpu, capsys):
+    def show(mem, n, flag):
+        print(str(n), "%s and %r" % (n, "a"), "{:3}|".format(n) + f"{flag}")  # noqa: UP031, UP032
+        print([n, "b"], Point(n, 1), dict(k=n), ", ".join(f"{i}" for i in (n, 2)))  # noqa: C408
+        return 0
+
+    run[1](np.zeros(4, np.int64), show, 3, True)
+    found = capsys.readouterr().out
+    show(None, 3, True)
+    assert found == capsys.readouterr().out
+
+
+def test_a_dtype_equals_its_other_spellings():
+    assert all(tile.i32 == other for other in (np.int32, np.dtype("i4"), "int32", "i32"))
+    assert np.dtype("f4") == tile.f32 != np.float64 and tile.f64 == float  # noqa: E721
+    assert tile.tf32 not in (np.float32, tile.f32) and tile.i64 not in ("i8", None, 8)
+
+
+POSTPONED = """from __future__ import annotations
+import tiledsl as tile
+
+def plain(dtype):
+    def scale(out: tile.Mut, gain: dtype):
+        out[0] = gain
+    return scale
+
+def make(dtype):
+    def inner():
+        @tile.entry
+        def scale(out: "tile.Mut", gain: dtype):
+            out[0] = gain
+        return scale
+    return inner()
+
+kernels = []
+for dtype in (tile.f16, tile.f64):
+    @tile.entry
+    def scale(out: tile.Mut, gain: dtype):
+        out[0] = gain
+    kernels.append(scale)
+"""
+
+
+def test_postponed_annotations_mean_what_they_did_at_the_definition(cpu, tmp_path, monkeypatch):
+    (tmp_path / "postponing.py").write_text(POSTPONED)
+    monkeypatch.syspath_prepend(tmp_path)
+    module, out = importlib.import_module("postponing"), np.zeros(1)
+    made = [*module.kernels, module.make(tile.f32)]
+    for kernel, dtype in zip(made, (np.float16, np.float64, np.float32)):
+        kernel[1](out, 0.1)
+        assert out[0] == float(dtype(0.1))
+    with pytest.raises(tile.CompileError, match="`dtype` belongs to a function that has returned"):
+        tile.entry(module.plain(tile.f32))[1](out, 0.1)

@@ -1,0 +1,161 @@
+"""What a kernel can loop over. As in Python, an iterator is lazy, and gives each item once."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ..errors import CompileError
+from . import limits
+from .cells import Cell
+from .context import trace
+from .host_values import observe
+from .scopes import Unusable
+from .tiles import Tile, describe
+from .views import Tensor
+
+DONE: Any = object()
+_UNKNOWN = Unusable(
+    "how much is left of this iterator depends on a run-time branch or loop; make it a tuple first"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class LoopRange:
+    """A `range` with a run-time bound."""
+
+    bounds: tuple[Any, Any, Any]
+
+    def __repr__(self) -> str:
+        return "a range with run-time bounds"
+
+    def _refuse(self, *other: object) -> NoReturn:
+        raise CompileError("only a `for` statement can go over a range with run-time bounds")
+
+    __bool__ = __iter__ = __eq__ = _refuse
+    __hash__ = object.__hash__
+
+
+class Iterator(abc.ABC):
+    runs_code = False
+    """Whether taking an item may have an effect."""
+
+    def __init__(self, state: Any) -> None:
+        self.cell = Cell("an iterator", state)
+
+    def __repr__(self) -> str:
+        return "an iterator"
+
+    @property
+    def state(self) -> Any:
+        if isinstance(self.cell.value, Unusable | Tile):
+            raise CompileError(_UNKNOWN.reason)
+        return self.cell.value
+
+    @abc.abstractmethod
+    def advance(self) -> Any:
+        """The next item, or DONE."""
+
+    @abc.abstractmethod
+    def remaining(self) -> int:
+        """How many items are likely to be left; 0 if there is no telling."""
+
+    @abc.abstractmethod
+    def is_used_up(self) -> bool: ...
+
+    def lose_place(self) -> None:
+        self.cell.set(_UNKNOWN)
+
+
+class Items(Iterator):
+    def __init__(self, items: Sequence[Any]) -> None:
+        super().__init__(0)
+        self.items = items
+
+    def advance(self) -> Any:
+        if not self.remaining():
+            return DONE
+        if isinstance(self.items, range):  # One that is reversed has not been checked yet.
+            limits.expect_unrollable(len(self.items))
+        self.cell.set(self.state + 1)
+        return self.items[self.state - 1]
+
+    def remaining(self) -> int:
+        return len(self.items) - int(self.state)
+
+    def is_used_up(self) -> bool:
+        return bool(self.items) and not self.remaining()
+
+
+class Zip(Iterator):
+    """With `start`, each item begins with its number, as `enumerate`'s does."""
+
+    def __init__(self, parts: Sequence[Any], strict: bool = False, start: Any = None) -> None:
+        super().__init__(0)
+        self.parts, self.strict, self.start = list(map(iterate, parts)), strict, start
+        self.runs_code = any(part.runs_code for part in self.parts)
+
+    def advance(self) -> Any:
+        count, items = self.state, []
+        for place, part in enumerate(self.parts):
+            items.append(part.advance())
+            if items[-1] is DONE:
+                others = self.parts[1:] if self.strict else []
+                if others and (place or any(other.advance() is not DONE for other in others)):
+                    raise CompileError("the arguments of zip(strict=True) differ in length")
+                return DONE
+        self.cell.set(count + 1)
+        if self.start is not None:
+            return self.start + count, *items
+        return tuple(items) or DONE
+
+    def remaining(self) -> int:
+        return min((part.remaining() for part in self.parts), default=0)
+
+    def is_used_up(self) -> bool:
+        return any(part.is_used_up() for part in self.parts)
+
+    def lose_place(self) -> None:
+        for part in self.parts:
+            part.lose_place()
+
+
+def _sequence(iterable: Any) -> Sequence[Any]:
+    if isinstance(iterable, Tile | Tensor | LoopRange):
+        iter(iterable)  # Its error says what to write.
+    if not isinstance(iterable, tuple | range | str | dict):
+        raise CompileError(f"cannot unpack or loop over {describe(iterable)}")
+    if isinstance(iterable, dict):
+        iterable = observe(tuple, iterable)
+    limits.expect_unrollable(limits.size_of(iterable) if type(iterable) is range else len(iterable))
+    return iterable  # type: ignore[no-any-return]
+
+
+def iterate(iterable: Any) -> Iterator:
+    if not isinstance(iterable, Iterator):
+        return Items(_sequence(iterable))
+    if iterable.is_used_up():
+        trace().warn(
+            "this iterator is used up, so it gives nothing; keep its items with tuple(...)"
+        )
+    return iterable
+
+
+def items_of(iterable: Any) -> tuple[Any, ...]:
+    """All the items of something that is unpacked or unrolled."""
+    if not isinstance(iterable, Iterator):
+        return tuple(_sequence(iterable))
+    iterator, items, forecast = iterate(iterable), [], limits.Forecast()
+    while (item := iterator.advance()) is not DONE:
+        items.append(item)
+        if iterator.runs_code:
+            forecast.after_trip(iterator.remaining())
+    limits.spend_on_items(len(items) * 20)  # An item costs more here than in Python's own loops.
+    return tuple(items)
+
+
+def drained(value: Any) -> Any:
+    """For a function that takes a tuple wherever Python takes any iterable."""
+    return items_of(value) if isinstance(value, Iterator) else value

@@ -1,0 +1,225 @@
+"""Python's operators and tests. Constants fold in Python; tiles build IR by their own operators."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import CompileError
+from ..ir.core import Constant, Value
+from ..ir.dtypes import boolean
+from . import limits, merging, text
+from . import promotion as rules
+from .context import builder, trace
+from .host_values import leaves, observe
+from .iterators import DONE, Iterator, LoopRange, items_of, iterate
+from .lists import FrozenList
+from .tiles import Tile, describe, number
+from .views import Partition, Tensor
+
+
+def truth(value: Any) -> bool | Value:
+    """A condition: decided now, or a bool scalar."""
+    if type(value) in (bool, int, tuple, FrozenList):
+        return bool(value)
+    if not isinstance(value, Tile):
+        return bool(observe(bool, value))
+    if value.shape:
+        raise CompileError(
+            f"a condition must be a scalar, not {value}; choose by position with tile.where,"
+            " combine masks with & and |, or reduce with tile.any or tile.all"
+        )
+    condition = rules.coerce(rules.as_scalar(value, "a condition"), boolean)
+    return bool(condition.number) if isinstance(condition, Constant) else condition
+
+
+def negation(value: Any) -> Any:
+    condition = truth(value)
+    if isinstance(condition, bool):
+        return not condition
+    return number(builder().elementwise("not", condition))
+
+
+def choose(test: Any, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    condition = truth(test)
+    if isinstance(condition, bool):
+        trace().usage.skips += 1
+        return chosen() if condition else otherwise()
+    return merging.either(condition, chosen, otherwise)
+
+
+def any_of(iterator: Iterator, test: Callable[[Any], Any]) -> Any:
+    """Whether `test` holds for an item. No later item of a generator is made."""
+    found: Any = False
+    while (item := iterator.advance()) is not DONE:
+        condition = truth(test(item))
+        if condition is True:
+            break
+        if condition is not False:
+            if iterator.runs_code:
+                return merging.either(condition, lambda: True, lambda: any_of(iterator, test))
+            limits.spend()
+            found = found | number(condition)
+    if found is not False:
+        iterator.lose_place()
+    return found if item is DONE else True
+
+
+def operate(function: Callable[..., Any], *operands: Any) -> Any:
+    """Apply an arithmetic operator or an ordering."""
+    if all(isinstance(each, Tile | int | float) for each in operands):
+        limits.before_call(function, operands)
+        return function(*operands)
+    if function is operator.mod and isinstance(operands[0], str):
+        return text.formatted(function, *operands)
+    for operand in operands:
+        if isinstance(operand, Tensor | Partition):
+            rules.dtype_of(operand)  # Its error says how to load a tile.
+    limits.before_call(function, operands)
+    result = observe(function, *operands)
+    is_list = type(result) is tuple and any(isinstance(each, FrozenList) for each in operands)
+    return FrozenList(result) if is_list else result
+
+
+def update(function: Callable[..., Any], old: Any, operand: Any) -> Any:
+    """`old += operand` and its like."""
+    if not isinstance(old, FrozenList):
+        return operate(function, old, operand)
+    if function is operator.add and not isinstance(operand, tuple):
+        operand = items_of(operand)
+    new = FrozenList(operate(function, old, operand))
+    old.retire()
+    return new
+
+
+def equal(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        if isinstance(a, FrozenList) != isinstance(b, FrozenList):
+            trace().warn("a list never equals a tuple; convert it with tuple(...)")
+            return False
+        if len(a) != len(b):
+            return False
+        if text.is_run_time((a, b)) or limits.size_of(a) > len(a):
+            limits.spend(len(a))
+            return functools.reduce(operator.and_, map(_same_or_equal, a, b), True)
+    _refuse_view_and_number(a, b)
+    return observe(operator.eq, a, b)
+
+
+def _same_or_equal(a: Any, b: Any) -> Any:
+    """How the items of containers compare: a NaN is found by its identity."""
+    return True if a is b and not rules.shape_of(a) else equal(a, b)
+
+
+def unequal(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return negation(equal(a, b))
+    _refuse_view_and_number(a, b)
+    return observe(operator.ne, a, b)
+
+
+def _refuse_view_and_number(a: Any, b: Any) -> None:
+    for view, other in ((a, b), (b, a)):
+        if isinstance(view, Tensor | Partition) and isinstance(other, int | float):
+            rules.dtype_of(view)
+
+
+def contains(container: Any, item: Any) -> Any:
+    if isinstance(container, Iterator):
+        return any_of(iterate(container), functools.partial(_same_or_equal, item))
+    if isinstance(container, set | frozenset) and text.is_run_time(item):
+        container = tuple(container)
+    if text.is_run_time(item) or (isinstance(container, tuple) and text.is_run_time(container)):
+        items = items_of(container)
+        limits.spend(len(items))
+        return functools.reduce(operator.or_, (_same_or_equal(item, x) for x in items), False)
+    if isinstance(container, tuple) and isinstance(item, tuple):
+        limits.spend(len(container) // 100)
+        return any(_same_or_equal(item, each) for each in container)
+    if not isinstance(container, dict | set | frozenset) and type(item) is not int:
+        limits.spend_on_items(limits.size_of(container))
+    return observe(operator.contains, container, item)
+
+
+def identical(a: Any, b: Any) -> Any:
+    if a is b or a is None or b is None:
+        return a is b
+    if merging.is_numeric(a) and merging.is_numeric(b) and text.is_run_time((a, b)):
+        if rules.is_number(a) and rules.is_number(b):
+            return _identical_numbers(a, b)
+        if isinstance(a, bool) or isinstance(b, bool):
+            trace().warn("a tile is never `True` or `False` itself; test it without `is`")
+            return False
+    chosen = trace().chosen
+    may_be_one = isinstance(a, Tile) == isinstance(b, Tile) and text.is_run_time((a, b))
+    if may_be_one and any(isinstance(leaf, Tile) and id(leaf) in chosen for leaf in leaves((a, b))):
+        raise CompileError("which object this is depends on a run-time branch or loop; use ==")
+    return False
+
+
+def _identical_numbers(a: Any, b: Any) -> Any:
+    kinds = python_types(a) & python_types(b)
+    if not kinds:
+        return False
+    if python_types(a) == python_types(b) == {bool}:
+        return a == b
+    raise CompileError(f"`is` cannot compare {describe(a)} with {describe(b)}; use ==")
+
+
+def python_types(value: Any) -> set[type]:
+    """The types that a value may have when the same code runs in Python."""
+    if isinstance(value, Tile) and value._is_number:
+        kinds = (bool, int, float)
+        widest = rules.level(value.dtype)
+        is_parameter = value._value in builder().scopes[0].region.arguments
+        narrower = () if is_parameter else trace().widened
+        return {kinds[level] for level in (*narrower, widest) if level <= widest}
+    stand_ins = {FrozenList: list, text.Text: str, LoopRange: range}
+    return {stand_ins.get(type(value)) or getattr(type(value), "stands_for", type(value))}
+
+
+def is_instance(value: Any, classes: Any) -> bool:
+    if not isinstance(value, FrozenList) and isinstance(value, classes):
+        return True  # A run-time number is a `Tile` too.
+    answers = {issubclass(kind, classes) for kind in python_types(value)}
+    if len(answers) > 1:
+        raise CompileError(
+            "the type of this number may depend on a run-time branch or loop;"
+            " give it one type there, with int() or float()"
+        )
+    return answers.pop()
+
+
+ARITHMETIC: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+}
+COMPARISONS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
+    ast.Lt: functools.partial(operate, operator.lt),
+    ast.LtE: functools.partial(operate, operator.le),
+    ast.Gt: functools.partial(operate, operator.gt),
+    ast.GtE: functools.partial(operate, operator.ge),
+    ast.Eq: equal,
+    ast.NotEq: unequal,
+    ast.Is: identical,
+    ast.IsNot: lambda a, b: negation(identical(a, b)),
+    ast.In: lambda item, container: contains(container, item),
+    ast.NotIn: lambda item, container: negation(contains(container, item)),
+}
