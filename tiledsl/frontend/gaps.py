@@ -35,11 +35,23 @@ class Gap:
 
 
 Gaps = tuple[Gap, ...]
+MAX_SEPARATE_EDGES = 8
 ALWAYS, NEVER = Constant(True, boolean), Constant(False, boolean)
 
 
+class _Union(tuple[Gap, ...]):
+    """It keeps its dictionary, so that a sum of many loads does not hash each gap at each step."""
+
+    members: dict[Gap, None]
+
+
 def union(*lists: Iterable[Gap]) -> Gaps:
-    return tuple(dict.fromkeys(gap for gaps in lists for gap in gaps))
+    members: dict[Gap, None] = {}
+    for gaps in lists:
+        members |= gaps.members if isinstance(gaps, _Union) else dict.fromkeys(gaps)
+    result = _Union(members)
+    result.members = members
+    return result
 
 
 def moved(gaps: Gaps, destination: Mapping[int, int] | Sequence[int]) -> Gaps:
@@ -48,7 +60,7 @@ def moved(gaps: Gaps, destination: Mapping[int, int] | Sequence[int]) -> Gaps:
 
 def widened(gaps: Gaps, rank: int, new_rank: int) -> Gaps:
     """The gaps after broadcasting adds leading axes."""
-    return moved(gaps, range(new_rank - rank, new_rank))
+    return gaps if rank == new_rank else moved(gaps, range(new_rank - rank, new_rank))
 
 
 def _only(shape: Shape, axes: Iterable[int]) -> Shape:
@@ -84,9 +96,21 @@ def from_mask(mask: Value, shape: Shape, axes: Iterable[int], source: Location |
     return Gap(ordered, builder().reshape(mask, tuple(shape[axis] for axis in ordered)), source)
 
 
-def filled(tile: Value, gaps: Iterable[Gap], scalar: Value) -> Value:
-    build = builder()
+def _fewest(gaps: Sequence[Gap]) -> Sequence[Gap]:
+    """Many edges become the nearest on each axis. A few stay apart, for passes to remove singly."""
+    if len(gaps) <= MAX_SEPARATE_EDGES:
+        return gaps
+    nearest: dict[tuple[int, ...], Value] = {}
     for gap in gaps:
+        if gap.is_edge:
+            known = nearest.get(gap.axes, gap.value)
+            nearest[gap.axes] = builder().elementwise("minimum", known, gap.value)
+    return [*(Gap(*pair) for pair in nearest.items()), *(gap for gap in gaps if not gap.is_edge)]
+
+
+def filled(tile: Value, gaps: Sequence[Gap], scalar: Value) -> Value:
+    build = builder()
+    for gap in _fewest(gaps):
         if gap.is_edge:
             tile = build.value("fill_edge", [tile, gap.value, scalar], tile.type, axis=gap.axes[0])
         else:

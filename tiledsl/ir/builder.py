@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Location
-from .core import Constant, Op, Region, Value, slice_of
+from .core import Constant, Op, Region, Value
 from .dtypes import DType, boolean
 from .elementwise import ARITHMETIC
 from .folding import fold
@@ -39,6 +39,7 @@ class Builder:
         self.scopes = [Scope(body)]
         self.location: Location | None = None
         self._depths: dict[Value, int] = {}
+        self._hoisted: set[Op] = set()
 
     def depth(self, value: Value) -> int:
         """How many regions lie between the kernel's body and the definition of `value`."""
@@ -95,14 +96,26 @@ class Builder:
 
     def hoist(self, value: Value) -> None:
         """Move the pure ops behind a tile out to the outermost regions that have their operands."""
-        inputs = slice_of([value])
+        pending, found = [value], dict[int, set[Op]]()
+        while pending:
+            each = pending.pop()
+            if each.op is not None and self.depth(each) and each.op not in self._hoisted:
+                self._hoisted.add(each.op)
+                found.setdefault(self.depth(each), set()).add(each.op)
+                pending += each.op.operands
         for depth, scope in enumerate(self.scopes[1:], 1):
-            for op in [op for op in scope.region.ops if not inputs.isdisjoint(op.results)]:
-                outer = max(map(self.depth, op.operands), default=0)
-                if outer < depth and not op.regions and KINDS[op.kind].effect is Effect.PURE:
-                    scope.region.ops.remove(op)
+            # They were added lately, so only the region's end is searched.
+            wanted, ops, tail = found.get(depth, set()), scope.region.ops, list[Op]()
+            missing = len(wanted)
+            while missing and ops:
+                tail.append(ops.pop())
+                missing -= tail[-1] in wanted
+            for op in reversed(tail):
+                moves = op in wanted and not op.regions and KINDS[op.kind].effect is Effect.PURE
+                outer = max(map(self.depth, op.operands), default=0) if moves else depth
+                if outer < depth:
                     self.scopes[outer].known[_key(op)] = op.result
-                    self._place(op, outer)
+                self._place(op, min(outer, depth))
 
     def _place(self, op: Op, depth: int) -> None:
         self.scopes[depth].region.ops.append(op)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from ..errors import CompileError
-from .core import Constant, Kernel, Op, Region, Value, slice_of
+from .core import Constant, Kernel, Op, Region, Value
 from .kinds import KINDS, Effect, InvalidOp, expect
 from .types import ArrayType
 
@@ -16,22 +18,33 @@ def verify(kernel: Kernel) -> None:
     grids = kernel.find("blocks")
     if len(grids) != 1:
         raise CompileError("a kernel declares its grid with exactly one `blocks` op")
+    top_level, known = set(kernel.body.ops), set[Value]()
     for op in grids + kernel.find("require"):
-        if op not in kernel.body.ops or not is_launch_constant(kernel.body, op.operands):
+        if op not in top_level or not is_launch_constant(kernel.body, op.operands, known):
             message = f"`{op.kind}` must be at the top level and depend only on the parameters"
             raise CompileError(message, op.location)
 
 
-def is_launch_constant(body: Region, values: list[Value]) -> bool:
-    """Whether the host can work `values` out from the parameters of the kernel with `body`."""
-    return all(
-        isinstance(value, Constant) or value in body.arguments
-        if value.op is None
-        else KINDS[value.op.kind].effect is Effect.PURE
-        and not value.op.regions
-        and value.op.kind != "inline_ptx"
-        for value in slice_of(values)
-    )
+def is_launch_constant(body: Region, values: list[Value], known: set[Value] | None = None) -> bool:
+    """Whether the host can work `values` out from the parameters of the kernel with `body`.
+
+    `known` gathers the values that it can, so that later calls need not visit them again.
+    """
+    known, seen, pending = set() if known is None else known, set(values), deque(values)
+    while pending:  # Nearest first, so that a load is found without walking a long chain.
+        value = pending.popleft()
+        if isinstance(value, Constant) or value in known:
+            continue
+        if (op := value.op) is None:
+            if value not in body.arguments:
+                return False
+        elif KINDS[op.kind].effect is not Effect.PURE or op.regions or op.kind == "inline_ptx":
+            return False
+        else:
+            pending += (operand for operand in op.operands if operand not in seen)
+            seen.update(op.operands)
+    known |= seen
+    return True
 
 
 def _verify_region(region: Region, visible: set[Value]) -> None:

@@ -10,6 +10,7 @@ from ...ir.dtypes import i64
 from ...ir.types import dense_strides
 from .. import program
 from . import transfers
+from .ordinals import ordinal
 from .state import Emitter, Registers, lowers
 from .transfers import Address, packed
 from .writer import Index, Register, Writer, literal
@@ -131,7 +132,7 @@ def _print(emitter: Emitter, op: Op) -> None:
     emitter.barrier()
     start = emitter.index(transfers.load(writer, "shared", scratch, i64, 1)[0])
     with writer.when(start.compare("slt", program.LOG_BYTES)):
-        record, number = log + start + 8, emitter.kernel.find("print").index(op)
+        record, number = log + start + 8, ordinal(emitter, op)
         transfers.store(writer, "global", Address(record), [literal(number, "i64")], is_first)
         for value, offset in zip(op.operands, offsets):
             layout, shape = emitter.layout(value), value.shape

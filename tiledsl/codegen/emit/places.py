@@ -5,9 +5,29 @@ from __future__ import annotations
 from ...ir.core import Op, Value, number_of
 from ...ir.memory_ops import Access
 from ...ir.types import Layout, Shape
-from .state import Emitter
+from .ordinals import ordinal
+from .state import Array, Emitter
 from .transfers import Address
 from .writer import Index, Register
+
+RELATED_ACCESSES = 64
+
+
+def array_of(emitter: Emitter, op: Op) -> Array:
+    """The array that an access reaches.
+
+    LLVM's strength reduction takes quadratic time in addresses with one base and stride. So each
+    later group of accesses sees those through moves of its own, which ptxas then removes.
+    """
+    array: Array = emitter[op.operands[0]]
+    if not (group := ordinal(emitter, op) // RELATED_ACCESSES):
+        return array
+
+    def moved(index: Index) -> Index:
+        text, register = f"mov.b64 $0, #0; // {op.kind} {group}", index.widened().register
+        return emitter.index(emitter.writer.asm(text, register, outputs=["i64"], is_pure=True)[0])
+
+    return array._replace(address=moved(array.address), strides=list(map(moved, array.strides)))
 
 
 class Place:
@@ -23,7 +43,7 @@ class Place:
     ) -> None:
         """The tile starts `skipped` elements along the contiguous axis from the op's origin."""
         self.emitter, self.contiguous = emitter, contiguous
-        access, array = Access.of(op), emitter[op.operands[0]]
+        access, array = Access.of(op), array_of(emitter, op)
         self.itemsize = access.array.dtype.itemsize
         self.position = emitter.position(layout.threads, len(access.axes))
         unit_axis = None if contiguous is None else access.axes[contiguous]
