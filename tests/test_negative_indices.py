@@ -20,17 +20,17 @@ def in_a_loop(x, i, n):
 def guarded(x, i, n):
     if i == 0:
         return
-    x[i - 1 :]
+    print(x[i - 1 :][0])
 
 
 def in_later_blocks(x, i, n):
     for _ in range(i):
-        x[i - 1 :]
+        print(x[i - 1 :][0])
 
 
 def from_the_second_trip(x, i, n):
     for j in range(1, n):
-        x[j - 1 :]
+        print(x[j - 1 :][0])
 
 
 SHIFTS = [
@@ -67,7 +67,8 @@ MEANT = [
 
 @tile.entry
 def indexes(out: tile.Out, x: tile.Tensor, n: int, function: tile.Const[object]):
-    function(x, out.origin[0], n)
+    _ = function(x, out.origin[0], n)
+    out.store(0)
 
 
 def warnings_of(function):

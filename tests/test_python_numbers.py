@@ -46,6 +46,7 @@ WITH_FLOATS = [
     ),
     lambda m, t, i, p: m.sort(i * -0.1) + (i * 0.1) @ (i * p),
     lambda m, t, i, p: t * (0.1 if p > 0 else 2e50),
+    lambda m, t, i, p: t * (m.where(t > 0, 0.1, p) if p > 0 else i * 0.3),
     in_a_loop,
     from_a_number_in_a_loop,
 ]
@@ -183,6 +184,22 @@ def test_a_constant_bound_that_would_always_win_is_refused(cpu):
 
     with pytest.raises(tile.CompileError, match="300 does not fit u8"):
         kernel(tile.partition(poison(4, tile.u8), (4,)))
+
+
+def test_a_number_that_starts_a_loop_keeps_its_order_or_its_low_bits(device):
+    @tile.entry
+    def kernel(out: tile.Out, x: tile.Tensor, n: int):
+        least, greatest, total = n, -n, n
+        for i in range(x.shape[0]):
+            t = tile.max(x[i].partition((2,)).load((0,), pad=0))
+            least, total = min(least, t), total + t
+            if t > greatest:
+                greatest = t
+        out.store(tile.stack((least, greatest, total)))
+
+    x = np.array([[200, 0], [100, 0]], np.uint8)
+    out = kernel(tile.partition(poison(3, tile.u8), (3,)), x, 300)
+    assert out.tolist() == [100, 200, 600 % 256]
 
 
 def test_atomic_extremes_do_not_wrap_their_number(device):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..ir.builder import Scope
 from ..ir.core import Constant, Region, Value
 from ..ir.dtypes import boolean, f64, i32, i64
 from ..ir.types import TileType
-from . import gaps, weak
+from . import gaps, integers, weak
 from . import promotion as rules
 from .context import builder
 from .gaps import ALWAYS, NEVER, Gap, Gaps
@@ -29,6 +29,8 @@ from .merging import (
 )
 from .scopes import Unusable
 from .tiles import Tile, describe
+
+_ORDERING = frozenset(("minimum", "maximum", "lt", "le"))
 
 
 @dataclass
@@ -49,13 +51,16 @@ class _Carry:
         """A float that starts weak is carried in f64 too."""
         return self.form is not None and weak.needs_twin(self.form.dtype, [self.first])
 
-    def first_values(self) -> list[Value]:
-        if self.form is None:
-            return []
+    def first_values(self, uses: Collection[str]) -> list[Value]:
+        """`uses` are the kinds of the ops that read the leaf in the body."""
+        assert self.form is not None
+        # A Python integer that starts a search, as in `best = min(best, t)`, must not wrap.
+        is_bound = not _ORDERING.isdisjoint(uses) and {*_ORDERING, "select", "yield"} >= {*uses}
+        first = integers.saturated(self.first, self.form.dtype) if is_bound else self.first
         flags = (
             Constant(gap in rules.gaps_of(self.first), boolean) for gap in self.occasional_gaps
         )
-        return [*self.values(self.first), *flags]
+        return [*self.values(first), *flags]
 
     def values(self, leaf: Any) -> list[Value]:
         assert self.form is not None
@@ -138,7 +143,7 @@ class Loop:
                 yielded = self._settle(after, assigned_at, len(build.scopes) - 1)
                 build.finish(yielded or [])
             if yielded is not None:
-                first = [value for carry in carried for value in carry.first_values()]
+                first = _first_values(carried, region)
                 loop = build.op("for", self.bounds + first, types, [region], None, **breaks)
                 return self._variables(loop.results, lambda: self._has_trips(starts))
         raise CompileError("the dtypes of this loop's variables never settle; give them dtypes")
@@ -208,6 +213,19 @@ class Loop:
                 self.variables[name], settled = fault, False
                 del self.carries[name]
         return yielded if settled else None
+
+
+def _first_values(carried: Sequence[_Carry], body: Region) -> list[Value]:
+    uses: dict[Value, set[str]] = {argument: set() for argument in body.arguments}
+    for op in body.walk():
+        for operand in op.operands:
+            if operand in uses:
+                uses[operand].add(op.kind)
+    first: list[Value] = []
+    for carry in carried:
+        if carry.form is not None:
+            first += carry.first_values(uses[body.arguments[1 + len(first)]])
+    return first
 
 
 def _expect_steady(name: str, missing: Iterable[Gap], depth: int) -> None:

@@ -7,14 +7,11 @@ Under a run-time `if` it is silent, since the condition may rule that case out.
 from __future__ import annotations
 
 import functools
-import weakref
 
-from ..errors import warn
-from ..ir.builder import Builder
 from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import i64
 from ..ir.spans import RULES, Span
-from .context import builder
+from .context import builder, trace
 
 _ZERO, _POSITIVE = Span.exactly(0), Span(1, i64.limits[1], 1)
 _DEPTH = 12
@@ -27,8 +24,6 @@ _SHIFTS = (
     " shifts there. For a halo, write `v.gather(start + tile.iota(n), pad=0)`; if the slice is to"
     " be cut short, write `max(start, 0)`"
 )
-_WARNED: weakref.WeakKeyDictionary[Builder, set[tuple[str, int]]] = weakref.WeakKeyDictionary()
-"""A line in a loop is traced many times."""
 
 
 def check(index: Value, *, starts_slice: bool) -> None:
@@ -64,15 +59,8 @@ def check(index: Value, *, starts_slice: bool) -> None:
 
     anywhere, at_first = span(index, False), span(index, True)
     if anywhere and anywhere.high < 0:
-        _warn_once(build, _FROM_THE_END)
+        trace().warn(_FROM_THE_END)
     elif starts_slice and at_first and at_first != anywhere:
         is_negative = at_first.low < 0 and at_first.high <= 0
         if is_negative and not any(is_skipped(*bounds) for bounds in loops.values()):
-            _warn_once(build, _SHIFTS)
-
-
-def _warn_once(build: Builder, message: str) -> None:
-    location, warned = build.location, _WARNED.setdefault(build, set())
-    if location is not None and (location.file, location.line) not in warned:
-        warned.add((location.file, location.line))
-        warn(message, location)
+            trace().warn(_SHIFTS)
