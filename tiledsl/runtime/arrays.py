@@ -20,6 +20,7 @@ from .driver import DEFAULT_STREAM, Context
 from .interop import dlpack
 from .interop.importing import Place, Unusable, is_foreign_array, locate
 from .interop.libraries import holder, stream_reader
+from .interop.tracers import outside_dynamo, refuse_if_traced, tracer
 from .memory import BorrowedMemory, GpuMemory, HostMemory, OwnMemory
 from .streams import LEGACY_STREAM, current_context, handle_of
 from .strided import Strided
@@ -162,8 +163,7 @@ class Array:
     @property
     def ptr(self) -> int:
         """The address of the first element."""
-        if isinstance(self._memory, GpuMemory):
-            self._memory.is_exposed = True
+        self._memory.is_exposed = True
         return self._view.address
 
     @property
@@ -204,11 +204,14 @@ class Array:
         """A view, by integers, slices, `...` and None."""
         return Array(self._memory, self._view.indexed(key))
 
+    @outside_dynamo
     def __setitem__(self, key: Any, values: Any) -> None:
         """Store a number, host values or another array, broadcast and cast, into a view."""
         transfers, target = _transfers(), self if key is ... else self[key]
         if not self._memory.is_writable:
             raise LaunchError("this array is read-only")
+        if tracer() and (may_be_a_tensors(self) or may_be_a_tensors(values)):
+            refuse_if_traced("this copy")
         source = _as_it_is(values)
         if not isinstance(source, Array):
             source = _cast(values, source, self.dtype)
@@ -227,6 +230,7 @@ class Array:
         sizes = (shape,) if isinstance(shape, int | np.integer) else shape
         return Array(self._memory, self._view.reshaped((*sizes, *more)))
 
+    @outside_dynamo
     def numpy(self) -> Any:
         """A copy on the host, made once the work that writes this array has finished."""
         if work.is_recording():
@@ -257,15 +261,19 @@ class Array:
     def _lent(self, stream: int | None) -> Strided:
         """Makes the borrower's stream wait for ours. It has no 0 strides unless they matter."""
         memory, view = self._memory, self._view
-        if isinstance(memory, GpuMemory):
-            memory.is_exposed = True
-            if stream is not None and not memory.context.is_capturing(stream):
-                memory.prepare(stream, True)
+        memory.is_exposed = True
+        if (
+            isinstance(memory, GpuMemory)
+            and stream is not None
+            and not memory.context.is_capturing(stream)
+        ):
+            memory.prepare(stream, True)
         return view._replace(strides=dense_strides(view.shape)) if view.is_dense else view
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (dlpack.CUDA, self._context.ordinal) if self._context else (dlpack.CPU, 0)
 
+    @outside_dynamo
     def __dlpack__(
         self,
         *,
@@ -317,6 +325,16 @@ def _transfers() -> Any:
     return transfers
 
 
+def may_be_a_tensors(values: Any) -> bool:
+    """Whether PyTorch may be using this memory. Other work is a constant to its tracers."""
+    values = values.array if isinstance(values, Partitioned) else values
+    if isinstance(values, Array):
+        return values._memory.is_exposed or isinstance(values._memory, BorrowedMemory)
+    while isinstance(values, np.ndarray):
+        values = values.base
+    return is_foreign_array(values)
+
+
 def _as_it_is(values: Any) -> Any:
     """An `Array` on the memory of any array on a GPU, and a NumPy array of host values."""
     if isinstance(values, Array):
@@ -355,7 +373,10 @@ def as_numpy(values: Any) -> Any:
     return array.numpy() if isinstance(array, Array) else array.copy()
 
 
+@outside_dynamo
 def as_array(values: Any, dtype: DType | None = None) -> Array:
+    if tracer() and may_be_a_tensors(values):
+        refuse_if_traced("tile.device.asarray")
     array, context = _as_it_is(values), current_context()
     wanted = None if dtype is None else as_dtype(dtype)
     if isinstance(array, Array):
@@ -366,4 +387,6 @@ def as_array(values: Any, dtype: DType | None = None) -> Array:
         wanted = f32
     copy = Array._holding(context, array if wanted is None else _cast(values, array, wanted))
     # Each launch of a graph starts from these values, whatever the last one made of them.
-    return copy.copy() if work.is_recording() else copy
+    return (
+        copy.copy() if work.is_recording() or (context and work.captured_stream(context)) else copy
+    )

@@ -9,6 +9,8 @@ from ..codegen.layouts import ceil_div
 from ..codegen.targets import Options, Target
 from ..errors import LaunchError
 from ..frontend.parameters import Role
+from ..ir import core as ir
+from ..ir.memory_ops import ACCESSES, WRITES
 from . import devices, work
 from .arguments import ArrayArgument, refuse
 from .compiled import Compiled
@@ -18,6 +20,14 @@ from .strided import may_overlap
 from .variants import Variants
 
 Aliases = tuple[tuple[int, int], ...]
+
+
+class OverlapError(LaunchError):
+    """A written argument shares memory with another, which `input` names if it is only read."""
+
+    def __init__(self, message: str, input: str | None = None) -> None:
+        super().__init__(message)
+        self.input = input
 
 
 class Call(NamedTuple):
@@ -115,10 +125,34 @@ def find_aliases(arguments: Sequence[Any], pieces_read: dict[str, set[str | None
                 and pieces_read.get(other_name, set()) <= {name}
             )
             if not is_in_place:
-                raise LaunchError(
+                raise OverlapError(
                     f"argument `{name}` is written, but shares memory with `{other_name}`; pass a"
                     " copy. To work in place, pass the very same view, and read it only through"
-                    " load_like or view_like of the tile.Out"
+                    " load_like or view_like of the tile.Out",
+                    None if other.is_written else other_name,
                 )
             aliases.append((place, written_place))
     return tuple(aliases)
+
+
+def check_inputs_kept(arguments: Sequence[Any], aliases: Aliases, kernel: ir.Kernel) -> None:
+    """Refuses each in-place pair whose `Tensor` may be read after its `Out` is written."""
+    for read, written in aliases:
+        reads, writes = (_accesses(kernel, place) for place in (read, written))
+        writes = {op for op in writes if op.kind in WRITES}
+        has_written = False
+        for op in kernel.body.walk():
+            # A loop's later trips come after all that its first one writes.
+            has_written |= not writes.isdisjoint(op.walk() if op.kind == "for" else [op])
+            if has_written and op in reads:
+                name = arguments[read].parameter.name
+                raise OverlapError(f"argument `{name}` may be read after it is written", name)
+
+
+def _accesses(kernel: ir.Kernel, place: int) -> set[ir.Op]:
+    """Of one parameter, and of the windows on it."""
+    arrays = {kernel.body.arguments[place]}
+    for window in kernel.find("window"):
+        if window.operands[0] in arrays:
+            arrays.add(window.result)
+    return {op for op in kernel.find(*ACCESSES) if op.operands[0] in arrays}

@@ -115,4 +115,5 @@ class Gpu(GpuBase):
             arrays=[holder(array.source) for array in arrays] if work.is_recording() else (),
             name=module.name,
         )
-        work.submit(launch, call.stream)
+        is_all_on_host = all(array.gpu is None for array in arrays)  # No graph captures that.
+        work.submit(launch, call.stream_used() if is_all_on_host else call.stream)

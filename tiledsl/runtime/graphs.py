@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from ..errors import LaunchError
 from . import driver, work
 from .driver import Context, call
+from .interop.tracers import outside_dynamo, refuse_if_traced
 from .memory import GpuMemory
 from .streams import as_stream
 from .work import Work
@@ -21,13 +22,15 @@ T = TypeVar("T")
 def recording() -> Iterator[list[Work]]:
     """The user's code runs before CUDA's capture starts, so it can compile, allocate and fail."""
     steps: list[Work] = []
-    with contextlib.ExitStack() as stack:
-        if "torch" in sys.modules:
-            from .interop.torch_guard import OnlyViews
+    with work.scoped(recording=steps):
+        if sys.modules.get("torch") is None:
+            yield steps
+            return
+        from .interop.torch_guard import OnlyViews
 
-            stack.enter_context(OnlyViews())
-        stack.enter_context(work.scoped(recording=steps))
-        yield steps
+        with OnlyViews() as guard:
+            yield steps
+        guard.check_written([tensor for step in steps for tensor in step.written_tensors])
 
 
 class _Steps(driver.Resource):
@@ -91,7 +94,9 @@ class Graph(Generic[T]):
         """What the op gave. Each launch writes the same arrays."""
         return self._result
 
+    @outside_dynamo
     def launch(self, stream: Any = None) -> T:
         """Run the recorded work again, without waiting for it, and give `result`."""
+        refuse_if_traced("the launch of a tile.Graph")
         work.submit(self._work, None if stream is None else as_stream(stream))
         return self._result

@@ -19,11 +19,12 @@ from ..frontend.parameters import Role
 from ..frontend.tracing import ArrayForm
 from . import devices, work
 from .arguments import ArrayArgument, check_constant, read_array, read_scalar
-from .arrays import Spec
-from .calls import Call, check_grids, find_aliases
+from .arrays import Spec, may_be_a_tensors
+from .calls import Call, check_grids, check_inputs_kept, find_aliases
 from .compiled import Compiled
 from .cuda import Gpu
 from .definitions import Definition, Function
+from .interop.tracers import is_under_dynamo, outside_dynamo, refuse_if_traced, tracer
 from .launcher import Launcher
 from .lazy import DeviceOp
 from .replay import Repeater
@@ -48,6 +49,7 @@ class Kernel:
         self._definition, self._options = definition, Options()
         self._stream: Stream | None = None
         self._grid: tuple[int, ...] | None = None
+        self._keeps_inputs = False
         self._settings: Hashable = dataclasses.astuple(self._options)
         """The options and the grid, in a form that is quick to look up."""
         self._configure(options)
@@ -79,6 +81,12 @@ class Kernel:
         variant.__dict__ = self.__dict__.copy()
         return variant
 
+    def _keeping_inputs(self) -> Self:
+        """This kernel, refusing also to work in place where it might read what it has written."""
+        variant = self._copy()
+        variant._keeps_inputs, variant._settings = True, (self._settings, "keeps inputs")
+        return variant
+
     def options(self, **options: Any) -> Self:
         """This kernel with other `num_warps`, `stages`, `precise`, `line_info` or `stream`."""
         variant = self._copy()
@@ -100,7 +108,7 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launch, and return the arrays behind the `tile.Out`s: none, one, or a tuple."""
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if is_under_dynamo():  # A decorator would take longer.
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         definition = self._definition
         try:
@@ -110,6 +118,7 @@ class Kernel:
         except TileError as error:
             raise _without_frames(error) from None
 
+    @outside_dynamo
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """Check and compile a launch now. Each call of the result makes it, at the least cost."""
         try:
@@ -151,6 +160,11 @@ class Kernel:
         return call.result
 
     def _prepare_launch(self, values: Sequence[Any]) -> Call:
+        if tracer():
+            for parameter, value in zip(self._definition.parameters, values):
+                is_address = parameter.pointee and isinstance(value, int | np.integer)
+                if is_address or may_be_a_tensors(value):
+                    refuse_if_traced(f"the launch of `{self.name}`")
         call = self._prepare(values, self._grid)
         for array in call.arrays:
             if isinstance(array.source, Spec):
@@ -202,6 +216,8 @@ class Kernel:
         grid_rank = 0 if outs else len(grid or ())
         variants = definition.variants((*key, grid_rank), forms, grid_rank)
         aliases = find_aliases(arguments, variants.traced.pieces_read)
+        if self._keeps_inputs:
+            check_inputs_kept(arguments, aliases, variants.traced.kernel)
         return Call(variants, arguments, aliases, self._options, self._stream)
 
 

@@ -13,6 +13,7 @@ from .arrays import Partitioned, as_numpy, partition
 from .graphs import Graph, recording
 from .interop.importing import is_foreign_array
 from .interop.libraries import current_streams
+from .interop.tracers import outside_dynamo
 from .streams import finished
 
 T = TypeVar("T")
@@ -98,6 +99,7 @@ class DeviceOp(Generic[T]):
         """The result, with each array copied to the host. Awaiting it blocks no other task."""
         return DeviceOp(_to_numpy, self)
 
+    @outside_dynamo
     def sync(self) -> T:
         """Run the work, wait until the device has finished it, and give the result."""
         for event in _Run().events(self):
@@ -111,6 +113,7 @@ class DeviceOp(Generic[T]):
         result: T = self._state.value
         return result
 
+    @outside_dynamo
     def graph(self) -> Graph[T]:
         """Record the launches and copies without running them. Ops that have run are inputs."""
         if self._state.function is None:

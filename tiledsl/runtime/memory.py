@@ -30,7 +30,7 @@ _LOANS: collections.deque[tuple[list[Event], Any]] = collections.deque()
 class HostMemory:
     """Of the `cpu` and `sim` devices."""
 
-    context, is_writable = None, True
+    context, is_writable, is_exposed = None, True, False
 
     def __init__(self, nbytes: int) -> None:
         try:

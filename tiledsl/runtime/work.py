@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .driver import DEFAULT_STREAM, Context, Event
-from .interop.libraries import StreamReader, autograd_notifier
+from .interop.libraries import StreamReader, autograd_notifier, torch_current_stream
 from .memory import GpuMemory
 
 if TYPE_CHECKING:
@@ -81,7 +81,13 @@ def streams_for(
     """The stream that work goes to, and then any that it must keep in step with."""
     if chosen := chosen or scope().stream:
         return [chosen._handle_on(context)]
-    return [read(context.ordinal) for read in libraries] or [DEFAULT_STREAM]
+    return [read(context.ordinal) for read in libraries] or [captured_stream(context)]
+
+
+def captured_stream(context: Context) -> int:
+    """The stream that `torch.cuda.graph` is capturing, or else the default one."""
+    stream = torch_current_stream(context.ordinal)
+    return stream if stream and context.is_capturing(stream) else DEFAULT_STREAM
 
 
 def lasting_stream(context: Context) -> int:

@@ -43,6 +43,12 @@ def stream_reader(array: Any) -> StreamReader | None:
     return _torch_stream() if is_torch(array) else _cupy_stream if is_cupy(array) else None
 
 
+def torch_current_stream(ordinal: int) -> int:
+    """PyTorch's current stream, or 0, the default one, if it is not using a GPU."""
+    cuda = sys.modules.get("torch.cuda")
+    return _torch_stream()(ordinal) if getattr(cuda, "_initialized", False) else 0
+
+
 def current_streams(ordinal: int) -> list[int]:
     """Of each library that may be using the GPU."""
     streams = [_cupy_stream(ordinal)] if "cupy" in sys.modules else []

@@ -11,6 +11,7 @@ from ...errors import LaunchError
 from ...frontend.parameters import Parameter, Role
 from ..arguments import refuse
 from ..arrays import Partitioned, partition
+from ..calls import OverlapError
 from ..kernel import Kernel
 
 _CONSTANTS: dict[Any, str] = {int: "int", float: "float", bool: "bool", str: "str"}
@@ -82,6 +83,23 @@ def _declaration(kernel: Kernel, parameter: Parameter, number: int) -> str:
     return f"{written}, int[] {name}__piece" if parameter.role is Role.OUT else written
 
 
+def _launch_on_old_inputs(kernel: Kernel, values: dict[str, Any]) -> None:
+    """An input keeps the values that it had before the launch, in a copy if it has to.
+
+    PyTorch's compiler takes that for granted: it drops copies that keep an input apart from an
+    output, and adds some where the two are one.
+    """
+    definition = kernel._definition
+    while True:
+        try:
+            definition.launch(kernel, [values[each.name] for each in definition.parameters])
+            return
+        except OverlapError as error:
+            if error.input is None:
+                raise
+            values[error.input] = values[error.input].clone()
+
+
 def torch_op(kernel: Kernel, name: str, /, **constants: Any) -> TorchOp:
     """Register `kernel` as the operator `namespace::name`, which writes what the kernel writes.
 
@@ -116,9 +134,9 @@ def torch_op(kernel: Kernel, name: str, /, **constants: Any) -> TorchOp:
                 value = None if value is None else partition(value, piece)
             values[parameter.name] = tuple(value) if isinstance(value, list) else value
         grid = next(given)
-        (kernel if grid is None else kernel[grid])(*[values.pop(n) for n in positional], **values)
+        _launch_on_old_inputs(careful if grid is None else careful[grid], values)
 
-    positional = [each.name for each in declared if each.kind is not each.KEYWORD_ONLY]
+    careful = kernel._keeping_inputs()
     schema = [_declaration(kernel, each, number) for number, each in enumerate(parameters)]
     written = (Role.OUT, Role.MUT, Role.POINTER)
     torch.library.custom_op(
