@@ -28,6 +28,7 @@ from .calls import Call
 from .cuda import Gpu
 from .devices import Device
 from .interop.libraries import autograd_notifier, is_cupy, is_torch
+from .interop.tracers import is_under_dynamo, tracer
 from .launching import Plan
 from .modules import Launch
 from .streams import Stream
@@ -43,6 +44,8 @@ TENSOR_TYPES: set[type] = set()
 
 _REPLAY = """\
 def replay({arguments}):
+    if {is_traced}:
+        return {decline}
     try:
         is_current = {is_current}
     except Exception:
@@ -140,6 +143,7 @@ class Repeater:
         return self._function(
             names,
             [position for position, _, _ in changing],
+            is_traced="tracer()",
             arguments=f"chosen, {argument_names(self.parameters)}",
             is_unlike=" or ".join([*self._overlap_tests(names), *self._tensor_tests()]) or "False",
             pack=_PACK.format(listed(word for _, _, word in changing)),
@@ -155,6 +159,7 @@ class Repeater:
         return self._function(
             names,
             [],
+            is_traced="is_under_dynamo() or tracer()",
             arguments="",
             is_unlike=" or ".join(f"a{n}.data_ptr() != w{n}" for n in self.tensors) or "False",
             pack="",
@@ -217,7 +222,7 @@ class Repeater:
         is_current, watched = dependencies.quick_test()
         source = _REPLAY.format(
             is_current=is_current,
-            current_stream="current_stream(ordinal)" if libraries else driver.DEFAULT_STREAM,
+            current_stream="current_stream(ordinal)" if libraries else "captured_stream(context)",
             must_wait=f"stream or not ({' and '.join(free)})" if free else "False",
             own=listed(f"a{n}" for n in own),
             written=written,
@@ -226,6 +231,9 @@ class Repeater:
         )
         names |= {
             "dependencies_hold": dependencies.hold,
+            "tracer": tracer,
+            "is_under_dynamo": is_under_dynamo,
+            "captured_stream": work.captured_stream,
             "launch": launch,
             "current_stream": libraries and libraries[0],
             "context": context,
