@@ -3,6 +3,7 @@
 import importlib
 import numbers
 import operator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -170,6 +171,20 @@ def types_of_run_time_values(mem, n, flag):
 
 
 @agrees
+def types_of_other_things(mem, n, flag):
+    kinds = [(+flag, bool), (zip(), zip), ((i for i in ()), Iterable), (lambda: 0, Callable)]
+    return sum([isinstance(*pair) << place for place, pair in enumerate(kinds)]) + 16 * bool(zip())
+
+
+@agrees
+def lists_stay_lists(mem, n, flag):
+    joined = sum([[1], [2]], [])  # noqa: RUF017
+    return (
+        (joined == [1, 2]) + 2 * ((1, 2),).count(joined) + 4 * (2 * [n] == [n, 3]) + 8 * bool([n])
+    )
+
+
+@agrees
 def membership(mem, n, flag):
     return (n in FROZEN) + 2 * ([1] in ([1], 2)) + 4 * all((n, flag)) + 8 * any([n > 3, flag])
 
@@ -234,6 +249,11 @@ def iterator_in_a_run_time_loop(mem, n, flag):
 @refused("type of this number may depend")
 def type_depends_on_a_branch(mem, n, flag):
     return isinstance(1 if flag else 2.5, int)
+
+
+@refused("type of this number may depend")
+def type_depends_on_an_extreme(mem, n, flag):
+    return isinstance(max(n, 2.5), int)
 
 
 @refused("`is` cannot compare")
@@ -331,6 +351,15 @@ def test_a_literal_keeps_its_bits_through_a_run_time_branch(device):
 
     for flag, expected in ((True, 0.1), (False, 0.3)):
         assert choose(tile.partition(np.zeros(2), (2,)), flag).tolist() == [expected] * 2
+
+
+def test_zip_and_its_like_also_serve_as_tuples(cpu):
+    def use(mem, n, flag):
+        pairs = reversed(enumerate(zip((1, 2), (n, 4))))
+        return len(pairs) + 10 * pairs[1][1][1] + 100 * sum(reversed((1, 2)) + (n,))  # noqa: RUF005
+
+    run[1](mem := np.zeros(4, np.int64), use, 3, True)
+    assert mem[3] == 632
 
 
 def test_strings_with_run_time_values(cpu, capsys):

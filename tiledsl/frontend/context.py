@@ -57,7 +57,8 @@ class Trace:
     """For each open `cells.undone`: when it was opened, and what the cells held then."""
     inlined: dict[Any, tuple[Source, Any]] = field(default_factory=dict)
     """The source and the signature of each host function that has been called."""
-    frozen_lists: dict[int, tuple[list[Any], Any]] = field(default_factory=dict)
+    constants: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    """Lists and long tuples of the host, by their ids, each with what the kernel sees of it."""
     has_changed_a_list: bool = False
     chosen: dict[int, Any] = field(default_factory=dict)
     """The values that come out of a run-time branch or loop, by their ids."""

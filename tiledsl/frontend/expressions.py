@@ -6,6 +6,7 @@ import ast
 import functools
 import math
 import re
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from . import host_values, limits, surprises, text
 from .context import builder, trace
 from .fingerprints import MISSING
 from .host_values import as_constant
-from .iterators import DONE, Iterator, items_of, iterate
+from .iterators import DONE, Iterator, as_sequence, items_of, iterate
 from .lists import FrozenList, expect_current
 from .operators import ARITHMETIC, COMPARISONS, choose, negation, operate, truth
 from .scopes import Frame, did_you_mean
@@ -60,7 +61,7 @@ class _At:
 class Generator(Iterator):
     """A comprehension as it runs. Its state is the iterator of each `for` that it has entered."""
 
-    runs_code = True
+    stands_for, runs_code = types.GeneratorType, True
 
     def __init__(self, node: Comprehension, outside: Expressions) -> None:
         first = node.generators[0].iter
@@ -141,7 +142,7 @@ class Expressions:
     def store(self, container: Any, key: Any, value: Any) -> None:
         if not isinstance(container, Tensor | Tile):
             raise CompileError("only an element of a view can be assigned to")
-        container[key] = value
+        container[as_sequence(key)] = value
 
     def bind(self, name: str, value: Any) -> None:
         if (owner := self.frame.owner(name)) is None:
@@ -205,12 +206,11 @@ class Expressions:
         return self.subscript(node, self.evaluate(node.value), self.evaluate(node.slice))
 
     def subscript(self, node: ast.Subscript, container: Any, key: Any) -> Any:
+        container, key = as_sequence(container), as_sequence(key)
         if isinstance(container, Tile | Tensor):
             return container[key]
         if isinstance(container, Partition):
             raise CompileError(f"{container} has no subscripts; use .load(index)")
-        if isinstance(container, Iterator):
-            raise CompileError("an iterator has no subscripts; make it a tuple first")
         if isinstance(container, FrozenList) and isinstance(key, slice):
             return FrozenList(container[key])
         return as_constant(host_values.item(container, key), lambda: ast.unparse(node))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from .lists import FrozenList
 _ATOMS = {int, float, bool, complex, str, bytes, range, DType, types.NoneType, types.EllipsisType}
 _COLLECTIONS = {tuple, FrozenList, list, dict, set, frozenset, slice}
 _CLOSED = enum.Enum, np.dtype, np.generic, type, types.ModuleType, types.FunctionType
+_SHORT = 16
 _FIXED_MODULES = ("tiledsl", "math", "numpy", "operator")
 _OF_ANY_RECORD = {"__new__", "__repr__", "__getnewargs__", "__replace__", "__annotate__"}
 
@@ -27,20 +29,26 @@ _OF_ANY_RECORD = {"__new__", "__repr__", "__getnewargs__", "__replace__", "__ann
 def as_constant(value: Any, name: str | Callable[[], str]) -> Any:
     """A host value as a kernel sees it: lists are frozen, and NumPy scalars are Python numbers."""
     kind = type(value)
-    if kind is list:  # One list stays one list.
-        frozen = trace().frozen_lists
-        if id(value) not in frozen:
-            frozen[id(value)] = value, FrozenList(as_constant(item, name) for item in value)
-        return frozen[id(value)][1]
-    if kind is tuple and not _ATOMS.issuperset(map(type, value)):
-        items = tuple(as_constant(item, name) for item in value)
-        return value if all(a is b for a, b in zip(items, value)) else items
+    if kind is list or (kind is tuple and len(value) > _SHORT):
+        known = trace().constants  # One list stays one list, and a table is gone through once.
+        if id(value) not in known:
+            known[id(value)] = value, _frozen(value, name)
+        return known[id(value)][1]
+    if kind is tuple:
+        return _frozen(value, name)
     if isinstance(value, np.generic):
         return value.item()
     if hasattr(kind, "__dlpack__"):
         name = name if isinstance(name, str) else name()
         raise CompileError(f"`{name}` is an array outside the kernel; pass it as an argument")
     return value
+
+
+def _frozen(value: Sequence[Any], name: str | Callable[[], str]) -> Sequence[Any]:
+    items = [as_constant(item, name) for item in value]
+    if type(value) is list:
+        return FrozenList(items)
+    return value if all(map(operator.is_, items, value)) else tuple(items)
 
 
 def is_traced(value: Any) -> bool:
@@ -106,11 +114,7 @@ def item(container: Any, key: Any) -> Any:
     """A tuple or a dict is watched as a whole, where its name is read."""
     if type(container) in _COLLECTIONS and type(key) in _ATOMS:
         return container[key]
-    return observe(_get_item, container, key)
-
-
-def _get_item(container: Any, key: Any) -> Any:
-    return container[key]
+    return observe(operator.getitem, container, key)
 
 
 def attribute(owner: Any, name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ..errors import CompileError
 from . import limits
-from .cells import Cell
+from .cells import Cell, undone
 from .context import trace
 from .host_values import observe
 from .scopes import Unusable
@@ -39,6 +39,8 @@ class LoopRange:
 
 
 class Iterator(abc.ABC):
+    stands_for: type = reversed
+    """What it is in Python."""
     runs_code = False
     """Whether taking an item may have an effect."""
 
@@ -95,6 +97,7 @@ class Zip(Iterator):
     def __init__(self, parts: Sequence[Any], strict: bool = False, start: Any = None) -> None:
         super().__init__(0)
         self.parts, self.strict, self.start = list(map(iterate, parts)), strict, start
+        self.stands_for = zip if start is None else enumerate
         self.runs_code = any(part.runs_code for part in self.parts)
 
     def advance(self) -> Any:
@@ -159,3 +162,15 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
 def drained(value: Any) -> Any:
     """For a function that takes a tuple wherever Python takes any iterable."""
     return items_of(value) if isinstance(value, Iterator) else value
+
+
+def as_sequence(value: Any) -> Any:
+    """Where Python needs a sequence, a kernel also takes a `zip`, `enumerate` or `reversed`."""
+    if not isinstance(value, Iterator):
+        return value
+    if value.runs_code:
+        raise CompileError("a generator can only be gone over; make it a tuple first")
+    if isinstance(value, Items):
+        return value.items[value.state :]
+    with undone():
+        return items_of(value)

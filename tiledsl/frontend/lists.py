@@ -28,6 +28,14 @@ class FrozenList(tuple[Any, ...]):
     def __repr__(self) -> str:
         return repr(list(self))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FrozenList) and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
     def retire(self) -> None:
         trace().has_changed_a_list = True
         for cell in self.changes:

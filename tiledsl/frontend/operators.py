@@ -14,8 +14,8 @@ from ..ir.dtypes import boolean
 from . import limits, merging, text
 from . import promotion as rules
 from .context import builder, trace
-from .host_values import leaves, observe
-from .iterators import DONE, Iterator, LoopRange, items_of, iterate
+from .host_values import is_traced, leaves, observe
+from .iterators import DONE, Iterator, LoopRange, as_sequence, items_of, iterate
 from .lists import FrozenList
 from .tiles import Tile, describe, number
 from .views import Partition, Tensor
@@ -72,9 +72,12 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply an arithmetic operator or an ordering."""
     if all(isinstance(each, Tile | int | float) for each in operands):
         limits.before_call(function, operands)
+        if function is operator.pos and python_types(operands[0]) == {bool}:
+            return operands[0] + 0
         return function(*operands)
     if function is operator.mod and isinstance(operands[0], str):
         return text.formatted(function, *operands)
+    operands = tuple(map(as_sequence, operands))
     for operand in operands:
         if isinstance(operand, Tensor | Partition):
             rules.dtype_of(operand)  # Its error says how to load a tile.
@@ -177,8 +180,9 @@ def python_types(value: Any) -> set[type]:
         is_parameter = value._value in builder().scopes[0].region.arguments
         narrower = () if is_parameter else trace().widened
         return {kinds[level] for level in (*narrower, widest) if level <= widest}
+    is_stand_in = is_traced(value) and hasattr(value, "stands_for")
     stand_ins = {FrozenList: list, text.Text: str, LoopRange: range}
-    return {stand_ins.get(type(value)) or getattr(type(value), "stands_for", type(value))}
+    return {stand_ins.get(type(value)) or (value.stands_for if is_stand_in else type(value))}
 
 
 def is_instance(value: Any, classes: Any) -> bool:

@@ -18,8 +18,19 @@ from . import functions, limits, operators, text
 from . import promotion as rules
 from .context import kernel_only, trace
 from .host_values import as_constant, observe
-from .iterators import DONE, Items, Iterator, LoopRange, Zip, drained, items_of, iterate
+from .iterators import (
+    DONE,
+    Items,
+    Iterator,
+    LoopRange,
+    Zip,
+    as_sequence,
+    drained,
+    items_of,
+    iterate,
+)
 from .lists import FrozenList
+from .operators import truth
 from .tiles import Tile, describe, number
 from .views import Tensor
 
@@ -66,6 +77,8 @@ def _extreme(pick: Callable[[Any, Any], Tile], name: str) -> Callable[..., Any]:
             raise CompileError(f"Python's {name} does not reduce a tile; use tile.{name}")
         items = items_of(values[0]) if len(values) == 1 else values
         limits.spend(len(items))
+        levels = {rules.level(rules.dtype_of(item)) for item in items}
+        trace().widened |= levels - {max(levels, default=0)}  # Python would keep the item's type.
         return functools.reduce(pick, items)
 
     return extreme
@@ -98,14 +111,12 @@ def _sum(values: Any, start: Any = 0) -> Any:
 
 
 def _length(sized: Any) -> Any:
-    if isinstance(sized, Iterator):
-        raise CompileError("an iterator has no length; make it a tuple first")
+    sized = as_sequence(sized)
     return sized.__len__() if isinstance(sized, Tensor | tuple) else observe(len, sized)
 
 
 def _reversed(items: Any) -> Iterator:
-    if isinstance(items, Iterator):
-        raise CompileError("an iterator cannot be reversed; make it a tuple first")
+    items = as_sequence(items)
     return Items(items[::-1] if isinstance(items, range) else items_of(items)[::-1])
 
 
@@ -138,6 +149,7 @@ def _by_key(function: Any, args: list[Any], key: Any, options: dict[str, Any]) -
 
 
 _to_int, _to_float = _conversion(i64, "int"), _conversion(f64, "float")
+_to_bool = _conversion(boolean, "bool")
 _MATH = "sqrt exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh erf atan2 pow fmod"
 
 _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
@@ -147,7 +159,6 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     sum: _sum,
     int: _to_int,
     float: _to_float,
-    bool: _conversion(boolean, "bool"),
     divmod: lambda a, b: (a // b, a % b),
     math.floor: lambda x: _to_int(functions.floor(x)),
     math.ceil: lambda x: _to_int(functions.ceil(x)),
@@ -167,8 +178,9 @@ _ON_ANY_VALUES: dict[Any, Callable[..., Any]] = {
     zip: lambda *iterables, strict=False: Zip(iterables, strict),
     any: _any_or_all(any),
     all: _any_or_all(all),
+    bool: lambda value=False, /: _to_bool(value) if isinstance(value, Tile) else truth(value),
     isinstance: operators.is_instance,
-    str: lambda *args: text.formatted(str, *args),
+    str: functools.partial(text.formatted, str),
     operator.eq: operators.equal,
     operator.ne: operators.unequal,
     operator.is_: operators.identical,
@@ -200,7 +212,10 @@ def call_host(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not is_record and not isinstance(owner, dict):
         args = list(map(drained, args))
     run_time = text.is_run_time((*args, *kwargs.values()))
-    if run_time and function in _ON_RUN_TIME_VALUES:
+    joins_lists = function is sum and any(
+        isinstance(s, tuple) for s in (*args[1:], *kwargs.values())
+    )
+    if (run_time or joins_lists) and function in _ON_RUN_TIME_VALUES:
         return _ON_RUN_TIME_VALUES[function](*args, **kwargs)
     if not is_record and not _is_pure(function, run_time):
         raise CompileError(

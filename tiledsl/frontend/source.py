@@ -14,6 +14,7 @@ import inspect
 import linecache
 import os
 import textwrap
+import threading
 import time
 import types
 import warnings
@@ -29,6 +30,8 @@ Lines = tuple[str, ...]
 _IMPORTED_AT = time.time()
 _VERSIONS: dict[str, dict[Lines, None]] = {}
 """Every text that each file has been seen to have, oldest first."""
+_MUTING = threading.Lock()
+"""Threads that left `catch_warnings` out of order would leave all warnings off."""
 _POSTPONED = __future__.annotations.compiler_flag
 
 
@@ -114,7 +117,7 @@ def _first_line(node: Definition) -> int:
 def _functions(lines: Lines, flags: int) -> dict[str, list[_Candidate]]:
     """Functions by name, inner ones first."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # The import has given them.
+        with _MUTING, warnings.catch_warnings(action="ignore"):  # The import has given them.
             tree = ast.parse("".join(lines).removeprefix("\ufeff"))
             flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             module = compile(tree, "", "exec", flags, dont_inherit=True)
