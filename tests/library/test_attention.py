@@ -179,11 +179,11 @@ def test_a_page_that_does_not_exist_gives_nan(cpu, page):
     assert_close(out[1], expected[1])
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "sm_89"])
+@pytest.mark.parametrize("target", ["sm_90a", "sm_89", "sm_75"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("depth", [64, 80, 96, 128, 256])
 def test_common_depths(gpu, monkeypatch, target, depth, dtype):
-    """sm_89 has the least shared memory."""
+    """Each of these targets has its own tiles, or its own amount of shared memory."""
     monkeypatch.setenv("TILEDSL_TARGET", "" if target == "sm_90a" else target)
     check_gradients(515, 515, depth, dtype, causal=dtype is not tile.f16)
     check_sequences([300, 1, 129], [300, 1, 129], depth, dtype, causal=dtype is not tile.f16)
