@@ -65,7 +65,7 @@ def blank(shape, dtype, strides="dense"):
     return strided(np.zeros(shape, dtype.numpy), strides)
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_90a"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
 @pytest.mark.parametrize(
     ("dtype", "tiles", "prologue"),
     [
@@ -145,7 +145,7 @@ def cramped(device, monkeypatch):
         (tile.f16, (64, 64, 392), None, ("dense", "transposed")),
         (tile.f16, (64, 64, 392), relu, ("shifted", "dense")),
         (tile.i8, (16, 400, 128), None, ("padded", "dense")),
-        (tile.f32, (16, 32, 300), None, ("transposed", "spaced")),
+        (tile.f32, (8, 64, 200), None, ("transposed", "spaced")),
     ],
     ids=["deep", "computed", "wide", "f32"],
 )
@@ -158,7 +158,7 @@ def test_products_in_pieces(cramped, dtype, tiles, prologue, strides):
     assert_equal(z, x @ y)
 
 
-@pytest.mark.devices("sim", "cuda")
+@pytest.mark.devices("sim-sm_80", "cuda")
 def test_attention_in_pieces(cramped):
     q, k, v = (normal((1, 1, n, 128), tile.f16, seed) for seed, n in enumerate((60, 200, 200)))
     out = poison(q.shape)

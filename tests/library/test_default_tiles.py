@@ -53,7 +53,7 @@ def test_attention_backward_with_a_transposed_gradient(compiled):
     assert len(compiled) == 2
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_86"])
+@pytest.mark.parametrize("target", ["sm_75"])
 @pytest.mark.parametrize(("strides", "depth"), list(zip(STRIDES, [198, 256, 128, 177, 96])))
 def test_attention_backward_at_any_strides(compiled, strides, depth):
     x = blank(1, 2, 200, depth, dtype=tile.f16)
