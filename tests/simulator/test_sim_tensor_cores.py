@@ -393,6 +393,28 @@ def test_wgmma_with_its_left_operand_in_registers():
     register_product(run)
 
 
+@pytest.mark.parametrize(
+    ("use", "shape"),
+    [("add.f32 %f1, %f1, %f1;", 8), ("neg.f32 %r9, %f1;", 8), ("not.b32 %r5, %r5;", 8), ("", 16)],
+    ids=["write", "read", "operand", "shape"],
+)
+def test_a_wgmma_needs_a_fence_after_any_other_use_of_its_registers(use, shape):
+    def again(use, shape, fence):
+        return f"""
+            wgmma.wait_group.sync.aligned 0; {use} {fence} mov.b32 %r12, %r5;
+            wgmma.mma_async.sync.aligned.m64n{shape}k16.f32.f16.f16 {registers(shape // 2)},
+                {{%r4, %r12, %r6, %r7}}, %rd1, 1, 1, 1, 0;
+            wgmma.commit_group.sync.aligned;
+        """
+
+    def runs(*arguments):
+        return run(*arguments) or "its value is another"
+
+    register_product(runs, again("", 8, ""))
+    register_product(runs, again(use, shape, "wgmma.fence.sync.aligned;"))
+    assert "no wgmma.fence follows" in str(register_product(report, again(use, shape, "")))
+
+
 def test_a_copy_of_an_accumulator_stays_in_flight():
     register_product(run, "mov.b32 %r9, %f0; mov.b32 %f0, 0; mov.b32 %f0, %r9;")
     error = register_product(report, "mov.b32 %r9, %f0; neg.f32 %r9, %r9;")

@@ -1,4 +1,4 @@
-"""The registers that a wgmma owns until it has been waited for."""
+"""The registers of a wgmma: fenced from their last use, and then its own until it is waited for."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .clocks import Clocks
 from .instruction import Step
 from .operands import Register
-from .reports import Fault, Kind
+from .reports import Fault, Kind, Party, Site
 from .values import WARPGROUP, Lanes
 
 
@@ -19,13 +19,59 @@ class _Flight(NamedTuple):
     was_copied: bool = False
 
 
+class _SinceFence:
+    """The registers that a warpgroup has used since its last `wgmma.fence`."""
+
+    def __init__(self, warpgroup: int) -> None:
+        self._members = slice(warpgroup * WARPGROUP, (warpgroup + 1) * WARPGROUP)
+        # Most steps are followed by another fence first, so they are looked at only by a wgmma.
+        self.steps: list[tuple[Step, Lanes]] = []
+        # Where each was used, and the shape of the wgmma if it was as an accumulator.
+        self.uses: dict[int, tuple[Site, str]] = {}
+
+    def catch_up(self) -> None:
+        uses = self.uses
+        for step, lanes in self.steps:
+            if step.is_product or not lanes.mask[self._members].any():
+                continue
+            if not (step.is_copy and step.reads):
+                uses.update(dict.fromkeys(step.slots, (step.site, "")))
+                continue
+            # ptxas gives both sides of a `mov` one register.
+            use = next((uses[r.slot] for r in step.reads if r.slot in uses), None)
+            for register in step.writes:
+                uses.pop(register.slot, None)
+                uses.update({register.slot: use} if use else {})
+        self.steps.clear()
+
+
 class Flights:
     def __init__(self, clocks: Clocks) -> None:
         self._clocks = clocks
         self._by_warpgroup: dict[int, dict[int, _Flight]] = {}
         # The slots that are in flight in any warpgroup, for a quick test on every instruction.
         self.slots: set[int] = set()
-        self.fenced_warpgroups: set[int] = set()
+        self.since_fence: dict[int, _SinceFence] = {}
+
+    def fence(self, warpgroups: list[int]) -> None:
+        self.since_fence.update((warpgroup, _SinceFence(warpgroup)) for warpgroup in warpgroups)
+
+    def check_fence(
+        self, warpgroup: int, shape: str, accumulators: list[int], operands: list[int]
+    ) -> None:
+        """Only wgmmas of one shape may pass an accumulator on with no fence between them."""
+        clocks, first = self._clocks, warpgroup * WARPGROUP
+        if (since := self.since_fence.get(warpgroup)) is None:
+            message = "no wgmma.fence comes before the warpgroup's first wgmma"
+            raise Fault(Kind.IN_FLIGHT, message, first)
+        since.catch_up()
+        for slots, allowed in (accumulators, shape), (operands, None):
+            for site, used_as in filter(None, map(since.uses.get, slots)):
+                if used_as != allowed:
+                    message = "no wgmma.fence follows the last use of a register of this wgmma"
+                    earlier = Party(clocks.block, f"warpgroup {warpgroup}", site)
+                    raise Fault(Kind.IN_FLIGHT, message, first, earlier)
+        since.uses.update(dict.fromkeys(accumulators, (clocks.site, shape)))
 
     def start(
         self, warpgroup: int, stamp: int, accumulators: list[int], operands: list[int]

@@ -53,6 +53,7 @@ class Step:
     writes: list[Register]
     slots: frozenset[int]
     is_copy: bool
+    is_product: bool
 
 
 class Instruction:
@@ -249,7 +250,8 @@ def decode(instruction: Instruction) -> Step:
         raise site.error(Kind.INVALID, str(error)) from None
     reads, writes = instruction.reads, instruction.writes
     slots = frozenset([register.slot for register in reads + writes])
-    step = Step(site, guard, None, None, None, reads, writes, slots, instruction.name == "mov")
+    is_copy, is_product = instruction.name == "mov", instruction.name == "wgmma"
+    step = Step(site, guard, None, None, None, reads, writes, slots, is_copy, is_product)
     if isinstance(action, Jump):
         step.jump = action
     elif isinstance(action, Gated):

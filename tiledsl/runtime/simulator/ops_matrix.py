@@ -229,7 +229,8 @@ def _tensor_core(block: Block, warpgroup: int) -> int:
 @decodes("wgmma.mma_async", f"sync aligned {_WGMMA_SHAPES}")
 def _wgmma(instruction: Instruction) -> Gated:
     total_type, factor = _types(instruction, _WGMMA_SHAPES)
-    columns = int(instruction.choice(_WGMMA_SHAPES)[4:].partition("k")[0])
+    shape = instruction.choice(_WGMMA_SHAPES)
+    columns = int(shape[4:].partition("k")[0])
 
     def is_transposed(position: int) -> bool:
         return factor.bits == 16 and instruction.integer(position) != 0
@@ -253,9 +254,7 @@ def _wgmma(instruction: Instruction) -> Gated:
         totals = np.array([registers[slot].view(total_type.dtype) for slot in accumulators])
         for warpgroup in _warpgroups(lanes):
             members = slice(warpgroup * WARPGROUP, (warpgroup + 1) * WARPGROUP)
-            if warpgroup not in block.flights.fenced_warpgroups:
-                message = "no wgmma.fence comes before the warpgroup's first wgmma"
-                raise Fault(Kind.IN_FLIGHT, message, members.start)
+            block.flights.check_fence(warpgroup, shape, accumulators, operands)
             agent, tick = _tensor_core(block, warpgroup), block.clocks.tick()
             if shared_left is None:
                 left = _left_matrix(np.array([read(registers)[members] for read in lefts]), factor)
@@ -273,9 +272,7 @@ def _wgmma(instruction: Instruction) -> Gated:
 
 @decodes("wgmma.fence", "sync aligned")
 def _fence(instruction: Instruction) -> Gated:
-    return _by_warpgroups(
-        lambda block, lanes: block.flights.fenced_warpgroups.update(_warpgroups(lanes))
-    )
+    return _by_warpgroups(lambda block, lanes: block.flights.fence(_warpgroups(lanes)))
 
 
 @decodes("wgmma.commit_group", "sync aligned")

@@ -97,6 +97,7 @@ class Scheduler:
         """Runs one basic block."""
         block, code = self._block, self._code[start]
         clocks, registers, in_flight = block.clocks, block.registers, block.flights.slots
+        fenced = block.flights.since_fence.values()
         passed = self._pass_gate(start, rank, lanes)
         if passed is None:
             return
@@ -108,6 +109,8 @@ class Scheduler:
                 if in_flight and not in_flight.isdisjoint(step.slots):
                     block.flights.check(step, active)
                 step.run(block, active)
+                for since_fence in fenced:
+                    since_fence.steps.append((step, active))
 
         staying: Lanes | None = passed
         if code.steps[-1].jump is not None and active is not None:
