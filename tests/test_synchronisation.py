@@ -1,75 +1,241 @@
-"""Take a barrier or a wait out of the PTX that we emit, and the simulator must report it."""
+"""Take any one fence, wait, arrival or barrier out of our PTX, and the simulator must report it.
 
+Where it does not, `SPARE` says why that step is not needed.
+"""
+
+import collections
+import dataclasses
 import re
+from unittest import mock
 
-import numpy as np
 import pytest
-from support import assert_close, normal, poison, softmax, wide
+from support import normal, poison, whole
 
 import tiledsl as tile
 from tiledsl.kernels import movement, normalization, products
-from tiledsl.runtime import simulator
+from tiledsl.runtime.simulator import Program, Schedule, SimulationError
 
-ROWS, SQUARE = normal((1, 4096)), normal((64, 64))
-LEFT, RIGHT = normal((128, 448), tile.f16), normal((448, 1024), tile.f16, 1)
-# Each has its kernel, the shape and piece of its output, its inputs and the right result.
-LAUNCHES = {
-    "reduction": (normalization.softmax, (1, 4096), [ROWS], softmax(ROWS)),
-    "transpose": (movement.transpose, (64, 64), [SQUARE], SQUARE.T),
-    "gemm": (products.gemm, (128, 256), [LEFT, RIGHT], wide(LEFT) @ wide(RIGHT)),
-}
-EARLY = {"uninitialised", "race", "in-flight"}
-DELETIONS = [
-    ("reduction", "sm_90a", r"bar\.sync 0;", 0, EARLY),
-    ("reduction", "sm_90a", r"bar\.sync 0;", 1, EARLY),
-    ("transpose", "sm_90a", r"bar\.sync 0;", 0, EARLY),
-    ("gemm", "sm_80", r"cp\.async\.wait_group \d;", 0, {"in-flight"}),
-    ("gemm", "sm_80", r"bar\.sync 0;", 0, EARLY),
-    ("gemm", "sm_80", r"bar\.sync 0;", 1, {"race"}),
-    ("gemm", "sm_90a", r"bar\.sync 0;", 0, EARLY),
-    ("gemm", "sm_90a", r"\{ \.reg \.pred p; W: mbarrier\.try_wait.*\}", 0, EARLY | {"invalid"}),
-    ("gemm", "sm_90a", r"\{ \.reg \.pred p; W: mbarrier\.try_wait.*\}", 1, EARLY | {"invalid"}),
-    ("gemm", "sm_90a", r"wgmma\.wait_group\.sync\.aligned 1;", 0, {"in-flight"}),
-    ("gemm", "sm_90a", r"wgmma\.wait_group\.sync\.aligned 0;", 0, {"in-flight"}),
-    ("gemm", "sm_90a", r"@%p\d+ mbarrier\.arrive\.shared.*;", 0, {"deadlock"}),
-    ("gemm", "sm_90a", r"fence\.proxy\.async.*;", 0, {"missing-proxy-fence"}),
-    ("gemm", "sm_90a", r"bar\.warp\.sync -1;", 1, {"race", "missing-proxy-fence"}),
-    ("gemm", "sm_90a", r"@%p\d+ cp\.async\.bulk\.wait_group\.read 1;", 2, {"in-flight"}),
-]
-
-
-@pytest.fixture
-def launch(monkeypatch):
-    def launch(name, target, edit=lambda ptx: ptx):
-        kernel, piece, inputs, expected = LAUNCHES[name]
-        monkeypatch.setenv("TILEDSL_DEVICE", "sim")
-        monkeypatch.setenv("TILEDSL_TARGET", target)
-        program = simulator.Program
-        monkeypatch.setattr(simulator, "Program", lambda ptx: program(edit(ptx)))
-        out = np.full_like(poison(expected.shape), np.nan, inputs[0].dtype)
-        tile.entry(kernel.__wrapped__)(tile.partition(out, piece), *inputs)  # Nothing is cached.
-        assert_close(out, expected)
-
-    return launch
-
-
-@pytest.mark.parametrize("schedule", ["late", "early", "7"])
-@pytest.mark.parametrize(("name", "target"), sorted({row[:2] for row in DELETIONS}))
-def test_the_whole_code_is_clean_in_every_schedule(launch, name, target, schedule, monkeypatch):
-    monkeypatch.setenv("TILEDSL_SIM_SCHEDULE", schedule)
-    launch(name, target)
-
-
-@pytest.mark.parametrize(
-    ("name", "target", "pattern", "occurrence", "kinds"),
-    DELETIONS,
-    ids=lambda v: "" if isinstance(v, set) else None,
+STEP = re.compile(
+    r"\{ \.reg \.pred p; W: (?P<wait>mbarrier\.try_wait).*\}"
+    r"|(?:@!?%p\d+ )?\b(?P<other>bar\.(?:warp\.)?sync|barrier\.cluster\.\w+|fence\.\w+|membar"
+    r"|mbarrier\.arrive|wgmma\.fence|(?:wgmma|cp\.async(?:\.bulk)?)\.(?:commit|wait)_\w+)[^;]*;"
 )
-def test_a_deletion_is_reported_at_a_python_line(launch, name, target, pattern, occurrence, kinds):
-    def delete(ptx):
-        start, end = list(re.finditer(pattern, ptx))[occurrence].span()
-        return ptx[:start] + ptx[end:]
+ORDERING = {
+    "uninitialised",
+    "race",
+    "race-between-blocks",
+    "in-flight",
+    "missing-proxy-fence",
+    "deadlock",
+    "invalid",
+}
+SCHEDULES = [Schedule("late"), Schedule("early"), Schedule("seeded", 7)]
 
-    with pytest.raises(simulator.SimulationError, match=r"kernels/\w+\.py:\d+") as report:
-        launch(name, target, delete)
-    assert report.value.kind in kinds, report.value
+
+@tile.entry
+def fused(
+    z: tile.Out, x: tile.Tensor, y: tile.Tensor, residual: tile.Tensor | None, BK: tile.Const[int]
+):
+    """With no residual, the left factor has a prologue. The right one may need a cast."""
+    xs, ys = x.partition((z.shape[0], BK)), y.partition((BK, z.shape[1]))
+    acc = tile.zeros(z.shape)
+    for k in range(xs.count[1]):
+        left = xs.load((tile.block_id(0), k))
+        left = tile.maximum(left, 0) if residual is None else left
+        acc = tile.mma(left, ys.load((k, tile.block_id(1))).astype(tile.f16), acc)
+    z.store(acc if residual is None else acc + residual.load_like(z))
+
+
+@tile.entry
+def reuses_buffers(z: tile.Out, x: tile.Tensor):
+    t = x.load_like(z)
+    for _ in range(x.shape[0] // 32):
+        t = tile.cumsum(t + t.T, axis=0) - tile.sum(t)
+    z.store(t)
+
+
+@tile.entry
+def shifts_in_place(x: tile.Mut, size: tile.Const[int]):
+    t = x[1:].partition((size,)).load((0,), pad=0)
+    x.partition((size,)).store((0,), t)
+    x.partition((size,)).store((0,), x[2:].partition((size,)).load((0,), pad=0))
+
+
+@tile.entry
+def sums_of_rows(total: tile.Mut, x: tile.Tensor, size: tile.Const[int]):
+    rows, peak = x.partition((1, size)), 0.0
+    for i in range(x.shape[0]):
+        peak = tile.maximum(peak, tile.sum(rows.load((i, 0))))
+    total[0] = peak
+
+
+@tile.entry
+def doubles_rows(z: tile.Mut, x: tile.Tensor):
+    for i in range(x.shape[0]):
+        z.partition((1, 4096)).store((i, 0), 2 * x.partition((1, 4096)).load((i, 0)))
+
+
+@tile.entry
+def prints_twice(x: tile.Tensor):
+    for i in range(x.shape[0]):
+        print(x.partition((1, 512)).load((i, 0)))
+
+
+@tile.entry
+def raises_peaks(peaks: tile.Mut, x: tile.Tensor):
+    peaks.atomic_max((tile.iota(64) % 4,), x.partition((64,)).load((0,)))
+
+
+def own(kernel, **options):
+    """A copy that shares no plan with other tests."""
+    return tile.entry(kernel.__wrapped__, **options)
+
+
+def out(shape, piece, dtype=tile.f16):
+    return tile.partition(poison(shape, dtype), piece)
+
+
+def halves(*shape):
+    return whole(shape, tile.f16, limit=2)
+
+
+def gemm(m, k, n, piece, **options):
+    return lambda: own(products.gemm, **options)(out((m, n), piece), halves(m, k), halves(k, n))
+
+
+def fused_gemm(k, rows=64, dtype=tile.f16, has_residual=False):
+    x, y, z = halves(4 * rows, k), whole((k, 64), dtype), out((4 * rows, 64), (rows, 64))
+    residual = halves(4 * rows, 64) if has_residual else None
+    return lambda: own(fused, stages=2)(z, x, y, residual, 32)
+
+
+def attention():
+    q, k = normal((1, 1, 384, 32), tile.f16), normal((1, 1, 120, 32), tile.f16, 1)
+    own(products.flash_attention, stages=2)(out(q.shape, (1, 1, 64, 32)), q, k, k, 0.2, 32)
+
+
+def softmax(length, piece):
+    return lambda: own(normalization.softmax)(
+        out((2, length), (1, piece), tile.f32), normal((2, length))
+    )
+
+
+# Rings go round, and each of the simulator's two persistent blocks takes several pieces.
+CASES = {
+    "reduction": ("sm_90a", softmax(4096, 4096)),
+    "unaligned rows": ("sm_90a", softmax(4095, 4096)),
+    "cluster": ("sm_90a", softmax(32768, 32768)),
+    "cluster in a loop": ("sm_90a", lambda: sums_of_rows[1](normal(1), normal((3, 20480)), 20480)),
+    "unaligned rows in a loop": ("sm_90a", lambda: doubles_rows[1](*normal((2, 2, 4095)))),
+    "cluster in place": ("sm_90a", lambda: shifts_in_place[1](normal(40000), 40000)),
+    "in place": ("sm_90a", lambda: shifts_in_place[1](normal(200), 200)),
+    "transpose": (
+        "sm_90a",
+        lambda: own(movement.transpose)(out((64, 64), (64, 64)), halves(64, 64)),
+    ),
+    "reused buffers": (
+        "sm_80",
+        lambda: reuses_buffers(out((64, 64), (64, 64), tile.f32), normal((64, 64))),
+    ),
+    "print": ("sm_80", lambda: prints_twice[1](normal((2, 512)))),
+    "swapped maximum": ("sm_80", lambda: raises_peaks[1](normal(4), normal(64))),
+    "plain copies": ("sm_75", gemm(64, 192, 64, (64, 64))),
+    "cp.async": ("sm_80", gemm(64, 256, 64, (64, 64))),
+    "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
+    "ring": ("sm_90a", gemm(256, 192, 256, (128, 128), stages=2)),
+    "pairs": ("sm_90a", gemm(256, 168, 72, (64, 64), stages=2)),
+    "prologue": ("sm_90a", fused_gemm(128)),
+    "prologue in pairs": ("sm_90a", fused_gemm(104)),
+    "prologue and cast": ("sm_90a", fused_gemm(96, 128, tile.i8)),
+    "residual": ("sm_90a", fused_gemm(64, has_residual=True)),
+    "cast by cp.async": ("sm_80", fused_gemm(128, 64, tile.i8)),
+    "attention": ("sm_90a", attention),
+}
+
+_INIT = {"fence.mbarrier_init 1": "the barrier that follows it releases the inits too"}
+_ROOM = {
+    "bar.warp.sync 1": "the warp has not used its room before",
+    "bar.warp.sync 4": "a barrier has followed the room's last use",
+}
+SPARE = {
+    "unaligned rows": _ROOM,
+    "cluster": dict.fromkeys(
+        ["bar.warp.sync 1", "bar.warp.sync 2"], "only a third reduction uses a slot again"
+    ),
+    "cluster in place": _ROOM,
+    "swapped maximum": {
+        f"bar.warp.sync {n}": "it only brings the lanes together again" for n in (1, 2, 3, 4)
+    },
+    "ring": _INIT,
+    "pairs": _INIT,
+    "prologue": _INIT,
+    "prologue in pairs": _INIT,
+    "prologue and cast": _INIT
+    | dict.fromkeys(
+        ["fence.proxy 2", "bar.warp.sync 1", "fence.proxy 3", "bar.warp.sync 2"],
+        "the fence and barrier for the converted factor already follow these loads",
+    ),
+    "residual": _INIT
+    | dict.fromkeys(
+        ["mbarrier.try_wait 3", "mbarrier.arrive 3"], "only a loop of no trips runs it"
+    ),
+    "attention": _INIT
+    | dict.fromkeys(
+        ["wgmma.fence 3", "wgmma.fence 5"], "the first product's fence covers these registers"
+    )
+    | {"wgmma.fence 4": "the loop for the edge has one trip, so these registers are new"},
+}
+"""Steps are numbered by their kind, in the order of the text."""
+
+
+def recorded(name):
+    """The PTX of a case, and a function that runs any PTX on its arguments in every schedule."""
+    target, launch = CASES[name]
+    with (
+        mock.patch.dict("os.environ", TILEDSL_DEVICE="sim", TILEDSL_TARGET=target),
+        mock.patch("tiledsl.runtime.sim.SimulatedGpu.load") as load,
+    ):
+        launch()
+    arguments = load.return_value.launch.call_args.kwargs
+
+    def run(ptx):
+        program = Program(ptx)
+        for schedule in SCHEDULES:
+            buffers = [dataclasses.replace(b, data=b.data.copy()) for b in arguments["buffers"]]
+            program.launch(**arguments | {"buffers": buffers, "schedule": schedule})
+
+    return load.call_args.args[0].ptx, run
+
+
+def steps(ptx):
+    counts = collections.Counter()
+    for step in STEP.finditer(ptx):
+        kind = step["wait"] or step["other"]
+        counts[kind] += 1
+        yield f"{kind} {counts[kind]}", step
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_deletion_is_reported_at_a_python_line(name):
+    ptx, run = recorded(name)
+    run(ptx)
+    rest = re.sub(r"(?m)^\s*\.(file|loc).*", "", STEP.sub("", ptx))
+    assert STEP.search(ptx) and not re.search(r"\bbar\b|fence|wait|arrive|commit|barrier\.c", rest)
+    unreported = set()
+    for label, step in steps(ptx):
+        try:
+            run(ptx[: step.start()] + ptx[step.end() :])
+        except SimulationError as report:
+            assert report.kind in ORDERING and re.search(r"\w\.py:\d+", str(report)), report
+        else:
+            unreported.add(label)
+    assert unreported == set(SPARE.get(name, ()))
+
+
+def test_a_slot_that_threads_have_read_is_released_through_a_proxy_fence():
+    ptx, run = recorded("prologue")
+    with pytest.raises(
+        SimulationError, match=r"(?s)earlier read.*cp.async.bulk.*ld.shared"
+    ) as error:
+        run(ptx.replace("fence.proxy.async.shared::cta;", "", 1))
+    assert error.value.kind == "missing-proxy-fence"
