@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.core import Kernel, Op, Value
+from ...ir.core import Op, Value
 from ...ir.memory_ops import Access
 from ...ir.types import RingType
 from ..schedule.arena import room_behind
@@ -22,13 +22,6 @@ class _Cursor:
     phase: Variable
 
 
-def _loaded_buffers(kernel: Kernel, ring: Value) -> list[Value]:
-    """The buffers of a ring that threads read with loads of their own, and not by wgmma."""
-    filled = (Access.of(op).rest for op in kernel.find("tma_load"))
-    rooms = {room_behind(buffer) for buffer, its_ring, _ in filled if its_ring is ring}
-    return [op.operands[0] for op in kernel.find("unstage") if room_behind(op.operands[0]) in rooms]
-
-
 class _Ring:
     """Each slot has a full barrier, and 8 bytes later an empty one."""
 
@@ -38,7 +31,8 @@ class _Ring:
         self.barriers: Index = emitter.shared + op["offset"]
         self.is_paired = emitter.scalar(op.operands[0]) if op.operands else None
         self.next, self.oldest = self.cursor(), self.cursor()
-        self.loaded_buffers = _loaded_buffers(emitter.kernel, op.result)
+        self.loaded_buffers: list[Value] = []
+        """Those that threads read with loads of their own, and not by wgmma."""
 
     def cursor(self) -> _Cursor:
         cursor = _Cursor(self.writer.variable("i32"), self.writer.variable("i32"))
@@ -73,10 +67,19 @@ def _ring(emitter: Emitter, op: Op) -> _Ring:
     return ring
 
 
+def _note_loaded_buffers(emitter: Emitter) -> None:
+    filled = (Access.of(op).rest for op in emitter.kernel.find("tma_load"))
+    rings = {room_behind(buffer): emitter[ring] for buffer, ring, _ in filled}
+    for (buffer,) in (op.operands for op in emitter.kernel.find("unstage")):
+        if ring := rings.get(room_behind(buffer)):
+            ring.loaded_buffers.append(buffer)
+
+
 @lowers("roles")
 def _roles(emitter: Emitter, op: Op) -> None:
     """The consumers are the first threads, so layouts need not know of the producer."""
     writer, (producer, consumer) = emitter.writer, op.regions
+    _note_loaded_buffers(emitter)
     with writer.when(emitter.thread.compare("eq", emitter.threads)):
         for number in range(len(emitter.tensor_maps)):
             writer.asm("prefetch.tensormap [#0];", map_address(emitter, number))

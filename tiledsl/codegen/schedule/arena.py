@@ -15,7 +15,7 @@ UNSHARED_SCRATCH_BYTES = 4 * KIB
 """Small scratch areas are not reused up to this total, since reuse costs a barrier."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Lifetime:
     op: Op
     nbytes: int
@@ -79,20 +79,31 @@ def _lifetimes(kernel: Kernel) -> list[_Lifetime]:
     return list(lifetimes.values())
 
 
+def _contemporaries(lifetimes: list[_Lifetime]) -> dict[_Lifetime, list[_Lifetime]]:
+    found: dict[_Lifetime, list[_Lifetime]] = {}
+    live: list[_Lifetime] = []
+    for new in sorted(lifetimes, key=lambda each: each.first):
+        found[new] = [each for each in live if each.last >= new.first]
+        for other in found[new]:
+            found[other].append(new)
+        live = [*found[new], new]
+    return found
+
+
 def allocate(kernel: Kernel) -> int:
     """Give each op that needs shared memory an `offset`, and return the arena's size."""
-    placed: list[_Lifetime] = []
-    for new in sorted(_lifetimes(kernel), key=lambda each: (-each.alignment, -each.nbytes)):
+    lifetimes = _lifetimes(kernel)
+    contemporaries, placed = _contemporaries(lifetimes), dict[_Lifetime, tuple[int, int]]()
+    for new in sorted(lifetimes, key=lambda each: (-each.alignment, -each.nbytes)):
         offset = 0
-        for other in sorted(placed, key=lambda each: each.op["offset"]):
-            coexists = other.first <= new.last and new.first <= other.last
-            if coexists and other.op["offset"] < offset + new.nbytes:
-                offset = max(offset, round_up(other.op["offset"] + other.nbytes, new.alignment))
+        for start, stop in sorted(filter(None, map(placed.get, contemporaries[new]))):
+            if start < offset + new.nbytes:
+                offset = max(offset, round_up(stop, new.alignment))
         new.op.attributes["offset"] = offset
-        placed.append(new)
-    size = max((each.op["offset"] + each.nbytes for each in placed), default=0)
+        placed[new] = offset, offset + new.nbytes
+    size = max((stop for _, stop in placed.values()), default=0)
     kernel.attributes["shared_bytes"] = size
-    return int(size)
+    return size
 
 
 def describe_usage(kernel: Kernel, target: Target) -> tuple[str, Location | None]:

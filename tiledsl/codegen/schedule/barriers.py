@@ -6,7 +6,8 @@ ranges, and global memory by array, so that a block's own accesses keep program 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from ...ir.core import Kernel, Op, Region, Value, number_of
@@ -36,6 +37,15 @@ class _Touch(NamedTuple):
 
 
 Pending = frozenset[_Touch]
+
+
+def _joined(*groups: Iterable[_Touch]) -> Pending:
+    """Touches that differ only in their owners become one with none, which races as they do."""
+    owners: dict[_Touch, Hashable] = {}
+    for touch in itertools.chain(*groups):
+        place = touch._replace(owners=None)
+        owners[place] = touch.owners if owners.get(place, touch.owners) == touch.owners else None
+    return frozenset(place._replace(owners=each) for place, each in owners.items())
 
 
 def insert_barriers(kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> Kernel:
@@ -68,16 +78,16 @@ class _Inserter:
             ops.append(op)
             if op.kind == "barrier" or self.has_scratch(op):
                 pending = frozenset()
-            pending = self.nested(op, pending.union(left))
+            pending = self.nested(op, _joined(pending, left) if left else pending)
         region.ops = ops
         return pending
 
     def nested(self, op: Op, pending: Pending) -> Pending:
         if op.kind == "for":
-            while not (after := self.region(op.regions[0], pending)) <= pending:
-                pending |= after
+            while (after := _joined(pending, self.region(op.regions[0], pending))) != pending:
+                pending = after
         elif op.kind in ("if", "roles"):
-            return frozenset().union(*(self.region(inner, pending) for inner in op.regions))
+            return _joined(*(self.region(inner, pending) for inner in op.regions))
         return pending
 
     def has_scratch(self, op: Op) -> bool:
