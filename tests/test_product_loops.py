@@ -138,6 +138,14 @@ def test_converted_factors_and_residuals_come_through_shared_memory(target, coun
     assert (len(kernel.find("unstage")), len(kernel.find("load"))) == (count, 2 - count)
 
 
+def test_a_slot_that_threads_read_is_released_while_the_product_runs():
+    x, y = tile.spec((4096, 4800), tile.i8), tile.spec((4800, 4096), tile.f16)
+    z = tile.spec((4096, 4096), tile.f16)
+    kernel = scheduled(converted_plus_residual, z.partition((128, 128)), x, y, z)
+    kinds = [op.kind for op in kernel.find("unstage", "mma", "release", "wait_mma")]
+    assert kinds[:5] == ["unstage", "mma", "release", "wait_mma", "release"]
+
+
 def test_a_residual_is_loaded_after_a_loop_of_no_trips(device):
     x, residual = whole((448, 48), tile.f16)[:, :0], whole((448, 64), tile.f16)
     out = tile.partition(poison((448, 64), tile.f16), (64, 64))
