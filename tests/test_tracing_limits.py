@@ -58,6 +58,8 @@ def compile_counting_work(function, monkeypatch):
         lambda n: sum([sum([i for i in ROWS]) for _ in ROWS]),  # noqa: C416
         lambda n: sum(i for i in ROWS for _ in ROWS),
         lambda n: max(sum(0 for _ in ROWS) for _ in ROWS),
+        lambda n: sum(0 for i in ROWS for _ in ROWS if i),
+        lambda n: branching(28),
         helper_in_a_loop,
         lambda n: sum(range(HUGE)),
         lambda n: all(range(1, HUGE**2)),
@@ -79,13 +81,13 @@ def compile_counting_work(function, monkeypatch):
     ],
 )
 def test_a_refusal_comes_early(function, monkeypatch):
+    monkeypatch.setattr(limits, "_SAMPLE", 500)
     assert compile_counting_work(function, monkeypatch) < 25_000
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda n: branching(30),
         lambda n: (lambda f: f(f, 25))(lambda f, k: k and f(f, k - 1) + f(f, k - 1)),
         lambda n: len([0 for _ in ROWS for _ in ROWS if False]),
         lambda n: any(False for _ in ROWS for _ in ROWS),
@@ -105,6 +107,7 @@ def test_every_route_counts_toward_the_limit(function, monkeypatch):
         (lambda n: sum(range(10**6)), 499_999_500_000),
         (lambda n: len(range(HUGE)) + (5 in range(HUGE)) + 1**HUGE, HUGE + 2),
         (lambda n: sum([len([0 for _ in ROWS]) for j in ROWS if j < 3]), 12_000),
+        (lambda n: branching(12), 4096),
     ],
 )
 def test_what_is_large_but_cheap_compiles(function, expected):

@@ -183,8 +183,8 @@ class Writer:
         outer = [each for each in scope.assignable if each not in (p, q, own)][: self.pick(0, 1, 2)]
         head = [f"def {name}({p}, {q}={self.integer(scope, 1)}):"]
         body = [f"nonlocal {', '.join(outer)}"] * bool(outer)
-        if self.random.random() < 0.97:  # Otherwise Python may find it unset.
-            body.append(f"{own} = {p} + 1")
+        # Now and then it is local but unset, and so hides an outer variable.
+        body.append(f"{own} = {p} + 1" if self.random.random() < 0.97 else f"if False: {own} = 0")
         names = [p, q, own, *outer]
         inner = scope.inner(assignable=names, walrus=names[1:], in_loop=False)
         body += self.block(inner, self.pick(0, 1, 2))

@@ -48,7 +48,8 @@ class Trace:
     dependencies: Dependencies = field(default_factory=Dependencies)
     pieces_read: dict[str, set[str | None]] = field(default_factory=dict)
     """For each array parameter, the `Out`s whose pieces it was read at; None for anywhere else."""
-    call_depth: int = 0
+    calls: list[Any] = field(default_factory=list)
+    """Each open `limits.Call`."""
     statements: int = 0
     loop_depth: int = 0
     unrolled_trips: int = 1

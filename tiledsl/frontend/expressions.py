@@ -101,10 +101,14 @@ class Generator(Iterator):
             )
 
     def remaining(self) -> int:
-        if any(clause.ifs for clause in self.node.generators):
-            return 0
-        levels = enumerate(self.state, 1)
-        return sum(each.remaining() * math.prod(self.lengths[inner:]) for inner, each in levels)
+        return 0 if any(clause.ifs for clause in self.node.generators) else self.trips_left()
+
+    def trips_left(self) -> int:
+        clauses, total = self.node.generators, 0
+        for level, iterator in enumerate(self.state):
+            is_filtered = any(clause.ifs for clause in clauses[level:-1])
+            total += iterator.remaining() * (is_filtered or math.prod(self.lengths[level + 1 :]))
+        return total
 
     def is_used_up(self) -> bool:
         return not self.state

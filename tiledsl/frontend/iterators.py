@@ -67,6 +67,10 @@ class Iterator(abc.ABC):
     @abc.abstractmethod
     def is_used_up(self) -> bool: ...
 
+    def trips_left(self) -> int:
+        """With those that a filter may drop."""
+        return self.remaining()
+
     def lose_place(self) -> None:
         self.cell.set(_UNKNOWN)
 
@@ -154,7 +158,8 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     while (item := iterator.advance()) is not DONE:
         items.append(item)
         if iterator.runs_code:
-            forecast.after_trip(iterator.remaining())
+            certain = iterator.remaining()
+            forecast.after_trip(certain, iterator.trips_left() - certain)
     limits.spend_on_items(len(items) * 20)  # An item costs more here than in Python's own loops.
     return tuple(items)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, NoReturn
 
 from ..errors import CompileError
 from .context import trace
@@ -18,6 +18,8 @@ MAX_LOOP_DEPTH = 8
 """A loop's body is traced two or three times, and so an inner loop's many more."""
 MAX_ITEMS = 1 << 24
 MAX_BITS = 1 << 20
+_SAMPLE = 5000
+"""The statements that a forecast has to rest on."""
 _ITEMS_A_STATEMENT, _BITS_A_STATEMENT = 1000, 128
 _ITEMS_A_TUPLE = 200
 """Nested tuples are gone through here, and not by Python's own loops."""
@@ -41,25 +43,57 @@ def expect_unrollable(trips: int) -> None:
         )
 
 
+def _refuse_forecast(statements: float) -> NoReturn:
+    raise CompileError(
+        f"this unrolls to about {statements:.0f} statements, past the limit of"
+        f" {MAX_STATEMENTS}; use `for` over range(...)"
+    )
+
+
 class Forecast:
     """Refuses a loop whose first trips show that it will go far past the limit."""
-
-    LEAST_TRIPS, LEAST_SPENT, MARGIN = 2, MAX_STATEMENTS // 20, 4
 
     def __init__(self) -> None:
         self.start = self.last = trace().statements
         self.trips, self.cheapest = 0, MAX_STATEMENTS
 
-    def after_trip(self, remaining: int) -> None:
+    def after_trip(self, remaining: int, uncertain: int = 0) -> None:
+        """`uncertain` more trips may be filtered out, and then cost one statement each."""
         now = trace().statements
         self.trips, self.cheapest = self.trips + 1, min(self.cheapest, now - self.last)
-        self.last, expected = now, now + remaining * self.cheapest
-        has_shown = self.trips >= self.LEAST_TRIPS and now - self.start >= self.LEAST_SPENT
-        if has_shown and expected > self.MARGIN * MAX_STATEMENTS:
+        self.last, expected = now, now + remaining * self.cheapest + uncertain
+        if self.trips > 1 and now - self.start >= _SAMPLE and expected > 4 * MAX_STATEMENTS:
+            _refuse_forecast(expected)
+
+
+class Call:
+    """Around an inlined call. Refuses a recursion whose work multiplies with each level."""
+
+    def __init__(self, definition: object) -> None:
+        self.definition, self.start = definition, trace().statements
+        self.inner = 0, math.inf
+        """The work of the costliest call of itself, and how that had grown from the level below."""
+
+    def __enter__(self) -> None:
+        if len(trace().calls) >= MAX_CALL_DEPTH:
             raise CompileError(
-                f"this unrolls to about {expected} statements, past the limit of"
-                f" {MAX_STATEMENTS}; use `for` over range(...)"
+                f"calls nest more than {MAX_CALL_DEPTH} deep. Every call is inlined, so recursion"
+                " must end on a constant condition"
             )
+        trace().calls.append(self)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        state = trace()
+        state.calls.pop()
+        outer = [call for call in state.calls if call.definition is self.definition]
+        if error is None and outer:
+            work, (inner_work, inner_growth) = state.statements - self.start, self.inner
+            growth = work / inner_work if inner_work else 1
+            outer[-1].inner = max(outer[-1].inner, (work, growth))
+            expected = work * min(growth, inner_growth) ** len(outer)
+            # The upper levels may not branch as the lower ones do, so the margin is wide.
+            if work >= _SAMPLE and expected > 100 * MAX_STATEMENTS:
+                _refuse_forecast(expected)
 
 
 def spend_on_items(count: int) -> None:

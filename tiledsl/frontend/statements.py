@@ -124,17 +124,8 @@ def _bound(
 def _inline(frame: Frame, bound: inspect.BoundArguments) -> Any:
     bound.apply_defaults()
     arguments = {name: as_constant(value, name) for name, value in bound.arguments.items()}
-    state = trace()
-    if state.call_depth >= limits.MAX_CALL_DEPTH:
-        raise CompileError(
-            f"calls nest more than {limits.MAX_CALL_DEPTH} deep. Every call is inlined, so"
-            " recursion must end on a constant condition"
-        )
-    state.call_depth += 1
-    try:
+    with limits.Call(frame.source.definition):
         return Walker(frame).function_body(arguments)
-    finally:
-        state.call_depth -= 1
 
 
 class Walker(Flow):
