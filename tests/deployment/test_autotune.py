@@ -118,10 +118,16 @@ def test_the_fastest_wins_and_choice_writes_nothing(device):
 
 def test_candidates_that_do_not_fit_are_skipped(compiling, races, capsys):
     x, y = whole((64, 64), tile.f16), whole((64, 64), tile.f16, seed=1)
-    space = {"z": [(2048, 512), (64, 64), (64,)], "BK": [32]}
-    tuned = tile.autotune(example("04_gemm").gemm, space)
+    tuned = tile.autotune(example("04_gemm").gemm, {"z": [(64, 64), (64,)], "BK": [2048, 32]})
     assert_equal(tuned(whole((64, 64)), x, y), whole((64, 64)) + x.astype(float) @ y)
-    assert races == [1] and "1 of 3 candidates fit" in capsys.readouterr().err
+    assert races == [1] and "1 of 4 candidates fit" in capsys.readouterr().err
+
+
+def test_tiles_that_overflow_are_tuned_if_there_are_no_others(compiling, races):
+    x, y = whole((64, 64), tile.f16), whole((64, 64), tile.f16, seed=1)
+    tuned = tile.autotune(example("04_gemm").gemm, {"z": [(64, 64), (64,)], "BK": [1024]})
+    assert_equal(tuned(whole((64, 64)), x, y), whole((64, 64)) + x.astype(float) @ y)
+    assert races == [1]
 
 
 def test_a_choice_that_does_not_fit_a_like_size_gives_way(cpu, file, races):

@@ -21,7 +21,8 @@ SAMPLES = Path(__file__).with_name("samples")
 @pytest.fixture
 def exported(device, monkeypatch):
     """With the compiler off, only the file's code can run. A GPU may need to compile its PTX."""
-    monkeypatch.setenv("TILEDSL_JIT", "off" if device != "cuda" else "on")
+    needs_jit = device == "cuda" or tile.device.target() == "sm_75"  # The file has none for sm_75.
+    monkeypatch.setenv("TILEDSL_JIT", "on" if needs_jit else "off")
     kernels = tile.load_exported(SAMPLES / "export_v1.tiledsl")
     assert list(kernels) == ["axpy", "gemm", "window", "tally"]
     return kernels

@@ -21,6 +21,7 @@ from ..runtime.calls import Call
 from ..runtime.cuda import Gpu
 from ..runtime.definitions import Binder, Definition
 from ..runtime.kernel import Kernel
+from ..runtime.launching import GpuBase
 from ..runtime.notices import say_once
 from ..runtime.streams import is_capturing
 from .candidates import Candidate, Space, read_space
@@ -51,6 +52,15 @@ class Entry(NamedTuple):
     def compile(self) -> None:
         call = self.check()
         devices.device_for(call.arrays, call.stream).plan(call)
+
+    def compile_whole(self) -> None:
+        """Tiles that overflow the GPU are slow to assemble and to run, so they come last."""
+        call = self.check()
+        device, grid = devices.device_for(call.arrays, call.stream), call.grid()
+        is_scheduled = isinstance(device, GpuBase) and all(grid)
+        if is_scheduled and call.compiled(grid, device.target)._program.is_piecewise:
+            raise CompileError("its tiles are too large")
+        self.compile()
 
     def bound_to(self, scratch: Scratch) -> Callable[[], Any]:
         values = {}
@@ -104,7 +114,7 @@ class Search:
             known = self._checked(records.find(problem))
             if not (entry := _recorded(entries, known, problem)):
                 if problem["device"] is None or not math.prod(call.grid()):
-                    return self._first_that_fits(entries.values(), Entry.compile), True
+                    return self._first_that_compiles(entries), True
                 if not settings.is_on("TILEDSL_JIT"):
                     raise CompileError(f"TILEDSL_JIT is off, and no choice is saved for {problem}")
                 if is_capturing(call.stream_used()):
@@ -133,7 +143,11 @@ class Search:
 
     def _untimed(self, entries: dict[str, Entry], reason: str) -> Entry:
         say_once(f"{self._name} uses its first candidate that fits, untuned, since {reason}")
-        return self._first_that_fits(entries.values(), Entry.compile)
+        return self._first_that_compiles(entries)
+
+    def _first_that_compiles(self, entries: dict[str, Entry]) -> Entry:
+        whole = (e for e in entries.values() if _refusal(Entry.compile_whole, e) is None)
+        return next(whole, None) or self._first_that_fits(entries.values(), Entry.compile)
 
     def _first_that_fits(self, entries: Iterable[Entry], step: Callable[[Entry], Any]) -> Entry:
         refusals = {}
@@ -150,16 +164,22 @@ class Search:
         reasons = (f"\n  {each}: {str(why).splitlines()[0]}" for each, why in refusals.items())
         return type(first)(f"no candidate of {self._name} fits this call:{''.join(reasons)}")
 
-    def _fastest(self, entries: Sequence[Entry], call: Call) -> tuple[Entry, float]:
+    def _refusals(
+        self, step: Callable[[Entry], Any], entries: Sequence[Entry]
+    ) -> list[TileError | None]:
         from concurrent.futures import ThreadPoolExecutor
 
         # ptxas and LLVM, which take most of the time, run outside Python's lock.
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
-            outcomes = pool.map(functools.partial(_refusal, Entry.compile), entries)
-            refusals = list(_with_progress(outcomes, len(entries), f"tuning {self._name}"))
+            outcomes = pool.map(functools.partial(_refusal, step), entries)
+            return list(_with_progress(outcomes, len(entries), f"tuning {self._name}"))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _fastest(self, entries: Sequence[Entry], call: Call) -> tuple[Entry, float]:
+        if all(refusals := self._refusals(Entry.compile_whole, entries)):
+            refusals = self._refusals(Entry.compile, entries)
         fitting = [entry for entry, refusal in zip(entries, refusals) if refusal is None]
         if not fitting:
             raise self._none_fits({e.candidate: why for e, why in zip(entries, refusals) if why})

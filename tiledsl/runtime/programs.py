@@ -62,6 +62,8 @@ class Program(NamedTuple):
     prints: tuple[Print, ...]
     log_bytes: int
     """No record starts past this."""
+    is_piecewise: bool = False
+    """Whether its tiles overflow the GPU, and so go slowly, a piece at a time."""
 
     def blocks(self, grid: Sequence[int], resident: Callable[[], int]) -> tuple[int, int, int]:
         """The hardware's grid. `resident` gives the number of blocks that can run at once."""
@@ -95,6 +97,7 @@ class Program(NamedTuple):
             tuple(maps),
             prints,
             conventions.LOG_BYTES,
+            "piecewise" in kernel.attributes,
         )
 
     def to_json(self) -> dict[str, Any]:

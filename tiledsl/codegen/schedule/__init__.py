@@ -77,6 +77,7 @@ def _fastest_that_fits(kernel: Kernel, facts: Facts, target: Target, options: Op
     pipelined = _pipeline(split, facts, target, options, _Plan.PIECEWISE)
     if pipelined.attributes["shared_bytes"] > target.shared_bytes:
         raise CompileError(*describe_usage(pipelined, target))
+    pipelined.attributes["piecewise"] = True
     return pipelined
 
 
