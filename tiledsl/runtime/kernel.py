@@ -108,7 +108,7 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launch, and return the arrays behind the `tile.Out`s: none, one, or a tuple."""
-        if is_under_dynamo():  # A decorator would take longer.
+        if "torch._dynamo" in modules and is_under_dynamo():  # A decorator would take longer.
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         definition = self._definition
         try:

@@ -27,8 +27,8 @@ from .arrays import Array
 from .calls import Call
 from .cuda import Gpu
 from .devices import Device
+from .interop import tracers
 from .interop.libraries import autograd_notifier, is_cupy, is_torch
-from .interop.tracers import is_under_dynamo, tracer
 from .launching import Plan
 from .modules import Launch
 from .streams import Stream
@@ -68,6 +68,7 @@ def replay({arguments}):
     {tell_autograd}
     return {accept}
 """
+_CAPTURED_STREAM = f"(captured_stream(context) if 'torch' in modules else {driver.DEFAULT_STREAM})"
 _PACK = """\
 try:
         pack(buffer, 0, {})
@@ -143,7 +144,7 @@ class Repeater:
         return self._function(
             names,
             [position for position, _, _ in changing],
-            is_traced="tracer()",
+            is_bound=False,
             arguments=f"chosen, {argument_names(self.parameters)}",
             is_unlike=" or ".join([*self._overlap_tests(names), *self._tensor_tests()]) or "False",
             pack=_PACK.format(listed(word for _, _, word in changing)),
@@ -159,7 +160,7 @@ class Repeater:
         return self._function(
             names,
             [],
-            is_traced="is_under_dynamo() or tracer()",
+            is_bound=True,
             arguments="",
             is_unlike=" or ".join(f"a{n}.data_ptr() != w{n}" for n in self.tensors) or "False",
             pack="",
@@ -203,7 +204,7 @@ class Repeater:
                 yield f"a{n}.is_neg()"
 
     def _function(
-        self, names: dict[str, Any], leading: list[int], **text: str
+        self, names: dict[str, Any], leading: list[int], *, is_bound: bool, **text: str
     ) -> Callable[..., Any]:
         context, module, libraries = self.context, self.plan.executable, self.call.libraries
         launch = Launch(module, self.plan.shape, self.plan.parameters(self.call), leading)
@@ -220,9 +221,12 @@ class Repeater:
         free = [f"a{n}._memory.{'writes' if w else 'reads'}_freely" for n, w in own.items()]
         dependencies = self.call.variants.traced.dependencies
         is_current, watched = dependencies.quick_test()
+        # `Kernel.__call__` has already left torch.compile, but a bound launch has not.
+        is_traced, probes = tracers.quick_test(with_dynamo=is_bound)
         source = _REPLAY.format(
+            is_traced=is_traced,
             is_current=is_current,
-            current_stream="current_stream(ordinal)" if libraries else "captured_stream(context)",
+            current_stream="current_stream(ordinal)" if libraries else _CAPTURED_STREAM,
             must_wait=f"stream or not ({' and '.join(free)})" if free else "False",
             own=listed(f"a{n}" for n in own),
             written=written,
@@ -231,8 +235,6 @@ class Repeater:
         )
         names |= {
             "dependencies_hold": dependencies.hold,
-            "tracer": tracer,
-            "is_under_dynamo": is_under_dynamo,
             "captured_stream": work.captured_stream,
             "launch": launch,
             "current_stream": libraries and libraries[0],
@@ -248,4 +250,4 @@ class Repeater:
             "name": module.name,
             "tell_autograd": written and autograd_notifier(),
         }
-        return function_of(source, names | watched)
+        return function_of(source, names | watched | probes)

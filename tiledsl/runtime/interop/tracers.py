@@ -37,6 +37,23 @@ def tracer() -> str | None:
     return _fx_tracer() if is_fx() or is_compiling() else None
 
 
+def quick_test(*, with_dynamo: bool) -> tuple[str, dict[str, Any]]:
+    """`tracer()`, perhaps `or is_under_dynamo()`, as text for a replay, and the names in it.
+
+    Each call of a Python function would add a few percent to a launch.
+    """
+    names: dict[str, Any] = {"modules": modules, "tracer": tracer}
+    if modules.get("torch") is None:
+        text = "'torch' in modules and tracer()"
+    else:
+        names |= zip(("is_jit", "is_fx", "is_compiling"), _probes())
+        text = "(is_jit() or is_fx() or is_compiling()) and tracer()"
+    if with_dynamo:
+        names["is_under_dynamo"] = is_under_dynamo
+        text = f"'torch._dynamo' in modules and is_under_dynamo() or {text}"
+    return text, names
+
+
 def _fx_tracer() -> str | None:
     """The flags that lead here may have been set by another thread."""
     from torch.fx import Tracer
