@@ -11,7 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from ...errors import LaunchError
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @functools.cache
@@ -96,7 +97,9 @@ def outside_dynamo(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        run = modules["torch"].compiler.disable(function) if is_under_dynamo() else function
+        run = function
+        if is_under_dynamo():
+            run = modules["torch"].compiler.disable(function)
         return run(*args, **kwargs)
 
     return call
