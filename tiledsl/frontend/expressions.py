@@ -107,7 +107,8 @@ class Generator(Iterator):
         clauses, total = self.node.generators, 0
         for level, iterator in enumerate(self.state):
             is_filtered = any(clause.ifs for clause in clauses[level:-1])
-            total += iterator.remaining() * (is_filtered or math.prod(self.lengths[level + 1 :]))
+            inner = math.prod(self.lengths[level + 1 :])
+            total += iterator.remaining() * (1 if is_filtered else inner)
         return total
 
     def is_used_up(self) -> bool:
