@@ -59,6 +59,20 @@ def test_a_far_factor_adds_nothing_to_a_product(device):
     assert_equal(out, a[:, 32:] @ b[32:])
 
 
+@pytest.mark.parametrize("bounds", [(1, 2, MOST), (0, 2, 2**62 + 3), (MOST - 2, MOST, 1)])
+def test_no_copy_runs_ahead_past_a_wrapped_index(device, bounds):
+    @tile.entry
+    def kernel(out: tile.Out, a: tile.Tensor, start: int, stop: int, step: tile.Const[int]):
+        total = tile.zeros((64, 64))
+        for n in range(start, stop, step):
+            factor = a.partition((64, 32)).load((0, n - start))
+            total = tile.mma(factor, factor.T, total)
+        out.store(total)
+
+    out = kernel(tile.partition(poison((64, 64)), (64, 64)), np.ones((64, 64), np.float16), *bounds)
+    assert (out == 32 * len(range(*bounds))).all()
+
+
 def test_far_slices_scalars_and_gathers(device):
     @tile.entry
     def kernel(out: tile.Out, x: tile.Tensor, indices: tile.Tensor):

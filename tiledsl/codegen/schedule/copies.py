@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ...ir.control_ops import ends_early
 from ...ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
-from ...ir.dtypes import i32, i64
+from ...ir.dtypes import i32, i64, u64
 from ...ir.kinds import KINDS, Effect
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
@@ -107,6 +107,13 @@ class _Copier(Rewriter):
             later = calculate("add", build.cast(index, i64), trips_ahead * number_of(step))
             ends = later, build.cast(stop, i64)
             is_trip = calculate("lt", *(ends if number_of(step) > 0 else ends[::-1]))
+            if index.dtype is i64:  # `later` may have wrapped, but the distance cannot.
+                low, high = (index, stop) if number_of(step) > 0 else (stop, index)
+                distance = build.cast(calculate("sub", high, low), u64)
+                ahead = min(trips_ahead * abs(number_of(step)), u64.limits[1])
+                is_trip = calculate(
+                    "and", calculate("lt", low, high), calculate("lt", ahead, distance)
+                )
             with build.region() as copies:
                 self.copies[body.arguments[0]] = build.cast(later, index.dtype)
                 for fetch, addresses in fetches.items():
