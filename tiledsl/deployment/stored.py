@@ -50,12 +50,9 @@ class _Variant:
 
     def runs_on(self, target: Target) -> bool:
         """A target that ends in a letter, as sm_90a does, has instructions that no other has."""
-        is_portable = (
-            self.target[-1].isdecimal() and self.program.shared_bytes <= target.shared_bytes
-        )
-        return self.target == target.name or (
-            is_portable and capability_of(self.target) <= capability_of(target.name)
-        )
+        is_older = capability_of(self.target) <= capability_of(target.name)
+        is_known = self.target == target.name or (is_older and self.target[-1].isdecimal())
+        return is_known and self.program.shared_bytes <= target.shared_bytes
 
     def unmet_options(self, wanted: Options) -> list[str]:
         """An option that the caller has left alone takes whatever was exported."""
@@ -73,7 +70,7 @@ class ExportedVariants(Variants):
         traced = Traced(_parse(trace.ir), Dependencies(), trace.pieces_read)
         super().__init__(trace.source, traced, interface)
         self._stored = {variant: Survey(_parse(variant.ir)) for variant in trace.variants}
-        self._loaded: dict[tuple[_Variant, Target], Compiled] = {}
+        self._loaded: dict[_Variant, Compiled] = {}
 
     def compiled(
         self,
@@ -94,7 +91,7 @@ class ExportedVariants(Variants):
                 variant.assumes, self.survey, self._stored[variant], arguments, grid, aliases
             )
             if not needs and not variant.fault:
-                return self._loaded.setdefault((variant, target), _Loaded(self, variant, target))
+                return self._loaded.setdefault(variant, _Loaded(self, variant))
             if not needs and settings.is_on("TILEDSL_JIT"):
                 return super().compiled(
                     arguments, grid, aliases, target, Options(**variant.options)
@@ -113,13 +110,10 @@ class ExportedVariants(Variants):
 class _Loaded(Compiled):
     """It has the stages that were exported, and no way to make the others."""
 
-    def __init__(self, variants: Variants, variant: _Variant, runs_on: Target) -> None:
+    def __init__(self, variants: Variants, variant: _Variant) -> None:
         self.source, self._generic = variants.source, variants.traced.kernel
         self._variant, self._program, self._wanted_by = variant, variant.program, variant.made_for
         self._cached_ptx, self._lock = variant.ptx, threading.RLock()
-        self._is_same_generation = (
-            capability_of(variant.target)[0] == capability_of(runs_on.name)[0]
-        )
 
     @property
     def target(self) -> str:
@@ -130,7 +124,7 @@ class _Loaded(Compiled):
         return self._variant.cubin or self._lacks("cubin, since there was no ptxas")
 
     def _image(self, is_native: bool) -> bytes:
-        if is_native and self._is_same_generation and self._variant.cubin:
+        if is_native and self._variant.cubin:
             return self._variant.cubin
         return super()._image(is_native=False)
 

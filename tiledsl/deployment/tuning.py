@@ -14,6 +14,7 @@ from ..frontend.dependencies import fingerprint
 from ..frontend.parameters import Role
 from ..runtime.arrays import Partitioned
 from ..runtime.interop.libraries import is_torch
+from ..runtime.interop.tracers import is_under_dynamo
 from ..runtime.kernel import Kernel
 from ..runtime.launching import MAX_PLANS
 from .candidates import Candidate, Space
@@ -61,7 +62,7 @@ class TunedKernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Launch once with the best candidate, after tuning if none is known."""
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if "torch._dynamo" in modules and is_under_dynamo():
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         try:
             given = self._search.bind(args, kwargs)
