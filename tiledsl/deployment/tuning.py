@@ -10,7 +10,7 @@ from sys import modules
 from typing import Any, overload
 
 from ..errors import CompileError, LaunchError, TileError
-from ..frontend.dependencies import fingerprint
+from ..frontend.fingerprints import fingerprint
 from ..frontend.parameters import Role
 from ..runtime.arrays import Partitioned
 from ..runtime.interop.libraries import is_torch

@@ -7,8 +7,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from .fingerprints import MISSING, are_alike, can_change
-from .fingerprints import fingerprint as fingerprint
+from .fingerprints import MISSING, are_alike, can_change, fingerprint
 
 
 class _Watch(NamedTuple):

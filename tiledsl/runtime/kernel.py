@@ -14,7 +14,7 @@ import numpy as np
 
 from ..codegen.targets import OPTION_NAMES, Options, find_target
 from ..errors import CompileError, LaunchError, TileError
-from ..frontend.dependencies import fingerprint
+from ..frontend.fingerprints import fingerprint
 from ..frontend.parameters import Role
 from ..frontend.tracing import ArrayForm
 from . import devices, work
