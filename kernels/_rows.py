@@ -4,6 +4,7 @@ If `chunk` is None, a piece of `out` holds whole rows, which `held` keeps in reg
 Otherwise it has None for its last size, and each step loops over the rows, `chunk` at a time.
 """
 
+import math
 from collections.abc import Callable
 
 import tiledsl as tile
@@ -59,11 +60,19 @@ def row_mean(out: tile.Out, chunk: int | None, formula: Formula, *operands: Rows
     return row_sum(out, chunk, formula, *operands) / out.array_shape[1]
 
 
-def row_pivot(x: tile.Tensor, out: tile.Out) -> tile.Tile:
+def _nearer_zero(a: tile.Tile, b: tile.Tile) -> tile.Tile:
+    return tile.where(abs(a) < abs(b), a, b)
+
+
+def row_pivot(x: Rows, out: tile.Out) -> tile.Tile:
     """A column to subtract before a mean is taken, so that a row's offset costs no digits.
 
-    It is the median of 0 and the row's two ends, so one outlier cannot become the pivot.
+    An outlier must not become the pivot. So it is a held row's value that is nearest to 0, or
+    else, to save a pass, the median of 0 and the row's two ends.
     """
+    if not isinstance(x, tile.Tensor):
+        assert x is not None
+        return tile.reduce(x, 1, math.inf, _nearer_zero, keepdims=True)
     first, last = [_load_chunk(x, out, 1, j) for j in (0, max(out.array_shape[1] - 1, 0))]
     return tile.clip(0, tile.minimum(first, last), tile.maximum(first, last))
 

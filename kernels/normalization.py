@@ -74,7 +74,8 @@ def layer_norm(
     eps: float = 1e-5,
     chunk: tile.Const[int | None] = None,
 ) -> None:
-    xs, pivot = held(x, out, chunk), row_pivot(x, out)
+    xs = held(x, out, chunk)
+    pivot = row_pivot(xs, out)
     rest = row_mean(out, chunk, lambda x: x - pivot, xs)
 
     def centred(x: tile.Tile) -> tile.Tile:
@@ -106,7 +107,7 @@ def norm_backward(
     dys, ws, xs = held(dy, dx, chunk), held(weight, dx, chunk), held(x, dx, chunk)
     shift = tile.zeros(())
     if pivots is not None and rests is not None:
-        pivot = row_pivot(x, dx)
+        pivot = row_pivot(xs, dx)
         rest = row_mean(dx, chunk, lambda x: x - pivot, xs)
         shift = row_mean(dx, chunk, _times, dys, ws)
         pivots.store(pivot)
