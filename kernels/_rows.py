@@ -72,7 +72,8 @@ def row_pivot(x: Rows, out: tile.Out) -> tile.Tile:
     """
     if not isinstance(x, tile.Tensor):
         assert x is not None
-        return tile.reduce(x, 1, math.inf, _nearer_zero, keepdims=True)
+        pivot: tile.Tile = tile.reduce(x, 1, math.inf, _nearer_zero, keepdims=True)
+        return pivot
     first, last = [_load_chunk(x, out, 1, j) for j in (0, max(out.array_shape[1] - 1, 0))]
     return tile.clip(0, tile.minimum(first, last), tile.maximum(first, last))
 

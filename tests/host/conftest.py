@@ -28,6 +28,7 @@ def fake(monkeypatch):
     monkeypatch.setattr(Compiled, "cubin", property(lambda compiled: elf + compiled.ptx.encode()))
     for name in ("memory", "lazy"):  # The streams of PyTorch and CuPy are real.
         monkeypatch.setattr(f"tiledsl.runtime.{name}.current_streams", lambda _: [])
+    monkeypatch.setattr(work, "torch_current_stream", lambda _: 0)
     yield fake_driver
     work.captured.clear()
     gc.collect()

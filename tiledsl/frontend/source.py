@@ -153,15 +153,20 @@ def _nested(
 
 def _made(node: Definition, code: types.CodeType) -> bool:
     """Tell lambdas on one line apart, by where their instructions come from."""
+    assert isinstance(node, ast.Lambda)
     body = node.body
-    assert isinstance(body, ast.expr)
     start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
     spans = [
         ((line or 0, column or 0), (end_line or 0, end_column))
         for line, end_line, column, end_column in code.co_positions()
         if end_column
     ]
-    return bool(spans) and all(start <= first and last <= end for first, last in spans)
+    if spans:
+        return all(start <= first and last <= end for first, last in spans)
+    # Python 3.12 gives no place to a lambda that only returns a constant.
+    alone, _ = list(_nested(compile(ast.Expression(node), "", "eval")))[-2]
+    one, other = ((c.co_code, c.co_varnames, repr(c.co_consts)) for c in (alone, code))
+    return one == other
 
 
 def _instructions(code: types.CodeType) -> list[Any]:
