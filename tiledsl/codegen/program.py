@@ -1,4 +1,4 @@
-"""What the runtime needs to know to launch a scheduled kernel."""
+"""The ABI of a scheduled kernel: its entry's name, parameters and block, and the print log."""
 
 from __future__ import annotations
 
@@ -16,8 +16,25 @@ MAX_BOX_SIDE = 256
 EDGE_BOX_ROWS = 8, 1
 """The boxes in which a tile travels when a slice cuts it short."""
 MAX_PARAMETER_BYTES = 4096
+TENSOR_MAP_BYTES = 128
+WORD_BYTES = 8
+SLOT_KINDS = ("map", "address", "extent", "stride", "scalar", "workers", "log")
 LOG_BYTES = 16 << 20
 """A launch's prints go to a log: an 8-byte count of the bytes claimed, and then the records."""
+
+
+class Slot(NamedTuple):
+    """One parameter of the entry. `workers` is the number of blocks in a persistent launch."""
+
+    kind: str
+    number: int = 0
+    """Which tensor map, or which parameter of the IR."""
+    axis: int = 0
+
+    @property
+    def size(self) -> int:
+        """The bytes that a launch gives it. A narrow scalar is the low bits of its word."""
+        return TENSOR_MAP_BYTES if self.kind == "map" else WORD_BYTES
 
 
 class TensorMap(NamedTuple):
@@ -46,7 +63,6 @@ def tensor_map(kernel: Kernel, op: Op, rows: int = 0) -> TensorMap:
 
 
 def tensor_maps(kernel: Kernel) -> list[TensorMap]:
-    """These are the entry's first parameters. Then come the kernel's own, then the print log."""
     maps = (
         tensor_map(kernel, op, rows)
         for op in kernel.find("tma_load", "tma_store")
@@ -55,10 +71,24 @@ def tensor_maps(kernel: Kernel) -> list[TensorMap]:
     return list(dict.fromkeys(maps))
 
 
+def slots(kernel: Kernel) -> list[Slot]:
+    """The entry's parameters, in order. The emitter declares these, and a launch fills them."""
+    found = [Slot("map", number) for number in range(len(tensor_maps(kernel)))]
+    for number, parameter in enumerate(kernel.body.arguments):
+        if isinstance(parameter.type, ArrayType):
+            found.append(Slot("address", number))
+            for kind in ("extent", "stride"):
+                found += [Slot(kind, number, axis) for axis in range(parameter.rank)]
+        else:
+            found.append(Slot("scalar", number))
+    if kernel.attributes.get("grid") == "persistent":
+        found[-1] = Slot("workers")  # Making it persistent gave the IR this last parameter.
+    return [*found, Slot("log")] if kernel.find("print") else found
+
+
 def parameter_bytes(kernel: Kernel) -> int:
-    """At most: an array takes its address, extents and strides, and a word is kept for the log."""
-    words = (1 + 2 * p.rank if isinstance(p.type, ArrayType) else 1 for p in kernel.body.arguments)
-    return 128 * len(tensor_maps(kernel)) + 8 * (sum(words) + 1)
+    """At most. A word is always kept for the log, so adding a print never changes the schedule."""
+    return WORD_BYTES + sum(slot.size for slot in slots(kernel) if slot.kind != "log")
 
 
 def blocks_per_tile(kernel: Kernel) -> int:

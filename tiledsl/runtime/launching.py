@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codegen.program import TensorMap
+from ..codegen.program import Slot, TensorMap
 from ..codegen.targets import Target
 from ..errors import LaunchError
 from ..ir.access_facts import VECTOR_BYTES
@@ -20,7 +20,7 @@ from .arguments import ArrayArgument
 from .calls import Call
 from .compiled import Compiled
 from .mirrors import Memory, mirror_host_arrays
-from .programs import Program, Slot
+from .programs import Program
 from .streams import is_capturing
 from .strided import Strided
 

@@ -10,23 +10,12 @@ import numpy as np
 
 from ..codegen import program as conventions
 from ..codegen.layouts import round_up
-from ..codegen.program import TensorMap
+from ..codegen.program import SLOT_KINDS, Slot, TensorMap
 from ..ir.core import Kernel, Op
 from ..ir.dtypes import DTYPES
 from ..ir.formatting import format_print
-from ..ir.types import ArrayType
 
 GRIDS = ("axes", "flat", "persistent")
-SLOT_KINDS = ("map", "address", "extent", "stride", "scalar", "workers", "log")
-
-
-class Slot(NamedTuple):
-    """One parameter of the entry."""
-
-    kind: str
-    number: int = 0
-    """Which tensor map, or which parameter of the IR."""
-    axis: int = 0
 
 
 class Print(NamedTuple):
@@ -77,23 +66,13 @@ class Program(NamedTuple):
         """Describes a scheduled kernel."""
         grid, maps = kernel.attributes.get("grid", "axes"), conventions.tensor_maps(kernel)
         prints = tuple(map(_describe_print, kernel.find("print")))
-        slots = [Slot("map", number) for number in range(len(maps))]
-        for number, parameter in enumerate(kernel.body.arguments):
-            if isinstance(parameter.type, ArrayType):
-                slots.append(Slot("address", number))
-                for kind in ("extent", "stride"):
-                    slots += [Slot(kind, number, axis) for axis in range(parameter.rank)]
-            else:
-                slots.append(Slot("scalar", number))
-        if grid == "persistent":
-            slots[-1] = Slot("workers")
         return Program(
             conventions.entry_name(kernel),
             conventions.block_threads(kernel),
             kernel.attributes["shared_bytes"],
             grid,
             kernel.attributes.get("cluster", 1),
-            (*slots, Slot("log")) if prints else tuple(slots),
+            tuple(conventions.slots(kernel)),
             tuple(maps),
             prints,
             conventions.LOG_BYTES,

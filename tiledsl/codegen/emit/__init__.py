@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ...ir.core import Kernel, Value
-from ...ir.types import ArrayType
+from ...ir.core import Kernel
 from .. import program
 from ..targets import WARPGROUP, Options, Target
 from ..toolchain import TRIPLE
@@ -14,17 +13,13 @@ from .state import Array, Emitter
 from .transfers import from_words
 from .writer import Register
 
-_TENSOR_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
+_TENSOR_MAP = f'ptr byval([{program.TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
 
 
 def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
     emitter = Emitter(kernel, target, options)
     writer, name = emitter.writer, program.entry_name(kernel)
-    parameters = [f"{_TENSOR_MAP} %map.{n}" for n in range(len(emitter.tensor_maps))]
-    for number, parameter in enumerate(kernel.body.arguments):
-        parameters += map(str, _receive(emitter, parameter, f"%p{number}"))
-    if kernel.find("print"):
-        parameters.append("i64 %log")
+    parameters = _receive(emitter)
     emitter.emit(kernel.body)
 
     attributes = f'"nvvm.reqntid"="{program.block_threads(kernel)}"'
@@ -36,7 +31,7 @@ def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
         f'target triple = "{TRIPLE}"',
         "@__shared = external addrspace(3) global [0 x i8], align 1024",
         *writer.declarations.values(),
-        f"define ptx_kernel void @{name}({', '.join(parameters)}) {attributes}"
+        f"define ptx_kernel void @{name}({', '.join(map(str, parameters))}) {attributes}"
         f"{' !dbg !2' if writer.locations else ''} {{",
         *writer.variables,
         *writer.lines,
@@ -47,17 +42,28 @@ def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _receive(emitter: Emitter, parameter: Value, name: str) -> list[Register]:
-    """An array is passed as its address, extents and strides. A scalar is passed as its bits."""
-    if isinstance(parameter.type, ArrayType):
-        rank = parameter.rank
-        words = [Register("i64", f"{name}.{field}") for field in range(1 + 2 * rank)]
-        address, *sizes = map(emitter.index, words)
-        emitter.values[parameter] = Array(address, sizes[:rank], sizes[rank:])
-        return words
-    word = Register(f"i{8 * max(parameter.dtype.itemsize, 2)}", name)
-    emitter.values[parameter] = from_words(emitter.writer, [word], parameter.dtype, 1)
-    return [word]
+def _receive(emitter: Emitter) -> list[Register]:
+    """Declares a parameter for each slot, and makes the IR's parameters out of them."""
+    arguments = emitter.kernel.body.arguments
+    declared: list[Register] = []
+    arrays: dict[int, Array] = {}
+    for kind, number, axis in program.slots(emitter.kernel):
+        if kind == "map":
+            word = Register(_TENSOR_MAP, f"%map.{number}")
+        elif kind == "log":
+            word = Register("i64", "%log")
+        elif kind in ("scalar", "workers"):
+            scalar = arguments[number if kind == "scalar" else -1]
+            word = Register(f"i{8 * max(scalar.dtype.itemsize, 2)}", f"%p{arguments.index(scalar)}")
+            emitter.values[scalar] = from_words(emitter.writer, [word], scalar.dtype, 1)
+        elif kind == "address":
+            word = Register("i64", f"%p{number}")
+            emitter.values[arguments[number]] = arrays[number] = Array(emitter.index(word), [], [])
+        else:
+            word, array = Register("i64", f"%p{number}.{kind}{axis}"), arrays[number]
+            (array.extents if kind == "extent" else array.strides).append(emitter.index(word))
+        declared.append(word)
+    return declared
 
 
 def _line_table(name: str, locations: dict[tuple[str, int, int], int]) -> list[str]:
