@@ -6,6 +6,7 @@ This reads what the passes decided. A pass whose reasons leave no trace reports 
 from __future__ import annotations
 
 from ...ir.core import Kernel, Op
+from ...ir.memory_ops import parameter_behind
 from ..journal import remark
 from ..targets import Options, Target
 from .arena import describe_usage
@@ -41,36 +42,45 @@ def report_engines(kernel: Kernel, target: Target, options: Options) -> None:
 
 def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
     """A factor goes through registers into shared memory. `load` is where it comes from, as is."""
+    missed = "copying straight to shared memory"
     if load is None:
         reason = f"the {('left', 'right')[side]} factor is computed, or gathered"
         remedy = "tensor cores take a 16-bit left factor from registers; load any other as it is"
-    elif not load["read_only"]:
-        reason, remedy = "the kernel also writes this array", "read the factor from another array"
+        remark(product.location, missed, reason, remedy)
+        return
+    array = parameter_behind(load.operands[0]).name
+    if not load["read_only"]:
+        reason, remedy = f"the kernel also writes {array}", "read the factor from another array"
     elif load["contiguous"] is None:
-        reason, remedy = "neither axis of the tile has a stride of 1", "make the array contiguous"
+        reason = f"neither axis of the tile of {array} has a stride of 1"
+        remedy = f"make {array} contiguous"
     elif load["vector"] * load.result.dtype.itemsize < 4:
-        reason, remedy = "its rows are not aligned to 4 bytes", _ALIGN
+        reason, remedy = f"the rows of {array} are not aligned to 4 bytes", _ALIGN
     elif load.result.dtype is not product.operands[side].dtype and not load["boxed"]:
-        reason = "only TMA can round to tf32 on the way, and it cannot take this tile whole"
-        remedy = f"do not slice the array, and {_ALIGN}"
+        reason = f"only TMA can round to tf32 on the way, and it cannot take {array}'s tile whole"
+        remedy = f"do not slice {array}, and {_ALIGN}"
     else:
         reason = "tensor cores transpose only 16-bit elements"
-        remedy = "store this factor with the summed axis contiguous"
-    remark((load or product).location, "copying straight to shared memory", reason, remedy)
+        remedy = f"store {array} with the summed axis contiguous"
+    remark(load.location, missed, reason, remedy)
 
 
 def report_no_tma(load: Op, depth: int, padded_depth: int) -> None:
+    array = parameter_behind(load.operands[0]).name
     if depth != padded_depth:
         reason = f"the summed axis of {depth} is padded to {padded_depth}"
-        remedy = f"use tiles that are {padded_depth} deep"
+        remedy = f"use tiles of {array} that are {padded_depth} deep"
     elif load["vector"] * load.result.dtype.itemsize < 16:
-        reason, remedy = "the tile's rows are not aligned to 16 bytes", _ALIGN
+        reason, remedy = f"the rows of {array}'s tile are not aligned to 16 bytes", _ALIGN
     else:
         reason = (
             "TMA needs an array of rank 5 or less with no zero stride, and slices that either run"
             " to its end or keep rows of 128 bytes whole"
         )
-        remedy = "leave the contiguous axis unsliced, with tiles a multiple of 128 bytes wide"
+        remedy = (
+            f"leave the contiguous axis of {array} unsliced, with tiles a multiple of 128 bytes"
+            " wide"
+        )
     remark(load.location, "TMA", reason, remedy)
 
 
