@@ -54,11 +54,11 @@ def running(t):
 
 
 def gave_way(compiled):
-    return any(remark.missed == GAVE_WAY for remark in compiled._remarks)
+    return any(remark.missed == GAVE_WAY for remark in compiled._compilation.remarks)
 
 
 def assert_fits(compiled):
-    assert compiled._program.shared_bytes <= TARGETS[compiled.target].shared_bytes
+    assert compiled._launch_info.shared_bytes <= TARGETS[compiled.target].shared_bytes
 
 
 def blank(shape, dtype, strides="dense"):
@@ -109,7 +109,7 @@ def test_more_stores_than_tma_has_parameters_for(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     x, kernel = tile.spec((64, 64), tile.f16), tile.entry(__import__("many_stores").copies)
     compiled = kernel.compile(*[x.partition((64, 64))] * len(names), x)
-    assert program.parameter_bytes(compiled._scheduled) <= program.MAX_PARAMETER_BYTES
+    assert program.parameter_bytes(compiled._compilation.scheduled) <= program.MAX_PARAMETER_BYTES
 
 
 def test_explain_says_what_did_not_fit():
@@ -120,7 +120,7 @@ def test_explain_says_what_did_not_fit():
     missed = " ".join(large.explain().partition("not taken")[2].split())
     assert GAVE_WAY in missed and "131072 bytes, and sm_86 has 101376" in missed
     assert "test_fitting.py" in missed and not gave_way(fits)
-    assert "cp.async.cg" in large.ptx and not large._assembly.spilled_bytes
+    assert "cp.async.cg" in large.ptx and not large._compilation.assembly.spilled_bytes
 
 
 @pytest.fixture

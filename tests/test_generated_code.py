@@ -16,7 +16,7 @@ from tiledsl.kernels import elementwise, movement, products
 def test_assembles_without_spills_or_serialised_wgmma(name, target):
     if name == "attention" and not TARGETS[target].has_wide_mma:
         pytest.skip("its tiles are for tensor cores that take bf16")
-    assembly = compiled(name, target)._assembly
+    assembly = compiled(name, target)._compilation.assembly
     assert assembly.cubin.startswith(b"\x7fELF") and assembly.registers > 0
     assert assembly.spilled_bytes == 0, assembly.report
     assert not assembly.serialises_wgmma, assembly.report
@@ -89,7 +89,10 @@ def test_ragged_attention_keeps_edges_out_of_its_main_loop(target):
         False,
         True,
     ]
-    assert not ragged._assembly.spilled_bytes and not ragged._assembly.serialises_wgmma
+    assert (
+        not ragged._compilation.assembly.spilled_bytes
+        and not ragged._compilation.assembly.serialises_wgmma
+    )
 
 
 def test_attention_scales_its_maxima_and_not_its_scores():

@@ -19,7 +19,7 @@ def cluster_of(compiled):
 
 
 def reasons(compiled):
-    return " ".join(remark.reason for remark in compiled._remarks)
+    return " ".join(remark.reason for remark in compiled._compilation.remarks)
 
 
 def compiled_softmax(length, target="sm_90a", **options):
@@ -32,15 +32,17 @@ def compiled_softmax(length, target="sm_90a", **options):
 def test_a_long_row_is_read_once_in_vectors_by_small_blocks(length):
     compiled = compiled_softmax(length)
     threads = int(re.search(r"\.reqntid (\d+)", compiled.ptx)[1])
-    assert cluster_of(compiled) > 1 and not compiled._assembly.spilled_bytes
-    assert 3 * threads * compiled._assembly.registers <= 65536, "three blocks must fit together"
+    assert cluster_of(compiled) > 1 and not compiled._compilation.assembly.spilled_bytes
+    assert 3 * threads * compiled._compilation.assembly.registers <= 65536, (
+        "three blocks must fit together"
+    )
     assert compiled.ptx.count("barrier.cluster.wait") == 1 and "bar.sync" not in compiled.ptx
     vectors = -(-length // (8 * threads * cluster_of(compiled)))
     for access in r"ld\.global\S*v4|cp\.async\.cg", r"st\.global\.v4":
         assert vectors <= len(re.findall(access, compiled.ptx)) <= vectors + 1
     # Only the elements at the ends of each warp's stretch go one by one.
     assert len(re.findall(r"(?:ld|st)\.global\S*\.b16", compiled.ptx)) == 2 * (length % 2)
-    assert not compiled._remarks
+    assert not compiled._compilation.remarks
     assert str(tile.ir.parse(compiled.scheduled_ir)) == compiled.scheduled_ir
 
 
@@ -172,7 +174,7 @@ def test_unaligned_rows_touch_nothing_outside_their_views(device, dtype, length,
 )
 def test_a_narrow_access_says_why(view, words):
     x, out = normal((64, 128))[view], poison((64, 64))
-    (remark,) = mapped.compile(tile.partition(out, (16, 64)), x, lambda t: t)._remarks
+    (remark,) = mapped.compile(tile.partition(out, (16, 64)), x, lambda t: t)._compilation.remarks
     assert remark.missed == "a load in 16-byte vectors" and words in remark.reason
 
 

@@ -58,10 +58,10 @@ MISSES = {
 
 @pytest.mark.parametrize("reason", MISSES)
 def test_a_missed_path_is_explained_at_its_line(reason):
-    found = [remark for remark in remarks(MISSES[reason]()) if reason in remark.reason]
+    found = [remark for remark in remarks(MISSES[reason]()._compilation) if reason in remark.reason]
     assert found and all(remark.location.line and remark.remedy for remark in found)
 
 
 @pytest.mark.parametrize("name", ["gemm", "gemm_ragged", "attention"])
 def test_the_benchmarked_products_miss_nothing(name):
-    assert not remarks(compiled(name))
+    assert not remarks(compiled(name)._compilation)

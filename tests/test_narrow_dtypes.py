@@ -95,7 +95,10 @@ def test_narrow_products_use_the_tensor_cores(dtype, name, target):
     name = "f16" if name == "e4m3" and target != "sm_90a" else name
     is_used = any("mma" in line and f".{name}.{name}" in line for line in compiled.ptx.splitlines())
     assert is_used == (name != "tf32" or TARGETS[target].has_wide_mma)
-    assert not compiled._assembly.spilled_bytes and not compiled._assembly.serialises_wgmma
+    assert (
+        not compiled._compilation.assembly.spilled_bytes
+        and not compiled._compilation.assembly.serialises_wgmma
+    )
 
 
 @pytest.mark.parametrize("dtype", [tile.f16, tile.f32], ids=str)

@@ -170,7 +170,7 @@ def test_tma_rounds_factors_to_tf32():
 def test_a_heavy_epilogue_neither_spills_nor_reads_its_residual_in_scraps():
     x, bias = tile.spec((4096, 4096), tile.bf16), tile.spec(4096, tile.bf16)
     compiled = user_kernels.gemm_bias_gelu_residual.compile(x.partition((128, 256)), x, x, bias, x)
-    assert not compiled._assembly.spilled_bytes and "div.rn" not in compiled.ptx
+    assert not compiled._compilation.assembly.spilled_bytes and "div.rn" not in compiled.ptx
     assert [op.result.shape for op in tile.ir.parse(compiled.scheduled_ir).find("load")] == [(256,)]
 
 
@@ -186,7 +186,10 @@ def test_a_heavy_epilogue_neither_spills_nor_reads_its_residual_in_scraps():
 def test_variants_of_attention_keep_its_schedule(kernel, argument):
     x = tile.spec((4, 32, 4096, 128), tile.bf16)
     compiled = kernel.compile(x.partition((1, 1, 128, 128)), x, x, x, 0.1, argument)
-    assert not compiled._assembly.spilled_bytes and not compiled._assembly.serialises_wgmma
+    assert (
+        not compiled._compilation.assembly.spilled_bytes
+        and not compiled._compilation.assembly.serialises_wgmma
+    )
     assert "relayout" not in compiled.scheduled_ir and "pending=1" in compiled.scheduled_ir
 
 
@@ -245,7 +248,7 @@ def test_loops_whose_rings_do_not_fit_take_turns_with_their_buffers(device):
     arguments = tile.partition(poison((64, 64)), (64, 64)), x, 270, 4
     kernel = loops_over_slices.options(num_warps=4)
     assert_equal(kernel(*arguments), sum(wide(x[n:270, :64]).T @ x[n:270, 64:] for n in range(4)))
-    remarks = kernel.compile(*arguments, target="sm_90a")._remarks
+    remarks = kernel.compile(*arguments, target="sm_90a")._compilation.remarks
     assert any("do not fit" in remark.reason for remark in remarks)
 
 

@@ -80,8 +80,9 @@ def test_a_hit_gives_every_stage():
     first = new_add().compile(*SPECS)
     assert first.cubin and is_cached(new_add(), *SPECS)
     second = new_add().compile(*SPECS)
-    for stage in ("source", "ir", "ptx", "cubin", "scheduled_ir", "llvm", "_assembly", "_program"):
+    for stage in ("source", "ir", "ptx", "cubin", "scheduled_ir", "llvm", "_launch_info"):
         assert getattr(second, stage) == getattr(first, stage)
+    assert second._compilation.assembly == first._compilation.assembly
 
 
 def test_whatever_changes_the_code_misses(monkeypatch):

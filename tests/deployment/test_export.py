@@ -218,7 +218,7 @@ def test_a_damaged_file_is_refused_or_the_damage_is_harmless(path):
         except tile.TileError as error:
             assert str(path) in str(error)
         else:
-            assert (loaded.cubin, loaded._program) == (made.cubin, made._program)
+            assert (loaded.cubin, loaded._launch_info) == (made.cubin, made._launch_info)
 
 
 def test_a_newer_or_missing_file(path):

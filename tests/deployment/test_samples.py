@@ -13,7 +13,7 @@ from support import assert_equal, poison, whole
 
 import tiledsl as tile
 from tiledsl.cli import main
-from tiledsl.runtime.programs import Program
+from tiledsl.codegen.launch_info import LaunchInfo
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -179,7 +179,7 @@ def test_the_assumptions_in_a_file_keep_their_meaning(exported, monkeypatch, bre
     ],
 )
 def test_grids_and_clusters_keep_their_meaning(kind, cluster, blocks):
-    program = Program("entry", 128, 0, kind, cluster, (), (), (), 0)
+    program = LaunchInfo("entry", 128, 0, kind, cluster, (), (), (), 0)
     assert program.blocks((3, 5), resident=lambda: 15) == blocks
 
 

@@ -43,7 +43,7 @@ def shared_kib_of_a_product():
     arguments = empty((64, 64)).partition((64, 64)), asarray(x), asarray(y)
     assert_equal(gemm(*arguments).numpy(), x.astype(np.float32) @ y)
     (compiled,) = devices.device_for(()).modules
-    return compiled._program.shared_bytes / 1024
+    return compiled._launch_info.shared_bytes / 1024
 
 
 @pytest.mark.parametrize("version", [11040, 11080])

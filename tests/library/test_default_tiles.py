@@ -18,7 +18,7 @@ def compiled(target, cpu, monkeypatch):
 
     def only_compile(kernel, *arguments):
         kernels.append(kernel.compile(*arguments))
-        assert kernels[-1]._program.shared_bytes <= TARGETS[target].shared_bytes
+        assert kernels[-1]._launch_info.shared_bytes <= TARGETS[target].shared_bytes
         return getattr(arguments[0], "array", None)
 
     monkeypatch.setenv("TILEDSL_TARGET", target)
@@ -27,7 +27,11 @@ def compiled(target, cpu, monkeypatch):
 
 
 def fit_whole(kernels):
-    return [k.name for k in kernels if not any("whole tiles" in r.missed for r in k._remarks)]
+    return [
+        k.name
+        for k in kernels
+        if not any("whole tiles" in r.missed for r in k._compilation.remarks)
+    ]
 
 
 def blank(*shape, dtype=tile.i32):

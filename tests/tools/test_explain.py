@@ -30,7 +30,10 @@ def figure(report, name):
 
 def test_resources_are_those_of_ptxas_and_the_launch():
     variant = kernels.compile_gemm(stages=3)
-    report, registers = variant.explain(), re.search(r"Used (\d+) reg", variant._assembly.report)[1]
+    report, registers = (
+        variant.explain(),
+        re.search(r"Used (\d+) reg", variant._compilation.assembly.report)[1],
+    )
     shared_bytes = int(re.search(r"shared_bytes=(\d+)", variant.scheduled_ir)[1])
     threads = re.search(r"\.reqntid (\d+)", variant.ptx)[1]
     assert figure(report, "Registers").startswith(f"{registers} a thread")
@@ -102,7 +105,7 @@ def test_spills_are_a_missed_fast_path():
     matrix = tile.spec((1024, 1024), tile.f16)
     kernel = kernels.gemm.options(num_warps=1)
     variant = kernel.compile(matrix.partition((128, 80)), matrix, matrix, 16, target="sm_80")
-    spilled = f"{variant._assembly.spilled_bytes:,} bytes"
+    spilled = f"{variant._compilation.assembly.spilled_bytes:,} bytes"
     assert figure(variant.explain(), "Spills") == spilled
     assert f"so {spilled} spill" in variant.explain().partition("Fast paths not taken")[2]
 
@@ -128,7 +131,7 @@ def test_without_ptxas_the_rest_is_still_said(monkeypatch):
 
 @pytest.mark.parametrize("name", ["core_scan", "tutorial1_hello", "transpose", "softmax", "gemm"])
 def test_the_ptx_that_is_explained_is_the_ptx_that_runs(name):
-    listed = "".join(f"{line}\n" for line, _ in ptx_listing(compiled(name)))
+    listed = "".join(f"{line}\n" for line, _ in ptx_listing(compiled(name)._compilation))
     assert listed == without_line_info(compiled(name).ptx)
 
 
@@ -152,7 +155,7 @@ def test_occupancy(target, warps, registers, shared_bytes, blocks):
 def test_occupancy_is_the_drivers(gpu, name):
     device = devices.device_for([])
     variant = compiled(name, device.target.name)
-    program, function = variant._program, device.load(variant)
+    program, function = variant._launch_info, device.load(variant)
     blocks = device.resident_blocks(function, program.threads, program.shared_bytes)
     said = int(figure(variant.explain(), "Occupancy").split()[0])
     assert said * device.context.processors == blocks

@@ -39,7 +39,9 @@ def use(variant, steps, folder, fragment=""):
     if BROWSER is None:
         pytest.skip("needs Chromium")
     page = folder / "page.html"
-    page.write_text(explorer_page(variant) + USER.replace("STEPS", steps), encoding="utf-8")
+    page.write_text(
+        explorer_page(variant._compilation) + USER.replace("STEPS", steps), encoding="utf-8"
+    )
     as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     command = [BROWSER, *FLAGS, *as_root, f"--user-data-dir={folder / 'profile'}", "--dump-dom"]
     done = subprocess.run(
@@ -135,5 +137,5 @@ def tags(text):
 
 def test_a_notebook_gets_the_page_in_a_frame_and_the_page_refers_to_nothing():
     ((tag, attributes),) = tags(scale()._repr_html_())
-    assert (tag, attributes["srcdoc"]) == ("iframe", explorer_page(scale()))
+    assert (tag, attributes["srcdoc"]) == ("iframe", explorer_page(scale()._compilation))
     assert not any({"src", "href"} & set(each) for _, each in tags(attributes["srcdoc"]))

@@ -83,9 +83,12 @@ def show_command(request: argparse.Namespace) -> None:
             text = compiled.explain() if stage == "explain" else getattr(compiled, stage)
             print_code(text, _LANGUAGES.get(stage, stage))
         elif request.html or sys.stdout.isatty():
-            _write(request.html or f"{compiled._program.entry}.html", explorer_page(compiled))
+            _write(
+                request.html or f"{compiled._launch_info.entry}.html",
+                explorer_page(compiled._compilation),
+            )
         else:
-            sys.stdout.write(explorer_page(compiled))
+            sys.stdout.write(explorer_page(compiled._compilation))
 
 
 def compile_command(request: argparse.Namespace) -> None:

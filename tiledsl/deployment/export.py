@@ -82,15 +82,16 @@ class _Archive:
         return name
 
     def add(self, compiled: Compiled) -> None:
-        edges, survey, facts = compiled._edges, compiled._survey, compiled._facts
+        compilation = compiled._compilation
+        edges, survey, facts = compilation.edges, compilation.survey, compilation.facts
         variant = {
-            "made_for": compiled._wanted_by,
+            "made_for": compilation.made_for,
             "revision": recalls.REVISION,
             "target": compiled.target,
-            "options": dataclasses.asdict(compiled._options),
+            "options": dataclasses.asdict(compilation.options),
             "ir": self.member(str(survey.kernel), "ir"),
-            "assumes": assumptions.state(Survey(compiled._generic), edges, survey, facts),
-            "program": compiled._program.to_json(),
+            "assumes": assumptions.state(Survey(compilation.kernel), edges, survey, facts),
+            "program": compiled._launch_info.to_json(),
             "ptx": self.member(compiled.ptx, "ptx"),
             "cubin": self.member(compiled.cubin, "cubin") if find_ptxas() else None,
         }

@@ -19,7 +19,7 @@ from ..runtime.kernel import Kernel
 from ..runtime.variants import Variants
 from .constants import decode, spelling
 from .export import FORMAT, MANIFEST, VERSION, encode_forms
-from .stored import ExportedVariants, Members, Trace
+from .stored import ExportedTrace, ExportedVariants, Members
 
 _DAMAGE = zlib.error, EOFError, RuntimeError
 _MALFORMED = LookupError, ValueError, TypeError, AttributeError
@@ -76,8 +76,10 @@ class _Exported(Definition):
             )
             for each in fields["parameters"]
         ]
-        self._traces = {spelling(each["call"]): Trace(each, members) for each in fields["traces"]}
-        self._opened: dict[Trace, Variants] = {}
+        self._traces = {
+            spelling(each["call"]): ExportedTrace(each, members) for each in fields["traces"]
+        }
+        self._opened: dict[ExportedTrace, Variants] = {}
         self._lock = threading.Lock()
 
     @property

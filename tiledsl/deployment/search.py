@@ -58,7 +58,7 @@ class Entry(NamedTuple):
         call = self.check()
         device, grid = devices.device_for(call.arrays, call.stream), call.grid()
         is_scheduled = isinstance(device, GpuBase) and all(grid)
-        if is_scheduled and call.compiled(grid, device.target)._program.is_piecewise:
+        if is_scheduled and call.compiled(grid, device.target)._launch_info.is_piecewise:
             raise CompileError("its tiles are too large")
         self.compile()
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import ir
+from ..codegen.launch_info import LaunchInfo
 from ..codegen.targets import Options, Target
 from ..errors import CompileError
 from ..frontend.dependencies import Dependencies
@@ -16,7 +16,6 @@ from ..runtime import settings
 from ..runtime.compiled import Compiled
 from ..runtime.cuda import capability_of
 from ..runtime.interface import Interface, show_call
-from ..runtime.programs import Program
 from ..runtime.variants import Variants
 from . import assumptions, recalls
 
@@ -31,7 +30,7 @@ def _parse(text: str) -> ir.Kernel:
     return kernel
 
 
-class Trace:
+class ExportedTrace:
     def __init__(self, fields: dict[str, Any], members: Members) -> None:
         self.source, self.ir = fields["source"], members[fields["ir"]].decode()
         self.pieces_read = {name: set(outs) for name, outs in fields["pieces_read"].items()}
@@ -43,7 +42,7 @@ class _Variant:
         self.made_for, self.target = fields["made_for"], fields["target"]
         self.options, self.assumes = fields["options"], fields["assumes"]
         self.strength = assumptions.strength(self.assumes)
-        self.program = Program.from_json(fields["program"])
+        self.launch_info = LaunchInfo.from_json(fields["program"])
         self.ir, self.ptx = members[fields["ir"]].decode(), members[fields["ptx"]].decode()
         self.cubin: bytes | None = fields["cubin"] and members[fields["cubin"]]
         self.fault = recalls.fault_in(self.ptx, fields.get("revision", 0))
@@ -52,7 +51,7 @@ class _Variant:
         """A target that ends in a letter, as sm_90a does, has instructions that no other has."""
         is_older = capability_of(self.target) <= capability_of(target.name)
         is_known = self.target == target.name or (is_older and self.target[-1].isdecimal())
-        return is_known and self.program.shared_bytes <= target.shared_bytes
+        return is_known and self.launch_info.shared_bytes <= target.shared_bytes
 
     def unmet_options(self, wanted: Options) -> list[str]:
         """An option that the caller has left alone takes whatever was exported."""
@@ -66,7 +65,7 @@ class _Variant:
 class ExportedVariants(Variants):
     """Picks the best variant that fits a call. If none does, the trace's IR can be compiled."""
 
-    def __init__(self, trace: Trace, interface: Interface) -> None:
+    def __init__(self, trace: ExportedTrace, interface: Interface) -> None:
         traced = Traced(_parse(trace.ir), Dependencies(), trace.pieces_read)
         super().__init__(trace.source, traced, interface)
         self._stored = {variant: Survey(_parse(variant.ir)) for variant in trace.variants}
@@ -111,9 +110,20 @@ class _Loaded(Compiled):
     """It has the stages that were exported, and no way to make the others."""
 
     def __init__(self, variants: Variants, variant: _Variant) -> None:
-        self.source, self._generic = variants.source, variants.traced.kernel
-        self._variant, self._program, self._wanted_by = variant, variant.program, variant.made_for
-        self._cached_ptx, self._lock = variant.ptx, threading.RLock()
+        self.source, self._kernel, self._variant = variants.source, variants.traced.kernel, variant
+        self._launch_info, self._made_for = variant.launch_info, variant.made_for
+
+    @property
+    def name(self) -> str:
+        return self._kernel.name
+
+    @property
+    def ir(self) -> str:
+        return str(self._kernel)
+
+    @property
+    def ptx(self) -> str:
+        return self._variant.ptx
 
     @property
     def target(self) -> str:
@@ -129,7 +139,7 @@ class _Loaded(Compiled):
         return super()._image(is_native=False)
 
     @property
-    def _scheduled(self) -> NoReturn:
+    def _compilation(self) -> NoReturn:  # type: ignore[override]
         self._lacks("scheduled IR or LLVM; compile the Python kernel to see them")
 
     def explain(self) -> NoReturn:

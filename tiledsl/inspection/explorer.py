@@ -9,8 +9,9 @@ import re
 import string
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..codegen.driver import Compilation
 from ..errors import Location
 from ..ir.core import Op
 from ..ir.types import TileType
@@ -18,24 +19,21 @@ from .listings import Excerpt, Listing, excerpts, frames, ir_listing, ptx_listin
 from .notes import notes
 from .resources import remarks, resources
 
-if TYPE_CHECKING:
-    from ..runtime.compiled import Compiled
-
 _TAB = 4
 
 
-def explorer_page(compiled: Compiled) -> str:
+def explorer_page(compiled: Compilation) -> str:
     def asset(suffix: str) -> str:
         return Path(__file__).with_suffix(suffix).read_text(encoding="utf-8")
 
     # The script puts this in the page as text. With no `<` in it, it cannot end its own element.
     data = json.dumps(_Model(compiled).data, separators=(",", ":")).replace("<", "\\u003c")
-    title = html.escape(f"{compiled.name} for {compiled.target}")
+    title = html.escape(f"{compiled.name} for {compiled.target.name}")
     template = string.Template(asset(".html"))
     return template.substitute(title=title, style=asset(".css"), script=asset(".js"), data=data)
 
 
-def notebook_html(compiled: Compiled) -> str:
+def notebook_html(compiled: Compilation) -> str:
     """In a frame, so that neither the page nor the notebook can disturb the other."""
     style, page = "width: 100%; height: 760px; border: 0", html.escape(explorer_page(compiled))
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
@@ -62,10 +60,10 @@ def _highlighted(text: str, language: str) -> list[list[str]]:
 class _Model:
     """What the script shows. A *site* is a span of source, reached through one chain of calls."""
 
-    def __init__(self, compiled: Compiled) -> None:
-        generic, scheduled = ir_listing(compiled._generic), ir_listing(compiled._scheduled)
+    def __init__(self, compiled: Compilation) -> None:
+        generic, scheduled = ir_listing(compiled.kernel), ir_listing(compiled.scheduled)
         ptx, missed = ptx_listing(compiled), remarks(compiled)
-        self.notes = notes(compiled._scheduled, ptx)
+        self.notes = notes(compiled.scheduled, ptx)
         ptx = [(re.sub(r" ?\t", " ", re.sub(r"^\t", "  ", line)), op) for line, op in ptx]
         locations = [op.location for _, op in generic + scheduled if op]
         locations += [remark.location for remark in missed]
@@ -74,7 +72,7 @@ class _Model:
         self.scheduled_rows = {op: row for row, (_, op) in enumerate(scheduled) if op}
         self.data = {
             "resources": resources(compiled),
-            "threads": compiled._program.threads,
+            "threads": compiled.launch_info.threads,
             "source": [row for excerpt in self.excerpts for row in self.source_rows(excerpt)],
             "ir": self.rows(generic, "ir"),
             "scheduled": self.rows(scheduled, "ir"),

@@ -8,17 +8,15 @@ import linecache
 import textwrap
 from collections.abc import Iterable
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from ..codegen.driver import Compilation
 from ..codegen.emit import emit_llvm
 from ..codegen.toolchain import to_ptx
 from ..errors import Location
 from ..ir import parse
 from ..ir.core import Kernel, Op
 from .ptx import located_lines
-
-if TYPE_CHECKING:
-    from ..runtime.compiled import Compiled
 
 Listing = list[tuple[str, Op | None]]
 
@@ -34,12 +32,12 @@ def ir_listing(kernel: Kernel) -> Listing:
     return [(line, ops.get(n)) for n, line in enumerate(text.split("\n")[:-1], 1)]
 
 
-def ptx_listing(compiled: Compiled) -> Listing:
+def ptx_listing(compiled: Compilation) -> Listing:
     """Ops read back from text are located in that text, so their `.loc`s name scheduled ops."""
     parsed = parse(compiled.scheduled_ir)
-    options = dataclasses.replace(compiled._options, line_info=True)
-    ptx = to_ptx(emit_llvm(parsed, compiled._target, options), compiled._target)
-    ops = _ops_by_line(compiled._scheduled, parsed)
+    options = dataclasses.replace(compiled.options, line_info=True)
+    ptx = to_ptx(emit_llvm(parsed, compiled.target, options), compiled.target)
+    ops = _ops_by_line(compiled.scheduled, parsed)
     return [(line, ops.get(origin)) for line, origin in located_lines(ptx)]
 
 
@@ -67,7 +65,7 @@ class Excerpt(NamedTuple):
         return location.file == self.file and 0 <= location.line - self.first < len(self.lines)
 
 
-def excerpts(compiled: Compiled, locations: Iterable[Location | None]) -> list[Excerpt]:
+def excerpts(compiled: Compilation, locations: Iterable[Location | None]) -> list[Excerpt]:
     """The kernel, and then each inlined function that one of `locations` passes through."""
     found = _own_text(compiled)
     for frame in dict.fromkeys(frame for location in locations for frame in frames(location)):
@@ -76,9 +74,9 @@ def excerpts(compiled: Compiled, locations: Iterable[Location | None]) -> list[E
     return found
 
 
-def _own_text(compiled: Compiled) -> list[Excerpt]:
+def _own_text(compiled: Compilation) -> list[Excerpt]:
     """As it was compiled, whatever has become of its file since."""
-    if (definition := compiled._generic.find("blocks")[0].location) is None:
+    if (definition := compiled.kernel.find("blocks")[0].location) is None:
         return []
     if not definition.function:  # The kernel was read from a file of IR.
         return [Excerpt(definition.file, 1, compiled.source)]

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
 
+from ..codegen.driver import Compilation
 from ..codegen.journal import Remark
 from .listings import excerpts, frames, ptx_listing, short
 from .notes import notes
 from .resources import remarks, resources
-
-if TYPE_CHECKING:
-    from ..runtime.compiled import Compiled
 
 
 class _Report(str):
@@ -21,10 +18,10 @@ class _Report(str):
         return self.rstrip()
 
 
-def explain(compiled: Compiled) -> str:
+def explain(compiled: Compilation) -> str:
     missed = dict.fromkeys(map(_remark, remarks(compiled)))  # Two on a line may read the same.
     sections = {
-        f"{compiled.name} for {compiled.target}": [
+        f"{compiled.name} for {compiled.target.name}": [
             f"{name:<15}{text}" for name, text in resources(compiled).items()
         ],
         "Line by line": _by_line(compiled),
@@ -37,9 +34,9 @@ def explain(compiled: Compiled) -> str:
     return _Report("\n".join(paragraphs))
 
 
-def _by_line(compiled: Compiled) -> list[str]:
+def _by_line(compiled: Compilation) -> list[str]:
     """What happens in an inlined function is listed under the kernel's line that calls it."""
-    found = notes(compiled._scheduled, ptx_listing(compiled))
+    found = notes(compiled.scheduled, ptx_listing(compiled))
     texts = excerpts(compiled, (op.location for op in found))
     grouped: dict[str, list[str]] = {}
     chains = sorted(

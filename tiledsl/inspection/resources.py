@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ..codegen import program
+from ..codegen.driver import Compilation
 from ..codegen.journal import Remark
 from ..codegen.layouts import round_up
 from ..codegen.targets import KIB, WARP, Target
 from ..codegen.toolchain import Assembly, find_ptxas
-
-if TYPE_CHECKING:
-    from ..runtime.compiled import Compiled
 
 _WARPS_AND_BLOCKS = {"sm_75": (32, 16), "sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
 _QUARTER_REGISTERS = 16384
@@ -42,12 +38,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _assembly(compiled: Compiled) -> Assembly | None:
-    return compiled._assembly if find_ptxas() else None
+def _assembly(compiled: Compilation) -> Assembly | None:
+    return compiled.assembly if find_ptxas() else None
 
 
-def resources(compiled: Compiled) -> dict[str, str]:
-    kernel, target, assembly = compiled._scheduled, compiled._target, _assembly(compiled)
+def resources(compiled: Compilation) -> dict[str, str]:
+    kernel, target, assembly = compiled.scheduled, compiled.target, _assembly(compiled)
     threads, shared_bytes = program.block_threads(kernel), kernel.attributes["shared_bytes"]
     warps, holders = threads // WARP, kernel.attributes["warps"]
     rows = {"Block": f"{counted(warps, 'warp')}, {threads} threads"}
@@ -77,15 +73,15 @@ def resources(compiled: Compiled) -> dict[str, str]:
     return rows
 
 
-def remarks(compiled: Compiled) -> list[Remark]:
+def remarks(compiled: Compilation) -> list[Remark]:
     """The fast paths that the scheduler passed up, and those that ptxas did."""
-    found, assembly = list(compiled._remarks), _assembly(compiled)
+    found, assembly = list(compiled.remarks), _assembly(compiled)
     if assembly and assembly.spilled_bytes:
         reason = f"a thread holds more than fits, so {assembly.spilled_bytes:,} bytes spill"
         remedy = "use smaller tiles or more warps, or keep fewer tiles alive at once"
         found.append(Remark(None, "keeping every tile in registers", reason, remedy))
     if assembly and assembly.serialises_wgmma:
-        products = [op for op in compiled._scheduled.find("mma") if op["engine"] == "wgmma"]
+        products = [op for op in compiled.scheduled.find("mma") if op["engine"] == "wgmma"]
         reason = "ptxas waits after each one, since registers ran short or were touched in between"
         remedy = "use a smaller accumulator"
         found.append(Remark(products[0].location, "overlapping wgmmas", reason, remedy))

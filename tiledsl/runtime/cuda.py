@@ -63,7 +63,7 @@ class Gpu(GpuBase):
     def compiled(self, call: Call, grid: Sequence[int]) -> Compiled:
         """TILEDSL_TARGET may allow more shared memory than the card has. What fits is kept."""
         compiled, most = super().compiled(call, grid), self.context.shared_bytes
-        if compiled._program.shared_bytes <= most:
+        if compiled._launch_info.shared_bytes <= most:
             return compiled
         _ = compiled.ptx  # This caches it, so that a run with TILEDSL_JIT=off gets as far.
         return call.compiled(grid, dataclasses.replace(self.target, shared_bytes=most))
@@ -79,11 +79,11 @@ class Gpu(GpuBase):
 
     def _new_module(self, compiled: Compiled) -> Module:
         """From the cubin if the driver takes it, and else from the PTX."""
-        program = compiled._program
+        info = compiled._launch_info
         image = compiled._image(_loads_cubin(compiled.target, self.context.capability))
         while True:
             try:
-                return Module(self.context, image, program, compiled.name)
+                return Module(self.context, image, info, compiled.name)
             except driver.ImageError as error:
                 refusal = f"the NVIDIA driver, which has {driver.version_text()}, refused"
                 if not image.startswith(b"\x7fELF"):

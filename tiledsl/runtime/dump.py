@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 from ..errors import TileError
-from ..ir.core import Kernel
 from .files import replace_file
 
 
@@ -30,6 +29,3 @@ class Dump:
             problem = f"cannot write to {self._folder}: {error.strerror}"
             raise TileError(f"TILEDSL_DUMP is set, but tiledsl {problem}") from None
         self._count += 1
-
-    def after_pass(self, name: str, kernel: Kernel) -> None:
-        self.write(f"{name}.ir", str(kernel))

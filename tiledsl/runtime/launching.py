@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..codegen.launch_info import LaunchInfo
 from ..codegen.program import Slot, TensorMap
 from ..codegen.targets import Target
 from ..errors import LaunchError
@@ -20,7 +21,6 @@ from .arguments import ArrayArgument
 from .calls import Call
 from .compiled import Compiled
 from .mirrors import Memory, mirror_host_arrays
-from .programs import Program
 from .streams import is_capturing
 from .strided import Strided
 
@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     """All that launches with the same sizes, strides and alignment have in common."""
 
     executable: Any
-    program: Program
+    info: LaunchInfo
     shape: tuple[int, ...]
     """The grid's three extents, the block's three, and the bytes of shared memory."""
     encoders: list[Callable[[int], bytes]]
@@ -41,12 +41,12 @@ class Plan(NamedTuple):
 
     def parameters(self, call: Call, log: int = 0) -> list[bytes]:
         """The entry's parameters: 128 bytes for a tensor map, and 8 for each of the others."""
-        return [self._parameter(slot, call.arguments, log) for slot in self.program.slots]
+        return [self._parameter(slot, call.arguments, log) for slot in self.info.slots]
 
     def _parameter(self, slot: Slot, arguments: list[Any], log: int) -> bytes:
         kind, number, axis = slot
         if kind == "map":
-            array = arguments[self.program.tensor_maps[number].parameter]
+            array = arguments[self.info.tensor_maps[number].parameter]
             return self.encoders[number](array.view.address)
         if kind == "scalar":
             return bytes(arguments[number].tobytes().ljust(8, b"\0"))
@@ -84,14 +84,14 @@ class GpuBase(abc.ABC):
         plan = self.plan(call)
         if plan is None:
             return
-        memories, program = [mirror.memory for mirror in mirrors], plan.program
-        if (mirrors or program.prints) and is_capturing(call.stream_used()):
+        memories, info = [mirror.memory for mirror in mirrors], plan.info
+        if (mirrors or info.prints) and is_capturing(call.stream_used()):
             raise LaunchError("a launch in a graph cannot print, or use an array on the host")
-        if program.prints:
-            log = self.allocate(8 + _log_size(program), "the print log")
+        if info.prints:
+            log = self.allocate(8 + _log_size(info), "the print log")
             log.write(0, np.zeros(1, np.int64))
             self.start(plan, plan.parameters(call, log.address), call, [*memories, log])
-            _show_log(log, program)
+            _show_log(log, info)
         else:
             self.start(plan, plan.parameters(call), call, memories)
         for mirror in mirrors:
@@ -117,15 +117,13 @@ class GpuBase(abc.ABC):
         if not math.prod(grid := call.grid()):
             return None
         compiled = self.compiled(call, grid)
-        program, executable = compiled._program, self.load(compiled)
-        threads, shared_bytes = program.threads, program.shared_bytes
-        blocks = program.blocks(
-            grid, lambda: self.resident_blocks(executable, threads, shared_bytes)
-        )
+        info, executable = compiled._launch_info, self.load(compiled)
+        threads, shared_bytes = info.threads, info.shared_bytes
+        blocks = info.blocks(grid, lambda: self.resident_blocks(executable, threads, shared_bytes))
         encoders = [
-            self.encoder(each, call.arguments[each.parameter].view) for each in program.tensor_maps
+            self.encoder(each, call.arguments[each.parameter].view) for each in info.tensor_maps
         ]
-        return Plan(executable, program, (*blocks, threads, 1, 1, shared_bytes), encoders)
+        return Plan(executable, info, (*blocks, threads, 1, 1, shared_bytes), encoders)
 
     def encoder(self, tensor_map: TensorMap, view: Strided) -> Callable[[int], bytes]:
         size, axes = view.dtype.itemsize, tensor_map.axes
@@ -137,23 +135,23 @@ class GpuBase(abc.ABC):
         )
 
 
-def _log_size(program: Program) -> int:
+def _log_size(info: LaunchInfo) -> int:
     """The last record may start just inside the log."""
-    return program.log_bytes + max(each.size for each in program.prints)
+    return info.log_bytes + max(each.size for each in info.prints)
 
 
-def _show_log(log: Memory, program: Program) -> None:
+def _show_log(log: Memory, info: LaunchInfo) -> None:
     claimed = np.zeros(1, np.int64)
     log.read(0, claimed)
-    records = np.empty(min(int(claimed[0]), _log_size(program)), np.uint8)
+    records = np.empty(min(int(claimed[0]), _log_size(info)), np.uint8)
     log.read(8, records)
     start = 0
-    while start < min(len(records), program.log_bytes):
-        record = program.prints[_WORD.unpack_from(records.data, start)[0]]
+    while start < min(len(records), info.log_bytes):
+        record = info.prints[_WORD.unpack_from(records.data, start)[0]]
         print(record.show(records.data, start), end="")
         start += record.size
     if start < claimed[0]:
-        limit = program.log_bytes >> 20
+        limit = info.log_bytes >> 20
         print(
             f"tiledsl: a launch can print {limit} MB of values; the rest is lost", file=sys.stderr
         )

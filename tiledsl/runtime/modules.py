@@ -9,10 +9,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from ..codegen.launch_info import LaunchInfo
 from ..codegen.layouts import round_up
 from . import driver
 from .driver import Context, call
-from .programs import Program
 
 _TENSOR_MAP_BYTES = 128
 
@@ -20,14 +20,14 @@ _TENSOR_MAP_BYTES = 128
 class Module(driver.Resource):
     """The program's entry in a cubin, or in PTX that the driver compiles."""
 
-    def __init__(self, context: Context, image: bytes, program: Program, name: str) -> None:
+    def __init__(self, context: Context, image: bytes, info: LaunchInfo, name: str) -> None:
         self.context, self.name = context, name
         with context.aside():
             self._handle = call("cuModuleLoadData", image + b"\0")
-            self.function = call("cuModuleGetFunction", self._handle, program.entry.encode())
+            self.function = call("cuModuleGetFunction", self._handle, info.entry.encode())
             attributes = driver.api().CUfunction_attribute
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", self.function, limit, program.shared_bytes)
+            call("cuFuncSetAttribute", self.function, limit, info.shared_bytes)
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
         """How many blocks the whole device runs at once."""

@@ -125,7 +125,7 @@ class Repeater:
         arrays = call.arrays
         if not isinstance(device, Gpu) or not arrays or not all(map(_can_repeat, arrays)):
             return None
-        if len(call.libraries) > 1 or (plan := device.plan(call)) is None or plan.program.prints:
+        if len(call.libraries) > 1 or (plan := device.plan(call)) is None or plan.info.prints:
             return None
         return cls(parameters, call, device, plan)
 
@@ -170,10 +170,10 @@ class Repeater:
 
     def _changing(self) -> Iterator[tuple[int, str, str]]:
         """For each of the entry's parameters that may change: its position, format and value."""
-        program = self.plan.program
-        for position, (kind, number, _) in enumerate(program.slots):
+        info = self.plan.info
+        for position, (kind, number, _) in enumerate(info.slots):
             if kind == "map":
-                n = self.numbers[program.tensor_maps[number].parameter]
+                n = self.numbers[info.tensor_maps[number].parameter]
                 yield position, "128s", f"encode{number}(w{n})"
             elif kind in ("address", "scalar") and number < len(self.numbers):
                 dtype = self.parameters[n := self.numbers[number]].dtype

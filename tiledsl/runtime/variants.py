@@ -15,6 +15,7 @@ from ..ir.facts import Edges, Facts, Survey
 from ..ir.interpreter import Preamble
 from ..ir.spans import is_integral
 from . import disk_cache
+from .cached import CachedCompilation
 from .compiled import Compiled
 from .interface import Interface, show_call
 
@@ -79,5 +80,6 @@ class Variants:
             if key not in self._compiled:
                 kernel = self.traced.kernel
                 call = show_call(kernel, self.interface, arguments, aliases, target, options)
-                self._compiled[key] = Compiled(self, edges, survey, facts, target, options, call)
+                compilation = CachedCompilation(self, edges, survey, facts, target, options, call)
+                self._compiled[key] = Compiled(compilation, self.interface)
             return self._compiled[key]

@@ -49,5 +49,5 @@ class PTXSnapshot(_Stage):
 
     def serialize(self, data: Any, **_: Any) -> str:
         if isinstance(data, Compiled) and "@__nv_" in data.llvm:
-            data = to_ptx(data.llvm.replace("@__nv_", "@libdevice_"), data._target)
+            data = to_ptx(data.llvm.replace("@__nv_", "@libdevice_"), data._compilation.target)
         return without_line_info(super().serialize(data))

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codegen import program as conventions
-from ..codegen.layouts import round_up
-from ..codegen.program import SLOT_KINDS, Slot, TensorMap
 from ..ir.core import Kernel, Op
 from ..ir.dtypes import DTYPES
 from ..ir.formatting import format_print
+from . import program
+from .layouts import round_up
+from .program import SLOT_KINDS, Slot, TensorMap
 
 GRIDS = ("axes", "flat", "persistent")
 
@@ -36,7 +36,7 @@ class Print(NamedTuple):
         return format_print(op, values)
 
 
-class Program(NamedTuple):
+class LaunchInfo(NamedTuple):
     """Exported files hold these fields, so each keeps its meaning, and a new one has a default."""
 
     entry: str
@@ -62,20 +62,20 @@ class Program(NamedTuple):
         return x * self.cluster, y, z
 
     @staticmethod
-    def of(kernel: Kernel) -> Program:
+    def of(kernel: Kernel) -> LaunchInfo:
         """Describes a scheduled kernel."""
-        grid, maps = kernel.attributes.get("grid", "axes"), conventions.tensor_maps(kernel)
+        grid, maps = kernel.attributes.get("grid", "axes"), program.tensor_maps(kernel)
         prints = tuple(map(_describe_print, kernel.find("print")))
-        return Program(
-            conventions.entry_name(kernel),
-            conventions.block_threads(kernel),
+        return LaunchInfo(
+            program.entry_name(kernel),
+            program.block_threads(kernel),
             kernel.attributes["shared_bytes"],
             grid,
             kernel.attributes.get("cluster", 1),
-            tuple(conventions.slots(kernel)),
+            tuple(program.slots(kernel)),
             tuple(maps),
             prints,
-            conventions.LOG_BYTES,
+            program.LOG_BYTES,
             "piecewise" in kernel.attributes,
         )
 
@@ -86,16 +86,16 @@ class Program(NamedTuple):
         }
 
     @staticmethod
-    def from_json(fields: dict[str, Any]) -> Program:
-        plain = Program(**frozen(fields))
-        program = plain._replace(
+    def from_json(fields: dict[str, Any]) -> LaunchInfo:
+        plain = LaunchInfo(**frozen(fields))
+        info = plain._replace(
             slots=tuple(Slot(*slot) for slot in plain.slots),
             tensor_maps=tuple(TensorMap(**frozen(each)) for each in fields["tensor_maps"]),
             prints=tuple(Print(**frozen(each)) for each in fields["prints"]),
         )
-        if program.grid not in GRIDS or any(slot.kind not in SLOT_KINDS for slot in program.slots):
+        if info.grid not in GRIDS or any(slot.kind not in SLOT_KINDS for slot in info.slots):
             raise ValueError("it has an unknown kind of grid or parameter")
-        return program
+        return info
 
 
 def frozen(value: Any) -> Any:
@@ -106,6 +106,6 @@ def frozen(value: Any) -> Any:
 
 
 def _describe_print(op: Op) -> Print:
-    *offsets, size = conventions.record_offsets(op)
+    *offsets, size = program.record_offsets(op)
     operands = tuple((at, value.dtype.name, value.shape) for at, value in zip(offsets, op.operands))
     return Print(op["text"], op["formats"], operands, size)
