@@ -146,6 +146,25 @@ def test_a_slot_that_threads_read_is_released_while_the_product_runs():
     assert kinds[:5] == ["unstage", "mma", "release", "wait_mma", "release"]
 
 
+@tile.entry
+def relay_of_converted_tiles(z: tile.Out, q: tile.Tensor, k: tile.Tensor, v: tile.Tensor):
+    queries = q.partition((64, 32)).load((tile.block_id(0), 0)).astype(tile.f16)
+    ks, vs, acc = k.partition((64, 32)), v.partition((64, 64)), tile.zeros((64, 64))
+    for j in range(ks.count[0]):
+        scores = queries @ ks.load((j, 0)).T
+        acc = tile.mma(scores.astype(tile.f16), vs.load((j, 0)).astype(tile.f16), acc)
+    z.store(acc)
+
+
+def test_wgmma_keeps_no_factor_in_registers_from_trip_to_trip(device):
+    """ptxas 12.9 and 13.0 gave the registers of `queries` to the second product."""
+    q, k, v = whole((128, 32), tile.bf16), whole((192, 32), tile.f16, 1), whole((192, 64), seed=2)
+    arguments = tile.partition(poison((128, 64)), (64, 64)), q, k, v
+    assert_equal(relay_of_converted_tiles(*arguments), wide(q) @ wide(k).T @ wide(v))
+    products = scheduled(relay_of_converted_tiles, *arguments).find("mma")
+    assert [op.operands[0].is_tile for op in products] == [False, True]
+
+
 def test_a_residual_is_loaded_after_a_loop_of_no_trips(device):
     x, residual = whole((448, 48), tile.f16)[:, :0], whole((448, 64), tile.f16)
     out = tile.partition(poison((448, 64), tile.f16), (64, 64))

@@ -19,6 +19,7 @@ import tiledsl as tile
 COUNT = int(os.environ.get("TILEDSL_FUZZ_RACES", 0))
 SEED = os.environ.get("TILEDSL_FUZZ_SEED", "0")
 PIECES = [(64, 64), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (64, 32), (32, 64)]
+CHAINS = "chained", "constant", "carried"
 # `xp` is tiledsl in the kernel, and NumPy in the reference.
 PROLOGUES = {
     "none": lambda xp, t: t,
@@ -34,7 +35,10 @@ EPILOGUES = {
 
 class Recipe(NamedTuple):
     form: str
-    """`one` product; two `sharing` a left factor; two `in turn`, in two loops; or `chained`."""
+    """`one` product; two `sharing` a left factor; two `in turn`, in two loops; or a chain.
+
+    The first left factor of a chain is `chained` from memory, `constant`, or `carried`.
+    """
     BK: int
     left: str
     right: str
@@ -59,10 +63,13 @@ def pipeline(
         return PROLOGUES[prologue](tile, array.partition(shape).load(at)).astype(tile.f16)
 
     acc, other, trips = tile.zeros((BM, BN)), tile.zeros((BM, BN)), y.partition((BK, BN)).count[0]
-    queries = factor(left, x, (BM, 32), (i, 0)) if form == "chained" else None
+    queries = factor(left, x, (BM, 32), (i, 0)) if form in CHAINS else None
+    if form == "constant":
+        queries = (tile.iota(BM)[:, None] % 32 >= tile.iota(32)).astype(tile.f16)
     for k in range(trips):
-        if form == "chained":
+        if form in CHAINS:
             a = (queries @ factor(right, w, (BK, 32), (k, 0)).T).astype(tile.f16)
+            queries = -queries if form == "carried" else queries
         else:
             a = factor(left, x, (BM, BK), (i, k))
         acc = tile.mma(a, factor(right, y, (BK, BN), (k, j)), acc)
@@ -79,7 +86,13 @@ def pipeline(
 def reference(recipe, width, *arrays):
     x, y, w, residual = (array.astype(np.float32) for array in arrays)
     left, right = PROLOGUES[recipe.left], PROLOGUES[recipe.right]
-    a = left(np, x) @ right(np, w).T if recipe.form == "chained" else left(np, x)
+    a = left(np, x)
+    if recipe.form == "constant":
+        a = (np.arange(len(x))[:, None] % 32 >= np.arange(32)).astype(np.float32)
+    if recipe.form in CHAINS:
+        a = a @ right(np, w).T
+    if recipe.form == "carried":
+        a[:, np.arange(len(w)) // recipe.BK % 2 == 1] *= -1
     z = a @ right(np, y)
     if recipe.form == "sharing":
         z -= a @ w
@@ -101,8 +114,8 @@ def upload(array):
 
 def check(pick, is_loaded):
     recipe = Recipe(
-        pick(["one", "one", "sharing", "in turn", "chained"]),
-        pick([16, 32, 32, 32, 64]),
+        pick(["one", "one", "sharing", "in turn", "chained", *CHAINS]),
+        pick([16, 32, 32, 32, 40, 64, 64]),
         pick(list(PROLOGUES)),
         pick(["none", *PROLOGUES]),
         pick(list(EPILOGUES)),
@@ -120,7 +133,7 @@ def check(pick, is_loaded):
         dtype = pick([tile.f16, tile.f16, tile.f16, tile.f32, tile.bf16, tile.i8])
         return np.asarray(whole(shape, dtype, pick(range(99)), 2), order=pick("CCCF"))
 
-    is_chained = recipe.form == "chained"
+    is_chained = recipe.form in CHAINS
     shapes = (m, 32 if is_chained else k), (k, n), (k, 32 if is_chained else n), (m, n)
     inputs, dtype = list(map(array, shapes)), pick([tile.bf16, tile.f32])
     expected = reference(recipe, piece[1], *inputs).astype(dtype.numpy)
@@ -138,7 +151,7 @@ def check(pick, is_loaded):
 
 
 @pytest.mark.devices("cuda")
-@pytest.mark.parametrize("number", range(COUNT or 24))
+@pytest.mark.parametrize("number", range(COUNT or 32))
 def test_a_random_pipeline_under_load(device, number):
     check(random.Random(f"{SEED} {number}").choice, is_loaded=True)
 

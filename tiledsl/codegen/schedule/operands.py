@@ -1,7 +1,7 @@
 """Puts the operands of each mma in shared memory.
 
 A load that reaches an mma unchanged becomes a `fetch`, which never passes through registers.
-Anything else is staged from registers, except that the tensor cores take a left operand from there.
+Anything else is staged from registers, except that the tensor cores can take a left operand there.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from .. import buffers
 from ..journal import remark
 from ..layouts import round_up
 from ..targets import WARP
+from .invariants import invariant_products
 from .missed_products import report_no_tma, report_slow_factor
 
 
@@ -113,7 +114,7 @@ class _Sharer(Rewriter):
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
         self.made: dict[_Buffer, Value] = {}
-        self.repeated = kernel.repeated()
+        self.repeated, self.invariant = kernel.repeated(), invariant_products(kernel)
         for op in kernel.find("mma"):
             self.plans[op] = [self.plan(op, side) for side in (0, 1)]
 
@@ -128,7 +129,8 @@ class _Sharer(Rewriter):
         rounded = fetchable_load(operand, may_round=tma)
         origin = rounded if rounded and rounded.load["boxed"] else fetchable_load(operand)
         is_flexible = engine == "fma" or operand.dtype.bits == 16
-        if origin is None and side == 0 and engine != "fma" and is_flexible:
+        takes_registers = engine == "mma_sync" or (engine == "wgmma" and op not in self.invariant)
+        if origin is None and side == 0 and takes_registers and is_flexible:
             return None
         # Tensor cores transpose only 16-bit elements. Other buffers need the depth along rows.
         if origin and not is_flexible and origin.axes[1 - side] != origin.load["contiguous"]:
