@@ -193,7 +193,7 @@ def recorded(name):
     target, launch = CASES[name]
     with (
         mock.patch.dict("os.environ", TILEDSL_DEVICE="sim", TILEDSL_TARGET=target),
-        mock.patch("tiledsl.runtime.sim.SimulatedGpu.load") as load,
+        mock.patch("tiledsl.runtime.devices.sim.SimulatedGpu.load") as load,
     ):
         launch()
     arguments = load.return_value.launch.call_args.kwargs

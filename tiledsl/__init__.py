@@ -65,12 +65,12 @@ from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
 from .ir.dtypes import DType
 from .runtime.arrays import Array, partition, spec
-from .runtime.compiled import Compiled
-from .runtime.graphs import Graph
-from .runtime.interop.torch_op import torch_op
+from .runtime.compile.compiled import Compiled
 from .runtime.kernel import Kernel, entry
 from .runtime.lazy import DeviceOp, join, lazy
-from .runtime.streams import Event, Stream
+from .runtime.queues.graphs import Graph
+from .runtime.queues.streams import Event, Stream
+from .runtime.torch_op import torch_op
 
 if TYPE_CHECKING:
     from ._dtype_annotations import (

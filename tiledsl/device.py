@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,12 @@ import numpy as np
 
 from .errors import LaunchError
 from .ir.dtypes import DType, f32, i64
-from .runtime import devices, memory, streams
-from .runtime.arrays import Array, as_array, as_dtype, as_shape
+from .runtime import devices, driver, settings
+from .runtime.array_kernels import fill_with_indices
+from .runtime.arrays import Array, memory
+from .runtime.arrays.array import as_array
+from .runtime.arrays.specs import as_dtype, as_shape
+from .runtime.queues import streams
 
 __all__ = [
     "arange",
@@ -31,7 +36,7 @@ _MOST_UPLOADED = 1 << 22
 
 def name() -> str:
     """`cuda`, `cpu` or `sim`: `TILEDSL_DEVICE` if that is set, and else what this machine has."""
-    return devices.current_name()
+    return settings.device_name()
 
 
 def target() -> str:
@@ -42,7 +47,7 @@ def target() -> str:
 def synchronize() -> None:
     """Wait for all work, on every stream of the current GPU and of any other that tiledsl uses."""
     if streams.current_context():
-        for context in list(devices.contexts.values()):
+        for context in list(driver.contexts.values()):
             context.synchronize()
         memory.end_loans()
 
@@ -50,6 +55,10 @@ def synchronize() -> None:
 def asarray(values: Any, dtype: DType | None = None) -> Array:
     """Shares an array that is on a GPU, and copies values from the host. Python floats give f32."""
     return as_array(values, dtype)
+
+
+# A copy or a pickle has the values, since two objects must not free one address.
+copyreg.pickle(Array, lambda array: (asarray, (array.numpy(),)))
 
 
 def empty(shape: int | Sequence[int], dtype: DType = f32) -> Array:
@@ -80,9 +89,7 @@ def arange(n: int, dtype: DType = i64) -> Array:
         raise LaunchError(f"arange takes an integer, not {n!r}")
     if name() != "cuda" or n <= _MOST_UPLOADED:
         return asarray(np.arange(n), dtype)
-    from .runtime.transfers import PIECE_ELEMENTS, count_up
-
-    count_up((array := empty(n, dtype)).partition((PIECE_ELEMENTS,)))
+    fill_with_indices(array := empty(n, dtype))
     return array
 
 

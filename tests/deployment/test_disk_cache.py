@@ -12,7 +12,7 @@ from support import ROOT
 
 import tiledsl as tile
 from tiledsl.codegen import toolchain
-from tiledsl.runtime import disk_cache
+from tiledsl.runtime.compile import disk_cache
 
 SPECS = tile.spec(64, tile.f32).partition((32,)), tile.spec(64, tile.f32)
 

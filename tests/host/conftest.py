@@ -5,8 +5,10 @@ import gc
 
 import pytest
 
-from tiledsl.runtime import devices, driver, memory, work
-from tiledsl.runtime.compiled import Compiled
+from tiledsl.runtime import devices, driver
+from tiledsl.runtime.arrays import memory
+from tiledsl.runtime.compile.compiled import Compiled
+from tiledsl.runtime.queues import commands
 
 
 @pytest.fixture
@@ -22,15 +24,15 @@ def fake(monkeypatch):
     monkeypatch.setattr(driver, "version", lambda: fake_driver.version)
     monkeypatch.setattr(driver, "native", functools.cache(driver.native.__wrapped__))
     monkeypatch.setattr(devices, "named", functools.cache(devices.named.__wrapped__))
-    monkeypatch.setattr(devices, "contexts", {})
-    monkeypatch.setattr(work, "captured", {})
+    monkeypatch.setattr(driver, "contexts", {})
+    monkeypatch.setattr(commands, "captured", {})
     monkeypatch.setattr(memory, "_LOANS", type(memory._LOANS)())
     monkeypatch.setattr(Compiled, "cubin", property(lambda compiled: elf + compiled.ptx.encode()))
-    for name in ("memory", "lazy"):  # The streams of PyTorch and CuPy are real.
+    for name in ("arrays.memory", "lazy"):  # The streams of PyTorch and CuPy are real.
         monkeypatch.setattr(f"tiledsl.runtime.{name}.current_streams", lambda _: [])
-    monkeypatch.setattr(work, "torch_current_stream", lambda _: 0)
+    monkeypatch.setattr(commands, "torch_current_stream", lambda _: 0)
     yield fake_driver
-    work.captured.clear()
+    commands.captured.clear()
     gc.collect()
     memory._LOANS.clear()
     gc.unfreeze()

@@ -14,7 +14,7 @@ from support import assert_equal, whole
 import tiledsl as tile
 from tiledsl.device import arange, asarray, empty, full, zeros
 from tiledsl.ir.dtypes import convert
-from tiledsl.runtime import memory
+from tiledsl.runtime.arrays import memory
 
 
 @pytest.mark.parametrize(

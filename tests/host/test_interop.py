@@ -13,8 +13,8 @@ import tiledsl as tile
 import tiledsl.kernels as K
 from tiledsl.device import arange, asarray, empty, full, zeros
 from tiledsl.ir.dtypes import FROM_NUMPY
-from tiledsl.runtime import devices
-from tiledsl.runtime.interop import dlpack
+from tiledsl.runtime import driver
+from tiledsl.runtime.arrays import dlpack
 
 
 class DLPack:
@@ -124,7 +124,7 @@ def test_a_dlpack_producer_is_told_the_stream(any_gpu):
 
 def test_the_stream_of_an_array_interface_is_kept_in_step(any_gpu):
     x, seen = zeros(100), zeros(100)
-    home = int(devices.context(0).call("cuStreamCreate", 1))
+    home = int(driver.context(0).call("cuStreamCreate", 1))
     unordered = Interface(x, stream=None)
     tile.device.synchronize()
     copy_slowly(unordered, full(100, 2), home)

@@ -10,7 +10,7 @@ from support import ROOT, assert_equal, run_python, whole
 
 import tiledsl as tile
 from tiledsl.device import asarray, empty, ones
-from tiledsl.runtime import devices, driver, notices
+from tiledsl.runtime import devices, driver, notices, settings
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +56,8 @@ def test_an_old_driver_is_called_old(fake, monkeypatch, capsys, version, binding
     with pytest.raises(tile.DeviceError, match=message):
         ones(1)
     monkeypatch.delenv("TILEDSL_DEVICE")
-    detect = functools.cache(devices._detected_name.__wrapped__)
-    monkeypatch.setattr(devices, "_detected_name", detect)
+    detect = functools.cache(settings._detected_device.__wrapped__)
+    monkeypatch.setattr(settings, "_detected_device", detect)
     assert doubles() and re.search(f"{message}.*`cpu` device", capsys.readouterr().err)
 
 

@@ -9,7 +9,7 @@ from host_support import PIECE, add, copy_slowly, increment
 
 import tiledsl as tile
 from tiledsl.device import empty, full, zeros
-from tiledsl.runtime import devices, driver
+from tiledsl.runtime import driver
 
 
 @pytest.fixture(params=["ours", "foreign"])
@@ -17,7 +17,7 @@ def side(request, any_gpu):
     """A stream. Of one that is only a handle, tiledsl cannot know how long it lives."""
     if request.param == "ours":
         return tile.Stream()
-    return tile.Stream(int(devices.context(0).call("cuStreamCreate", 1)))
+    return tile.Stream(int(driver.context(0).call("cuStreamCreate", 1)))
 
 
 def test_a_reader_waits_for_a_slow_producer_on_another_stream(side):

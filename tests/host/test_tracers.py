@@ -10,7 +10,7 @@ from host_support import PIECE, add, counting_long_launches, increment
 import tiledsl as tile
 import tiledsl.kernels as K
 from tiledsl.device import asarray, empty, full, zeros
-from tiledsl.runtime import work
+from tiledsl.runtime.queues import commands
 
 torch = pytest.importorskip("torch")
 T = pytest.importorskip("tiledsl.kernels.torch")
@@ -287,7 +287,7 @@ def test_work_on_arrays_alone_joins_pytorchs_capture(fake, monkeypatch):
     work_on_arrays_alone(array := full(8, 1))
     stream = tile.Stream().handle
     with monkeypatch.context() as patch:
-        patch.setattr(work, "torch_current_stream", lambda _: stream)
+        patch.setattr(commands, "torch_current_stream", lambda _: stream)
         fake.StreamBeginCapture(stream, 0)
         work_on_arrays_alone(array)
         graph = fake.StreamEndCapture(stream)

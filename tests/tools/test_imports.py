@@ -1,7 +1,9 @@
 """Imports run one way, and `import tiledsl` loads nothing that it can do without."""
 
 import ast
+import functools
 import importlib.util
+import itertools
 
 import pytest
 from support import ROOT, run_python
@@ -15,52 +17,110 @@ BELOW = {
     "runtime.simulator": {"errors"},
 }
 TOP = ["cli", "testing", "kernels"]
+TARGET = "kernels._target"
+
+
+def module_of(path):
+    """`kernels/` is installed inside the package. A package's own file is its `__init__`."""
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("tiledsl.")
+
+
+FILES = {
+    module_of(path): path for top in ("tiledsl", "kernels") for path in (ROOT / top).rglob("*.py")
+}
+del FILES["kernels"]  # It stands for the folder in a checkout.
 
 
 def imports(path):
-    """The modules of tiledsl that a file imports when it runs, without the `tiledsl.`."""
-    package = ".".join(path.relative_to(ROOT).parts[:-1])
-    pending = [ast.parse(path.read_text(encoding="utf-8"))]
-    while pending:
-        node, names = pending.pop(), []
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            pending += node.orelse
-            continue
-        pending += ast.iter_child_nodes(node)
+    """The modules of tiledsl that a file imports: at the top, in a function, or only for types."""
+    package = ".".join(["tiledsl", *module_of(path).split(".")[:-1]])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        names = []
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{module}.{alias.name}" for alias in node.names]
-        yield from (n.removeprefix("tiledsl.") for n in names if n.split(".")[0] == "tiledsl")
+        for top, *parts in (name.split(".") for name in names):
+            if top == "tiledsl":
+                homes = [*parts, "__init__"], parts, [*parts[:-1], "__init__"], parts[:-1]
+                yield next(home for home in map(".".join, homes) if home in FILES)
+
+
+@functools.cache
+def edges():
+    return sorted(
+        {
+            (module, name)
+            for module, path in FILES.items()
+            for name in imports(path)
+            if name != module
+        }
+    )
 
 
 def is_in(name, parts):
     return any(f"{name}.".startswith(f"{part}.") for part in parts)
 
 
-def edges(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        module = ".".join(path.relative_to(ROOT / folder).with_suffix("").parts)
-        yield from ((module, name) for name in imports(path))
+def cycles(edges):
+    """Among the files and folders that share a parent: each import in a cycle through a folder."""
+    reasons, folders = {}, set()
+    for edge in edges:
+        user, used = (module.split(".") for module in edge)
+        depth = next(n for n in itertools.count(1) if user[:n] != used[:n])
+        pair = ".".join(user[:depth]), ".".join(used[:depth])
+        folders |= {sibling for sibling, module in zip(pair, edge) if sibling != module}
+        reasons[pair] = " imports ".join(edge)
+
+    @functools.cache
+    def reach(start):
+        found = set()
+        while more := {b for a, b in reasons if a == start or a in found} - found:
+            found |= more
+        return found
+
+    return [
+        reason
+        for (user, used), reason in reasons.items()
+        if any(user in reach(folder) and folder in reach(used) for folder in folders)
+    ]
+
+
+def test_no_folder_is_in_an_import_cycle():
+    assert cycles(edges()) == []
+
+
+def test_a_cycle_is_found_at_any_depth_and_through_a_loose_file():
+    one_way = [("a.b.x", "a.c.x"), ("a.c.y", "a.loose"), ("a.b.x", "a.b.y"), ("a.b.y", "a.b.x")]
+    assert cycles(one_way) == []
+    assert cycles([*one_way, ("a.loose", "a.b.z")]) == [
+        "a.b.x imports a.c.x",
+        "a.c.y imports a.loose",
+        "a.loose imports a.b.z",
+    ]
+
+
+def test_the_runtime_has_few_files_at_its_top():
+    assert len(list((ROOT / "tiledsl" / "runtime").glob("*.py"))) <= 8
 
 
 @pytest.mark.parametrize("part", BELOW)
 def test_a_part_imports_only_what_is_below_it(part):
-    used = {name for module, name in edges("tiledsl") if is_in(module, [part])}
+    used = {name for module, name in edges() if is_in(module, [part])}
     assert {name for name in used if not is_in(name, {part, *BELOW[part]})} == set()
     assert used or part == "errors"
 
 
 def test_nothing_imports_the_command_the_test_helpers_or_the_library():
-    users = {module for module, name in edges("tiledsl") if is_in(name, TOP)}
+    users = {module for module, name in edges() if is_in(name, TOP)}
     assert {module for module in users if not is_in(module, TOP)} == {"__main__"}
 
 
 def test_the_library_uses_only_the_public_language():
     """But for one module, which tells the choice of default tiles what the GPU has."""
-    used = {name for module, name in edges("kernels") if module != "_target"}
-    assert {name for name in used if not is_in(name, ["kernels"])} == {"tiledsl"}
+    used = {name for module, name in edges() if is_in(module, ["kernels"]) and module != TARGET}
+    assert {name for name in used if not is_in(name, ["kernels"])} == {"__init__"}
 
 
 def test_importing_is_light():

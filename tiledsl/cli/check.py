@@ -12,7 +12,7 @@ import numpy as np
 import tiledsl as tile
 
 from ..codegen import toolchain
-from ..runtime import devices, driver
+from ..runtime import driver
 from ..testing import seconds_per_call
 from ..testing._timing import host_times, median_time
 from .terminal import UsageError
@@ -78,7 +78,7 @@ def check_command(request: argparse.Namespace) -> int:
     with mock.patch.dict(os.environ, TILEDSL_DEVICE=name):
         if reason and name != "cuda":
             print(f"There is no GPU to check: {reason}.")
-        place = devices.context(0).name if tile.device.name() == "cuda" else f"the `{name}` device"
+        place = driver.context(0).name if tile.device.name() == "cuda" else f"the `{name}` device"
         print(f"Checking {request.rows}x{COLUMNS} elements of f32 on {place}, against float64.\n")
         print(f"{'kernel':<12}{'max error':>10}{'mean error':>12}{'limit':>8}{'speed-up':>10}")
         passes = [_check(kernel, case, request.rows) for kernel, case in cases().items()]

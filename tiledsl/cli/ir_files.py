@@ -17,12 +17,12 @@ from ..ir.core import Value
 from ..ir.kinds import KINDS
 from ..ir.memory_ops import WRITES, parameter_behind
 from ..ir.types import TileType
-from ..runtime import devices
-from ..runtime.arguments import ArrayArgument, read_array, read_scalar, refuse
+from ..runtime import devices, settings
 from ..runtime.arrays import Partitioned
-from ..runtime.calls import Call
-from ..runtime.compiled import Compiled
-from ..runtime.variants import Variants
+from ..runtime.compile.compiled import Compiled
+from ..runtime.compile.variants import Variants
+from ..runtime.launch.arguments import ArrayArgument, read_array, read_scalar, refuse
+from ..runtime.launch.calls import Call
 from .terminal import UsageError
 
 
@@ -45,7 +45,7 @@ class IrFile:
 
     def compile(self, args: Sequence[Any], kwargs: dict[str, Any], target: str | None) -> Compiled:
         call = self._call(args, kwargs)
-        return call.compiled(call.grid(), find_target(target or devices.default_target()))
+        return call.compiled(call.grid(), find_target(target or settings.default_target()))
 
     def launch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Gives the arrays that it writes."""

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from .. import __version__
 from ..codegen import toolchain
-from ..runtime import devices, disk_cache, driver
+from ..runtime import driver, settings
+from ..runtime.compile import disk_cache
 from .terminal import print_table
 
 
@@ -32,16 +33,16 @@ def info_command(_: argparse.Namespace) -> None:
     else:
         rows["Driver"] = driver.version_text()
         for ordinal in range(driver.call("cuDeviceGetCount")):
-            gpu = devices.context(ordinal)
+            gpu = driver.context(ordinal)
             capability = ".".join(map(str, gpu.capability))
             rows[f"cuda:{ordinal}"] = f"{gpu.name}, capability {capability}, {gpu.processors} SMs"
     is_set = bool(os.environ.get("TILEDSL_DEVICE"))
-    rows["Device"] = devices.current_name() if is_set or not reason else "cpu"
+    rows["Device"] = settings.device_name() if is_set or not reason else "cpu"
     rows["Cache"] = disk_cache.folder() or "off"
-    settings = [
+    variables = [
         f"{name}={text}" for name, text in os.environ.items() if name.startswith("TILEDSL_")
     ]
-    print_table(rows | {"Settings": " ".join(sorted(settings)) or "none"})
+    print_table(rows | {"Settings": " ".join(sorted(variables)) or "none"})
 
 
 def _missing() -> str:

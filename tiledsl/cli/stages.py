@@ -18,7 +18,7 @@ from ..deployment.export import export
 from ..frontend.parameters import Role
 from ..inspection import explorer_page
 from ..runtime.arrays import Partitioned
-from ..runtime.compiled import Compiled
+from ..runtime.compile.compiled import Compiled
 from ..runtime.kernel import Kernel
 from .ir_files import IrFile
 from .python_files import find_kernel

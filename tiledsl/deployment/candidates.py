@@ -9,8 +9,8 @@ from typing import Any
 from ..codegen.targets import OPTION_NAMES, Options
 from ..errors import CompileError, LaunchError
 from ..frontend.parameters import Parameter, Role
-from ..runtime.arguments import refuse
 from ..runtime.arrays import Partitioned, partition
+from ..runtime.launch.arguments import refuse
 from .constants import encode, spelling
 
 Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]

@@ -20,9 +20,9 @@ from ..codegen.toolchain import find_ptxas
 from ..errors import TileError
 from ..frontend.parameters import Parameter, Role
 from ..ir.facts import Survey
-from ..runtime.compiled import Compiled
-from ..runtime.files import replace_file
-from ..runtime.interface import Interface
+from ..runtime.compile.compiled import Compiled
+from ..runtime.compile.files import replace_file
+from ..runtime.compile.interface import Interface
 from . import assumptions, recalls
 from .constants import encode, spelling
 

@@ -13,10 +13,10 @@ from typing import Any
 from ..errors import LaunchError, TileError
 from ..frontend.parameters import Parameter, Role
 from ..ir.dtypes import DTYPES
-from ..runtime.definitions import Definition
-from ..runtime.interface import Interface
+from ..runtime.compile.interface import Interface
+from ..runtime.compile.variants import Variants
 from ..runtime.kernel import Kernel
-from ..runtime.variants import Variants
+from ..runtime.launch.definitions import Definition
 from .constants import decode, spelling
 from .export import FORMAT, MANIFEST, VERSION, encode_forms
 from .stored import ExportedTrace, ExportedVariants, Members

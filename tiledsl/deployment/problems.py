@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..frontend.parameters import Role
-from ..runtime.arguments import ArrayArgument
 from ..runtime.kernel import Kernel
+from ..runtime.launch.arguments import ArrayArgument
 from .candidates import Candidate
 from .constants import encode
 

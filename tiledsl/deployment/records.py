@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TileError
-from ..runtime import disk_cache
-from ..runtime.files import replace_file
+from ..runtime.compile import disk_cache
+from ..runtime.compile.files import replace_file
 from ..runtime.notices import say_once
 from .constants import spelling
 

@@ -17,13 +17,13 @@ import numpy as np
 from ..errors import CompileError, LaunchError, OutOfMemoryError, TileError
 from ..runtime import devices, settings
 from ..runtime.arrays import Partitioned
-from ..runtime.calls import Call
-from ..runtime.cuda import Gpu
-from ..runtime.definitions import Binder, Definition
+from ..runtime.devices.cuda import Gpu
+from ..runtime.devices.gpu import GpuBase
 from ..runtime.kernel import Kernel
-from ..runtime.launching import GpuBase
+from ..runtime.launch.calls import Call
+from ..runtime.launch.definitions import Binder, Definition
 from ..runtime.notices import say_once
-from ..runtime.streams import is_capturing
+from ..runtime.queues.streams import is_capturing
 from .candidates import Candidate, Space, read_space
 from .constants import spelling
 from .problems import describe_call

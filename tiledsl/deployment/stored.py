@@ -13,10 +13,10 @@ from ..frontend.dependencies import Dependencies
 from ..frontend.tracing import Traced
 from ..ir.facts import Survey
 from ..runtime import settings
-from ..runtime.compiled import Compiled
-from ..runtime.cuda import capability_of
-from ..runtime.interface import Interface, show_call
-from ..runtime.variants import Variants
+from ..runtime.compile.compiled import Compiled
+from ..runtime.compile.interface import Interface, show_call
+from ..runtime.compile.variants import Variants
+from ..runtime.devices.cuda import capability_of
 from . import assumptions, recalls
 
 Members = dict[str, bytes]

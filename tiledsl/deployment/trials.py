@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ..ir.dtypes import u8, u32
-from ..runtime.arguments import ArrayArgument
-from ..runtime.arrays import Array, as_array
-from ..runtime.mirrors import connected
-from ..runtime.streams import Event, current_context
-from ..runtime.strided import Strided, may_overlap
+from ..runtime.arrays import Array
+from ..runtime.arrays.array import as_array
+from ..runtime.arrays.strided import Strided, may_overlap
+from ..runtime.devices.mirrors import connected
+from ..runtime.launch.arguments import ArrayArgument
+from ..runtime.queues.streams import Event, current_context
 
 ALIGNMENT = 256
 FLUSH_BYTES = 256 << 20

@@ -16,7 +16,7 @@ from ..runtime.arrays import Partitioned
 from ..runtime.interop.libraries import is_torch
 from ..runtime.interop.tracers import is_under_dynamo
 from ..runtime.kernel import Kernel
-from ..runtime.launching import MAX_PLANS
+from ..runtime.launch.plans import MAX_PLANS
 from .candidates import Candidate, Space
 from .search import Entry, Search
 

@@ -239,6 +239,14 @@ class Context:
             call("cuStreamSynchronize", stream)
 
 
+contexts: dict[int, Context] = {}
+"""Those in use, by ordinal."""
+
+
+def context(ordinal: int) -> Context:
+    return contexts.get(ordinal) or contexts.setdefault(ordinal, Context(ordinal))
+
+
 class _Aside:
     def __init__(self, context: Context) -> None:
         self.context, self.mode = context, ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))

@@ -14,21 +14,20 @@ import numpy as np
 
 from ..codegen.targets import OPTION_NAMES, Options, find_target
 from ..errors import CompileError, LaunchError, TileError
-from ..frontend.fingerprints import fingerprint
 from ..frontend.parameters import Role
-from ..frontend.tracing import ArrayForm
-from . import devices, work
-from .arguments import ArrayArgument, check_constant, read_array, read_scalar
-from .arrays import Spec, may_be_a_tensors
-from .calls import Call, check_grids, check_inputs_kept, find_aliases
-from .compiled import Compiled
-from .cuda import Gpu
-from .definitions import Definition, Function
+from . import devices, settings
+from .arrays import Spec
+from .arrays.array import may_be_a_tensors
+from .compile.compiled import Compiled
+from .devices.cuda import Gpu
 from .interop.tracers import is_under_dynamo, outside_dynamo, refuse_if_traced, tracer
-from .launcher import Launcher
+from .launch.aliasing import check_inputs_kept
+from .launch.calls import Call, check_call
+from .launch.definitions import Definition, Function
+from .launch.dispatch import Dispatcher
 from .lazy import DeviceOp
-from .replay import Repeater
-from .streams import Stream, as_stream
+from .queues import commands
+from .queues.streams import Stream, as_stream
 
 _ANY_GRID = (1024, 1024, 1024)
 """What `compile` assumes when neither a partition nor `kernel[grid]` gives a grid."""
@@ -128,8 +127,8 @@ class Kernel:
         except TileError as error:
             raise _without_frames(error) from None
         in_full = functools.partial(self, *args, **kwargs)
-        repeater = Repeater.of(self._definition.parameters, call, device)
-        return repeater.bound(in_full) if repeater else in_full
+        writer = isinstance(device, Gpu) and device.replay_writer(self._definition.parameters, call)
+        return writer.bound(in_full) if writer else in_full
 
     def lazy(self, /, *args: Any, **kwargs: Any) -> DeviceOp[Any]:
         """The launch, as work that has not run yet. Arguments may be `DeviceOp`s."""
@@ -137,26 +136,28 @@ class Kernel:
         return DeviceOp(self, *args, **kwargs)
 
     def _launch(
-        self, values: Sequence[Any], launcher: Launcher | None = None, key: Hashable = None
+        self, values: Sequence[Any], dispatcher: Dispatcher | None = None, key: Hashable = None
     ) -> Any:
-        """The long way. It leaves a replay with `launcher`, if it can."""
+        """A launch with every check. It leaves a replay with `dispatcher`, if it can."""
         call, definition = self._prepare_launch(values), self._definition
         device = devices.device_for(call.arrays, call.stream)
         if isinstance(device, Gpu):
             device.launch(call)
         else:
-            if work.is_recording():
+            if commands.is_recording():
                 device.plan(call)  # Errors come as early as on a GPU.
             tensors = call.written_tensors
-            work.submit(work.Work(None, lambda _: device.launch(call), written_tensors=tensors))
-        if launcher is None or work.is_recording():
+            commands.submit(
+                commands.Command(None, lambda _: device.launch(call), written_tensors=tensors)
+            )
+        if dispatcher is None or not isinstance(device, Gpu) or commands.is_recording():
             return call.result
-        if repeater := Repeater.of(definition.parameters, call, device):
-            if repeater.deciding <= launcher.deciding:
-                launcher.remember(key, repeater.replay())
+        if writer := device.replay_writer(definition.parameters, call):
+            if writer.deciding <= dispatcher.deciding:
+                dispatcher.remember(key, writer.replay())
             else:
-                deciding = repeater.deciding | launcher.deciding
-                definition.launch = Launcher(definition.parameters, deciding).launch
+                deciding = writer.deciding | dispatcher.deciding
+                definition.launch = Dispatcher(definition.parameters, deciding).launch
         return call.result
 
     def _prepare_launch(self, values: Sequence[Any]) -> Call:
@@ -169,7 +170,7 @@ class Kernel:
         for array in call.arrays:
             if isinstance(array.source, Spec):
                 raise array.refuse("is a tile.spec, which only `compile` takes")
-            if isinstance(array.source, np.ndarray) and work.is_recording():
+            if isinstance(array.source, np.ndarray) and commands.is_recording():
                 raise array.refuse("is a NumPy array, which a graph cannot hold; use a tile.Array")
         return call
 
@@ -182,43 +183,15 @@ class Kernel:
             has_outs = any(p.role is Role.OUT for p in self._definition.parameters)
             grid = _ANY_GRID if self._grid is None and not has_outs else self._grid
             call = self._prepare(self._definition.bind(args, kwargs), grid)
-            return call.compiled(call.grid(), find_target(target or devices.default_target()))
+            return call.compiled(call.grid(), find_target(target or settings.default_target()))
         except TileError as error:
             raise _without_frames(error) from None
 
     def _prepare(self, values: Sequence[Any], grid: tuple[int, ...] | None) -> Call:
-        definition = self._definition
-        arguments: list[Any] = []
-        forms: list[Any] = []
-        key: list[Hashable] = []
-        for parameter, value in zip(definition.parameters, values):
-            if parameter.role is Role.CONST:
-                check_constant(parameter, value)
-                forms.append(value)
-                key.append(fingerprint(value))
-                continue
-            form = None
-            if parameter.dtype is not None:
-                arguments.append(read_scalar(parameter, value))
-            elif value is not None or not parameter.optional:
-                arguments.append(array := read_array(parameter, value))
-                form = ArrayForm(array.view.dtype, len(array.view.shape), array.piece)
-            forms.append(form)
-            key.append(form)
-
-        outs = [a for a in arguments if isinstance(a, ArrayArgument) and a.piece is not None]
-        if len(outs) + (grid is not None) > 1:
-            check_grids(outs, grid)
-        if not outs:
-            if grid is None:
-                raise LaunchError(f"no tile.Out gives a grid, so launch as {self.name}[grid](...)")
-            arguments += [np.array(extent, np.int64) for extent in grid]
-        grid_rank = 0 if outs else len(grid or ())
-        variants = definition.variants((*key, grid_rank), forms, grid_rank)
-        aliases = find_aliases(arguments, variants.traced.pieces_read)
+        call = check_call(self._definition, values, grid, self._options, self._stream)
         if self._keeps_inputs:
-            check_inputs_kept(arguments, aliases, variants.traced.kernel)
-        return Call(variants, arguments, aliases, self._options, self._stream)
+            check_inputs_kept(call.arguments, call.aliases, call.variants.traced.kernel)
+        return call
 
 
 def _without_frames(error: TileError) -> TileError:

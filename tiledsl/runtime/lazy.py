@@ -8,13 +8,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from ..errors import LaunchError
-from . import devices, driver, work
-from .arrays import Partitioned, as_numpy, partition
-from .graphs import Graph, recording
-from .interop.importing import is_foreign_array
+from . import driver
+from .arrays import Partitioned, partition
+from .arrays.array import as_numpy
+from .arrays.foreign import is_foreign_array
 from .interop.libraries import current_streams
 from .interop.tracers import outside_dynamo
-from .streams import finished
+from .queues import commands
+from .queues.graphs import Graph, recording
+from .queues.streams import finished
 
 T = TypeVar("T")
 Events = dict[tuple[driver.Context, int], driver.Event]
@@ -136,7 +138,7 @@ class _Run:
 
     def events(self, last: DeviceOp[Any]) -> Iterator[driver.Event]:
         """The caller waits for each event that this yields, and then the work is done."""
-        if self.rehearsed is None and work.is_recording():
+        if self.rehearsed is None and commands.is_recording():
             raise LaunchError("a graph cannot wait for a result; return the op instead")
         stack = [last]
         while stack:
@@ -161,7 +163,7 @@ class _Run:
         args, kwargs = _replaced(state.value, _is_op, lambda each: self.state(each).value)
         streams: set[tuple[driver.Context, int]] = set()
         try:
-            with work.scoped(streams_used=streams):
+            with commands.scoped(streams_used=streams):
                 result = state.function(*args, **kwargs)
         except BaseException as error:  # Part of its work may be done, so it must not run again.
             if not isinstance(error, Exception):
@@ -169,7 +171,7 @@ class _Run:
             if self.rehearsed is None:
                 op._state = _State(_raise, ((error,), {}), {})
             raise
-        events = state.events if work.is_recording() else state.events | _events_after(streams)
+        events = state.events if commands.is_recording() else state.events | _events_after(streams)
         is_finished = not _ops_in(result)
         state = (
             _State(None, result, events) if is_finished else _State(_same, ((result,), {}), events)
@@ -188,7 +190,7 @@ def _latest(*groups: Events) -> Events:
 
 def _events_after(streams: set[tuple[driver.Context, int]]) -> Events:
     """The function may also have called PyTorch or CuPy, which used their current streams."""
-    for context in list(devices.contexts.values()):
+    for context in list(driver.contexts.values()):
         streams |= {(context, stream) for stream in current_streams(context.ordinal)}
     return {key: driver.Event(*key) for key in streams if not key[0].is_capturing(key[1])}
 

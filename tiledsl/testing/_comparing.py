@@ -11,10 +11,10 @@ import numpy as np
 
 from .. import device
 from ..frontend.parameters import Role
-from ..runtime.arguments import refuse
 from ..runtime.arrays import Array, Partitioned
 from ..runtime.interop.libraries import is_torch
 from ..runtime.kernel import Kernel
+from ..runtime.launch.arguments import refuse
 
 _WRITTEN = (Role.OUT, Role.MUT, Role.POINTER)
 _LEAST_TOLERANCES = {4: 1e-5, 8: 1e-12}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from .. import device
 from ..deployment.trials import FLUSH_BYTES
-from ..runtime.streams import Event, as_stream
+from ..runtime.queues.streams import Event, as_stream
 
 _LEAD_PER_FLUSH, _MOST_FLUSHES = 30e-6, 32
 """Each flush keeps the GPU busy for at least this much longer than the host takes to ask for it."""

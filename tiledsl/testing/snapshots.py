@@ -11,7 +11,7 @@ from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from ..codegen.toolchain import to_ptx
 from ..inspection.ptx import without_line_info
-from ..runtime.compiled import Compiled
+from ..runtime.compile.compiled import Compiled
 
 __all__ = ["IRSnapshot", "PTXSnapshot", "ScheduledIRSnapshot", "SourceSnapshot"]
 

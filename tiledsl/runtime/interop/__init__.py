@@ -1,1 +1,1 @@
-"""Arrays and streams of other libraries. None of them is imported unless the user has done so."""
+"""The streams, autograd and tracers of PyTorch and CuPy. Only the user imports those."""

@@ -1,0 +1,79 @@
+"""`tile.partition` and `tile.spec`, and the reading of a shape or a dtype that a user gives."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from ...errors import LaunchError
+from ...ir.dtypes import FROM_NUMPY, DType, tf32
+from ...ir.types import Shape
+
+A = TypeVar("A")
+_new_tuple = tuple.__new__
+
+
+class Partitioned(NamedTuple, Generic[A]):
+    """An array cut into pieces, one for each block."""
+
+    array: A
+    piece: tuple[int | None, ...]
+
+
+def partition(array: A, shape: Sequence[int | None]) -> Partitioned[A]:
+    """Cut `array` into pieces of `shape` for a `tile.Out` parameter; this makes the grid.
+
+    A size of None gives each block the whole axis.
+    """
+    if type(shape) is tuple:  # This is part of every launch, so the usual case is quick.
+        for size in shape:
+            if size is not None and (type(size) is not int or size <= 0):
+                break
+        else:
+            return _new_tuple(Partitioned, (array, shape))
+    try:
+        piece = tuple([None if size is None else operator.index(size) for size in shape])
+        if all(size is None or size > 0 for size in piece):
+            return Partitioned(array, piece)
+    except TypeError:
+        pass
+    raise LaunchError(f"a partition's shape is a tuple of positive integers or None, not {shape!r}")
+
+
+def as_shape(shape: int | Sequence[int]) -> Shape:
+    try:
+        sizes = tuple(
+            map(operator.index, shape if isinstance(shape, tuple | Sequence) else (shape,))
+        )
+        if min(sizes, default=0) >= 0:
+            return sizes
+    except TypeError:
+        pass
+    raise LaunchError(f"an array's shape is a tuple of integers, 0 or more, not {shape!r}")
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Takes tiledsl's dtypes and NumPy's."""
+    if dtype is tf32:
+        raise LaunchError("tf32 is a dtype of tiles; keep the array in f32, and cast in the kernel")
+    if dtype is not None:  # NumPy would take it for f64.
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return dtype if isinstance(dtype, DType) else FROM_NUMPY[np.dtype(dtype)]
+    raise LaunchError(f"{dtype} is not one of tiledsl's dtypes")
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    def partition(self, shape: Sequence[int | None]) -> Partitioned[Spec]:
+        return partition(self, shape)
+
+
+def spec(shape: int | Sequence[int], dtype: DType) -> Spec:
+    """A dense, aligned array with no data, for `kernel.compile`."""
+    return Spec(as_shape(shape), as_dtype(dtype))

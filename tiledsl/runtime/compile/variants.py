@@ -1,0 +1,85 @@
+"""The variants of one kernel: traced for dtypes, ranks and constants, then compiled for facts."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ...codegen.targets import Options, Target
+from ...errors import LaunchError
+from ...frontend.tracing import Traced
+from ...ir.facts import Edges, Facts, Survey
+from ...ir.interpreter import Preamble
+from ...ir.spans import is_integral
+from . import disk_cache
+from .cached import CachedCompilation
+from .compiled import Compiled
+from .interface import Interface, show_call
+
+MAX_BLOCKS = (1 << 31) - (1 << 16)
+"""Block numbers are i32, and a persistent block counts one wave past the last."""
+
+
+class Variants:
+    """A traced kernel, and the code that its launches have needed so far.
+
+    `arguments` always has a `Geometry` or a NumPy scalar for each parameter of the IR.
+    """
+
+    def __init__(self, source: str, traced: Traced, interface: Interface | None = None) -> None:
+        self.source, self.traced = source, traced
+        self.interface = interface and interface.snapshot()
+        self.preamble, self.survey = Preamble(traced.kernel), Survey(traced.kernel)
+        self.deciding_scalars = [
+            place
+            for place, parameter in enumerate(traced.kernel.body.arguments)
+            if parameter.is_scalar
+            and (
+                parameter in self.preamble.inputs
+                or (parameter in self.survey.inputs and is_integral(parameter))
+            )
+        ]
+        """The scalars that the grid, the checks or the facts depend on."""
+        self.plans: dict[Hashable, Any] = {}
+        """For devices: what they have worked out for launches with certain sizes."""
+        self._trimmed: dict[Edges, Survey] = {}
+        self._compiled: dict[tuple[Edges, Facts, Target, Options], Compiled] = {}
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The IR has every constant in it. Line information and asserts add its locations."""
+        kernel = self.traced.kernel
+        return disk_cache.digest(str(kernel), [op.location for op in kernel.body.walk()])
+
+    def grid(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """Runs the kernel's checks on the host, and gives its grid."""
+        grid = self.preamble.grid(arguments)
+        if math.prod(grid) > MAX_BLOCKS:
+            raise LaunchError(f"the grid {grid} has over {MAX_BLOCKS} blocks; use larger pieces")
+        return grid
+
+    def compiled(
+        self,
+        arguments: Sequence[Any],
+        grid: Sequence[int],
+        aliases: tuple[tuple[int, int], ...],
+        target: Target,
+        options: Options,
+    ) -> Compiled:
+        with self._lock:
+            edges = self.survey.edges(arguments)
+            if edges not in self._trimmed:
+                self._trimmed[edges] = Survey(self.survey.trimmed(edges))
+            survey = self._trimmed[edges]
+            facts = survey.facts(arguments, grid, aliases)
+            key = edges, facts, target, options
+            if key not in self._compiled:
+                kernel = self.traced.kernel
+                call = show_call(kernel, self.interface, arguments, aliases, target, options)
+                compilation = CachedCompilation(self, edges, survey, facts, target, options, call)
+                self._compiled[key] = Compiled(compilation, self.interface)
+            return self._compiled[key]

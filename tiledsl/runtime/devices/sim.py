@@ -1,0 +1,100 @@
+"""The `sim` device: the PTX that a GPU would get, run by the simulator."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ...codegen.targets import Target
+from ...errors import DeviceError
+from .. import simulator
+from ..compile.compiled import Compiled
+from ..launch.calls import Call
+from ..launch.plans import Plan
+from .gpu import GpuBase
+from .mirrors import Memory
+
+RESIDENT_BLOCKS = 2
+"""Few, so that even small problems take a persistent block round its loop."""
+
+
+class _HostMemory:
+    # Far apart, so that running off the end of one never lands in another.
+    _addresses = itertools.cycle(range(1 << 40, 1 << 48, 1 << 36))
+
+    def __init__(self, nbytes: int, name: str) -> None:
+        self.name, self.address = name, next(self._addresses)
+        self.data = np.zeros(nbytes, np.uint8)
+
+    def write(self, offset: int, data: Any) -> None:
+        self.data[offset : offset + data.nbytes] = data.view(np.uint8)
+
+    def read(self, offset: int, data: Any) -> None:
+        data.view(np.uint8)[:] = self.data[offset : offset + data.nbytes]
+
+    def as_buffer(self, call: Call) -> simulator.Buffer:
+        """Only the bytes of an argument's elements may be touched, and only if it is written."""
+        arrays = [a for a in call.arrays if 0 <= a.view.address - self.address <= len(self.data)]
+        if not arrays:
+            return simulator.Buffer(self.name, self.address, self.data, writable=True)
+        valid = np.zeros(len(self.data), np.uint8)
+        for view in (array.view for array in arrays):
+            elements = view.over(valid, view.address - self.address)
+            elements.view(f"u{view.dtype.itemsize}")[...] = int("01" * view.dtype.itemsize, 16)
+        writable = any(array.is_written for array in arrays)
+        return simulator.Buffer(
+            f"`{self.name}`", self.address, self.data, writable, valid.view(bool)
+        )
+
+
+def _schedule() -> simulator.Schedule:
+    setting = os.environ.get("TILEDSL_SIM_SCHEDULE") or "late"
+    if setting.isdecimal():
+        return simulator.Schedule("seeded", int(setting))
+    if setting not in ("early", "late"):
+        raise DeviceError(f"TILEDSL_SIM_SCHEDULE is {setting!r}; use early, late or a seed")
+    return simulator.Schedule("early" if setting == "early" else "late")
+
+
+class SimulatedGpu(GpuBase):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.programs: weakref.WeakKeyDictionary[Compiled, simulator.Program] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def plan(self, call: Call) -> Plan | None:
+        # With line information, a report can name the kernel's Python line.
+        options = dataclasses.replace(call.options, line_info=True)
+        return super().plan(call._replace(options=options))
+
+    def allocate(self, nbytes: int, name: str) -> Memory:
+        return _HostMemory(nbytes, name)
+
+    def load(self, compiled: Compiled) -> simulator.Program:
+        if compiled not in self.programs:
+            self.programs[compiled] = simulator.Program(compiled.ptx)
+        return self.programs[compiled]
+
+    def resident_blocks(self, executable: Any, threads: int, shared_bytes: int) -> int:
+        return RESIDENT_BLOCKS
+
+    def encode_tensor_map(self, *description: Any) -> bytes:
+        return simulator.encode_tensor_map(*description)
+
+    def start(
+        self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
+    ) -> None:
+        plan.executable.launch(
+            grid=plan.shape[:3],
+            threads=plan.shape[3],
+            shared_bytes=plan.shape[-1],
+            parameters=parameters,
+            buffers=[m.as_buffer(call) for m in memories if isinstance(m, _HostMemory)],
+            schedule=_schedule(),
+        )

@@ -1,0 +1,1 @@
+"""Streams, events and graphs, and the commands that are queued on them."""
