@@ -254,6 +254,14 @@ def test_an_edited_helper_runs_as_it_was_imported_or_is_refused(cpu, tmp_path, e
         launched(unseen.double)
 
 
+@pytest.mark.parametrize("level", [1, 2])
+def test_bytecode_that_was_optimised_finds_its_text(cpu, tmp_path, level):
+    text = MODULE.replace("    return", '    "Twice."\n    assert n > 0\n    return')
+    (file := tmp_path / "optimised.py").write_text(text)
+    exec(compile(text, file, "exec", optimize=level), names := {})
+    assert launched(names["double"]) == 10
+
+
 def test_a_kernel_that_is_given_new_code(cpu, tmp_path):
     old, out = imported(tmp_path / "old.py", MODULE + KERNEL).kernel, np.zeros(1)
     old[1](out)

@@ -11,8 +11,10 @@ import dis
 import functools
 import importlib.machinery
 import inspect
+import itertools
 import linecache
 import os
+import sys
 import textwrap
 import threading
 import time
@@ -33,6 +35,8 @@ _VERSIONS: dict[str, dict[Lines, None]] = {}
 _MUTING = threading.Lock()
 """Threads that left `catch_warnings` out of order would leave all warnings off."""
 _POSTPONED = __future__.annotations.compiler_flag
+_OPTIMISATION_LEVELS = dict.fromkeys((sys.flags.optimize, 0, 1, 2))
+"""Bytecode may have been compiled with another -O than this process has."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +86,13 @@ def find_source(function: types.FunctionType, lines: Lines | None = None) -> Sou
     """`lines` is the text to try first, if not today's."""
     code, file = function.__code__, function.__code__.co_filename
     first = read_lines(function) if lines is None else lines
-    for text in (first, *reversed(list(_VERSIONS.get(file, ())))):
-        for found in _candidates(text, code):
+    texts = first, *reversed(list(_VERSIONS.get(file, ())))
+    for level, text in itertools.product(_OPTIMISATION_LEVELS, texts):
+        for found in _candidates(text, code, level):
             if found.code == code or _instructions(found.code) == _instructions(code):
                 return Source(file, text, found.definition, found.outer_names)
-    in_place = [c for c in _candidates(first, code) if c.code.co_firstlineno == code.co_firstlineno]
+    candidates = _candidates(first, code, sys.flags.optimize)
+    in_place = [c for c in candidates if c.code.co_firstlineno == code.co_firstlineno]
     if in_place and _was_rewritten(function, in_place[0].code):
         return Source(file, first, in_place[0].definition, in_place[0].outer_names)
     if first and _is_on_disk(file):
@@ -100,9 +106,9 @@ def find_source(function: types.FunctionType, lines: Lines | None = None) -> Sou
     )
 
 
-def _candidates(lines: Lines, code: types.CodeType) -> list[_Candidate]:
+def _candidates(lines: Lines, code: types.CodeType, level: int) -> list[_Candidate]:
     """The functions with the name of `code`, starting with those at its place."""
-    named = _functions(lines, code.co_flags & _POSTPONED).get(code.co_name, [])
+    named = _functions(lines, code.co_flags & _POSTPONED, level).get(code.co_name, [])
     on_line = [each for each in named if each.code.co_firstlineno == code.co_firstlineno]
     if len(on_line) > 1:
         on_line.sort(key=lambda each: not _made(each.definition, code))
@@ -114,13 +120,13 @@ def _first_line(node: Definition) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _functions(lines: Lines, flags: int) -> dict[str, list[_Candidate]]:
+def _functions(lines: Lines, flags: int, level: int) -> dict[str, list[_Candidate]]:
     """Functions by name, inner ones first."""
     try:
         with _MUTING, warnings.catch_warnings(action="ignore"):  # The import has given them.
             tree = ast.parse("".join(lines).removeprefix("\ufeff"))
             flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-            module = compile(tree, "", "exec", flags, dont_inherit=True)
+            module = compile(tree, "", "exec", flags, dont_inherit=True, optimize=level)
     except (SyntaxError, ValueError):
         return {}
     nodes: dict[tuple[str, int], list[Definition]] = {}
