@@ -47,6 +47,7 @@ WITH_FLOATS = [
     lambda m, t, i, p: m.sort(i * -0.1) + (i * 0.1) @ (i * p),
     lambda m, t, i, p: t * (0.1 if p > 0 else 2e50),
     lambda m, t, i, p: t * (m.where(t > 0, 0.1, p) if p > 0 else i * 0.3),
+    lambda m, t, i, p: np.flip(i * 0.1) if m is np else m.topk(i * 0.1, 4)[0],
     in_a_loop,
     from_a_number_in_a_loop,
 ]

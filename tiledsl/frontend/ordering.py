@@ -199,4 +199,5 @@ def topk(t: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
     axis, (count,) = rules.as_axis(axis, t.ndim), rules.constant_ints((k,), "topk's k")
     if not 1 <= count <= t.shape[axis]:
         raise CompileError(f"k must be from 1 to the axis's size, {t.shape[axis]}, not {k}")
-    return _sort_stably(t, axis, descending=True, count=count)
+    values, order = _sort_stably(t, axis, descending=True, count=count)
+    return weak.with_twin(values, [t], lambda wide: topk(wide, k, axis)[0]), order
