@@ -208,13 +208,107 @@ def keys_are_inlined(mem, n, flag):
     return 10 * order[0] + min((4, n), (2, 7), key=lambda pair: -pair[0])[1]
 
 
-@pytest.mark.parametrize("function", AGREEING)
-def test_a_kernel_agrees_with_cpython(cpu, function):
+@agrees
+def list_changes_under_every_name(mem, n, flag):
+    def extend(items):
+        items += [1]
+        return items
+
+    rows = [[n], [2]]
+    first, alias = rows[0], rows
+    for row in rows:
+        row *= 2
+    joined = first + extend(first)
+    return sum(joined) + 100 * len(rows[1]) + 1000 * (first is rows[0] and alias is rows)
+
+
+@agrees
+def list_grows_while_a_loop_goes_over_it(mem, n, flag):
+    pending = [4]
+    for size in pending:
+        if size > 1:
+            pending += [size // 2]
+    return len(pending)
+
+
+@agrees
+def list_grows_alike_on_both_branches(mem, n, flag):
+    items = alias = [n]
+    if flag:
+        items += [1]
+        items += [2]
+    else:
+        items += [3, n]
+    return 100 * len(alias) + 10 * alias[1] + alias[2]
+
+
+@agrees
+def sliding_window(mem, n, flag):
+    window = [n, 1]
+    for i in range(n):
+        window += [window[0] + i]
+        window = window[1:]
+    if flag:
+        window += [7]
+        window = window[1:]
+    window += [2]
+    return 10 * window[0] + sum(window)
+
+
+@agrees
+def long_generators_stop_at_run_time(mem, n, flag):
+    total = 0
+    for i in (2 * k for k in range(200) if k != 1):
+        if i > n:
+            break
+        total += i + 1
+    return total + 100 * (n in (3 * k for k in range(200))) + all(n != k for k in range(2, 200))
+
+
+@agrees
+def types_that_no_branch_decides(mem, n, flag):
+    mem[0] = int(max(n, 2.5))
+    return isinstance(n * 0.5, int) + 2 * (range(n) == SCALE) + 4 * len("%s" % [1])
+
+
+def expect_agreement(function):
     for n, flag in [(0, False), (3, True), (5, False), (1, True)]:
         found, expected = np.zeros(4, np.int64), [0] * 4
         run[1](found, function, n, flag)
         run.__wrapped__(expected, function, n, flag)
         assert found.tolist() == expected
+
+
+@pytest.mark.parametrize("function", AGREEING)
+def test_a_kernel_agrees_with_cpython(cpu, function):
+    expect_agreement(function)
+
+
+def chosen_iterator(mem, n, flag):
+    a, b = reversed((1, n)) if flag else (1, n)
+    return 10 * a + b
+
+
+def returned_generator(mem, n, flag):
+    def make():
+        if flag:
+            return (i * n for i in range(3))
+        return (i + n for i in range(3))
+
+    return sum(make())
+
+
+def carried_generator(mem, n, flag):
+    pair = 1, 2
+    for _ in range(n):
+        pair = (2 * item for item in pair)
+    return sum(pair)
+
+
+@pytest.mark.parametrize("function", [chosen_iterator, returned_generator, carried_generator])
+def test_an_iterator_that_leaves_a_branch_or_loop_becomes_a_tuple(cpu, function):
+    with pytest.warns(tile.CompileWarning, match="made a tuple here"):
+        expect_agreement(function)
 
 
 @refused("declare it `nonlocal n`")
@@ -230,13 +324,57 @@ def captured_variable_hides_a_global(mem, n, flag):
     return SCALE + sum([lambda: SCALE][0]() for _ in "a") + (SCALE := 1)  # noqa: F823
 
 
-@refused("changed under another name")
-def list_changes_in_a_helper(mem, n, flag):
-    def extend(items):
+@refused("on one branch")
+def list_changes_on_one_branch(mem, n, flag):
+    items = alias = [n]
+    if flag:
         items += [1]
+    return len(alias)
 
-    extend(mine := [n])
-    return len(mine)
+
+@refused("changed this list under another name")
+def list_may_be_the_one_that_changes(mem, n, flag):
+    first, second = [n], [2]
+    either = first if flag else second
+    first += [1]
+    return len(either)
+
+
+@refused("changed this list under another name")
+def list_changes_through_one_that_a_loop_carries(mem, n, flag):
+    carried, other = [n], [2]
+    for _ in range(n):
+        carried = other
+    carried += [1]
+    return len(other)
+
+
+@refused("changed this list under another name")
+def list_changes_in_an_earlier_trip(mem, n, flag):
+    window = first = [n]
+    for _ in range(n):
+        window += [1]
+        window = window[1:]
+        mem[0] += len(first)
+
+
+@refused("whether this is a list or a tuple")
+def list_or_tuple_is_compared(mem, n, flag):
+    return ([1, n] if flag else (1, n)) == [1, n]
+
+
+@refused("type of this may depend")
+def list_or_tuple_leaves_a_loop(mem, n, flag):
+    pair = 1, 2
+    for _ in range(n):
+        pair = [1, n]
+    return isinstance(pair, list)
+
+
+@refused("how much is left of this iterator")
+def search_has_stopped_somewhere(mem, n, flag):
+    items = reversed((1, 2, 3))
+    return any(item == n for item in items) + sum(items)
 
 
 @refused("how much is left of this iterator")
@@ -246,12 +384,12 @@ def iterator_in_a_run_time_loop(mem, n, flag):
         mem[0] += sum(items)
 
 
-@refused("type of this number may depend")
+@refused("type of this may depend")
 def type_depends_on_a_branch(mem, n, flag):
     return isinstance(1 if flag else 2.5, int)
 
 
-@refused("type of this number may depend")
+@refused("type of this may depend")
 def type_depends_on_an_extreme(mem, n, flag):
     return isinstance(max(n, 2.5), int)
 
@@ -360,6 +498,16 @@ def test_zip_and_its_like_also_serve_as_tuples(cpu):
 
     run[1](mem := np.zeros(4, np.int64), use, 3, True)
     assert mem[3] == 632
+
+
+def test_a_generator_that_serves_as_a_tuple_runs_once_where_it_is_made(cpu):
+    def use(mem, n, flag):
+        ticks = (tick(mem) * n for _ in range(3))
+        n = 0
+        return len(ticks) + 10 * ticks[1] + 100 * sum(ticks)
+
+    run[1](mem := np.zeros(4, np.int64), use, 3, True)
+    assert mem.tolist() == [3, 0, 0, 1863]
 
 
 def test_strings_with_run_time_values(cpu, capsys):

@@ -59,7 +59,6 @@ def compile_counting_work(function, monkeypatch):
         lambda n: sum(i for i in ROWS for _ in ROWS),
         lambda n: max(sum(0 for _ in ROWS) for _ in ROWS),
         lambda n: sum(0 for i in ROWS for _ in ROWS if i),
-        lambda n: branching(28),
         helper_in_a_loop,
         lambda n: sum(range(HUGE)),
         lambda n: all(range(1, HUGE**2)),
@@ -81,7 +80,7 @@ def compile_counting_work(function, monkeypatch):
     ],
 )
 def test_a_refusal_comes_early(function, monkeypatch):
-    monkeypatch.setattr(limits, "_SAMPLE", 500)
+    monkeypatch.setattr(limits, "_SAMPLE", 250)
     assert compile_counting_work(function, monkeypatch) < 25_000
 
 
@@ -93,11 +92,13 @@ def test_a_refusal_comes_early(function, monkeypatch):
         lambda n: any(False for _ in ROWS for _ in ROWS),
         lambda n: [n in ROWS[:400] for _ in ROWS],
         lambda n: doubled((n,), lambda nest: (nest, nest)),
+        lambda n: branching(28),
         counting,
     ],
 )
 def test_every_route_counts_toward_the_limit(function, monkeypatch):
     monkeypatch.setattr(limits, "MAX_STATEMENTS", 1000)
+    monkeypatch.setattr(limits, "MAX_STEPS", 250)
     assert compile_counting_work(function, monkeypatch) < 25_000
 
 
@@ -111,4 +112,33 @@ def test_every_route_counts_toward_the_limit(function, monkeypatch):
     ],
 )
 def test_what_is_large_but_cheap_compiles(function, expected):
+    assert f" {expected}, axes" in run.compile(tile.spec(1, tile.i64), function, 1).ir
+
+
+def heavy_at_first(n):
+    total = 0
+    for i in tile.static_range(1000):
+        if i < 4:
+            total += len([0 for _ in range(200)])
+    return total
+
+
+def lopsided(depth):
+    return depth == 0 or lopsided(depth - 1) + (lopsided(depth - 1) if depth < 9 else 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (heavy_at_first, 800),
+        (lambda n: sum([len([0 for _ in range(2000 >> i)]) for i in range(1000)]), 3994),
+        (lambda n: sum([sum([i * j for i in range(100)]) for j in range(100)]), 4950**2),
+        (lambda n: lopsided(28), 256),
+    ],
+)
+def test_a_costly_start_or_a_table_of_constants_is_no_reason_to_refuse(
+    function, expected, monkeypatch
+):
+    for name, value in (("MAX_STATEMENTS", 2500), ("MAX_STEPS", 2500), ("_SAMPLE", 50)):
+        monkeypatch.setattr(limits, name, value)
     assert f" {expected}, axes" in run.compile(tile.spec(1, tile.i64), function, 1).ir

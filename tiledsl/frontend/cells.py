@@ -7,14 +7,14 @@ writes to a cell is undone, and then merged as a variable is.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from .context import trace
 
 EMPTY: Any = object()
-_clock = itertools.count()
+now = itertools.count().__next__
 
 
 class Cell(str):
@@ -25,7 +25,7 @@ class Cell(str):
 
     def __new__(cls, name: str, value: Any = EMPTY) -> Cell:
         cell = super().__new__(cls, name)
-        cell.value, cell.made_at = value, next(_clock)
+        cell.value, cell.made_at = value, now()
         return cell
 
     def __eq__(self, other: object) -> bool:
@@ -42,16 +42,22 @@ class Cell(str):
 
 
 @contextmanager
-def undone() -> Iterator[dict[str, Any]]:
-    """Undo what the block writes to cells that are older than it. The dict then has the writes."""
+def undone(
+    read: Callable[[Any], Any] = lambda value: value, since: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """Undo what the block writes to cells that are older than it, or than `since`.
+
+    The dict then has what `read` made of each written value, at the end of the block.
+    """
     journals, earlier, written = trace().journals, dict[Any, Any](), dict[str, Any]()
-    journals.append((next(_clock), earlier))
+    journals.append((now() if since is None else since, earlier))
     try:
         yield written
     finally:
         journals.pop()
+        written |= {cell: read(cell.value) for cell in earlier}
         for cell, value in earlier.items():
-            written[cell], cell.value = cell.value, value
+            cell.value = value
 
 
 def commit(variables: dict[str, Any]) -> dict[str, Any]:

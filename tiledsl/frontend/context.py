@@ -20,6 +20,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class NeedsTuples(Exception):
+    """The kernel has to be traced again, with tuples for the iterators made at these places."""
+
+    def __init__(self, places: Sequence[Location | None], *, is_valid_python: bool) -> None:
+        self.places = dict.fromkeys(places, is_valid_python)
+
+
 @dataclass
 class Usage:
     """What `surprises.py` needs to know of a trace."""
@@ -35,7 +42,7 @@ class Usage:
     skips: int = 0
     """How often a constant condition has left code out."""
     shared_writes: int = 0
-    """Assignments by `:=` or to a `nonlocal`."""
+    """Assignments by `:=` or to a `nonlocal`, and changes to lists."""
 
 
 @dataclass
@@ -43,14 +50,18 @@ class Trace:
     builder: Builder
     call: Callable[..., Any]
     """Calls any function as the kernel would, inlining it."""
+    tuples: dict[Location | None, bool]
+    """Where an iterator is made a tuple, and whether that departs from what Python would do."""
     block_ids: Sequence[Value] = ()
     grid: Sequence[Value] = ()
     dependencies: Dependencies = field(default_factory=Dependencies)
     pieces_read: dict[str, set[str | None]] = field(default_factory=dict)
     """For each array parameter, the `Out`s whose pieces it was read at; None for anywhere else."""
-    calls: list[Any] = field(default_factory=list)
-    """Each open `limits.Call`."""
+    call_depth: int = 0
     statements: int = 0
+    steps: float = 0
+    values_built: int = 0
+    """The builder's size at the last step."""
     loop_depth: int = 0
     unrolled_trips: int = 1
     """The product of the trips of the unrolled loops around this point."""

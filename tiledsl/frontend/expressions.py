@@ -16,8 +16,8 @@ from . import host_values, limits, surprises, text
 from .context import builder, trace
 from .fingerprints import MISSING
 from .host_values import as_constant
-from .iterators import DONE, Iterator, as_sequence, items_of, iterate
-from .lists import FrozenList, expect_current
+from .iterators import DONE, Iterator, as_made, as_sequence, items_of, iterate
+from .lists import FrozenList, current
 from .operators import ARITHMETIC, COMPARISONS, choose, negation, operate, truth
 from .scopes import Frame, did_you_mean
 from .syntax import Comprehension
@@ -79,7 +79,7 @@ class Generator(Iterator):
             if (item := entered[-1].advance()) is DONE:
                 entered.pop()
                 continue
-            limits.spend()
+            limits.count_step()
             inside.assign(clause.target, item)
             if not all(map(self._passes, clause.ifs)):
                 continue
@@ -125,9 +125,7 @@ class Expressions:
     def evaluate(self, node: ast.expr) -> Any:
         with self.at(node):
             value = getattr(self, f"_{type(node).__name__}", self.unsupported)(node)
-            if isinstance(value, tuple) and trace().has_changed_a_list:
-                expect_current(value)
-            return value
+            return current(value) if isinstance(value, tuple) else value
 
     def unsupported(self, node: ast.AST) -> None:
         first_line = ast.unparse(node).splitlines()[0]
@@ -211,7 +209,7 @@ class Expressions:
         return self.subscript(node, self.evaluate(node.value), self.evaluate(node.slice))
 
     def subscript(self, node: ast.Subscript, container: Any, key: Any) -> Any:
-        container, key = as_sequence(container), as_sequence(key)
+        container, key = as_sequence(current(container)), as_sequence(key)
         if isinstance(container, Tile | Tensor):
             return container[key]
         if isinstance(container, Partition):
@@ -234,7 +232,7 @@ class Expressions:
 
     def _BinOp(self, node: ast.BinOp) -> Any:
         left, right = self.evaluate(node.left), self.evaluate(node.right)
-        return operate(ARITHMETIC[type(node.op)], left, right)
+        return operate(ARITHMETIC[type(node.op)], current(left), right)
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
         operand = self.evaluate(node.operand)
@@ -245,7 +243,7 @@ class Expressions:
     def _Compare(self, node: ast.Compare) -> Any:
         def chain(left: Any, place: int) -> Any:
             right = self.evaluate(node.comparators[place])
-            outcome = COMPARISONS[type(node.ops[place])](left, right)
+            outcome = COMPARISONS[type(node.ops[place])](current(left), right)
             if place + 1 == len(node.ops):
                 return outcome
             return choose(outcome, lambda: chain(right, place + 1), lambda: outcome)
@@ -272,8 +270,11 @@ class Expressions:
         lone = node.args[0] if len(node.args) == 1 else None
         if isinstance(lone, ast.Starred):
             spread, kwargs = self.evaluate(lone.value), self._keywords(node.keywords)
-            return trace().call(function, *items_of(spread), **kwargs)
-        return trace().call(function, *self.items(node.args), **self._keywords(node.keywords))
+            args: Sequence[Any] = items_of(current(spread))
+        else:
+            args, kwargs = self.items(node.args), self._keywords(node.keywords)
+        result = trace().call(function, *map(current, args), **kwargs)
+        return as_made(result) if isinstance(result, Iterator) else result
 
     def _keywords(self, keywords: list[ast.keyword]) -> dict[str, Any]:
         kwargs: dict[str, Any] = {}
@@ -301,7 +302,7 @@ class Expressions:
         return text.formatted(format, value, spec)
 
     def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        return Generator(node, self)
+        return as_made(Generator(node, self))
 
     def _ListComp(self, node: ast.ListComp) -> Any:
         items = items_of(Generator(node, self))

@@ -20,12 +20,12 @@ from .cells import EMPTY, Cell
 from .context import builder, trace
 from .expressions import Expressions
 from .host_values import leaves
-from .iterators import DONE, Items, Iterator, LoopRange, iterate
+from .iterators import DONE, Items, Iterator, Lookahead, LoopRange, iterate
 from .limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, MAX_UNROLLED_TRIPS
 from .loops import Loop
 from .merging import UNSET, Variables
 from .operators import negation, truth
-from .scopes import Unusable
+from .scopes import Unusable, settled
 from .syntax import always_jumps, assigned_names, exits
 from .tiles import Tile, number
 
@@ -48,7 +48,7 @@ class Flow(Expressions):
             self.frame.store(name, value)
         body = self.frame.source.definition.body
         if isinstance(body, ast.expr):
-            limits.spend()
+            limits.count_step()
             return self.evaluate(body)
         self.frame.variables.update(dict.fromkeys(FLAGS, False))
         self.frame.variables[RESULT] = UNSET
@@ -70,7 +70,7 @@ class Flow(Expressions):
                     flag = JUMPED if self.loop_depth else RETURNED
                     self.unless(flag, functools.partial(self.block, body[place:]))
                     return
-                limits.spend()
+                limits.count_statement()
                 if not isinstance(statement, ast.If):
                     getattr(self, f"_{type(statement).__name__}", self.unsupported)(statement)
                 elif self._if(statement, body, place):
@@ -183,19 +183,17 @@ class Flow(Expressions):
             state.unrolled_trips = outer
 
     def _remaining_trips(self, node: ast.For, iterator: Iterator) -> None:
-        forecast, may_have_left = limits.Forecast(), False
+        forecast, ahead = limits.Forecast(), Lookahead(iterator)
         while (broke := self.frame.variables[BROKE]) is not True:
-            if broke is not False and iterator.runs_code:
+            if broke is not False and not ahead.is_harmless():
                 self.unless(BROKE, functools.partial(self._remaining_trips, node, iterator))
-                return
+                break
             if (item := iterator.advance()) is DONE:
                 break
-            may_have_left |= broke is not False
             self.unless(BROKE, functools.partial(self._trip, node, item))
             if not any(exits(node)):
                 forecast.after_trip(iterator.remaining())
-        if may_have_left:
-            iterator.lose_place()
+        ahead.finish()
 
     def _trip(self, node: ast.For | ast.While, item: Any) -> None:
         if isinstance(node, ast.For):
@@ -242,24 +240,31 @@ class Flow(Expressions):
         return True
 
     def _loop(self, node: ast.For | ast.While, bounds: list[Value], starts: Any) -> None:
-        state, before = trace(), self.frame.variables
+        state = trace()
         if state.loop_depth >= MAX_LOOP_DEPTH:
             raise CompileError(f"run-time loops nest more than {MAX_LOOP_DEPTH} deep; merge some")
         head = node.target if isinstance(node, ast.For) else node.test
         assigned = [self.frame.key(name) for name in assigned_names([head, *node.body])]
+        before = {name: settled(value) for name, value in self.frame.variables.items()}
+        since = cells.now()  # The lists that a trip starts with are its own.
         state.loop_depth += 1
         try:
             while True:
+                self.frame.variables = before
                 try:
-                    return self._carry(node, bounds, starts, assigned)
+                    return self._carry(node, bounds, starts, assigned, since)
                 except _AlsoAssigns as found:
-                    self.frame.variables = before
                     assigned += found.args
         finally:
             state.loop_depth -= 1
 
     def _carry(
-        self, node: ast.For | ast.While, bounds: list[Value], starts: Any, assigned: list[str]
+        self,
+        node: ast.For | ast.While,
+        bounds: list[Value],
+        starts: Any,
+        assigned: list[str],
+        since: int,
     ) -> None:
         breaks, returns = exits(node)
         ends_early = returns or breaks or isinstance(node, ast.While)
@@ -272,7 +277,7 @@ class Flow(Expressions):
 
         def trip(index: Tile, variables: Variables) -> Variables:
             merging.note_chosen(tuple(map(variables.get, assigned)))
-            with cells.undone() as written:
+            with cells.undone(settled, since) as written:
                 self.frame.variables = cells.commit(variables) | dict.fromkeys(FLAGS, False)
                 self._trip(node, index)
                 if isinstance(node, ast.While):
@@ -280,12 +285,13 @@ class Flow(Expressions):
                     self.unless(BROKE, decide)
                 else:
                     self.frame.variables[GOES_ON] = negation(self.frame.variables[BROKE])
+                after = {name: settled(value) for name, value in self.frame.variables.items()}
             if others := [cell for cell in written if cell not in variables]:
                 raise _AlsoAssigns(*others)
-            return self.frame.variables | written
+            return after | written
 
         hidden = [GOES_ON] * ends_early + [RETURNED, RESULT] * returns
-        shared = {c: c.value for c in assigned if type(c) is Cell and c.value is not EMPTY}
+        shared = {c: settled(c.value) for c in assigned if type(c) is Cell and c.value is not EMPTY}
         loop = Loop(bounds, self.frame.variables | shared | {GOES_ON: starts}, hidden + assigned)
         starts_value = rules.coerce(starts, boolean) if ends_early else None
         after = loop.run(trip, self.frame.assigned_at, starts_value)

@@ -16,10 +16,10 @@ from ..errors import CompileError
 from ..ir.dtypes import DType
 from .context import trace
 from .fingerprints import MISSING, fingerprint
-from .lists import FrozenList
+from .lists import FrozenList, ListOrTuple
 
 _ATOMS = {int, float, bool, complex, str, bytes, range, DType, types.NoneType, types.EllipsisType}
-_COLLECTIONS = {tuple, FrozenList, list, dict, set, frozenset, slice}
+_COLLECTIONS = {tuple, FrozenList, ListOrTuple, list, dict, set, frozenset, slice}
 _CLOSED = enum.Enum, np.dtype, np.generic, type, types.ModuleType, types.FunctionType
 _SHORT = 16
 _FIXED_MODULES = ("tiledsl", "math", "numpy", "operator")
@@ -53,7 +53,7 @@ def _frozen(value: Sequence[Any], name: str | Callable[[], str]) -> Sequence[Any
 
 def is_traced(value: Any) -> bool:
     """Whether this exists only while a kernel is traced, as a tile or a view does."""
-    return type(value).__module__.startswith("tiledsl.frontend.") and type(value) is not FrozenList
+    return type(value).__module__.startswith("tiledsl.frontend.") and not isinstance(value, tuple)
 
 
 def leaves(value: Any) -> Iterator[Any]:

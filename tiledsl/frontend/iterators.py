@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..errors import CompileError
+from ..ir.kinds import KINDS, Effect
 from . import limits
 from .cells import Cell, undone
-from .context import trace
+from .context import NeedsTuples, builder, trace
 from .host_values import observe
+from .lists import current
 from .scopes import Unusable
 from .tiles import Tile, describe
 from .views import Tensor
@@ -31,10 +33,13 @@ class LoopRange:
     def __repr__(self) -> str:
         return "a range with run-time bounds"
 
-    def _refuse(self, *other: object) -> NoReturn:
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, range | LoopRange) and self._refuse()
+
+    def _refuse(self) -> NoReturn:
         raise CompileError("only a `for` statement can go over a range with run-time bounds")
 
-    __bool__ = __iter__ = __eq__ = _refuse
+    __bool__ = __iter__ = _refuse
     __hash__ = object.__hash__
 
 
@@ -45,7 +50,7 @@ class Iterator(abc.ABC):
     """Whether taking an item may have an effect."""
 
     def __init__(self, state: Any) -> None:
-        self.cell = Cell("an iterator", state)
+        self.cell, self.place = Cell("an iterator", state), builder().location
 
     def __repr__(self) -> str:
         return "an iterator"
@@ -78,15 +83,20 @@ class Iterator(abc.ABC):
 class Items(Iterator):
     def __init__(self, items: Sequence[Any]) -> None:
         super().__init__(0)
-        self.items = items
+        self._items = items
+
+    @property
+    def items(self) -> Sequence[Any]:
+        items: Sequence[Any] = current(self._items)  # A list may grow while a loop goes over it.
+        return items
 
     def advance(self) -> Any:
         if not self.remaining():
             return DONE
-        if isinstance(self.items, range):  # One that is reversed has not been checked yet.
-            limits.expect_unrollable(len(self.items))
+        items = self.items
+        limits.expect_unrollable(len(items))  # It may have grown, or be a reversed range.
         self.cell.set(self.state + 1)
-        return self.items[self.state - 1]
+        return items[self.state - 1]
 
     def remaining(self) -> int:
         return len(self.items) - int(self.state)
@@ -124,9 +134,28 @@ class Zip(Iterator):
     def is_used_up(self) -> bool:
         return any(part.is_used_up() for part in self.parts)
 
-    def lose_place(self) -> None:
-        for part in self.parts:
-            part.lose_place()
+
+class Lookahead:
+    """Takes items that Python might not, since a loop or a search may have ended at run time."""
+
+    def __init__(self, iterator: Iterator) -> None:
+        self.iterator, self.moved = iterator, set[Any]()
+
+    def is_harmless(self) -> bool:
+        """Whether making the next item has no effect. If so, the caller must go on to take it."""
+        usage = trace().usage
+        before = usage.shared_writes
+        with builder().region() as region, undone() as written:
+            self.iterator.advance()
+        effects = (KINDS[op.kind].effect for op in region.walk())
+        if usage.shared_writes != before or Effect.WRITES in effects:
+            return False
+        self.moved.update(written)
+        return True
+
+    def finish(self) -> None:
+        for cell in self.moved:
+            cell.set(_UNKNOWN)
 
 
 def _sequence(iterable: Any) -> Sequence[Any]:
@@ -164,17 +193,29 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     return tuple(items)
 
 
+def as_made(iterator: Iterator) -> Any:
+    """The iterator that an expression has just made, or the tuple that has to stand for it."""
+    if iterator.place not in trace().tuples:
+        return iterator
+    if trace().tuples[iterator.place]:
+        trace().warn(
+            "this iterator comes out of a run-time branch or loop, so it is made a tuple here: it"
+            " is not lazy, and is never used up. Write tuple(...) around it"
+        )
+    return items_of(iterator)
+
+
 def drained(value: Any) -> Any:
     """For a function that takes a tuple wherever Python takes any iterable."""
     return items_of(value) if isinstance(value, Iterator) else value
 
 
 def as_sequence(value: Any) -> Any:
-    """Where Python needs a sequence, a kernel also takes a `zip`, `enumerate` or `reversed`."""
+    """Where Python needs a sequence, a kernel also takes an iterator."""
     if not isinstance(value, Iterator):
         return value
     if value.runs_code:
-        raise CompileError("a generator can only be gone over; make it a tuple first")
+        raise NeedsTuples([value.place], is_valid_python=False)
     if isinstance(value, Items):
         return value.items[value.state :]
     with undone():

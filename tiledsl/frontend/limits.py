@@ -1,38 +1,57 @@
-"""Keeps tracing finite. All work counts toward one limit, in units of a statement."""
+"""Keeps tracing finite. Statements have one limit, and the work of expressions has another."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable, Sized
-from typing import Any, NoReturn
+from typing import Any
 
 from ..errors import CompileError
 from .context import trace
 from .lists import nested_in
 
 MAX_STATEMENTS = 100_000
+MAX_STEPS = 100_000
 MAX_UNROLLED_TRIPS = 4096
 MAX_CALL_DEPTH = 32
 MAX_LOOP_DEPTH = 8
 """A loop's body is traced two or three times, and so an inner loop's many more."""
 MAX_ITEMS = 1 << 24
 MAX_BITS = 1 << 20
-_SAMPLE = 5000
-"""The statements that a forecast has to rest on."""
-_ITEMS_A_STATEMENT, _BITS_A_STATEMENT = 1000, 128
+_SAMPLE = 10_000
+"""The statements and steps that a forecast has to rest on."""
+CONSTANT_STEP = 1 / 8
+_ITEMS_A_STEP, _BITS_A_STEP = 1000, 128
 _ITEMS_A_TUPLE = 200
 """Nested tuples are gone through here, and not by Python's own loops."""
 
 
-def spend(statements: int = 1) -> None:
+def count_statement() -> None:
     state = trace()
-    state.statements += statements
+    state.statements += 1
     if state.statements > MAX_STATEMENTS:
         raise CompileError(
             f"unrolled and inlined, the kernel is past the limit of {MAX_STATEMENTS}"
             " statements; use `for` over range(...)"
         )
+
+
+def spend(steps: float) -> None:
+    state = trace()
+    state.steps += steps
+    if state.steps > MAX_STEPS:
+        raise CompileError(
+            f"unrolled and inlined, the kernel's expressions are past the limit of {MAX_STEPS}"
+            " steps; use `for` over range(...), or work constants out on the host"
+        )
+
+
+def count_step() -> None:
+    """A comprehension's trip or a lambda's call. It is cheap if no IR was built since the last."""
+    state = trace()
+    spend(CONSTANT_STEP if state.values_built == state.builder.size else 1)
+    state.values_built = state.builder.size
 
 
 def expect_unrollable(trips: int) -> None:
@@ -43,57 +62,38 @@ def expect_unrollable(trips: int) -> None:
         )
 
 
-def _refuse_forecast(statements: float) -> NoReturn:
-    raise CompileError(
-        f"this unrolls to about {statements:.0f} statements, past the limit of"
-        f" {MAX_STATEMENTS}; use `for` over range(...)"
-    )
-
-
 class Forecast:
-    """Refuses a loop whose first trips show that it will go far past the limit."""
+    """Refuses a loop whose first trips show that it will go far past the limits.
+
+    Later trips are taken to cost what the first did only while nothing suggests otherwise: no trip
+    has been cheaper than the one before it, and no constant condition has left code out.
+    """
 
     def __init__(self) -> None:
-        self.start = self.last = trace().statements
-        self.trips, self.cheapest = 0, MAX_STATEMENTS
+        self.start = self.last = self._work()
+        self.skips = trace().usage.skips
+        self.trips, self.cost, self.is_steady = 0, 0.0, True
+
+    @staticmethod
+    def _work() -> float:
+        return trace().statements + trace().steps
 
     def after_trip(self, remaining: int, uncertain: int = 0) -> None:
-        """`uncertain` more trips may be filtered out, and then cost one statement each."""
-        now = trace().statements
-        self.trips, self.cheapest = self.trips + 1, min(self.cheapest, now - self.last)
-        self.last, expected = now, now + remaining * self.cheapest + uncertain
-        if self.trips > 1 and now - self.start >= _SAMPLE and expected > 4 * MAX_STATEMENTS:
-            _refuse_forecast(expected)
-
-
-class Call:
-    """Around an inlined call. Refuses a recursion whose work multiplies with each level."""
-
-    def __init__(self, definition: object) -> None:
-        self.definition, self.start = definition, trace().statements
-        self.inner = 0, math.inf
-        """The work of the costliest call of itself, and how that had grown from the level below."""
-
-    def __enter__(self) -> None:
-        if len(trace().calls) >= MAX_CALL_DEPTH:
+        """`uncertain` more trips may be filtered out."""
+        now, self.trips = self._work(), self.trips + 1
+        cost, self.last = now - self.last, now
+        # The first trip may build what the others reuse.
+        self.is_steady &= trace().usage.skips == self.skips and (
+            self.trips < 3 or cost >= self.cost
+        )
+        self.cost = cost
+        expected = now + remaining * (cost if self.is_steady else CONSTANT_STEP)
+        expected += uncertain * CONSTANT_STEP
+        if self.trips > 2 and now - self.start >= _SAMPLE and expected > 4 * MAX_STATEMENTS:
             raise CompileError(
-                f"calls nest more than {MAX_CALL_DEPTH} deep. Every call is inlined, so recursion"
-                " must end on a constant condition"
+                f"this unrolls to about {expected:.0f} statements, past the limit of"
+                f" {MAX_STATEMENTS}; use `for` over range(...)"
             )
-        trace().calls.append(self)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        state = trace()
-        state.calls.pop()
-        outer = [call for call in state.calls if call.definition is self.definition]
-        if error is None and outer:
-            work, (inner_work, inner_growth) = state.statements - self.start, self.inner
-            growth = work / inner_work if inner_work else 1
-            outer[-1].inner = max(outer[-1].inner, (work, growth))
-            expected = work * min(growth, inner_growth) ** len(outer)
-            # The upper levels may not branch as the lower ones do, so the margin is wide.
-            if work >= _SAMPLE and expected > 100 * MAX_STATEMENTS:
-                _refuse_forecast(expected)
 
 
 def spend_on_items(count: int) -> None:
@@ -103,13 +103,13 @@ def spend_on_items(count: int) -> None:
             f"this constant is past the limit of {MAX_ITEMS} items;"
             " work it out on the host, or loop with `for` over range(...)"
         )
-    spend(count // _ITEMS_A_STATEMENT)
+    spend(count // _ITEMS_A_STEP)
 
 
 def _spend_on_bits(bits: int) -> None:
     if bits > MAX_BITS:
         raise CompileError(f"this constant integer is past the limit of {MAX_BITS} bits")
-    spend(bits // _BITS_A_STATEMENT)
+    spend(bits // _BITS_A_STEP)
 
 
 def size_of(value: Any) -> int:

@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 from ..errors import CompileError
 from .cells import Cell
-from .context import builder, trace
+from .context import trace
+
+_UNKNOWN = object()
+
+
+class Identity:
+    """The Python list that a `FrozenList` shows."""
+
+    def __init__(self, sources: Iterable[Identity]) -> None:
+        self.latest = Cell("a list", None)
+        """What `+=` has made of it. Anything but a list or None means that there is no telling."""
+        self.groups: dict[int, list[Cell]] = {
+            key: group for source in sources for key, group in source.groups.items()
+        }
+        """Each holds the cells of the lists that may be one list, after a run-time choice."""
+        own = list[Cell]()
+        self.groups[id(own)] = own
+        for group in self.groups.values():
+            group.append(self.latest)
 
 
 class FrozenList(tuple[Any, ...]):
     """A list. It serves as a tuple, except where Python or NumPy tells the two apart.
 
-    `+=` makes a new one, where Python changes the old. So the old one may not be read again.
+    `+=` makes a new one, where Python changes the old. `current` leads from the old to the new.
     """
 
-    changes: tuple[Cell, ...]
-    """Where each list that this may be was changed, if it was."""
+    identity: Identity
 
-    def __new__(cls, items: Iterable[Any] = (), *same_as: FrozenList) -> FrozenList:
+    def __new__(cls, items: Iterable[Any] = (), *sources: FrozenList) -> FrozenList:
         made = super().__new__(cls, items)
-        inherited = dict.fromkeys(cell for each in same_as for cell in each.changes)
-        made.changes = tuple(inherited) or (Cell("a list", None),)
+        made.identity = Identity(each.identity for each in sources)
         return made
 
     def __repr__(self) -> str:
@@ -36,20 +53,42 @@ class FrozenList(tuple[Any, ...]):
 
     __hash__ = tuple.__hash__
 
-    def retire(self) -> None:
+    def become(self, items: Iterable[Any]) -> FrozenList:
         trace().has_changed_a_list = True
-        for cell in self.changes:
-            cell.set(builder().location)
+        trace().usage.shared_writes += 1
+        for group in self.identity.groups.values():
+            for cell in group:
+                cell.set(_UNKNOWN)
+        successor = FrozenList(items)
+        successor.identity = self.identity
+        self.identity.latest.set(successor)
+        return successor
 
 
-def expect_current(value: tuple[Any, ...]) -> None:
-    if isinstance(value, FrozenList) and any(cell.value is not None for cell in value.changes):
-        raise CompileError(
-            "this list was changed under another name, which a kernel cannot follow;"
-            " in place of `a += b`, write `a = a + b`"
-        )
-    for item in nested_in(value):
-        expect_current(item)
+class ListOrTuple(tuple[Any, ...]):
+    """Which of the two it is depends on a run-time branch or loop."""
+
+
+def current(value: Any) -> Any:
+    """`value`, with each list in it as `+=` has left it."""
+    if not isinstance(value, tuple) or not trace().has_changed_a_list:
+        return value
+    while isinstance(value, FrozenList):
+        successor = value.identity.latest.value
+        if successor is None or successor is value:
+            break
+        if not isinstance(successor, FrozenList):
+            raise CompileError(
+                "whether `+=` has changed this list under another name depends on a run-time"
+                " branch or loop; in place of `a += b`, write `a = a + b`"
+            )
+        value = successor
+    if not nested_in(value) or all(map(operator.is_, items := list(map(current, value)), value)):
+        return value
+    made = getattr(value, "_make", type(value))(items)
+    if isinstance(value, FrozenList):
+        made.identity = value.identity
+    return made
 
 
 def nested_in(value: tuple[Any, ...]) -> list[tuple[Any, ...]]:

@@ -20,6 +20,7 @@ from .merging import (
     Form,
     Mismatch,
     Variables,
+    common_nest,
     is_numeric,
     pairs,
     placeholder,
@@ -28,7 +29,7 @@ from .merging import (
     same,
 )
 from .scopes import Unusable
-from .tiles import Tile, describe
+from .tiles import Tile
 
 _ORDERING = frozenset(("minimum", "maximum", "lt", "le"))
 
@@ -188,11 +189,11 @@ class Loop:
                 ):
                     if carry.form is None or first is not carry.first:
                         if not same(first, last):
-                            raise Mismatch(describe(first), describe(last))
+                            raise Mismatch(first, last)
                         continue
                     form = carry.form.meet(Form.of(last)) if is_numeric(last) else None
                     if form is None:
-                        raise Mismatch(describe(first), describe(last))
+                        raise Mismatch(first, last)
                     whole = rules.gaps_of(first)
                     conditions = gaps.conditions(rules.gaps_of(last), form.shape, whole)
                     _expect_steady(name, conditions, depth)
@@ -206,13 +207,18 @@ class Loop:
                     f" {mismatch.args[1]} here; a loop carries only tiles and numbers that keep"
                     " their dtype and shape. Start it in that form, or convert it back",
                     assigned_at.get(name),
+                    iterators=mismatch.iterators,
                 )
             except CompileError as error:
                 fault = Unusable(error.message, assigned_at.get(name))
             if fault is not None:
                 self.variables[name], settled = fault, False
                 del self.carries[name]
-        return yielded if settled else None
+        if not settled:
+            return None
+        for name in self.carries:
+            self.variables[name] = common_nest(self.variables[name], after[name])
+        return yielded
 
 
 def _first_values(carried: Sequence[_Carry], body: Region) -> list[Value]:

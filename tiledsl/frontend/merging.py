@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..errors import CompileError
 from ..ir.builder import Scope
 from ..ir.core import Region, Value
 from ..ir.dtypes import DType
@@ -23,8 +22,9 @@ from .cells import EMPTY, Cell
 from .context import builder, trace
 from .fingerprints import fingerprint
 from .gaps import ALWAYS, NEVER, Gap, Gaps
-from .lists import FrozenList
-from .scopes import Unusable
+from .iterators import Iterator as KernelIterator
+from .lists import FrozenList, ListOrTuple
+from .scopes import Unusable, settled
 from .text import is_constant
 from .tiles import Tile, describe
 
@@ -59,6 +59,10 @@ class Form(NamedTuple):
 class Mismatch(Exception):
     """Two values of a variable cannot become one."""
 
+    def __init__(self, *values: Any) -> None:
+        super().__init__(*map(describe, values))
+        self.iterators = tuple(each.place for each in values if isinstance(each, KernelIterator))
+
 
 def pairs(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
     """The matching leaves of two nests of tuples."""
@@ -77,7 +81,12 @@ def rebuild(nest: Any, leaves: Iterator[Any]) -> Any:
         return nest
     if isinstance(nest, FrozenList):
         return FrozenList(items, nest)
-    return nest._make(items) if hasattr(nest, "_make") else tuple(items)
+    return nest._make(items) if hasattr(nest, "_make") else _plain(items, nest)
+
+
+def _plain(items: list[Any], *nests: Any) -> tuple[Any, ...]:
+    may_be_list = any(isinstance(nest, FrozenList | ListOrTuple) for nest in nests)
+    return ListOrTuple(items) if may_be_list else tuple(items)
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -107,20 +116,20 @@ def placeholder(value: Any) -> Any:
 def _common_form(a: Any, b: Any) -> Form:
     form = Form.of(a).meet(Form.of(b)) if is_numeric(a) and is_numeric(b) else None
     if form is None:
-        raise Mismatch(describe(a), describe(b))
+        raise Mismatch(a, b)
     return form
 
 
-def _common_nest(a: Any, b: Any) -> Any:
+def common_nest(a: Any, b: Any) -> Any:
     """`a`, in containers that can stand for those of `b` too."""
     if a is b or not (isinstance(a, tuple) and isinstance(b, tuple)):
         return a
-    items = list(map(_common_nest, a, b))
+    items = list(map(common_nest, a, b))
     if isinstance(a, FrozenList) and isinstance(b, FrozenList):
         return FrozenList(items, a, b)
     if hasattr(a, "_fields") and hasattr(b, "_fields") and a._fields != b._fields:
         return tuple(items)  # A field's name would pick the wrong item.
-    return getattr(a, "_make", type(a))(items)
+    return a._make(items) if hasattr(a, "_make") else _plain(items, a, b)
 
 
 def _condition(gap: Gap, conditions: dict[Gap, Value]) -> Value:
@@ -140,14 +149,16 @@ def branch(
     build = builder()
     location, scopes, outcomes = build.location, [Scope(Region()), Scope(Region())], []
     for scope, arm in zip(scopes, arms):
-        with build.inside(scope), cells.undone() as written:
-            outcome = arm()
+        with build.inside(scope), cells.undone(settled) as written:
+            outcome = {name: settled(value) for name, value in arm().items()}
         outcomes.append(outcome | written)
     build.location = location
     first, second = outcomes
     for own, other in ((first, second), (second, first)):
         own |= {
-            c: c.value for c in other if type(c) is Cell and c not in own and c.value is not EMPTY
+            c: settled(c.value)
+            for c in other
+            if type(c) is Cell and c not in own and c.value is not EMPTY
         }
     adjust(first, second)
     adjust(second, first)
@@ -227,12 +238,13 @@ def branch(
         else:
             try:
                 leaves[name] = [merge_leaf(*pair) for pair in pairs(a, b)]
-                merged[name] = _common_nest(a, b)
+                merged[name] = common_nest(a, b)
             except Mismatch as fault:
                 merged[name] = Unusable(
                     f"{quoted(name)} is {fault.args[0]} on one branch of {where} and"
                     f" {fault.args[1]} on the other; only tiles and numbers of one dtype and shape"
-                    " can differ"
+                    " can differ",
+                    iterators=fault.iterators,
                 )
     for scope, values in zip(scopes, yields):
         with build.inside(scope):
@@ -248,5 +260,5 @@ def either(condition: Value, chosen: Callable[[], Any], otherwise: Callable[[], 
     arms = [lambda: {"the value": chosen()}, lambda: {"the value": otherwise()}]
     result = branch(condition, arms)["the value"]
     if isinstance(result, Unusable):
-        raise CompileError(result.reason)
+        raise result.error()
     return result

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CompileError
-from ..ir.core import Constant, Value
+from ..ir.core import Constant, Value, slice_of
 from ..ir.dtypes import boolean
 from . import limits, merging, text
 from . import promotion as rules
 from .context import builder, trace
 from .host_values import is_traced, leaves, observe
-from .iterators import DONE, Iterator, LoopRange, as_sequence, items_of, iterate
-from .lists import FrozenList
+from .iterators import DONE, Iterator, Lookahead, LoopRange, as_sequence, items_of, iterate
+from .lists import FrozenList, ListOrTuple
 from .tiles import Tile, describe, number
 from .views import Partition, Tensor
 
@@ -54,18 +54,20 @@ def choose(test: Any, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -
 def any_of(iterator: Iterator, test: Callable[[Any], Any]) -> Any:
     """Whether `test` holds for an item. No later item of a generator is made."""
     found: Any = False
-    while (item := iterator.advance()) is not DONE:
-        condition = truth(test(item))
-        if condition is True:
+    ahead = Lookahead(iterator)
+    while found is not True:
+        if found is not False and not ahead.is_harmless():
+            found = choose(found, lambda: True, lambda: any_of(iterator, test))
             break
-        if condition is not False:
-            if iterator.runs_code:
-                return merging.either(condition, lambda: True, lambda: any_of(iterator, test))
-            limits.spend()
+        if (item := iterator.advance()) is DONE:
+            break
+        if not isinstance(condition := truth(test(item)), bool):
+            limits.spend(1)
             found = found | number(condition)
-    if found is not False:
-        iterator.lose_place()
-    return found if item is DONE else True
+        elif condition:
+            found = True
+    ahead.finish()
+    return found
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
@@ -76,7 +78,9 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
             return operands[0] + 0
         return function(*operands)
     if function is operator.mod and isinstance(operands[0], str):
-        return text.formatted(function, *operands)
+        template, values = operands
+        is_one_list = isinstance(values, FrozenList) and len(values) == 1
+        return text.formatted(function, template, (values,) if is_one_list else values)
     operands = tuple(map(as_sequence, operands))
     for operand in operands:
         if isinstance(operand, Tensor | Partition):
@@ -93,20 +97,23 @@ def update(function: Callable[..., Any], old: Any, operand: Any) -> Any:
         return operate(function, old, operand)
     if function is operator.add and not isinstance(operand, tuple):
         operand = items_of(operand)
-    new = FrozenList(operate(function, old, operand))
-    old.retire()
-    return new
+    return old.become(operate(function, old, operand))
 
 
 def equal(a: Any, b: Any) -> Any:
     if isinstance(a, tuple) and isinstance(b, tuple):
+        if len(a) == len(b) and a is not b and ListOrTuple in (type(a), type(b)):
+            raise CompileError(
+                "whether this is a list or a tuple depends on a run-time branch or loop;"
+                " convert it with tuple(...)"
+            )
         if isinstance(a, FrozenList) != isinstance(b, FrozenList):
             trace().warn("a list never equals a tuple; convert it with tuple(...)")
             return False
         if len(a) != len(b):
             return False
         if text.is_run_time((a, b)) or limits.size_of(a) > len(a):
-            limits.spend(len(a))
+            limits.spend(len(a) * limits.CONSTANT_STEP)
             return functools.reduce(operator.and_, map(_same_or_equal, a, b), True)
     _refuse_view_and_number(a, b)
     return observe(operator.eq, a, b)
@@ -150,6 +157,8 @@ def contains(container: Any, item: Any) -> Any:
 def identical(a: Any, b: Any) -> Any:
     if a is b or a is None or b is None:
         return a is b
+    if isinstance(a, FrozenList) and isinstance(b, FrozenList) and a.identity is b.identity:
+        return True
     if merging.is_numeric(a) and merging.is_numeric(b) and text.is_run_time((a, b)):
         if rules.is_number(a) and rules.is_number(b):
             return _identical_numbers(a, b)
@@ -177,22 +186,28 @@ def python_types(value: Any) -> set[type]:
     if isinstance(value, Tile) and value._is_number:
         kinds = (bool, int, float)
         widest = rules.level(value.dtype)
-        is_parameter = value._value in builder().scopes[0].region.arguments
-        narrower = () if is_parameter else trace().widened
+        narrower = trace().widened if trace().widened and _comes_from_a_choice(value) else ()
         return {kinds[level] for level in (*narrower, widest) if level <= widest}
+    if isinstance(value, ListOrTuple):
+        return {list, tuple}
     is_stand_in = is_traced(value) and hasattr(value, "stands_for")
     stand_ins = {FrozenList: list, text.Text: str, LoopRange: range}
     return {stand_ins.get(type(value)) or (value.stands_for if is_stand_in else type(value))}
 
 
+def _comes_from_a_choice(value: Tile) -> bool:
+    chosen = (leaf._value for leaf in trace().chosen.values() if isinstance(leaf, Tile))
+    return not slice_of([value._value]).isdisjoint(chosen)
+
+
 def is_instance(value: Any, classes: Any) -> bool:
-    if not isinstance(value, FrozenList) and isinstance(value, classes):
+    if not isinstance(value, FrozenList | ListOrTuple) and isinstance(value, classes):
         return True  # A run-time number is a `Tile` too.
     answers = {issubclass(kind, classes) for kind in python_types(value)}
     if len(answers) > 1:
         raise CompileError(
-            "the type of this number may depend on a run-time branch or loop;"
-            " give it one type there, with int() or float()"
+            "the type of this may depend on a run-time branch or loop;"
+            " give it one type there, with int(), float() or tuple()"
         )
     return answers.pop()
 

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import CompileError
 from ..ir.core import Value
 from ..ir.dtypes import DType, boolean, f64, i64
-from . import functions, limits, operators, text
+from . import functions, limits, merging, operators, text
 from . import promotion as rules
 from .context import kernel_only, trace
 from .host_values import as_constant, observe
@@ -79,7 +79,8 @@ def _extreme(pick: Callable[[Any, Any], Tile], name: str) -> Callable[..., Any]:
         limits.spend(len(items))
         levels = {rules.level(rules.dtype_of(item)) for item in items}
         trace().widened |= levels - {max(levels, default=0)}  # Python would keep the item's type.
-        return functools.reduce(pick, items)
+        merging.note_chosen(result := functools.reduce(pick, items))
+        return result
 
     return extreme
 

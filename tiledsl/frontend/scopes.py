@@ -10,9 +10,10 @@ from typing import Any
 
 from ..errors import CompileError, Location
 from .cells import EMPTY, Cell
-from .context import trace
+from .context import NeedsTuples, trace
 from .fingerprints import MISSING
 from .host_values import as_constant
+from .lists import current
 from .source import Source
 from .syntax import Comprehension, names_of
 
@@ -25,6 +26,21 @@ class Unusable:
     location: Location | None = None
     is_unset: bool = False
     """Whether the only trouble is that some path has not set it."""
+    iterators: tuple[Location | None, ...] = ()
+    """Where the iterators were made that could not be merged."""
+
+    def error(self) -> Exception:
+        if self.iterators:
+            return NeedsTuples(self.iterators, is_valid_python=True)
+        return CompileError(self.reason, self.location)
+
+
+def settled(value: Any) -> Any:
+    """A variable that is about to be merged, with its lists as they are on this path."""
+    try:
+        return current(value)
+    except CompileError as error:
+        return Unusable(error.message)
 
 
 @dataclass(eq=False)
@@ -70,7 +86,7 @@ class Frame:
             return self._from_host(name)
         value = owner.peek(name)
         if isinstance(value, Unusable):
-            raise CompileError(value.reason, value.location)
+            raise value.error()
         if value is EMPTY:
             is_hidden = owner.enclosing is not None and owner.enclosing.owner(name) is not None
             advice = f"; to assign the outer one, declare it `nonlocal {name}`" * is_hidden

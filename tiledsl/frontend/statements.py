@@ -21,6 +21,7 @@ from .fingerprints import can_change
 from .flow import Flow
 from .host_values import as_constant
 from .iterators import drained
+from .lists import current
 from .merging import quoted
 from .python_builtins import Partial, call_host
 from .scopes import Frame
@@ -124,8 +125,17 @@ def _bound(
 def _inline(frame: Frame, bound: inspect.BoundArguments) -> Any:
     bound.apply_defaults()
     arguments = {name: as_constant(value, name) for name, value in bound.arguments.items()}
-    with limits.Call(frame.source.definition):
+    state = trace()
+    if state.call_depth >= limits.MAX_CALL_DEPTH:
+        raise CompileError(
+            f"calls nest more than {limits.MAX_CALL_DEPTH} deep. Every call is inlined, so"
+            " recursion must end on a constant condition"
+        )
+    state.call_depth += 1
+    try:
         return Walker(frame).function_body(arguments)
+    finally:
+        state.call_depth -= 1
 
 
 class Walker(Flow):
@@ -154,7 +164,8 @@ class Walker(Flow):
         target, function = node.target, operators.ARITHMETIC[type(node.op)]
         if not isinstance(target, ast.Subscript):
             old = self.evaluate(target)
-            self.assign(target, operators.update(function, old, self.evaluate(node.value)))
+            operand = self.evaluate(node.value)
+            self.assign(target, operators.update(function, current(old), operand))
             return
         container, key = self.evaluate(target.value), self.evaluate(target.slice)
         with self.at(target):

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..errors import CompileError, warn
+from ..errors import CompileError, Location, warn
 from ..ir.builder import Builder
 from ..ir.core import Constant, Kernel, Region, Value
 from ..ir.dtypes import DType, i64
@@ -16,7 +16,7 @@ from ..ir.rewrite import Rewriter
 from ..ir.types import ArrayType, TileType
 from ..ir.verifier import verify
 from . import surprises, views
-from .context import ACTIVE, Trace
+from .context import ACTIVE, NeedsTuples, Trace
 from .dependencies import Dependencies
 from .host_values import as_constant
 from .parameters import Parameter, Role
@@ -51,8 +51,25 @@ def trace_kernel(
 
     `grid_rank` is the rank of an explicit grid, which counts only if there is no `Out`.
     """
-    body = Region()
-    state = Trace(Builder(body), call)
+    tuples: dict[Location | None, bool] = {}
+    while True:
+        try:
+            state = Trace(Builder(Region()), call, tuples)
+            return _trace(state, function, source, parameters, forms, grid_rank)
+        except NeedsTuples as needed:
+            assert needed.places.keys() - tuples
+            tuples |= needed.places
+
+
+def _trace(
+    state: Trace,
+    function: types.FunctionType,
+    source: Source,
+    parameters: Sequence[Parameter],
+    forms: Sequence[Any],
+    grid_rank: int,
+) -> Traced:
+    body = state.builder.scopes[0].region
     frame = Frame(inspect.unwrap(function), source, None)
     here = state.builder.location = source.locate(source.definition, None)
     token = ACTIVE.set(state)

@@ -41,6 +41,11 @@ class Builder:
         self._depths: dict[Value, int] = {}
         self._hoisted: set[Op] = set()
 
+    @property
+    def size(self) -> int:
+        """How many values have been made."""
+        return len(self._depths)
+
     def depth(self, value: Value) -> int:
         """How many regions lie between the kernel's body and the definition of `value`."""
         return self._depths.get(value, 0)
