@@ -109,3 +109,13 @@ def relu_gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
 def peaks(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
     product = x.partition((64, 64)).load((tile.block_id(0), 0)) @ y.partition((64, 64)).load((0, 0))
     z.store(product - tile.max(product))
+
+
+@tile.entry(line_info=False)
+def relay(z: tile.Out, q: tile.Tensor, k: tile.Tensor, v: tile.Tensor):
+    queries = q.partition((64, 32)).load((tile.block_id(0), 0)).astype(tile.f16)
+    ks, vs, acc = k.partition((64, 32)), v.partition((64, 64)), tile.zeros((64, 64))
+    for j in range(ks.count[0]):
+        scores = queries @ ks.load((j, 0)).T
+        acc = tile.mma(scores.astype(tile.f16), vs.load((j, 0)), acc)
+    z.store(acc)

@@ -125,6 +125,17 @@ def test_exported_code_with_a_race_is_refused_when_it_cannot_be_compiled(hopper)
 
 
 @on_hopper
+def test_exported_code_that_ptxas_can_spoil_is_not_run(hopper, monkeypatch):
+    kernel = tile.load_exported(SAMPLES / "export_v1_clobbered.tiledsl")["relay"]
+    q, k, v = whole((128, 32), tile.bf16), whole((192, 32), tile.f16), whole((192, 64), tile.f16)
+    z = tile.partition(poison((128, 64)), (64, 64))
+    with pytest.raises(tile.CompileError, match="the wrong registers"):
+        kernel(z, q, k, v)
+    monkeypatch.setenv("TILEDSL_JIT", "on")
+    assert_equal(kernel(z, q, k, v), q.astype(float) @ k.T @ v)
+
+
+@on_hopper
 def test_the_same_kernel_exported_now_needs_no_compiler(hopper, monkeypatch, tmp_path):
     x, z = whole((256, 256), tile.f16), tile.partition(poison((256, 256)), (64, 64))
     with monkeypatch.context() as compiling:
