@@ -5,6 +5,8 @@ behind them, such as `K.elementwise.mul`, use only the public language and are m
 Those that docs/kernels.md does not list are private.
 """
 
+import sys as _sys
+
 from . import (
     elementwise,
     flash,
@@ -17,7 +19,7 @@ from . import (
     selection,
     transformer,
 )
-from ._elementwise import (
+from ._host.elementwise import (
     add,
     clip,
     div,
@@ -36,8 +38,8 @@ from ._elementwise import (
     sum2,
     where,
 )
-from ._flash import attention, attention_backward, paged_attention, varlen_attention
-from ._gradients import (
+from ._host.flash import attention, attention_backward, paged_attention, varlen_attention
+from ._host.gradients import (
     clip_backward,
     div_backward,
     maximum_backward,
@@ -49,9 +51,9 @@ from ._gradients import (
     sum2_backward,
     where_backward,
 )
-from ._losses import cross_entropy, cross_entropy_backward
-from ._movement import transpose
-from ._normalization import (
+from ._host.losses import cross_entropy, cross_entropy_backward
+from ._host.movement import transpose
+from ._host.normalization import (
     layer_norm,
     layer_norm_backward,
     residual_rms_norm,
@@ -60,10 +62,17 @@ from ._normalization import (
     softmax,
     softmax_backward,
 )
-from ._products import grouped_matmul, int4_matmul, matmul
-from ._reductions import cumsum, sum
-from ._selection import dropout, embedding, topk
-from ._transformer import gelu, rope, rope_backward, scale, silu, swiglu
+from ._host.products import grouped_matmul, int4_matmul, matmul
+from ._host.reductions import cumsum, sum
+from ._host.selection import dropout, embedding, topk
+from ._host.transformer import gelu, rope, rope_backward, scale, silu, swiglu
+
+# Stored pickles name a host function by where it once was, as in `_products.matmul`.
+for _kernels in (
+    *(elementwise, flash, gradients, losses, movement),
+    *(normalization, products, reductions, selection, transformer),
+):
+    _sys.modules["._".join(_kernels.__name__.rsplit(".", 1))] = _sys.modules[__name__]
 
 __all__ = [
     "add",

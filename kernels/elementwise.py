@@ -2,7 +2,7 @@
 
 import tiledsl as tile
 
-from ._loads import as_f32
+from ._device.loads import as_f32
 
 
 @tile.entry

@@ -8,9 +8,9 @@ import math
 
 import tiledsl as tile
 
-from . import _online_softmax as online
-from ._online_softmax import LOG2_E
-from ._rows import LEAST_F32
+from ._device import online_softmax as online
+from ._device.online_softmax import LOG2_E
+from ._device.rows import LEAST_F32
 
 
 def _hide_later_keys(scores: tile.Tile, first_query: int, first_key: int) -> tile.Tile:

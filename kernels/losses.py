@@ -4,8 +4,8 @@ import math
 
 import tiledsl as tile
 
-from ._loads import as_f32
-from ._rows import max_and_sum_exp
+from ._device.loads import as_f32
+from ._device.rows import max_and_sum_exp
 
 
 @tile.entry

@@ -6,7 +6,7 @@ of shape (rows, None), and loops over rows of any length, `chunk` elements at a 
 
 import tiledsl as tile
 
-from ._rows import held, max_and_sum_exp, row_mean, row_pivot, row_sum, store_rows
+from ._device.rows import held, max_and_sum_exp, row_mean, row_pivot, row_sum, store_rows
 
 
 @tile.entry

@@ -4,8 +4,8 @@ import math
 
 import tiledsl as tile
 
-from ._activations import Activation
-from ._loads import as_f32
+from ._device.activations import Activation
+from ._device.loads import as_f32
 
 
 @tile.entry

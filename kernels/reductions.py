@@ -2,7 +2,7 @@
 
 import tiledsl as tile
 
-from ._pieces import replaced
+from ._tiling.pieces import replaced
 
 
 @tile.entry

@@ -4,7 +4,7 @@ import math
 
 import tiledsl as tile
 
-from ._loads import as_f32
+from ._device.loads import as_f32
 
 
 @tile.entry

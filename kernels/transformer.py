@@ -5,8 +5,8 @@ A `batched_` kernel is for a batch of rows with any stride between them, on a gr
 
 import tiledsl as tile
 
-from . import _activations
-from ._loads import as_f32
+from ._device import activations
+from ._device.loads import as_f32
 
 
 @tile.entry
@@ -38,24 +38,24 @@ def batched_scale(out: tile.Out, x: tile.Tensor, factor: float) -> None:
 
 @tile.entry
 def silu(out: tile.Out, x: tile.Tensor) -> None:
-    out.store(_activations.silu(as_f32(x, out)))
+    out.store(activations.silu(as_f32(x, out)))
 
 
 @tile.entry
 def gelu(out: tile.Out, x: tile.Tensor, erf: tile.Const[bool] = False) -> None:
     t = as_f32(x, out)
-    out.store(_activations.gelu_erf(t) if erf else _activations.gelu(t))
+    out.store(activations.gelu_erf(t) if erf else activations.gelu(t))
 
 
 @tile.entry
 def fused_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
-    out.store(_activations.silu(as_f32(gate, out)) * as_f32(up, out))
+    out.store(activations.silu(as_f32(gate, out)) * as_f32(up, out))
 
 
 @tile.entry
 def batched_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
     assert out.ndim == 2, "`out` must be a batch of rows"
-    out.store(_activations.silu(as_f32(gate, out)) * as_f32(up, out))
+    out.store(activations.silu(as_f32(gate, out)) * as_f32(up, out))
 
 
 @tile.entry

@@ -7,9 +7,9 @@ from torch import Tensor
 
 import tiledsl as tile
 
-from .. import _elementwise as host
-from .. import _gradients, _selection, _transformer
-from .._launch import over_positions
+from .._host import elementwise as host
+from .._host import gradients, selection, transformer
+from .._host.launch import over_positions
 from . import _kernels
 from ._operators import Function, define, like, like_second
 
@@ -46,7 +46,7 @@ def _binary(name: str, gradient: Function | None = None) -> Function:
 def _from_operands(name: str) -> Function:
     backward = define(
         f"{name}(Tensor dy, Tensor a, Tensor b) -> (Tensor, Tensor)",
-        getattr(_gradients, name),
+        getattr(gradients, name),
         lambda dy, a, b: (like(a), like(b)),
     )
     return lambda dy, a, b: backward(dy, a, b)
@@ -67,7 +67,7 @@ _fmod = _binary("fmod", lambda dy, a, b: (dy, _fmod_backward(dy, a, b)))
 
 _where_backward = define(
     "where_backward(Tensor dy, Tensor condition) -> (Tensor, Tensor)",
-    _gradients.where_backward,
+    gradients.where_backward,
     _two_like,
 )
 _where = define(
@@ -79,7 +79,7 @@ _where = define(
 
 _clip_backward = define(
     "clip_backward(Tensor dy, Tensor x, float? low, float? high) -> Tensor",
-    _gradients.clip_backward,
+    gradients.clip_backward,
     like_second,
 )
 _clip = define(
@@ -91,7 +91,7 @@ _clip = define(
 
 _scale = define(
     "scale(Tensor x, float factor) -> Tensor",
-    _transformer.scale,
+    transformer.scale,
     like,
     lambda dy, factor: scale(dy, factor),
 )
@@ -100,7 +100,7 @@ _silu_backward = define(
     "silu_backward(Tensor dy, Tensor x) -> Tensor", _launcher(_kernels.silu_backward), like
 )
 _silu = define(
-    "silu(Tensor x) -> Tensor", _transformer.silu, like, lambda dy, x: _silu_backward(dy, x)
+    "silu(Tensor x) -> Tensor", transformer.silu, like, lambda dy, x: _silu_backward(dy, x)
 )
 
 _gelu_backward = define(
@@ -110,7 +110,7 @@ _gelu_backward = define(
 )
 _gelu = define(
     "gelu(Tensor x, bool erf) -> Tensor",
-    _transformer.gelu,
+    transformer.gelu,
     like,
     lambda dy, x, erf: _gelu_backward(dy, x, erf),
 )
@@ -122,26 +122,26 @@ _swiglu_backward = define(
 )
 _swiglu = define(
     "swiglu(Tensor gate, Tensor up) -> Tensor",
-    _transformer.swiglu,
+    transformer.swiglu,
     _broadcast,
     lambda dy, gate, up: _swiglu_backward(dy, gate, up),
 )
 
 _rope_backward = define(
     "rope_backward(Tensor dy, SymInt start, float theta, bool interleaved) -> Tensor",
-    _transformer.rope_backward,
+    transformer.rope_backward,
     like,
 )
 _rope = define(
     "rope(Tensor x, SymInt start, float theta, bool interleaved) -> Tensor",
-    _transformer.rope,
+    transformer.rope,
     like,
     lambda dy, start, theta, interleaved: _rope_backward(dy, start, theta, interleaved),
 )
 
 _dropout = define(
     "dropout(Tensor x, float p, SymInt seed) -> Tensor",
-    _selection.dropout,
+    selection.dropout,
     like,
     lambda dy, p, seed: dropout(dy, p, seed),
 )

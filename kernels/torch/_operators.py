@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._arguments import as_flag, refuse
+from .._host.arguments import as_flag, refuse
 
 Function = Callable[..., Any]
 

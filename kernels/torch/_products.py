@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _flash, _products
-from .._arguments import check, refuse
+from .._host import flash, products
+from .._host.arguments import check, refuse
 from ._elementwise import gelu, silu
 from ._operators import Function, define, like
 
@@ -31,7 +31,7 @@ def _multiply(
     a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, activation: str | None = None
 ) -> Tensor:
     check("a", a)  # The host function takes more dtypes, whose results are not like `a`
-    return _products.matmul(a, b, bias=bias, activation=activation, tf32=tf32)
+    return products.matmul(a, b, bias=bias, activation=activation, tf32=tf32)
 
 
 def _like_product(a: Tensor, b: Tensor, *_: object) -> Tensor:
@@ -78,12 +78,12 @@ _OPTIONS = "bool causal, float? scale, SymInt start"
 _attention_backward = define(
     "attention_backward(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor y, Tensor lse,"
     f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: _flash.attention_backward(*arguments[:-1], start=arguments[-1]),
+    lambda *arguments: flash.attention_backward(*arguments[:-1], start=arguments[-1]),
     lambda dy, q, k, v, *_: (like(q), like(k), like(v)),
 )
 _attention = define(
     f"attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)",
-    lambda *arguments: _flash.attention(*arguments[:-1], start=arguments[-1], return_lse=True),
+    lambda *arguments: flash.attention(*arguments[:-1], start=arguments[-1], return_lse=True),
     lambda q, *_: (like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)),
     lambda dy, q, k, v, y, extra, causal, scale, start: _attention_backward(
         dy, q, k, v, y, extra, causal, scale, start

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import _losses
-from .. import _normalization as host
+from .._host import losses
+from .._host import normalization as host
 from ._operators import define, like, like_second
 
 
@@ -74,12 +74,12 @@ _residual_rms_norm = define(
 _cross_entropy_backward = define(
     "cross_entropy_backward(Tensor dy, Tensor logits, Tensor targets, SymInt ignore_index)"
     " -> Tensor",
-    _losses.cross_entropy_backward,
+    losses.cross_entropy_backward,
     like_second,
 )
 _cross_entropy = define(
     "cross_entropy(Tensor logits, Tensor targets, SymInt ignore_index) -> Tensor",
-    _losses.cross_entropy,
+    losses.cross_entropy,
     lambda logits, targets, ignore_index: logits.new_empty(targets.shape, dtype=torch.float32),
     lambda dy, logits, targets, ignore_index: _cross_entropy_backward(
         dy, logits, targets, ignore_index

@@ -5,10 +5,11 @@ from torch import Tensor
 
 import tiledsl as tile
 
-from .. import _movement, _pieces, _reductions, _selection
-from .._arguments import as_axis
-from .._arrays import Shape
-from .._launch import matrix_shape
+from .._host import movement, reductions, selection
+from .._host.arguments import as_axis
+from .._host.launch import matrix_shape
+from .._tiling import pieces
+from .._tiling.pieces import Shape
 from . import _kernels
 from ._operators import define, like
 
@@ -30,18 +31,18 @@ def _sum_gradient(dy: Tensor, shape: Shape, axis: list[int] | None) -> Tensor:
 
 _sum = define(
     "sum(Tensor x, int[]? axis, bool keepdims) -> Tensor",
-    lambda x, axis, keepdims: _reductions.sum(x, axis if axis is None else tuple(axis), keepdims),
+    lambda x, axis, keepdims: reductions.sum(x, axis if axis is None else tuple(axis), keepdims),
     _like_sum,
     _sum_gradient,
 )
 _cumsum = define(
     "cumsum(Tensor x, int? axis, bool reverse) -> Tensor",
-    _reductions.cumsum,
+    reductions.cumsum,
     lambda x, axis, reverse: x.new_empty(x.numel()) if axis is None else like(x),
     lambda dy, shape, axis, reverse: cumsum(dy, axis, not reverse).reshape(shape),
 )
 _transpose = define(
-    "transpose(Tensor x) -> Tensor", _movement.transpose, lambda x: like(x.mT), lambda dy: dy.mT
+    "transpose(Tensor x) -> Tensor", movement.transpose, lambda x: like(x.mT), lambda dy: dy.mT
 )
 
 
@@ -51,7 +52,7 @@ def _like_topk(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 _topk = define(
     "topk(Tensor x, SymInt k) -> (Tensor, Tensor)",
-    _selection.topk,
+    selection.topk,
     _like_topk,
     lambda dy, shape, extra: dy.new_zeros(shape).scatter(-1, extra, dy),
 )
@@ -64,7 +65,7 @@ def _add_rows(dy: Tensor, indices: Tensor, rows: int) -> Tensor:
     if torch.are_deterministic_algorithms_enabled():  # Atomics add in no set order
         inside = (indices >= 0) & (indices < rows)
         return dtable.index_add_(0, indices[inside], dy[inside].float())
-    piece = _pieces.fitted(dy.shape, _pieces.ELEMENTWISE)
+    piece = pieces.fitted(dy.shape, pieces.ELEMENTWISE)
     _kernels.embedding_backward[tuple(map(tile.cdiv, dy.shape, piece))](dtable, dy, indices, piece)
     return dtable
 
@@ -76,7 +77,7 @@ _embedding_backward = define(
 )
 _embedding = define(
     "embedding(Tensor table, Tensor indices) -> Tensor",
-    _selection.embedding,
+    selection.embedding,
     lambda table, indices: table.new_empty((*indices.shape, table.shape[-1])),
     lambda dy, indices, shape: _embedding_backward(dy, indices, shape[0]),
 )

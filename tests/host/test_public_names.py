@@ -56,3 +56,18 @@ def test_a_pickled_array_names_only_what_is_public(cpu):
     assert re.findall(rb"tiledsl[\w.]*", pickle.dumps(tile.device.zeros(1), 0)) == [
         b"tiledsl.device"
     ]
+
+
+def test_stored_pickles_open_though_their_modules_have_moved():
+    """In a new process, where unpickling is what imports the library."""
+    names = {
+        "kernels._products": "kernels.matmul",
+        "kernels._normalization": "kernels.softmax",
+        "runtime.arrays": "partition",
+    }
+    stored = [f"ctiledsl.{old}\n{new.split('.')[-1]}\n.".encode() for old, new in names.items()]
+    expected = ", ".join(f"tiledsl.{name}" for name in names.values())
+    script = f"import pickle, tiledsl; print([*map(pickle.loads, {stored})] == [{expected}])"
+    assert run_python("-c", script).stdout.split() == ["True"]
+    spec = b"ctiledsl.runtime.arrays\nSpec\n."
+    assert pickle.loads(spec) is type(tile.spec(1, tile.f32))

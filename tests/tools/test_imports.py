@@ -17,7 +17,7 @@ BELOW = {
     "runtime.simulator": {"errors"},
 }
 TOP = ["cli", "testing", "kernels"]
-TARGET = "kernels._target"
+TARGET = "kernels._tiling.target"
 
 
 def module_of(path):

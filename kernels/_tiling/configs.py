@@ -1,17 +1,16 @@
 """Default tiles of matrix products, found by timing on an H100.
 
-A GPU with less shared memory than a plan needs gets smaller tiles.
+A GPU with less shared memory than a config needs gets smaller tiles.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import tiledsl as tile
 
-from ._arrays import Shape
-from ._launch import with_options
-from ._pieces import ENOUGH_BLOCKS, count_blocks, power_of_two, remembered
-from ._target import Target, current_target
+from .pieces import ENOUGH_BLOCKS, Shape, count_blocks, power_of_two, remembered
+from .target import Target, current_target
 
 _MULTIPROCESSORS = 132
 _HOPPER_SPEEDS = {
@@ -33,7 +32,12 @@ _MERGING_COST = 16e6
 """The multiply-adds that a multiprocessor does in the time that it takes to merge parts."""
 
 
-class Plan(NamedTuple):
+@functools.cache
+def with_options(kernel: tile.Kernel, warps: int | None, stages: int | None = None) -> tile.Kernel:
+    return kernel.options(num_warps=warps, stages=stages)
+
+
+class Config(NamedTuple):
     """How to launch a kernel whose blocks walk along a summed axis: a depth, keys or queries."""
 
     piece: tuple[int, int]
@@ -58,7 +62,7 @@ def _at_most(extent: int, size: int, least: int = 16) -> int:
     return min(max(power_of_two(extent), least), size)
 
 
-def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
+def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     """For a result of `shape`. A batch of matrices is not split along the depth."""
     target = current_target()
     dtype = tile.f32 if _misses_tensor_cores(dtype, target) else dtype
@@ -72,38 +76,38 @@ def _parts(shape: Shape, piece: Shape, blocks: int, most: int) -> int:
     return max(min(blocks // max(count_blocks(shape, piece), 1), most), 1)
 
 
-def _for_skinny_f32(shape: Shape, depth: int) -> Plan:
+def _for_skinny_f32(shape: Shape, depth: int) -> Config:
     """Multiply-adds are too slow to spend on padding, and need many warps."""
     rows, columns = shape[-2:]
     if min(rows, columns) <= 2:
         piece = (2, 16) if rows <= 2 else (16, 2)
-        return Plan(piece, 128, _parts(shape, piece, 2 * ENOUGH_BLOCKS, depth // 512), warps=1)
+        return Config(piece, 128, _parts(shape, piece, 2 * ENOUGH_BLOCKS, depth // 512), warps=1)
     piece = _at_most(rows, 64, least=4), _at_most(columns, 64, least=4)
-    return Plan(piece, 32, _parts(shape, piece, 4 * ENOUGH_BLOCKS, depth // 256), warps=2)
+    return Config(piece, 32, _parts(shape, piece, 4 * ENOUGH_BLOCKS, depth // 256), warps=2)
 
 
-def _for_skinny(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
+def _for_skinny(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     """Memory bounds it: every multiprocessor needs a block, with many bytes on their way."""
     share = math.prod(shape[:-2]) * max(shape[-2:]) // ENOUGH_BLOCKS
     length = _at_most(share, 128)
     piece = _at_most(shape[-2], length), _at_most(shape[-1], length)
     step = _at_most(depth, min(16384 // dtype.itemsize // max(piece), 512), least=32)
     parts = _parts(shape, piece, _MULTIPROCESSORS, depth // _SHORTEST_PART)
-    return Plan(piece, step, parts if parts > 2 else 1)
+    return Config(piece, step, parts if parts > 2 else 1)
 
 
 @remembered
 def _for_matmul(
     shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool, shared_bytes: int
-) -> Plan:
-    plan = _fastest_matmul(shape, depth, dtype, is_hopper)
+) -> Config:
+    config = _fastest_matmul(shape, depth, dtype, is_hopper)
     itemsize = 2 if dtype.is_fp8 and not is_hopper else dtype.itemsize  # Multiplied as f16.
-    while sum(plan.piece) * plan.step * itemsize + _SCRATCH_BYTES > shared_bytes:
-        plan = plan._replace(step=plan.step // 2)
-    return plan
+    while sum(config.piece) * config.step * itemsize + _SCRATCH_BYTES > shared_bytes:
+        config = config._replace(step=config.step // 2)
+    return config
 
 
-def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Plan:
+def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Config:
     batch, sides = math.prod(shape[:-2]), shape[-2:]
     if min(sides) <= _FEW_ROWS:
         return (
@@ -125,43 +129,43 @@ def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool
     piece, parts = min(choices, key=lambda choice: cost(*choice))
     if dtype is tile.f32:
         is_full = batch * count_blocks(sides, piece) >= 8 * _MULTIPROCESSORS
-        return Plan(piece, 16, parts, 2) if is_full else Plan(piece, 32, parts, 4)
-    return Plan(piece, (256 if piece[0] == 64 else 128) // dtype.itemsize, parts)
+        return Config(piece, 16, parts, 2) if is_full else Config(piece, 32, parts, 4)
+    return Config(piece, (256 if piece[0] == 64 else 128) // dtype.itemsize, parts)
 
 
-def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Plan:
+def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     (rows, columns), target = shape, current_target()
     if _misses_tensor_cores(dtype, target):
-        return Plan((_at_most(rows, 64), 64), 32)
+        return Config((_at_most(rows, 64), 64), 32)
     if rows > _FEW_ROWS:
         is_large = target.is_hopper and count_blocks(shape, (256, 128)) >= ENOUGH_BLOCKS
-        return Plan((_at_most(rows, 256 if is_large else 128), 128), 64)
+        return Config((_at_most(rows, 256 if is_large else 128), 128), 64)
     # Unpacking the weights bounds it, which takes several warps on each multiprocessor.
     parts = min(4 * ENOUGH_BLOCKS // max(tile.cdiv(columns, 32), 1), depth // 512)
-    return Plan((_at_most(rows, _FEW_ROWS), 32), 256, max(parts, 1), warps=2)
+    return Config((_at_most(rows, _FEW_ROWS), 32), 256, max(parts, 1), warps=2)
 
 
-def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> Plan:
+def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> Config:
     target = current_target()
     if _misses_tensor_cores(dtype, target):
         return _for_gradients(queries, depth, dtype, 1, target)
     if target.is_hopper:
         rows = 192 if depth <= 64 and not causal and queries >= 1536 else 128
-        return Plan((_at_most(queries, rows), depth), 128 if depth <= 128 else 64)
+        return Config((_at_most(queries, rows), depth), 128 if depth <= 128 else 64)
     if depth > 128:
-        return Plan((_at_most(queries, 64), depth), 32, warps=4)
+        return Config((_at_most(queries, 64), depth), 32, warps=4)
     stages = 2 if target.has_async_copies else None
-    return Plan((_at_most(queries, 128), depth), 64, warps=4, stages=stages)
+    return Config((_at_most(queries, 128), depth), 64, warps=4, stages=stages)
 
 
-def for_gradients(length: int, depth: int, dtype: tile.DType, accumulators: int = 1) -> Plan:
+def for_gradients(length: int, depth: int, dtype: tile.DType, accumulators: int = 1) -> Config:
     """A block takes some of `length` queries or keys, and walks along the others."""
     return _for_gradients(length, depth, dtype, accumulators, current_target())
 
 
 def _for_gradients(
     length: int, depth: int, dtype: tile.DType, accumulators: int, target: Target
-) -> Plan:
+) -> Config:
     if _misses_tensor_cores(dtype, target):
         rows, step = (32, 32) if depth <= 128 else (16, 16)
     elif depth <= 128:
@@ -171,14 +175,14 @@ def _for_gradients(
     # Two factors have `rows` rows, and two have `step`.
     while 2 * (rows + step) * depth * dtype.itemsize + _SCRATCH_BYTES > target.shared_bytes:
         rows, step = (rows // 2, step) if rows > step else (rows, step // 2)
-    return Plan((_at_most(length, rows), depth), step)
+    return Config((_at_most(length, rows), depth), step)
 
 
 @remembered
-def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> Plan:
+def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> Config:
     """A block takes heads of one group. Its one warp holds whole rows, and so shares nothing."""
     together = max(n for n in range(1, 17) if q[1] // k[1] % n == 0)
     keys = _at_most(k[2], 32 if q[2] * dtype.itemsize <= 256 else 16)
     blocks, trips = max(q[0] * q[1] // together, 1), pages * tile.cdiv(k[2], keys)
     parts = max(min(16 * ENOUGH_BLOCKS // blocks, trips // 4, 64), 1)
-    return Plan((together, q[2]), keys, parts, warps=1, stages=2)
+    return Config((together, q[2]), keys, parts, warps=1, stages=2)

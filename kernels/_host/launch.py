@@ -1,21 +1,17 @@
 """Launches kernels that treat each position alone, and reshapes arrays for those that do not."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tiledsl as tile
 
-from . import _pieces, movement
-from ._arguments import common_dtype, common_shape, output
-from ._arrays import Array, Shape, dense_like, is_dense, strides
-
-
-@functools.cache
-def with_options(kernel: tile.Kernel, warps: int | None, stages: int | None = None) -> tile.Kernel:
-    return kernel.options(num_warps=warps, stages=stages)
+from .. import movement
+from .._tiling import pieces
+from .._tiling.pieces import Shape
+from .arguments import common_dtype, common_shape, output
+from .arrays import Array, dense_like, is_dense, strides
 
 
 def over_positions(
@@ -25,14 +21,14 @@ def over_positions(
     arrays, shape = [*outs, *inputs], tuple(outs[0].shape)
     if not shape or all(array.shape == shape and is_dense(array) for array in arrays):
         arrays = [array if array.ndim == 1 else array.reshape(-1) for array in arrays]
-        piece: Shape = (_pieces.ELEMENTWISE,)
+        piece: Shape = (pieces.ELEMENTWISE,)
     elif len(shape) > 1 and any(array.ndim and abs(strides(array)[-1]) > 1 for array in arrays):
         # A square piece reads a transposed array in runs too.
-        piece = _pieces.ending_with(shape, _pieces.fitted(shape[-1:], 32), _pieces.ELEMENTWISE)
+        piece = pieces.ending_with(shape, pieces.fitted(shape[-1:], 32), pieces.ELEMENTWISE)
     else:
-        piece = _pieces.fitted(shape, _pieces.ELEMENTWISE)
-    pieces = [tile.partition(array, piece) for array in arrays[: len(outs)]]
-    kernel(*pieces, *arrays[len(outs) :], *scalars)
+        piece = pieces.fitted(shape, pieces.ELEMENTWISE)
+    partitions = [tile.partition(array, piece) for array in arrays[: len(outs)]]
+    kernel(*partitions, *arrays[len(outs) :], *scalars)
 
 
 def elementwise(kernel: tile.Kernel, out: Array | None, *scalars: Any, **inputs: Array) -> Array:

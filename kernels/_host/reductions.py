@@ -4,12 +4,12 @@ import math
 
 import tiledsl as tile
 
-from . import movement
-from . import reductions as kernels
-from ._arguments import as_axis, as_flag, check, check_rank, output, refuse
-from ._arrays import Array, empty, is_dense, with_new_axes
-from ._launch import over_positions, reshaped
-from ._pieces import along, replaced
+from .. import movement
+from .. import reductions as kernels
+from .._tiling.pieces import along, replaced
+from .arguments import as_axis, as_flag, check, check_rank, output, refuse
+from .arrays import Array, empty, is_dense, with_new_axes
+from .launch import over_positions, reshaped
 
 
 def sum(

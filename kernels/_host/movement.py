@@ -2,10 +2,10 @@
 
 import tiledsl as tile
 
-from . import _pieces
-from . import movement as kernels
-from ._arguments import check, check_rank, output
-from ._arrays import Array, dense_like, strides, swapped
+from .. import movement as kernels
+from .._tiling import pieces
+from .arguments import check, check_rank, output
+from .arrays import Array, dense_like, strides, swapped
 
 _SIDE = 64
 
@@ -26,6 +26,6 @@ def with_dense_rows(x: Array) -> Array:
 
 def _transpose(out: Array, x: Array) -> Array:
     shape = out.shape
-    sides = tuple(min(_pieces.power_of_two(extent), _SIDE) for extent in shape[-2:])
+    sides = tuple(min(pieces.power_of_two(extent), _SIDE) for extent in shape[-2:])
     kernel = kernels.transpose if x.ndim == 2 else kernels.batched_transpose
-    return kernel(tile.partition(out, _pieces.ending_with(shape, sides, _SIDE * _SIDE)), x)
+    return kernel(tile.partition(out, pieces.ending_with(shape, sides, _SIDE * _SIDE)), x)

@@ -9,7 +9,8 @@ import numpy as np
 
 import tiledsl as tile
 
-from ._arrays import Array, Shape, address, dtype_of, empty, is_array
+from .._tiling.pieces import Shape
+from .arrays import Array, address, dtype_of, empty, is_array
 
 FLOATS: tuple[tile.DType, ...] = tile.f32, tile.f16, tile.bf16
 INDICES: tuple[tile.DType, ...] = tile.i32, tile.i64

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import tiledsl as tile
 
-from . import normalization as kernels
-from ._arguments import as_float, check, check_rank, output, outputs
-from ._arrays import Array, empty
-from ._launch import matrix_shape, reshaped, writing_as
-from ._pieces import along, for_rows
-from ._reductions import sum_into
+from .. import normalization as kernels
+from .._tiling.pieces import along, for_rows
+from .arguments import as_float, check, check_rank, output, outputs
+from .arrays import Array, empty
+from .launch import matrix_shape, reshaped, writing_as
+from .reductions import sum_into
 
 
 def _check_rows(name: str, x: Array, **vectors: Array | None) -> tile.DType:

@@ -4,11 +4,11 @@ import math
 
 import tiledsl as tile
 
-from . import _pieces
-from . import transformer as kernels
-from ._arguments import as_flag, as_float, as_integer, check, check_rank, output, refuse
-from ._arrays import Array
-from ._launch import elementwise
+from .. import transformer as kernels
+from .._tiling import pieces
+from .arguments import as_flag, as_float, as_integer, check, check_rank, output, refuse
+from .arrays import Array
+from .launch import elementwise
 
 _EXACT_IN_F32 = 1 << 24
 
@@ -74,6 +74,6 @@ def _rope(
         raise refuse("theta", f"is {theta:g}, which is not positive and finite")
     out = output(out, x, x.shape, dtype)
     # A piece spans several heads, which share its sines and cosines.
-    rows = _pieces.ending_with(x.shape[-2:], x.shape[-1:], _pieces.ELEMENTWISE)
-    piece = _pieces.ending_with(x.shape, rows, _pieces.LOOPED)
+    rows = pieces.ending_with(x.shape[-2:], x.shape[-1:], pieces.ELEMENTWISE)
+    piece = pieces.ending_with(x.shape, rows, pieces.LOOPED)
     return kernels.rope(tile.partition(out, piece), x, start, theta, interleaved, backward)

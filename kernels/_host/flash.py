@@ -4,9 +4,10 @@ import math
 
 import tiledsl as tile
 
-from . import _pieces, _tiles, _transformer
-from . import flash as kernels
-from ._arguments import (
+from .. import flash as kernels
+from .._tiling import configs, pieces
+from . import transformer
+from .arguments import (
     INDICES,
     as_flag,
     as_float,
@@ -18,8 +19,8 @@ from ._arguments import (
     outputs,
     refuse,
 )
-from ._arrays import Array, empty
-from ._launch import over_positions
+from .arrays import Array, empty
+from .launch import over_positions
 
 _DEEPEST_HEAD = 256
 _LEAST_SCALE = 1e-37
@@ -57,7 +58,7 @@ def _with_positive_scale(q: Array, scale: float | None) -> tuple[Array, float, i
     if scale >= _LEAST_SCALE:
         return q, scale, 1
     sign = -1 if scale <= -_LEAST_SCALE else 0
-    return _transformer.scale(q, sign), -scale if sign else 1.0, sign
+    return transformer.scale(q, sign), -scale if sign else 1.0, sign
 
 
 def _as_start(start: int) -> int:
@@ -75,8 +76,8 @@ def _clear(out: tile.Out) -> None:
     out.store(0)
 
 
-def _in_heads(array: Array, plan: _tiles.Plan) -> object:
-    return tile.partition(array, (1, 1, *plan.piece)[: array.ndim])
+def _in_heads(array: Array, config: configs.Config) -> object:
+    return tile.partition(array, (1, 1, *config.piece)[: array.ndim])
 
 
 def attention(
@@ -103,9 +104,9 @@ def attention(
         y, lse = output(out, q, q.shape, dtype, q=q, k=k, v=v), None
     q, scale, _ = _with_positive_scale(q, scale)
     k, v = _seen(q, causal, start, k, v)
-    plan = _tiles.for_attention(q.shape[2], q.shape[3], dtype, causal)
-    pieces = _in_heads(y, plan), _in_heads(lse, plan) if return_lse else None
-    plan.applied_to(kernels.attention)(*pieces, q, k, v, scale, causal, start, plan.step)
+    config = configs.for_attention(q.shape[2], q.shape[3], dtype, causal)
+    partitions = _in_heads(y, config), _in_heads(lse, config) if return_lse else None
+    config.applied_to(kernels.attention)(*partitions, q, k, v, scale, causal, start, config.step)
     return (y, lse) if return_lse else y
 
 
@@ -133,17 +134,17 @@ def attention_backward(
     k, v, *of_keys = _seen(q, causal, start, k, v, dk, dv)
     delta, settings = empty(dy, lse.shape, tile.f32), (scale, causal, start)
 
-    plan = _tiles.for_gradients(q.shape[2], depth, dtype)
-    pieces = _in_heads(dq, plan), _in_heads(delta, plan)
-    kernels.attention_query_backward(*pieces, dy, q, k, v, y, lse, *settings, plan.step)
-    plan = _tiles.for_gradients(k.shape[2], depth, dtype, accumulators=2)
-    pieces = _in_heads(of_keys[0], plan), _in_heads(of_keys[1], plan)
-    kernels.attention_key_backward(*pieces, dy, q, k, v, lse, delta, *settings, plan.step)
+    config = configs.for_gradients(q.shape[2], depth, dtype)
+    partitions = _in_heads(dq, config), _in_heads(delta, config)
+    kernels.attention_query_backward(*partitions, dy, q, k, v, y, lse, *settings, config.step)
+    config = configs.for_gradients(k.shape[2], depth, dtype, accumulators=2)
+    partitions = _in_heads(of_keys[0], config), _in_heads(of_keys[1], config)
+    kernels.attention_key_backward(*partitions, dy, q, k, v, lse, delta, *settings, config.step)
     if k.shape != dk.shape:
         for gradient in dk, dv:
             over_positions(_clear, [gradient[:, :, k.shape[2] :]], [])
     if sign != 1:
-        _transformer.scale(dq, sign, out=dq)
+        transformer.scale(dq, sign, out=dq)
     return dq, dk, dv
 
 
@@ -172,10 +173,10 @@ def varlen_attention(
     check_offsets("key_offsets", key_offsets, k.shape[0], offsets.shape)
     out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
-    plan = _tiles.for_attention(tokens, depth, dtype, causal=True)
-    grid = heads, tokens // plan.piece[0] + len(offsets) - 1
-    kernel = plan.applied_to(kernels.varlen_attention)[grid]
-    kernel(out, q, k, v, offsets, key_offsets, scale, causal, plan.piece, plan.step)
+    config = configs.for_attention(tokens, depth, dtype, causal=True)
+    grid = heads, tokens // config.piece[0] + len(offsets) - 1
+    kernel = config.applied_to(kernels.varlen_attention)[grid]
+    kernel(out, q, k, v, offsets, key_offsets, scale, causal, config.piece, config.step)
     return out
 
 
@@ -204,12 +205,12 @@ def paged_attention(
         raise refuse("k", "has pages of no keys")
     out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
-    plan = _tiles.for_decoding(q.shape, k.shape, table.shape[1], dtype)
-    kernel, inputs = plan.applied_to(kernels.paged_attention), (q, k, v, table, lengths)
-    if plan.parts == 1:
-        kernel(_in_heads(out[None], plan), None, *inputs, scale, plan.step)
+    config = configs.for_decoding(q.shape, k.shape, table.shape[1], dtype)
+    kernel, inputs = config.applied_to(kernels.paged_attention), (q, k, v, table, lengths)
+    if config.parts == 1:
+        kernel(_in_heads(out[None], config), None, *inputs, scale, config.step)
         return out
-    ys, lse = (empty(q, (plan.parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
-    kernel(_in_heads(ys, plan), _in_heads(lse, plan), *inputs, scale, plan.step)
-    most = _pieces.power_of_two(plan.parts)
+    ys, lse = (empty(q, (config.parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
+    kernel(_in_heads(ys, config), _in_heads(lse, config), *inputs, scale, config.step)
+    most = pieces.power_of_two(config.parts)
     return kernels.merge_attention(tile.partition(out, (1, 1, depth)), ys, lse, most)

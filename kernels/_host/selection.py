@@ -4,9 +4,10 @@ import math
 
 import tiledsl as tile
 
-from . import _pieces
-from . import selection as kernels
-from ._arguments import (
+from .. import selection as kernels
+from .._tiling import pieces
+from .._tiling.configs import with_options
+from .arguments import (
     INDICES,
     as_float,
     as_integer,
@@ -17,8 +18,8 @@ from ._arguments import (
     outputs,
     refuse,
 )
-from ._arrays import Array, empty
-from ._launch import matrix_shape, over_positions, reshaped, with_options, writing_as
+from .arrays import Array, empty
+from .launch import matrix_shape, over_positions, reshaped, writing_as
 
 _LARGEST_K = 1024
 _SORTED_AT_ONCE = 4096
@@ -31,7 +32,7 @@ def embedding(table: Array, indices: Array, *, out: Array | None = None) -> Arra
     check("indices", indices, INDICES)
     out = output(out, table, (*indices.shape, table.shape[1]), dtype, table=table)
     shape = matrix_shape(out)
-    piece = _pieces.fitted(shape, _pieces.ELEMENTWISE)
+    piece = pieces.fitted(shape, pieces.ELEMENTWISE)
     with writing_as(out, shape) as rows:
         kernels.embedding(tile.partition(rows, piece), table, reshaped(indices, shape[:1]))
     return out
@@ -65,7 +66,7 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
     x = reshaped(x, matrix_shape(x))
     with writing_as(values, (len(x), k)) as best, writing_as(indices, (len(x), k)) as places:
         # This leaves about as many maxima to rank as there are values in the best runs.
-        run = _pieces.power_of_two(math.isqrt(x.shape[1] // _pieces.power_of_two(k)))
+        run = pieces.power_of_two(math.isqrt(x.shape[1] // pieces.power_of_two(k)))
         if x.shape[1] > _SORTED_AT_ONCE // 2 and run >= 4 and run * k <= _SORTED_AT_ONCE:
             _topk_by_runs((best, places), x, run, dtype)
         else:
@@ -80,8 +81,8 @@ def _sorting(kernel: tile.Kernel, elements: int) -> tile.Kernel:
 
 def _topk_by_runs(outs: tuple[Array, Array], x: Array, run: int, dtype: tile.DType) -> None:
     maxima = empty(x, (len(x), tile.cdiv(x.shape[1], run)), dtype)
-    kernels.run_maxima(tile.partition(maxima, (1, max(_pieces.LOOPED // run, 1))), x, run)
-    runs, piece = _pieces.power_of_two(maxima.shape[1]), (1, outs[0].shape[1])
+    kernels.run_maxima(tile.partition(maxima, (1, max(pieces.LOOPED // run, 1))), x, run)
+    runs, piece = pieces.power_of_two(maxima.shape[1]), (1, outs[0].shape[1])
     _sorting(kernels.topk_of_runs, runs)(
         *(tile.partition(out, piece) for out in outs), x, maxima, runs, run
     )
@@ -89,7 +90,7 @@ def _topk_by_runs(outs: tuple[Array, Array], x: Array, run: int, dtype: tile.DTy
 
 def _topk_in_rounds(outs: tuple[Array, Array], x: Array, dtype: tile.DType) -> None:
     k, origins = outs[0].shape[1], None
-    chunk = max(_pieces.ELEMENTWISE, 4 * _pieces.power_of_two(k))
+    chunk = max(pieces.ELEMENTWISE, 4 * pieces.power_of_two(k))
     while x.shape[1] > chunk:
         whole, rest = divmod(x.shape[1], chunk)
         shape = len(x), whole * k + min(rest, k)
@@ -102,6 +103,6 @@ def _topk_in_rounds(outs: tuple[Array, Array], x: Array, dtype: tile.DType) -> N
 def _topk_round(
     outs: tuple[Array, Array], x: Array, origins: Array | None, k: int, elements: int
 ) -> None:
-    rows, chunk = _pieces.fitted(x.shape, elements)
+    rows, chunk = pieces.fitted(x.shape, elements)
     kernel = _sorting(kernels.topk, rows * chunk)
     kernel(*(tile.partition(out, (rows, k)) for out in outs), x, origins, chunk)

@@ -4,10 +4,10 @@ import math
 
 import tiledsl as tile
 
-from . import elementwise as kernels
-from ._arguments import FLOATS, as_float, check, common_dtype, common_shape, output
-from ._arrays import Array
-from ._launch import elementwise, over_positions
+from .. import elementwise as kernels
+from .arguments import FLOATS, as_float, check, common_dtype, common_shape, output
+from .arrays import Array
+from .launch import elementwise, over_positions
 
 CONDITIONS = tile.bool, *FLOATS
 

@@ -9,8 +9,9 @@ import numpy as np
 
 import tiledsl as tile
 
+from .._tiling.pieces import Shape
+
 Array: TypeAlias = Any
-Shape: TypeAlias = tuple[int, ...]
 
 _DTYPES: tuple[tile.DType, ...] = (
     *(tile.f32, tile.f16, tile.bf16, tile.f8e4m3, tile.f8e5m2),

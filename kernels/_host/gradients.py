@@ -4,12 +4,12 @@ from typing import TypeAlias
 
 import tiledsl as tile
 
-from . import gradients as kernels
-from ._arguments import check, check_broadcasts, common_shape, output, outputs
-from ._arrays import Array, empty, with_new_axes
-from ._elementwise import CONDITIONS, as_bounds
-from ._launch import over_positions
-from ._reductions import sum_into
+from .. import gradients as kernels
+from .arguments import check, check_broadcasts, common_shape, output, outputs
+from .arrays import Array, empty, with_new_axes
+from .elementwise import CONDITIONS, as_bounds
+from .launch import over_positions
+from .reductions import sum_into
 
 Pair: TypeAlias = tuple[Array, Array]
 

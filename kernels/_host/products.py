@@ -4,10 +4,10 @@ import math
 
 import tiledsl as tile
 
-from . import _pieces, _tiles
-from . import products as kernels
-from ._activations import BY_NAME, Activation
-from ._arguments import (
+from .. import products as kernels
+from .._device.activations import BY_NAME, Activation
+from .._tiling import configs, pieces
+from .arguments import (
     FLOATS,
     as_flag,
     check,
@@ -19,9 +19,9 @@ from ._arguments import (
     output,
     refuse,
 )
-from ._arrays import Array, empty, is_dense, swapped, with_new_axes
-from ._launch import matrix_shape, reshaped, writing_as
-from ._movement import with_dense_rows
+from .arrays import Array, empty, is_dense, swapped, with_new_axes
+from .launch import matrix_shape, reshaped, writing_as
+from .movement import with_dense_rows
 
 _FP8: tuple[tile.DType, ...] = tile.f8e4m3, tile.f8e5m2
 _WORTH_A_COPY = 128
@@ -94,15 +94,15 @@ def matmul(
     dtype = tile.tf32 if tf32 and dtype is tile.f32 else dtype
     if dtype not in FLOATS:  # Tensor cores transpose only 16-bit factors by themselves.
         a, b = _along_the_depth(a, b)
-    plan, tf32 = _tiles.for_matmul(z.shape, a.shape[-1], dtype), dtype is tile.tf32
+    config, tf32 = configs.for_matmul(z.shape, a.shape[-1], dtype), dtype is tile.tf32
     last_steps = terms.get("scale"), terms.get("bias"), activation
-    if plan.parts == 1:
-        pieces = tile.partition(z, (1,) * (z.ndim - 2) + plan.piece)
-        plan.applied_to(kernels.fused_gemm)(pieces, a, b, *last_steps, tf32, plan.step)
+    if config.parts == 1:
+        partitions = tile.partition(z, (1,) * (z.ndim - 2) + config.piece)
+        config.applied_to(kernels.fused_gemm)(partitions, a, b, *last_steps, tf32, config.step)
     else:
-        parts = empty(z, (plan.parts, *z.shape), tile.f32 if dtype.is_float else tile.i32)
-        pieces = tile.partition(parts, (1, *plan.piece))
-        plan.applied_to(kernels.partial_gemm)(pieces, a, b, tf32, plan.step)
+        parts = empty(z, (config.parts, *z.shape), tile.f32 if dtype.is_float else tile.i32)
+        partitions = tile.partition(parts, (1, *config.piece))
+        config.applied_to(kernels.partial_gemm)(partitions, a, b, tf32, config.step)
         _merge(z, parts, *last_steps)
     return out
 
@@ -117,7 +117,7 @@ def _along_the_depth(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _merge(z: Array, parts: Array, *last_steps: object) -> None:
-    piece = _pieces.fitted(z.shape, _pieces.ELEMENTWISE // 2)
+    piece = pieces.fitted(z.shape, pieces.ELEMENTWISE // 2)
     kernels.merge_products(tile.partition(z, piece), parts, *last_steps)
 
 
@@ -135,9 +135,9 @@ def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = No
     check("b", b, shape=(groups, depth, columns))
     check_offsets("offsets", offsets, rows, (groups + 1,))
     out = output(out, a, (rows, columns), dtype, tile.f32, a=a, b=b)
-    plan = _tiles.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), depth, dtype)
-    grid = rows // plan.piece[0] + groups, tile.cdiv(columns, plan.piece[1])
-    plan.applied_to(kernels.grouped_gemm)[grid](out, a, b, offsets, plan.piece, plan.step)
+    config = configs.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), depth, dtype)
+    grid = rows // config.piece[0] + groups, tile.cdiv(columns, config.piece[1])
+    config.applied_to(kernels.grouped_gemm)[grid](out, a, b, offsets, config.piece, config.step)
     return out
 
 
@@ -165,11 +165,13 @@ def int4_matmul(
     if zeros is not None:
         check("zeros", zeros, shape=scales.shape)
     out = output(out, a, (*a.shape[:-1], columns), dtype, tile.f32, a=a)
-    plan, a = _tiles.for_int4((rows, columns), depth, dtype), reshaped(a, (rows, depth))
-    kernel, run = plan.applied_to(kernels.int4_gemm), math.gcd(depth // groups, plan.step)
+    config, a = configs.for_int4((rows, columns), depth, dtype), reshaped(a, (rows, depth))
+    kernel, run = config.applied_to(kernels.int4_gemm), math.gcd(depth // groups, config.step)
     with writing_as(out, (rows, columns)) as z:
-        parts = z[None] if plan.parts == 1 else empty(z, (plan.parts, rows, columns), tile.f32)
-        kernel(tile.partition(parts, (1, *plan.piece)), a, packed, scales, zeros, run, plan.step)
-        if plan.parts > 1:
+        parts = z[None] if config.parts == 1 else empty(z, (config.parts, rows, columns), tile.f32)
+        kernel(
+            tile.partition(parts, (1, *config.piece)), a, packed, scales, zeros, run, config.step
+        )
+        if config.parts > 1:
             _merge(z, parts)
     return out

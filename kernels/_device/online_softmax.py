@@ -7,7 +7,7 @@ import math
 
 import tiledsl as tile
 
-from ._rows import LEAST_F32
+from .rows import LEAST_F32
 
 LOG2_E = math.log2(math.e)
 _GREATEST_EXPONENT = 2.0**27

@@ -2,11 +2,13 @@
 
 import functools
 import math
+from typing import TypeAlias
 
 import tiledsl as tile
 
-from ._arrays import Shape
-from ._target import current_target
+from .target import current_target
+
+Shape: TypeAlias = tuple[int, ...]
 
 ELEMENTWISE = 1024
 """Elements of a piece: four warps, with 16 or 32 bytes of each array for a thread."""

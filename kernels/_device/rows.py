@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tiledsl as tile
 
-from ._loads import as_f32
+from .loads import as_f32
 
 Rows = tile.Tensor | tile.Tile | None
 Formula = Callable[..., tile.Tile]

@@ -2,11 +2,11 @@
 
 import tiledsl as tile
 
-from . import _pieces
-from . import losses as kernels
-from ._arguments import INDICES, as_integer, check, check_rank, output
-from ._arrays import Array
-from ._launch import matrix_shape, reshaped, writing_as
+from .. import losses as kernels
+from .._tiling import pieces
+from .arguments import INDICES, as_integer, check, check_rank, output
+from .arrays import Array
+from .launch import matrix_shape, reshaped, writing_as
 
 
 def _check(logits: Array, targets: Array, ignore_index: int) -> tile.DType:
@@ -27,7 +27,7 @@ def cross_entropy(
     _check(logits, targets, ignore_index)
     out, shape = output(out, logits, targets.shape, tile.f32), matrix_shape(logits)
     column = shape[0], 1
-    rows, chunk = _pieces.whole_rows((shape[0], min(shape[1], _pieces.LOOPED)))
+    rows, chunk = pieces.whole_rows((shape[0], min(shape[1], pieces.LOOPED)))
     logits, targets = reshaped(logits, shape), reshaped(targets, column)
     with writing_as(out, column) as loss:
         kernels.cross_entropy(tile.partition(loss, (rows, 1)), logits, targets, ignore_index, chunk)
@@ -41,7 +41,7 @@ def cross_entropy_backward(
     dtype = _check(logits, targets, ignore_index)
     check("dy", dy, shape=targets.shape)
     out, shape = output(out, dy, logits.shape, dtype), matrix_shape(logits)
-    column, (piece, chunk) = (shape[0], 1), _pieces.for_rows(shape)
+    column, (piece, chunk) = (shape[0], 1), pieces.for_rows(shape)
     inputs = reshaped(dy, column), reshaped(logits, shape), reshaped(targets, column)
     with writing_as(out, shape) as dlogits:
         kernels.cross_entropy_backward(tile.partition(dlogits, piece), *inputs, ignore_index, chunk)

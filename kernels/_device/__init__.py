@@ -1,0 +1,1 @@
+"""Device functions: those that several kernels inline."""

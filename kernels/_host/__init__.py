@@ -1,0 +1,1 @@
+"""Host functions, in a module for each module of kernels; and what they share."""
