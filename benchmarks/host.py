@@ -43,12 +43,11 @@ def tiledsl_launches():
 
 
 def triton_launches():
-    import memory_peers
-    import product_peers
+    from peers import memory, products
 
     return {
-        "add": lambda z, x, y, n=LENGTH: memory_peers._add[(1,)](z, x, y, n, LENGTH),
-        "gemm": lambda z, x, y: product_peers.gemm(z, x, y)[0](),
+        "add": lambda z, x, y, n=LENGTH: memory._add[(1,)](z, x, y, n, LENGTH),
+        "gemm": lambda z, x, y: products.gemm(z, x, y)[0](),
     }
 
 

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from library_cases import CASES
+from cases.library import CASES
 
 from tiledsl.testing import seconds_per_call
 

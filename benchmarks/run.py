@@ -10,17 +10,16 @@ import statistics
 from pathlib import Path
 
 import host
-import memory_cases
-import product_cases
 import torch
 import triton
+from cases import memory, products
 from triton.testing import do_bench
 
 COLUMNS = ["tiledsl", "PyTorch", "torch.compile", "Triton"]
 SECTIONS = {
-    "Memory-bound, GB/s": memory_cases.CASES,
-    "Compute-bound, TFLOP/s": product_cases.CASES,
-    "Users' kernels, TFLOP/s": product_cases.USER_CASES,
+    "Memory-bound, GB/s": memory.CASES,
+    "Compute-bound, TFLOP/s": products.CASES,
+    "Users' kernels, TFLOP/s": products.USER_CASES,
 }
 TOLERANCES = {torch.float32: 1e-6, torch.bfloat16: 5e-3}
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-import user_kernels
 from support import assert_close, assert_equal, attention, normal, poison, softmax, whole, wide
 
 import tiledsl as tile
+from benchmarks.cases import user_kernels
 from tiledsl.kernels import products
 
 

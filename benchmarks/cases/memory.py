@@ -2,12 +2,13 @@
 
 import functools
 
-import memory_peers
 import torch
-from case import Case, named, normal, ours
+from peers import memory as peers
 
 from tiledsl import kernels
 from tiledsl.kernels import elementwise, movement, normalization, transformer
+
+from .case import Case, named, normal, ours
 
 
 def memory_bound(formula, launches, peer, out, *inputs, eager=None):
@@ -27,7 +28,7 @@ def add(n):
     out, x, y = (normal(n, dtype=torch.float32) for _ in range(3))
     launches = ours(elementwise.add, out, [(512,), (1024,), (2048,)], x, y)
     eager = functools.partial(torch.add, x, y, out=out)
-    return memory_bound(lambda x, y: x + y, launches, memory_peers.add, out, x, y, eager=eager)
+    return memory_bound(lambda x, y: x + y, launches, peers.add, out, x, y, eager=eager)
 
 
 def swiglu(n):
@@ -36,13 +37,13 @@ def swiglu(n):
 
     out, gate, up = (normal(n) for _ in range(3))
     launches = ours(transformer.fused_swiglu, out, [(512,), (1024,), (2048,)], gate, up)
-    return memory_bound(formula, launches, memory_peers.swiglu, out, gate, up)
+    return memory_bound(formula, launches, peers.swiglu, out, gate, up)
 
 
 def transpose(n):
     out, x = normal(n, n), normal(n, n)
     launches = ours(movement.transpose, out, [(64, 64), (128, 64), (128, 128)], x)
-    eager, peer = functools.partial(out.copy_, x.T), memory_peers.transpose
+    eager, peer = functools.partial(out.copy_, x.T), peers.transpose
     return memory_bound(lambda x: x.T.contiguous(), launches, peer, out, x, eager=eager)
 
 
@@ -50,14 +51,14 @@ def sum_all(n):
     # With a mean of 1, the sum is not a small difference that rounding could swamp.
     out, x = normal(1, dtype=torch.float32), normal(n, dtype=torch.float32) + 1
     launches = [functools.partial(kernels.sum, x, keepdims=True, out=out)]
-    return memory_bound(lambda x: x.sum(0, keepdim=True), launches, memory_peers.total, out, x)
+    return memory_bound(lambda x: x.sum(0, keepdim=True), launches, peers.total, out, x)
 
 
 def cumsum(rows, length):
     out, x = (normal(rows, length, dtype=torch.float32) for _ in range(2))
     launches = [functools.partial(kernels.cumsum, x, -1, out=out)]
     eager = functools.partial(torch.cumsum, x, -1, out=out)
-    return memory_bound(lambda x: x.cumsum(-1), launches, memory_peers.cumsum, out, x, eager=eager)
+    return memory_bound(lambda x: x.cumsum(-1), launches, peers.cumsum, out, x, eager=eager)
 
 
 def row_pieces(length):
@@ -70,13 +71,13 @@ def residual_rmsnorm(rows, length):
 
     out, *inputs = *(normal(rows, length) for _ in range(3)), normal(length), 1e-5
     launches = ours(normalization.fused_residual_rmsnorm, out, row_pieces(length), *inputs)
-    return memory_bound(formula, launches, memory_peers.residual_rmsnorm, out, *inputs)
+    return memory_bound(formula, launches, peers.residual_rmsnorm, out, *inputs)
 
 
 def softmax(rows, length):
     out, x = normal(rows, length), normal(rows, length)
     launches = ours(normalization.softmax, out, row_pieces(length), x)
-    return memory_bound(lambda x: torch.softmax(x, -1), launches, memory_peers.softmax, out, x)
+    return memory_bound(lambda x: torch.softmax(x, -1), launches, peers.softmax, out, x)
 
 
 CASES = {

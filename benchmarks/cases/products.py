@@ -4,15 +4,16 @@ import functools
 import os
 from unittest import mock
 
-import product_peers
 import torch
-import user_kernels
-from case import Case, named, normal, ours
+from peers import products as peers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import tiledsl as tile
 from tiledsl.kernels import flash, products
+
+from . import user_kernels
+from .case import Case, named, normal, ours
 
 WINDOW, CAP = 1024, 30.0
 WIDE_PIECES = [(128, 256), (256, 128)]
@@ -32,7 +33,7 @@ def gemm(m, n, k):
         2 * m * n * k,
         tiledsl=ours(products.gemm, out, pieces, x, y),
         PyTorch=[lambda: torch.matmul(x, y, out=out)],
-        Triton=product_peers.gemm(out, x, y),
+        Triton=peers.gemm(out, x, y),
     )
 
 
@@ -47,7 +48,7 @@ def gemm_fp8(m, n, k):
         tolerance=1e-2,
         tiledsl=ours(products.gemm, out, WIDE_PIECES, x, y, 128),
         PyTorch=[lambda: torch._scaled_mm(x, y, one, one, None, None, out.dtype, True, out=out)],
-        Triton=product_peers.gemm(out, x, y),
+        Triton=peers.gemm(out, x, y),
     )
 
 
@@ -116,7 +117,7 @@ def attention(*shape, causal=False):
         arguments = None, *inputs, shape[-1] ** -0.5, causal
         return {
             "tiledsl": ours(flash.attention, out, head_pieces(shape[-1]), *arguments),
-            "Triton": product_peers.attention(out, *inputs, causal),
+            "Triton": peers.attention(out, *inputs, causal),
         }
 
     return beside_pytorch(shape, contenders, causal)

@@ -1,0 +1,1 @@
+"""What is timed: each case's inputs, its work, and the launch of each contender."""
