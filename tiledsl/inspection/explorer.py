@@ -12,25 +12,29 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..codegen.driver import Compilation
+from ..codegen.journal import Remark
 from ..errors import Location
 from ..ir.core import Op
 from ..ir.types import TileType
 from .listings import Excerpt, Listing, excerpts, frames, ir_listing, ptx_listing, short
 from .notes import notes
 from .resources import remarks, resources
+from .weights import Weight, arrays_at, instruction_weight, op_weight, precedence
 
 _TAB = 4
+_SCRIPTS = ("common", "pane", "arrangement", "notes", "picture", "tiles", "choice")
 
 
 def explorer_page(compiled: Compilation) -> str:
-    def asset(suffix: str) -> str:
-        return Path(__file__).with_suffix(suffix).read_text(encoding="utf-8")
+    def asset(name: str) -> str:
+        return (Path(__file__).with_name("page") / name).read_text(encoding="utf-8")
 
     # The script puts this in the page as text. With no `<` in it, it cannot end its own element.
     data = json.dumps(_Model(compiled).data, separators=(",", ":")).replace("<", "\\u003c")
     title = html.escape(f"{compiled.name} for {compiled.target.name}")
-    template = string.Template(asset(".html"))
-    return template.substitute(title=title, style=asset(".css"), script=asset(".js"), data=data)
+    script = "\n".join(asset(f"{name}.js") for name in _SCRIPTS)
+    template = string.Template(asset("page.html"))
+    return template.substitute(title=title, style=asset("page.css"), script=script, data=data)
 
 
 def notebook_html(compiled: Compilation) -> str:
@@ -80,12 +84,15 @@ class _Model:
             "sites": [list(map(self.span, frames(site))) for site in self.sites],
             "notes": {self.scheduled_rows[op]: text for op, text in self.notes.items()},
             "tiles": {row: tile for op, row in self.scheduled_rows.items() if (tile := _tile(op))},
-            "remarks": [self.remark(*remark) for remark in missed],
+            "remarks": [self.remark(remark, generic) for remark in dict.fromkeys(missed)],
         }
 
-    def remark(self, location: Location | None, *texts: str) -> dict[str, Any]:
-        place = {"site": self.sites[location], "place": short(location)} if location else {}
-        return dict(zip(("missed", "reason", "remedy"), texts)) | place
+    def remark(self, remark: Remark, generic: Listing) -> dict[str, Any]:
+        texts = {"missed": remark.missed, "reason": remark.reason, "remedy": remark.remedy}
+        if (location := remark.location) is None:
+            return texts
+        arrays = " and ".join(arrays_at(location, (op for _, op in generic if op)))
+        return texts | {"site": self.sites[location], "place": short(location), "arrays": arrays}
 
     def source_rows(self, excerpt: Excerpt) -> Iterator[dict[str, Any]]:
         language = "python" if any(site.function for site in self.sites) else "ir"
@@ -96,11 +103,21 @@ class _Model:
     def rows(self, listing: Listing, language: str) -> list[dict[str, Any]]:
         lines = _highlighted("".join(f"{line}\n" for line, _ in listing), language)
         rows: list[dict[str, Any]] = [{"tokens": tokens} for tokens in lines]
-        for row, (_, op) in zip(rows, listing):
-            if op is not None and op.location is not None:
+        keys = {}
+        for number, (row, (line, op)) in enumerate(zip(rows, listing)):
+            if op is None:
+                continue
+            if op.location is not None:
                 row["site"] = self.sites[op.location]
             if op in self.scheduled_rows:
                 row["op"] = self.scheduled_rows[op]
+            own = instruction_weight(line, op) if language == "ptx" else op_weight(op)
+            if own >= Weight.ACCESS:
+                row["works"] = True
+            keys[number] = (precedence(op), own)
+        ranks = {key: rank for rank, key in enumerate(sorted(set(keys.values())))}
+        for number, key in keys.items():
+            rows[number]["rank"] = ranks[key]
         return rows
 
     def span(self, frame: Location) -> tuple[int, int, int]:
@@ -121,6 +138,14 @@ def _tile(op: Op) -> dict[str, Any] | None:
     """The layout of the tile that an op makes, or else of one that it takes."""
     for value in (*op.results, *op.operands):
         if isinstance(value.type, TileType) and (layout := value.type.layout):
-            digits = {"threads": layout.threads, "registers": layout.registers}
-            return {"op": op.kind, "dtype": value.dtype.name, "shape": value.shape} | digits
+            maker = value.op or op
+            return {
+                "name": value.name,
+                "maker": maker.kind,
+                "place": maker.location and short(maker.location),
+                "dtype": value.dtype.name,
+                "shape": value.shape,
+                "threads": layout.threads,
+                "registers": layout.registers,
+            }
     return None
