@@ -166,7 +166,7 @@ def test_unaligned_rows_touch_nothing_outside_their_views(device, dtype, length,
     arguments = tile.partition(out[:, 4 : 4 + length], piece), source, lambda t: t
     mapped(*arguments)
     assert_equal(out, expected)
-    assert mapped.compile(*arguments, target="sm_80").scheduled_ir.count("rooms=") == 2
+    assert mapped.compile(*arguments, target="sm_80").scheduled_ir.count("warp_buffers=") == 2
 
 
 @pytest.mark.parametrize(

@@ -135,15 +135,15 @@ def test_loads_that_are_prefetched(device, dtype, piece, order):
 def test_converted_factors_and_residuals_come_through_shared_memory(target, count):
     x, y = tile.spec((4096, 4096), tile.i8), tile.spec((4096, 4096), tile.f16)
     kernel = scheduled(converted_plus_residual, y.partition((128, 128)), x, y, y, target=target)
-    assert (len(kernel.find("unstage")), len(kernel.find("load"))) == (count, 2 - count)
+    assert (len(kernel.find("shared_load")), len(kernel.find("load"))) == (count, 2 - count)
 
 
 def test_a_slot_that_threads_read_is_released_while_the_product_runs():
     x, y = tile.spec((4096, 4800), tile.i8), tile.spec((4800, 4096), tile.f16)
     z = tile.spec((4096, 4096), tile.f16)
     kernel = scheduled(converted_plus_residual, z.partition((128, 128)), x, y, z)
-    kinds = [op.kind for op in kernel.find("unstage", "mma", "release", "wait_mma")]
-    assert kinds[:5] == ["unstage", "mma", "release", "wait_mma", "release"]
+    kinds = [op.kind for op in kernel.find("shared_load", "mma", "release", "wait_mma")]
+    assert kinds[:5] == ["shared_load", "mma", "release", "wait_mma", "release"]
 
 
 @tile.entry
@@ -183,7 +183,9 @@ def test_tma_rounds_factors_to_tf32():
         z.store(acc)
 
     kernel = scheduled(product, x.partition((128, 128)), x)
-    assert len(kernel.find("tma_load")) == 2 and not kernel.find("stage", "unstage", "load")
+    assert len(kernel.find("tma_load")) == 2 and not kernel.find(
+        "shared_store", "shared_load", "load"
+    )
 
 
 def test_a_heavy_epilogue_neither_spills_nor_reads_its_residual_in_scraps():

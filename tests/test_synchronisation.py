@@ -153,16 +153,16 @@ CASES = {
 }
 
 _INIT = {"fence.mbarrier_init 1": "the barrier that follows it releases the inits too"}
-_ROOM = {
-    "bar.warp.sync 1": "the warp has not used its room before",
-    "bar.warp.sync 4": "a barrier has followed the room's last use",
+_WARP_BUFFER = {
+    "bar.warp.sync 1": "the warp has not used its buffer before",
+    "bar.warp.sync 4": "a barrier has followed the buffer's last use",
 }
 SPARE = {
-    "unaligned rows": _ROOM,
+    "unaligned rows": _WARP_BUFFER,
     "cluster": dict.fromkeys(
         ["bar.warp.sync 1", "bar.warp.sync 2"], "only a third reduction uses a slot again"
     ),
-    "cluster in place": _ROOM,
+    "cluster in place": _WARP_BUFFER,
     "swapped maximum": {
         f"bar.warp.sync {n}": "it only brings the lanes together again" for n in (1, 2, 3, 4)
     },

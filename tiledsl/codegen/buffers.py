@@ -51,7 +51,7 @@ def offset(buffer: SharedType, row: Any, column: Any) -> Any:
     return plain ^ (plain // 8 & buffer.swizzle - 16)
 
 
-def depth_step(dtype: DType) -> int:
+def k_step(dtype: DType) -> int:
     """A tensor-core instruction takes 32 bytes of each row."""
     return 32 // dtype.itemsize
 
@@ -66,7 +66,7 @@ def accumulator_layout(mma: Op, threads: int) -> Layout:
 
 def left_operand_layout(mma: Op, threads: int) -> Layout:
     """Warps that share rows of the accumulator each hold all of those rows of the operand."""
-    shape = mma.result.shape[0], mma["depth"]
+    shape = mma.result.shape[0], mma["k"]
     return layouts.fragment(shape, threads, (mma["warps"][0], 1))
 
 
@@ -84,3 +84,9 @@ def wgmma_columns(accumulator: Layout) -> int:
 
 def warp_digits(layout: Layout) -> list[Digit]:
     return [digit for place, digit in layouts.lanes_and_warps(layout.threads) if place >= 32]
+
+
+def alloc_behind(buffer: Value) -> Op:
+    """The `alloc` that a buffer is, or is a slot of."""
+    assert buffer.op is not None
+    return alloc_behind(buffer.op.operands[0]) if buffer.op.kind == "slot" else buffer.op

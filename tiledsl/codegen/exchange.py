@@ -58,7 +58,7 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Staged:
+class ThroughShared:
     sources: tuple[Side, ...]
     result: Side
     itemsize: int
@@ -103,7 +103,7 @@ Renaming = tuple[tuple[int, int] | None, ...]
 """For each register of the result: which register of which source. None is padding."""
 
 
-def plan(op: Op, threads: int) -> Renaming | Staged:
+def plan(op: Op, threads: int) -> Renaming | ThroughShared:
     def form(value: Value) -> tuple[Layout, Shape]:
         return (value.layout if value.shape else layouts.single(threads)), value.shape
 
@@ -119,11 +119,11 @@ def _plan(
     result: tuple[Layout, Shape],
     attributes: Shape,
     itemsize: int,
-) -> Renaming | Staged:
+) -> Renaming | ThroughShared:
     axis, start, step = attributes
     whole = result[1] if kind == "cat" else sources[0][1]
 
-    def staged(fastest: int | None) -> Staged:
+    def staged(fastest: int | None) -> ThroughShared:
         weights = wanted = dense_strides(whole, fastest)
         sides, base = [], 0
         for source in sources:
@@ -134,7 +134,7 @@ def _plan(
         elif kind == "slice":
             wanted = tuple(w * step if a == axis else w for a, w in enumerate(weights))
         first = start * weights[axis] if kind == "slice" else 0
-        return Staged(tuple(sides), Side(*result, wanted, first), itemsize, math.prod(whole))
+        return ThroughShared(tuple(sides), Side(*result, wanted, first), itemsize, math.prod(whole))
 
     if (renaming := _renaming(staged(None))) is not None:
         return renaming
@@ -146,7 +146,7 @@ def _plan(
     return min(candidates, key=lambda c: sum(map(c.wavefronts, (*c.sources, c.result))))
 
 
-def _swizzled(plain: Staged) -> list[Staged]:
+def _swizzled(plain: ThroughShared) -> list[ThroughShared]:
     sides = *plain.sources, plain.result
     grain = max(4, *(side.vector(plain.itemsize)[1] * plain.itemsize for side in sides))
     # Pieces trade places within a line, as bits of the line's number say.
@@ -159,7 +159,7 @@ def _swizzled(plain: Staged) -> list[Staged]:
     return [plain, *(replace(plain, swizzle=swizzle) for swizzle in swizzles)]
 
 
-def _renaming(sides: Staged) -> Renaming | None:
+def _renaming(sides: ThroughShared) -> Renaming | None:
     wanted, needed = sides.result.tables()
     held = [side.tables() for side in sides.sources]
     renaming: list[tuple[int, int] | None] = []

@@ -37,7 +37,7 @@ class Trade(NamedTuple):
         return layouts.round_up(partials * self.warp_count * dtype.itemsize, VECTOR_BYTES)
 
 
-def mail_bytes(reduce: Op) -> int:
+def cluster_slot_bytes(reduce: Op) -> int:
     """What all the warps of a cluster send to each block, in whole words."""
     layout = reduce.results[0].layout
     warps = math.prod(digit.size for digit in layout.threads) // WARP
@@ -45,7 +45,7 @@ def mail_bytes(reduce: Op) -> int:
 
 
 def trades(op: Op) -> list[Trade]:
-    if op.attributes.get("by_mail"):
+    if op.attributes.get("across_cluster"):
         return []
     layout, axis = op.operands[0].layout, op["axis"]
     placed = layouts.lanes_and_warps(layout.threads)

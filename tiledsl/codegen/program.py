@@ -99,7 +99,7 @@ def blocks_per_tile(kernel: Kernel) -> int:
 
 def block_threads(kernel: Kernel) -> int:
     warps = kernel.attributes["warps"] // blocks_per_tile(kernel)
-    return int(WARP * warps + WARPGROUP * bool(kernel.find("roles")))
+    return int(WARP * warps + WARPGROUP * bool(kernel.find("warp_specialise")))
 
 
 def record_offsets(op: Op) -> list[int]:

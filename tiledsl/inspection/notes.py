@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from ..codegen.buffers import alloc_behind
 from ..codegen.exchange import EXCHANGES
-from ..codegen.schedule.arena import room_behind
 from ..ir.core import Kernel, Op, Region, Value
 from ..ir.memory_ops import parameter_behind
 from ..ir.types import ArrayType, SharedType
@@ -54,11 +54,11 @@ def _note(
     if op.kind in ("reduce", "scan"):
         shuffles = sum(name.startswith(("shfl", "redux")) for name in instructions)
         steps = ["within threads", *[counted(shuffles, "shuffle")] * bool(shuffles)]
-        partners = "a cluster's blocks" if op.attributes.get("by_mail") else "warps"
+        partners = "a cluster's blocks" if op.attributes.get("across_cluster") else "warps"
         steps += [f"across {partners} in shared memory"] * uses_shared
         return f"{op.kind} {_typed(op.operands[0])}: {', then '.join(steps)}"
     each_trip = ", in every trip of the loop" * in_loop
-    if op.kind == "stage":
+    if op.kind == "shared_store":
         moved = _typed(op.operands[1])
         return f"operand {moved}: copied from registers to shared memory{each_trip}"
     if op.kind == "relayout" or (op.kind in EXCHANGES and uses_shared):
@@ -71,14 +71,14 @@ def _note(
 
 
 def _product(op: Op, instructions: list[str]) -> str:
-    (rows, columns), depth = op.result.shape[-2:], op["depth"]
+    (rows, columns), k = op.result.shape[-2:], op["k"]
     kinds = collections.Counter(
         name.replace("async.sync", "async").replace(".aligned", "")
         for name in instructions
         if name.startswith(("wgmma.mma_async", "mma."))
     )
     how = ", ".join(f"{count} x {name}" for name, count in kinds.items())
-    return f"mma {rows}x{columns}x{depth}: {how or 'plain multiply-adds, not tensor cores'}"
+    return f"mma {rows}x{columns}x{k}: {how or 'plain multiply-adds, not tensor cores'}"
 
 
 def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
@@ -93,7 +93,7 @@ def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
 
     if any(".bulk" in name for name in names):
         how = "TMA" + ", multicast to the cluster" * any("multicast" in name for name in names)
-    elif "rooms" in op.attributes:
+    elif "warp_buffers" in op.attributes:
         how = "16 bytes at a time, realigned through shared memory"
     elif any(name.startswith("cp.async") for name in names):
         how = f"cp.async, {op['vector'] * array.dtype.itemsize} bytes at a time"
@@ -104,6 +104,6 @@ def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
         how += f", {counted(widths[-1], 'byte')} at a time"
         how += "; narrower where an edge cuts one" * (len(widths) > 1)
     if buffer is not None and _VERBS.get(op.kind) != "store":
-        stages = room_behind(buffer)["slots"]
+        stages = alloc_behind(buffer)["slots"]
         how += f", {stages} stages" if stages > 1 else ", 1 stage" * in_loop
     return f"{_VERBS.get(op.kind, op.kind)} {what}{array.name}: {how}"

@@ -14,6 +14,7 @@ from lark import Lark, Token, Tree, UnexpectedInput
 from ..errors import CompileError, Location
 from .core import Constant, Kernel, Op, Region, Value
 from .dtypes import DTYPES, DType
+from .legacy import modern_names
 from .printer import FORMAT_VERSION
 from .types import ArrayType, Digit, Layout, RingType, SharedType, TileType, Type
 from .verifier import verify
@@ -62,7 +63,8 @@ def parse_kernel(text: str, file: str) -> Kernel:
     reader = _Reader(file)
     try:
         kernel = reader.kernel(tree)
-        verify(kernel)
+        with modern_names(kernel):
+            verify(kernel)
     except CompileError as fault:
         raise CompileError(_shortened(fault.message), fault.location or reader.header) from None
     return kernel

@@ -75,11 +75,11 @@ _declare("slot", _slot_rule, Effect.PURE)
 _declare("fetch", _fetch_rule, Effect.READS, axes=tuple)
 
 # Write a tile to a buffer, and zeros to the buffer's padding.
-_declare("stage", _signature(SharedType, TileType), Effect.WRITES)
+_declare("shared_store", _signature(SharedType, TileType), Effect.WRITES)
 
 # Read a tile from a buffer, whose rows and columns lie along the tile's `axes`, from
 # the column `start` if there is one.
-_declare("unstage", _signature(SharedType, gives=TileType), Effect.READS, axes=tuple)
+_declare("shared_load", _signature(SharedType, gives=TileType), Effect.READS, axes=tuple)
 
 # Start a copy to a buffer; close a group of copies; wait until `pending` groups remain.
 _declare("copy_async", _transfer(SharedType), Effect.WRITES, axes=tuple, vector=int)
@@ -91,8 +91,8 @@ _declare("barrier", _signature(), Effect.WRITES)
 
 # Make ready the shared memory to which a cluster's warps send the partial results of reductions;
 # and wait until every block has done so.
-_declare("open_mailbox", _signature(), Effect.WRITES, start=int, slot_bytes=int)
-_declare("await_mailboxes", _signature(), Effect.WRITES)
+_declare("open_cluster_reduction", _signature(), Effect.WRITES, start=int, slot_bytes=int)
+_declare("await_cluster", _signature(), Effect.WRITES)
 
 # Wait until `pending` wgmma groups remain. The results are the operands, now safe to read.
 _declare(
@@ -103,7 +103,7 @@ _declare(
 )
 
 # One thread runs the first region, the producer, while the other warps run the consumer.
-_declare("roles", _signature(), Effect.WRITES, regions=2)
+_declare("warp_specialise", _signature(), Effect.WRITES, regions=2)
 
 # The producer reserves a ring's next slot and starts loads of `bytes` into it. Consumers
 # acquire slots once they are full, and release them in the same order.

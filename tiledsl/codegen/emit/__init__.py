@@ -8,7 +8,15 @@ from ..targets import WARPGROUP, Options, Target
 from ..toolchain import TRIPLE
 
 # Importing these registers their lowerings.
-from . import control, global_memory, hopper, indexed, mailbox, reductions, scans  # noqa: F401
+from . import (  # noqa: F401
+    cluster_reduction,
+    control,
+    global_memory,
+    indexed,
+    reductions,
+    scans,
+    warp_specialisation,
+)
 from .state import Array, Emitter
 from .transfers import from_words
 from .writer import Register

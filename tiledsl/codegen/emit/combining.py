@@ -32,7 +32,7 @@ class Combiner:
         self.size = tiles[0].shape[self.axis]
         self.placed = layouts.lanes_and_warps(self.layout.threads)
         self.trades = partials.trades(op)
-        self.scratch = op.attributes.get("offset", 0)
+        self.scratch = op.attributes.get("scratch", 0)
 
     def held(self, tiles: Sequence[Value], limit: Index | int) -> Items:
         """This thread's items, with the identity from `limit` on."""

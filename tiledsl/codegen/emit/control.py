@@ -127,7 +127,7 @@ def _print(emitter: Emitter, op: Op) -> None:
     log, is_first = emitter.index(Register("i64", "%log")), emitter.thread.compare("eq", 0)
     text = f"atom.global.add.u64 $0, [#0], {offsets[-1]};"
     claimed = writer.asm(text, log.register, outputs=[literal(0, "i64")], when=is_first)
-    scratch = Address(emitter.shared + op["offset"])
+    scratch = Address(emitter.shared + op["scratch"])
     transfers.store(writer, "shared", scratch, claimed, is_first)
     emitter.barrier()
     start = emitter.index(transfers.load(writer, "shared", scratch, i64, 1)[0])

@@ -49,11 +49,11 @@ def _overlap(emitter: Emitter, op: Op) -> Registers:
     if origin.register.type != limit.register.type:
         origin, limit = origin.widened(), limit.widened()
     type = origin.register.type
-    room = writer.call(
+    remaining = writer.call(
         type, f"llvm.smin.{type}", (limit - origin).register, literal(op["size"], type)
     )
     overlaps = writer.both(origin.compare("sge", 0), origin.compare("slt", limit))
-    return [writer.select(overlaps, writer.convert("trunc", room, "i32"), literal(0))]
+    return [writer.select(overlaps, writer.convert("trunc", remaining, "i32"), literal(0))]
 
 
 def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, int], Registers]) -> Registers:
@@ -67,10 +67,10 @@ def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, int], Register
     if length == 1 or op["whole_vectors"]:
         return with_runs(length)
     access, rank = Access.of(op), len(op["axes"])
-    room = emitter.index(access.counts[access.axes[axis]])
-    room -= emitter.position(layout.threads, rank)[axis]
+    remaining = emitter.index(access.counts[access.axes[axis]])
+    remaining -= emitter.position(layout.threads, rank)[axis]
     period = math.gcd(*(at[axis] for at, _ in transfers.runs(layout, rank, axis, length)))
-    is_cut = ((room % period if period else room) - 1).compare("ult", length - 1)
+    is_cut = ((remaining % period if period else remaining) - 1).compare("ult", length - 1)
     return emitter.writer.branch(is_cut, [lambda: with_runs(1), lambda: with_runs(length)])
 
 
@@ -78,7 +78,7 @@ def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, int], Register
 def _load(emitter: Emitter, op: Op) -> Registers:
     tile, layout = op.result, emitter.layout(op.result)
     space = "global.nc" if op["read_only"] else "global"
-    if "rooms" in op.attributes:
+    if "warp_buffers" in op.attributes:
         return realigned.load(emitter, op, space)
 
     def load(place: Place, length: int) -> Registers:
@@ -95,7 +95,7 @@ def _load(emitter: Emitter, op: Op) -> Registers:
 
 @lowers("store")
 def _store(emitter: Emitter, op: Op) -> None:
-    if "rooms" in op.attributes:
+    if "warp_buffers" in op.attributes:
         return realigned.store(emitter, op)
     writer, (tile, *masks) = emitter.writer, Access.of(op).rest
     layout, registers = emitter.layout(tile), emitter[tile]

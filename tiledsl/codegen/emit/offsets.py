@@ -56,8 +56,8 @@ class Offsets:
             else:
                 return writer.binary(f"icmp s{kind}", left, right)
             # The literal is far from the type's limits, so saturating keeps the answer.
-            room = call(type, f"llvm.ssub.sat.{type}", b.base, a.base)
-            return writer.binary(f"icmp s{kind}", literal(a.offset - b.offset, type), room)
+            remaining = call(type, f"llvm.ssub.sat.{type}", b.base, a.base)
+            return writer.binary(f"icmp s{kind}", literal(a.offset - b.offset, type), remaining)
 
         results = {row: result(*row) for row in dict.fromkeys(rows)}
         return [results[row] for row in rows]

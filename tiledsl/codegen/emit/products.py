@@ -55,24 +55,24 @@ def strip(layout: Layout, row: int, columns: range) -> list[int]:
 def _left_fragments(emitter: Emitter, op: Op) -> dict[Shape, Registers]:
     """The four words of each 16 by 16 piece of a left operand that is in registers."""
     tile, zero = op.operands[0], constant(Constant(0, op.operands[0].dtype))
-    limits = shapes.limited(tile.layout, 2, COLUMN, op["depth"])
+    limits = shapes.limited(tile.layout, 2, COLUMN, op["k"])
     registers = shapes.filled(emitter, emitter[tile], tile.layout, limits, zero)
     return {
         (row, k): packed(
             emitter, [registers[r] for r in strip(tile.layout, row, range(k, k + STEP))]
         )
         for row in _row_steps(tile.layout)
-        for k in range(0, op["depth"], STEP)
+        for k in range(0, op["k"], STEP)
     }
 
 
 def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     writer, (a, b, first), layout = emitter.writer, op.operands, op.result.layout
     a_is_transposed, b_is_transposed = op["transposed"]
-    columns, step = buffers.wgmma_columns(layout), buffers.depth_step(a.dtype)
+    columns, step = buffers.wgmma_columns(layout), buffers.k_step(a.dtype)
     total, factor = _types(op)
     corner = layouts.coordinates(layout.threads, emitter.group_start, 2)
-    right = _Descriptors(emitter, b, corner[COLUMN], is_depth_major=b_is_transposed)
+    right = _Descriptors(emitter, b, corner[COLUMN], is_k_major=b_is_transposed)
     fragments: dict[Shape, Registers] = {}
     if a.is_tile:
         # Tied to an empty statement, the words are all made before the fence.
@@ -81,7 +81,7 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
         }
         emitter.wgmma_words[op.result] = [word for words in fragments.values() for word in words]
     else:
-        left = _Descriptors(emitter, a, corner[ROW], is_depth_major=not a_is_transposed)
+        left = _Descriptors(emitter, a, corner[ROW], is_k_major=not a_is_transposed)
 
     starts_from_zero = is_zero(first)
     if starts_from_zero:
@@ -93,7 +93,7 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     flags = [1, 1] * a.dtype.is_float
     if a.dtype.bits == 16:
         flags += [a_is_transposed] * (not a.is_tile) + [not b_is_transposed]
-    for k in range(0, op["depth"], step):
+    for k in range(0, op["k"], step):
         overwrites = starts_from_zero and k == 0
         for row in _row_steps(layout):
             for column in range(0, buffers.warp_columns(layout), columns):
@@ -116,11 +116,11 @@ class _Descriptors:
     """wgmma's descriptions of the pieces of an operand, from a warpgroup's first row or column."""
 
     def __init__(
-        self, emitter: Emitter, buffer: Value, first: Index | int, is_depth_major: bool
+        self, emitter: Emitter, buffer: Value, first: Index | int, is_k_major: bool
     ) -> None:
-        self.type, self.is_depth_major = buffers.type_of(buffer), is_depth_major
+        self.type, self.is_k_major = buffers.type_of(buffer), is_k_major
         start = (emitter[buffer] + self.offset(first, 0) & 0x3FFFF) // 16
-        between_slabs = 1 if is_depth_major else buffers.slab_bytes(self.type) // 16
+        between_slabs = 1 if is_k_major else buffers.slab_bytes(self.type) // 16
         between_eight_rows = 8 * self.type.swizzle // 16
         # The high word is constant, so stepping through the operand takes 32-bit additions.
         self.low = start + (between_slabs % (1 << 14) << 16)
@@ -128,7 +128,7 @@ class _Descriptors:
         self.writer = emitter.writer
 
     def offset(self, across: Index | int, k: int) -> Index | int:
-        row, column = (across, k) if self.is_depth_major else (k, across)
+        row, column = (across, k) if self.is_k_major else (k, across)
         return buffers.plain_offset(self.type, row, column)  # type: ignore[no-any-return]
 
     def at(self, across: int, k: int) -> Register:
@@ -152,17 +152,17 @@ class _MatrixLoader:
 
     def __init__(self, emitter: Emitter, op: Op, side: int) -> None:
         self.writer, is_transposed = emitter.writer, op["transposed"][side]
-        buffer_rows, depth_axis = int(is_transposed), 1 - side
+        buffer_rows, k_axis = int(is_transposed), 1 - side
         # Eight lanes point at the rows of each of four 8 by 8 matrices, which go down, then across.
-        half = buffers.depth_step(op.operands[side].dtype) // 2
-        halves = (Digit(2, axis, half if axis == depth_axis else 8) for axis in (ROW, COLUMN))
+        half = buffers.k_step(op.operands[side].dtype) // 2
+        halves = (Digit(2, axis, half if axis == k_axis else 8) for axis in (ROW, COLUMN))
         lanes = Digit(8, buffer_rows, 1), *halves
         warps = (
             d if d.axis == side else Digit(d.size, None, 0)
             for d in buffers.warp_digits(op.result.layout)
         )
         self.addresses = addresses(emitter, op.operands[side], (*lanes, *warps), is_transposed)
-        self.suffix = ".trans" if buffer_rows == depth_axis else ""
+        self.suffix = ".trans" if buffer_rows == k_axis else ""
 
     def __getitem__(self, offsets: Shape) -> Registers:
         address = self.addresses[offsets]
@@ -175,7 +175,7 @@ def _mma_sync(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     a, layout = op.operands[0], op.result.layout
     left = _left_fragments(emitter, op) if a.is_tile else _MatrixLoader(emitter, op, 0)
     right = _MatrixLoader(emitter, op, 1)
-    step, (total, factor) = buffers.depth_step(a.dtype), _types(op)
+    step, (total, factor) = buffers.k_step(a.dtype), _types(op)
     shape, parts = _mma_sync_parts(emitter, a.dtype)
     outputs, lefts, rights = map(len, parts[0])
     text = (
@@ -183,7 +183,7 @@ def _mma_sync(emitter: Emitter, op: Op, sums: Registers) -> Registers:
         f" {listed('$', range(outputs))}, {listed('#', range(lefts))},"
         f" {listed('#', range(lefts, lefts + rights))}, {listed('$', range(outputs))};"
     )
-    for k in range(0, op["depth"], step):
+    for k in range(0, op["k"], step):
         strips = {row: left[row, k] for row in _row_steps(layout)}
         for column in range(0, buffers.warp_columns(layout), STEP):
             words = right[k, column]
@@ -208,7 +208,7 @@ class _Part(NamedTuple):
 
 def _mma_sync_parts(emitter: Emitter, dtype: DType) -> tuple[str, list[_Part]]:
     """The instruction's shape. Turing's take half a step, and of integers only 8 rows."""
-    step = buffers.depth_step(dtype)
+    step = buffers.k_step(dtype)
     if emitter.target.has_wide_mma:
         return f"m16n8k{step}", [_Part(range(4), range(4), range(2))]
     if dtype.is_float:
@@ -218,7 +218,7 @@ def _mma_sync_parts(emitter: Emitter, dtype: DType) -> tuple[str, list[_Part]]:
 
 
 def _multiply_add(emitter: Emitter, op: Op, sums: Registers) -> Registers:
-    writer, layout, depth, dtype = emitter.writer, op.result.layout, op["depth"], op.result.dtype
+    writer, layout, depth, dtype = emitter.writer, op.result.layout, op["k"], op.result.dtype
     places = layouts.register_places(layout, 2)
     chunk = math.gcd(depth, 4)
 
@@ -252,16 +252,16 @@ def _operand_chunk(
     emitter: Emitter, op: Op, side: int, k: Index | int, chunk: int
 ) -> dict[Shape, Register]:
     """What a thread needs of one operand for `chunk` steps from `k`, in the accumulator's dtype."""
-    buffer, is_transposed, depth_axis = op.operands[side], op["transposed"][side], 1 - side
-    kept = layouts.reduced(op.result.layout, depth_axis)
-    layout = layouts.layout(kept.threads, (Digit(chunk, depth_axis, 1), *kept.registers))
+    buffer, is_transposed, k_axis = op.operands[side], op["transposed"][side], 1 - side
+    kept = layouts.reduced(op.result.layout, k_axis)
+    layout = layouts.layout(kept.threads, (Digit(chunk, k_axis, 1), *kept.registers))
     axis = ROW if is_transposed else COLUMN
     length = transfers.run_length(layout, axis, VECTOR_BYTES // buffer.dtype.itemsize)
     position, offsets_of = (
         emitter.position(layout.threads, 2),
         list(layouts.register_places(layout, 2)),
     )
-    position[depth_axis] = emitter.index(k)
+    position[k_axis] = emitter.index(k)
     elements: dict[Shape, Register] = {}
     for offsets, run in transfers.runs(layout, 2, axis, length):
         place = [start + offset for start, offset in zip(position, offsets)]

@@ -1,4 +1,4 @@
-"""Lowers the loads and stores that pass through a warp's room; see `schedule/realignment.py`."""
+"""Lowers the loads and stores that pass through a warp's buffer; see `codegen/realignment.py`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...ir.dtypes import i32
 from ...ir.memory_ops import accessed_tile
 from ...ir.types import Shape, resized
 from .. import layouts
-from ..schedule.realignment import GRAIN, row_room_bytes
+from ..realignment import GRAIN, row_buffer_bytes
 from ..targets import WARP
 from . import transfers
 from .places import Place
@@ -22,18 +22,18 @@ _WARP_BYTES = WARP * VECTOR_BYTES
 
 
 class _Stretch:
-    """A warp's part of one row. In its room, it starts as far past `GRAIN` as in global memory."""
+    """A warp's part of one row. In its buffer, it lies as far past `GRAIN` as in global memory."""
 
-    def __init__(self, place: Place, op: Op, row: Shape, room: Index) -> None:
+    def __init__(self, place: Place, op: Op, row: Shape, buffer: Index) -> None:
         emitter, writer = place.emitter, place.emitter.writer
         layout, axis, size = accessed_tile(op).layout, op["contiguous"], place.itemsize
         self.emitter, self.size = emitter, size
-        self.room, self.room_bytes = room, row_room_bytes(op)
+        self.buffer, self.buffer_bytes = buffer, row_buffer_bytes(op)
         self.lane = emitter.thread & WARP - 1
         before = self.lane * layouts.run_length(layout, axis)
         self.start = place.address(row).base - (before * size).widened()
         self.phase = emitter.index(writer.convert("trunc", self.start.register, "i32")) & GRAIN - 1
-        self.own = room + self.phase + before * size
+        self.own = buffer + self.phase + before * size
 
         left = emitter.index(place.counts[axis]) - place.position[axis] + before
         count = left.at_least(0).at_most(layouts.stretch(layout, axis))
@@ -42,12 +42,12 @@ class _Stretch:
         self.nbytes = emitter.index(writer.select(is_inside, count.register, literal(0))) * size
 
     def vectors(self) -> Iterator[tuple[Address, Address, Register, Register]]:
-        """This lane's: in global memory, in the room, if it fits there, and if it is all inside."""
+        """This lane's: in global memory, in the buffer, if it fits there, and if it is whole."""
         first = self.lane * VECTOR_BYTES
         inward, limit = first - self.phase, (self.nbytes - (VECTOR_BYTES - 1)).at_least(0)
-        far, near = self.start + inward.widened(), self.room + first
-        for step in range(0, self.room_bytes, _WARP_BYTES):
-            left = self.room_bytes - step
+        far, near = self.start + inward.widened(), self.buffer + first
+        for step in range(0, self.buffer_bytes, _WARP_BYTES):
+            left = self.buffer_bytes - step
             fits = first.compare("slt", left) if left < _WARP_BYTES else TRUE
             is_whole = (inward + step).compare("ult", limit)
             yield Address(far, step), Address(near, step), fits, is_whole
@@ -59,17 +59,17 @@ class _Stretch:
         tail, own = head + (self.nbytes - head & -VECTOR_BYTES), self.lane * self.size
         in_head = own.compare("slt", head)
         byte = emitter.index(writer.select(in_head, own.register, (tail + own - head).register))
-        far, near = self.start + byte.widened(), self.room + self.phase + byte
+        far, near = self.start + byte.widened(), self.buffer + self.phase + byte
         return Address(far), Address(near), byte.compare("slt", self.nbytes)
 
 
 def _stretches(emitter: Emitter, op: Op) -> dict[Shape, _Stretch]:
-    tile, axis, (start, pitch) = accessed_tile(op), op["contiguous"], op["rooms"]
+    tile, axis, (start, pitch) = accessed_tile(op), op["contiguous"], op["warp_buffers"]
     place = Place(emitter, op, tile.layout, axis)
-    room = emitter.shared + start + emitter.local_thread // WARP * pitch
+    buffer = emitter.shared + start + emitter.local_thread // WARP * pitch
     rows = [at for at in layouts.register_places(tile.layout, tile.rank) if not at[axis]]
     return {
-        row: _Stretch(place, op, row, room + number * row_room_bytes(op))
+        row: _Stretch(place, op, row, buffer + number * row_buffer_bytes(op))
         for number, row in enumerate(rows)
     }
 

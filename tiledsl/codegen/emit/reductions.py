@@ -86,7 +86,7 @@ class _Reducer(Combiner):
         emitter, warps = self.emitter, self.emitter.threads // WARP
         sent = [word for item in items.values() for word in self.words(item)]
         lanes = min(warps, WARP)
-        own = emitter.mailbox.trade(sent) + emitter.thread % lanes * 4
+        own = emitter.cluster_reduction.trade(sent) + emitter.thread % lanes * 4
         rows: dict[Shape, list[Item]] = {key: [] for key in items}
         for first in range(0, warps, lanes):
             places = (Address(own, 4 * (n * warps + first)) for n in range(len(sent)))
@@ -119,7 +119,7 @@ def _reduce(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     lanes = [(p, d) for p, d in reducer.placed if p < WARP and d.axis == reducer.axis]
     distances = [place << bit for place, d in lanes for bit in range(d.size.bit_length() - 1)]
     items = reducer.butterfly(items, distances)
-    if op.attributes.get("by_mail"):
+    if op.attributes.get("across_cluster"):
         items = reducer.across_cluster(items)
     for trade in reducer.trades:
         items = reducer.across_warps(trade, items)

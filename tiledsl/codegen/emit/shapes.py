@@ -8,7 +8,7 @@ from ...ir.core import Op
 from ...ir.dtypes import i32, i64
 from ...ir.types import Layout
 from .. import exchange, layouts
-from ..exchange import Side, Staged
+from ..exchange import Side, ThroughShared
 from . import transfers
 from .casts import cast
 from .state import Emitter, Registers, llvm_type, lowers
@@ -80,10 +80,10 @@ def _fill_edge(emitter: Emitter, op: Op) -> Registers:
 def _exchange(emitter: Emitter, op: Op) -> Registers:
     plan, dtype = exchange.plan(op, emitter.threads), op.result.dtype
     padding = Register(llvm_type(dtype), "zeroinitializer")
-    if not isinstance(plan, Staged):
+    if not isinstance(plan, ThroughShared):
         return [emitter[op.operands[held[0]]][held[1]] if held else padding for held in plan]
 
-    writer, base = emitter.writer, emitter.shared + op["offset"]
+    writer, base = emitter.writer, emitter.shared + op["scratch"]
     results = [padding] * plan.result.layout.register_count
     for first in range(0, plan.size, plan.round_size):
         if first:
@@ -105,7 +105,7 @@ def _exchange(emitter: Emitter, op: Op) -> Registers:
 
 
 def _visits(
-    emitter: Emitter, plan: Staged, side: Side, base: Index, first: int
+    emitter: Emitter, plan: ThroughShared, side: Side, base: Index, first: int
 ) -> list[tuple[Address, list[int], Register]]:
     """The runs of a side that the round from element `first` holds in some thread."""
     rank, (indices, inside) = len(side.shape), side.tables()

@@ -32,9 +32,9 @@ def _alloc(emitter: Emitter, op: Op) -> Index:
 
 @lowers("slot")
 def _slot(emitter: Emitter, op: Op) -> Index:
-    room, slot = op.operands
-    return emitter.index(slot) * buffers.slot_bytes(buffers.type_of(room)) + emitter.index(
-        emitter[room]
+    allocation, slot = op.operands
+    return emitter.index(slot) * buffers.slot_bytes(buffers.type_of(allocation)) + emitter.index(
+        emitter[allocation]
     )
 
 
@@ -43,8 +43,8 @@ def _barrier(emitter: Emitter, op: Op) -> None:
     emitter.barrier()
 
 
-@lowers("stage")
-def _stage(emitter: Emitter, op: Op) -> None:
+@lowers("shared_store")
+def _shared_store(emitter: Emitter, op: Op) -> None:
     writer, (buffer, tile) = emitter.writer, op.operands
     layout, registers = tile.layout, emitter[tile]
     length = transfers.run_length(
@@ -63,8 +63,8 @@ def _stage(emitter: Emitter, op: Op) -> None:
     emitter.fence_proxy(buffer)
 
 
-@lowers("unstage")
-def _unstage(emitter: Emitter, op: Op) -> Registers:
+@lowers("shared_load")
+def _shared_load(emitter: Emitter, op: Op) -> Registers:
     (buffer,), tile, (row, column) = op.operands, op.result, op["axes"]
     layout, type = tile.layout, buffers.type_of(buffer)
     length = transfers.run_length(layout, column, VECTOR_BYTES // tile.dtype.itemsize)

@@ -10,7 +10,7 @@ from ...ir.dtypes import DType
 from ...ir.scheduled_ops import is_wgmma
 from ...ir.types import Digit, Layout, Shape, SharedType
 from .. import layouts, program
-from ..schedule.arena import room_behind
+from ..buffers import alloc_behind
 from ..targets import WARP, WARPGROUP, Options, Target
 from .offsets import Offsets
 from .writer import TRUE, Index, Register, Writer, literal
@@ -60,11 +60,11 @@ class Emitter:
         """The registers that the wgmma behind a value reads until it has been waited for."""
         self.threads = WARP * kernel.attributes["warps"]
         self.tensor_maps = program.tensor_maps(kernel)
-        self.has_producer = bool(kernel.find("roles"))
+        self.has_producer = bool(kernel.find("warp_specialise"))
         self.has_products = bool(kernel.find("mma"))
         self.has_wgmma = any(map(is_wgmma, kernel.body.walk()))
-        self.async_rooms = {
-            room_behind(operand)
+        self.async_allocations = {
+            alloc_behind(operand)
             for op in kernel.body.walk()
             if is_wgmma(op) or op.kind in ("tma_load", "tma_store")
             for operand in op.operands
@@ -77,7 +77,7 @@ class Emitter:
             # The remainder tells LLVM how small the rank is.
             rank = self.index(self.writer.special("cluster.ctarank")) % self.blocks
             self.thread = rank * (self.threads // self.blocks) + self.local_thread
-        self.mailbox: Any = None
+        self.cluster_reduction: Any = None
         self.group_start = self.first_of(WARPGROUP) if self.has_wgmma else self.thread
         self.shared = self.index(Register("i32", "ptrtoint (ptr addrspace(3) @__shared to i32)"))
 
@@ -146,15 +146,15 @@ class Emitter:
         rank = len(limits)
         reach = layouts.table(layout.threads, rank).max(axis=0).tolist() if rank else []
         position = self.position(layout.threads, rank)
-        # Comparing the room that is left with literals saves an addition for each register.
-        rooms = [self.index(limit) - start for limit, start in zip(limits, position)]
+        # Comparing what is left with literals saves an addition for each register.
+        remaining = [self.index(limit) - start for limit, start in zip(limits, position)]
         known: dict[tuple[int, int], Register] = {}
 
         def along(axis: int, offset: int) -> Register:
             if isinstance(limit := limits[axis], int) and reach[axis] + offset < limit:
                 return TRUE
             if (axis, offset) not in known:
-                known[axis, offset] = rooms[axis].compare("sgt", offset)
+                known[axis, offset] = remaining[axis].compare("sgt", offset)
             return known[axis, offset]
 
         return lambda offsets: self.writer.both(*(along(*pair) for pair in enumerate(offsets)))
@@ -185,5 +185,5 @@ class Emitter:
 
         Those go through the async proxy, which no barrier orders with plain accesses.
         """
-        if not self.async_rooms.isdisjoint(map(room_behind, buffers)):
+        if not self.async_allocations.isdisjoint(map(alloc_behind, buffers)):
             self.writer.asm("fence.proxy.async.shared::cta;")

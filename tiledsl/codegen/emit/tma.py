@@ -121,11 +121,11 @@ def _tma_load(emitter: Emitter, op: Op) -> None:
 
 @lowers("tma_store")
 def _tma_store(emitter: Emitter, op: Op) -> None:
-    writer, (tile, room), boxes = emitter.writer, Access.of(op).rest, _Boxes(emitter, op)
-    layout, registers, type = tile.layout, emitter[tile], buffers.type_of(room)
+    writer, (tile, allocation), boxes = emitter.writer, Access.of(op).rest, _Boxes(emitter, op)
+    layout, registers, type = tile.layout, emitter[tile], buffers.type_of(allocation)
     warp = emitter.first_of(WARP)
     top, left = layouts.coordinates(layout.threads, warp, 2)
-    own = emitter[room] + warp // WARP * (2 * STEP * type.swizzle)
+    own = emitter[allocation] + warp // WARP * (2 * STEP * type.swizzle)
     lanes = Digit(STEP, ROW, 1), Digit(2, COLUMN, 8)
     targets = transfers.SharedAddresses(
         emitter, own, lanes, 2, lambda *at: buffers.offset(type, *at)
@@ -147,7 +147,7 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
             target, words = targets[half, step], packed(emitter, [registers[p] for p in places])
             text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
             writer.asm(text, target.base.register, *words)
-        emitter.fence_proxy(room)
+        emitter.fence_proxy(allocation)
         emitter.sync_warp()
         with writer.when(is_leader):
             instruction = f"cp.async.bulk.tensor.{boxes.rank}d.global.shared::cta.bulk_group"

@@ -11,26 +11,26 @@ from ...ir.verifier import verify
 from .. import program
 from ..journal import after
 from ..targets import Options, Target
-from .arena import allocate, describe_usage
-from .barriers import insert_barriers
-from .clusters import open_mailbox, spread_over_cluster
-from .copies import pipeline_copies
-from .depth import choices_of_depth
 from .grid import flatten_grid
-from .layout_assignment import assign_layouts
-from .missed_products import report_crowded_rings, report_depth, report_engines, report_overflow
-from .operands import share_operands
-from .pairs import pair_blocks
-from .peeling import peel_edges
-from .prefetch import prefetch_loads
-from .realignment import realign
-from .roles import split_roles
-from .rotation import rotate_products
+from .layout.assignment import assign_layouts
+from .layout.clusters import open_cluster_reduction, spread_over_cluster
+from .memory.allocation import allocate, describe_usage
+from .memory.synchronisation import insert_barriers
+from .memory.warp_buffers import realign
+from .pipeline.copies import pipeline_copies
+from .pipeline.multicast import multicast_loads
+from .pipeline.operands import share_operands
+from .pipeline.peeling import peel_edges
+from .pipeline.prefetch import prefetch_loads
+from .pipeline.rotation import rotate_products
+from .pipeline.stages import stage_counts
+from .pipeline.stagger import stagger_late_loads
+from .pipeline.subtiling import subtile_epilogue
+from .pipeline.tma_stores import store_by_tma
+from .pipeline.warp_specialisation import specialise_warps
+from .remarks import report_crowded_rings, report_engines, report_overflow, report_stages
 from .specialise import specialise
 from .splitting import split_products
-from .stagger import stagger_late_loads
-from .stores import store_by_tma
-from .strips import store_in_strips
 from .warps import choose_warps, oversized_tile
 
 
@@ -51,7 +51,7 @@ def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> 
     report_engines(kernel, target, options)
     pipelined = _fastest_that_fits(kernel, facts, target, options)
     kernel = after("realign", realign(after("pipeline", pipelined), target))
-    kernel = open_mailbox(insert_barriers(kernel, facts.aliases))
+    kernel = open_cluster_reduction(insert_barriers(kernel, facts.aliases))
     kernel.attributes["target"] = target.name
     verify(kernel)
     return after("insert_barriers", kernel)
@@ -95,7 +95,7 @@ def _pipeline(
 ) -> Kernel:
     """The deepest pipeline that fits shared memory, or else the shallowest."""
     is_fast, is_piecewise = plan is _Plan.FAST, plan is _Plan.PIECEWISE
-    kernel = share_operands(kernel, has_producer=is_fast, stages_early=not is_piecewise)
+    kernel = share_operands(kernel, has_producer=is_fast, stores_early=not is_piecewise)
     spread = spread_over_cluster(after("share_operands", kernel), target, options)
     kernel = spread or assign_layouts(kernel, may_stretch=is_fast, limits_trades=is_piecewise)
     kernel = after("assign_layouts", kernel)
@@ -103,16 +103,16 @@ def _pipeline(
         kernel = after("store_by_tma", store_by_tma(kernel))
     if not is_piecewise:
         kernel = after("prefetch_loads", prefetch_loads(kernel, target, has_producer=is_fast))
-    kernel = after("store_in_strips", store_in_strips(kernel))
-    kernel = after("pair_blocks", pair_blocks(kernel, facts))
+    kernel = after("subtile_epilogue", subtile_epilogue(kernel))
+    kernel = after("multicast_loads", multicast_loads(kernel, facts))
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))
     if not uses_tma and not facts.small_grid:
         kernel = after("flatten_grid", flatten_grid(kernel))
 
-    for stages, block_stages in choices_of_depth(kernel, target, options):
-        pipelined = split_roles(pipeline_copies(kernel, stages), stages, block_stages)
+    for stages, block_stages in stage_counts(kernel, target, options):
+        pipelined = specialise_warps(pipeline_copies(kernel, stages), stages, block_stages)
         pipelined = peel_edges(rotate_products(stagger_late_loads(pipelined, stages)))
         if allocate(pipelined) <= target.shared_bytes:
-            report_depth(kernel, stages, target, options)
+            report_stages(kernel, stages, target, options)
             break
     return pipelined

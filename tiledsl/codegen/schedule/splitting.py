@@ -93,8 +93,8 @@ class _Splitter(Rewriter):
         return [self.multiply(op, _whole(op.result))]
 
     def multiply(self, op: Op, box: Box) -> Value:
-        """A box of the result. Splitting the depth is cheaper, as it leaves the sums in place."""
-        build, step = self.builder, buffers.depth_step(op.operands[0].dtype)
+        """A box of the result. Splitting k is cheaper, as it leaves the sums in place."""
+        build, step = self.builder, buffers.k_step(op.operands[0].dtype)
         shape, attributes = _shape(box), dict(op.attributes)
         if shape != op.result.shape and "warps" in attributes:
             attributes["warps"] = warp_grid(shape, self.warps, op["engine"], chained=False)
@@ -105,27 +105,27 @@ class _Splitter(Rewriter):
                 (*box[:axis], half, *box[axis + 1 :]) for half in _halves(box[axis], _SIDE_GRAIN)
             ]
             return build.cat([self.multiply(op, each) for each in boxes], axis)
-        size = round_up(op["depth"], step)
+        size = round_up(op["k"], step)
         while size > step and not self.fits(piece, size):
             size = round_up(size // 2, step)
         left, right, total = *op.operands[:2], self.part(op.operands[2], box)
-        for start in range(0, op["depth"], size):
-            depth = range(op["depth"])[start : start + size]
-            factors = self.part(left, (box[ROW], depth)), self.part(right, (depth, box[COLUMN]))
-            build.location, attributes["depth"] = op.location, len(depth)
+        for start in range(0, op["k"], size):
+            ks = range(op["k"])[start : start + size]
+            factors = self.part(left, (box[ROW], ks)), self.part(right, (ks, box[COLUMN]))
+            build.location, attributes["k"] = op.location, len(ks)
             total = build.value("mma", [*factors, total], total.type, **attributes)
         return total
 
-    def fits(self, piece: Op, depth: int) -> bool:
+    def fits(self, piece: Op, k: int) -> bool:
         """Whether both operands have room, whichever way round they are stored."""
         layout, dtype = (
             buffers.accumulator_layout(piece, WARP * self.warps),
             piece.operands[0].dtype,
         )
-        step = buffers.depth_step(dtype)
+        step = buffers.k_step(dtype)
         sides = (round_up(layout.extent(axis), max(step, 8)) for axis in (ROW, COLUMN))
-        rooms = (buffers.buffer_type(dtype, side, round_up(depth, 8)) for side in sides)
-        return sum(map(buffers.slot_bytes, rooms)) <= self.most_bytes
+        types = (buffers.buffer_type(dtype, side, round_up(k, 8)) for side in sides)
+        return sum(map(buffers.slot_bytes, types)) <= self.most_bytes
 
     def part(self, tile: Value, box: Box) -> Value:
         if tile in self.repeatable:

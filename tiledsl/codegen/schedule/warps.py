@@ -11,7 +11,7 @@ from ...ir.rewrite import Rewriter
 from ...ir.types import Shape
 from ..layouts import ceil_div, divisors, round_up
 from ..targets import WARP, WARPGROUP, Options, Target
-from .operands import fetchable_load
+from .pipeline.operands import fetchable_load
 
 ELEMENTS_PER_THREAD = 32
 ACCUMULATORS_PER_THREAD = 128
@@ -29,7 +29,7 @@ def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
     kernel = _Widener(kernel, target, options).run()
     products = kernel.find("mma")
     for op in products:
-        op.attributes.update(engine=_engine(op, target, options), depth=op.operands[0].shape[1])
+        op.attributes.update(engine=_engine(op, target, options), k=op.operands[0].shape[1])
     largest = largest_tile(kernel)
     size = math.prod(largest.shape) if largest else 1
     suited = _for_products(products, size) if products else _for_tiles(kernel, size)

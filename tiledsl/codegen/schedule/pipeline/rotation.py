@@ -10,17 +10,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...ir.control_ops import ends_early
-from ...ir.core import Kernel, Op, Region, Value, number_of
-from ...ir.kinds import KINDS, Effect
-from ...ir.rewrite import Rewriter
-from ...ir.scheduled_ops import is_wgmma
-from ...ir.types import RingType
-from ..journal import remark
+from ....ir.control_ops import ends_early
+from ....ir.core import Kernel, Op, Region, Value, number_of
+from ....ir.kinds import KINDS, Effect
+from ....ir.rewrite import Rewriter
+from ....ir.scheduled_ops import is_wgmma
+from ....ir.types import RingType
+from ...journal import remark
 
 
 def rotate_products(kernel: Kernel) -> Kernel:
-    return _Rotator(kernel).run() if kernel.find("roles") else kernel
+    return _Rotator(kernel).run() if kernel.find("warp_specialise") else kernel
 
 
 class _Trip(NamedTuple):

@@ -12,12 +12,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...ir.control_ops import ends_early
-from ...ir.core import Constant, Kernel, Op, Region, Value, number_of
-from ...ir.dtypes import boolean, i32, i64
-from ...ir.rewrite import Rewriter
-from ...ir.scheduled_ops import uses_tensor_cores
-from ..journal import remark
+from ....ir.control_ops import ends_early
+from ....ir.core import Constant, Kernel, Op, Region, Value, number_of
+from ....ir.dtypes import boolean, i32, i64
+from ....ir.rewrite import Rewriter
+from ....ir.scheduled_ops import uses_tensor_cores
+from ...journal import remark
 from .linear import Linear, Reader, total
 
 
@@ -162,11 +162,11 @@ class _Peeler(Rewriter):
             terms = [(self[value], weight) for value, weight in excess.terms if value is not index]
             scalars += [build.cast(value, i64) for value, _ in terms]
             rest, slope = total(build, terms, excess.high), excess.slope(index)
-            room = calculate("floordiv", calculate("neg", rest), abs(slope))
+            trips = calculate("floordiv", calculate("neg", rest), abs(slope))
             if slope > 0:
-                last = calculate("minimum", last, calculate("add", room, 1))
+                last = calculate("minimum", last, calculate("add", trips, 1))
             else:
-                first = calculate("maximum", first, calculate("neg", room))
+                first = calculate("maximum", first, calculate("neg", trips))
             if origin is not None:
                 terms = [(start if v is index else self[v], weight) for v, weight in origin.terms]
                 tests.append(calculate("le", 0, total(build, terms, origin.low)))

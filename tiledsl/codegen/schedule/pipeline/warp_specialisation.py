@@ -12,22 +12,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ...ir.core import Constant, Kernel, Op, Region, Value
-from ...ir.dtypes import boolean, i32
-from ...ir.kinds import KINDS, Effect
-from ...ir.rewrite import Rewriter
-from ...ir.scheduled_ops import is_wgmma
-from ...ir.types import RingType, TileType
-from .. import buffers
+from ....ir.core import Constant, Kernel, Op, Region, Value
+from ....ir.dtypes import boolean, i32
+from ....ir.kinds import KINDS, Effect
+from ....ir.rewrite import Rewriter
+from ....ir.scheduled_ops import is_wgmma
+from ....ir.types import RingType, TileType
+from ... import buffers
+from ..grid import balanced, block_count, block_ids, is_uneven
 from .copies import ops_using
-from .grid import balanced, block_count, block_ids, is_uneven
-from .pairs import paired_axis
+from .multicast import paired_axis
 
 _SLOT = TileType(i32)
 _TMA_DETAILS = "axes", "multicast", "rows"
 
 
-def split_roles(kernel: Kernel, stages: int, block_stages: int) -> Kernel:
+def specialise_warps(kernel: Kernel, stages: int, block_stages: int) -> Kernel:
     return _Splitter(kernel, stages, block_stages).run()
 
 
@@ -40,7 +40,7 @@ class _Stream:
     users: list[Op]
     """The ops of `region` that hold those mmas."""
     ring: Value
-    rooms: list[Value]
+    allocations: list[Value]
     cover: Op | None
     """For fetches that threads load from: the wgmma under which their slot is released."""
 
@@ -94,7 +94,7 @@ class _Splitter(Rewriter):
                 build.op("for", [worker, count, workers], regions=[trip])
                 self.visit(drains)
             roles.append(role)
-        build.op("roles", regions=roles)
+        build.op("warp_specialise", regions=roles)
         kernel = self.finish()
         kernel.attributes["grid"] = "persistent"
         return kernel
@@ -109,10 +109,10 @@ class _Splitter(Rewriter):
             for fetches in groups.values():
                 slots = self.block_stages if region is body else self.stages
                 slots = 1 if "late" in fetches[0].attributes else slots
-                rooms = []
+                allocations = []
                 for fetch in fetches:
                     build.location = fetch.location
-                    rooms.append(build.value("alloc", [], fetch.result.type, slots=slots))
+                    allocations.append(build.value("alloc", [], fetch.result.type, slots=slots))
                 pairs_up = []
                 if any("multicast" in fetch.attributes for fetch in fetches):
                     odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
@@ -120,9 +120,9 @@ class _Splitter(Rewriter):
                 ring = build.value("ring", pairs_up, RingType(slots))
                 users = ops_using(region, fetches[0].results)
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
-                is_loaded = self.users[fetches[0].result][0].kind == "unstage"
+                is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
                 cover = _next_wgmma(region, users[-1]) if is_loaded else None
-                self.streams.append(_Stream(fetches, region, users, ring, rooms, cover))
+                self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         return self.produce(op) if self.is_producer else self.consume(op)
@@ -131,10 +131,10 @@ class _Splitter(Rewriter):
         build = self.builder
         for stream in self.streams:
             if op is stream.fetches[-1]:
-                size = sum(buffers.type_of(room).nbytes for room in stream.rooms)
+                size = sum(buffers.type_of(allocation).nbytes for allocation in stream.allocations)
                 slot = build.op("reserve", [stream.ring], [_SLOT], bytes=size).result
-                for fetch, room in zip(stream.fetches, stream.rooms):
-                    buffer = build.value("slot", [room, slot], room.type)
+                for fetch, allocation in zip(stream.fetches, stream.allocations):
+                    buffer = build.value("slot", [allocation, slot], allocation.type)
                     build.location = fetch.location
                     operands = [*self.operands(fetch), buffer, stream.ring, slot]
                     details = {k: v for k, v in fetch.attributes.items() if k in _TMA_DETAILS}
@@ -148,8 +148,10 @@ class _Splitter(Rewriter):
         for stream in self.streams:
             if op is stream.users[0]:
                 slot = build.op("acquire", [stream.ring], [_SLOT]).result
-                for fetch, room in zip(stream.fetches, stream.rooms):
-                    self.copies[fetch.result] = build.value("slot", [room, slot], room.type)
+                for fetch, allocation in zip(stream.fetches, stream.allocations):
+                    self.copies[fetch.result] = build.value(
+                        "slot", [allocation, slot], allocation.type
+                    )
         if op.kind == "for" and (products := self.overlappable(op)):
             results = self.overlap(op, products)
         else:

@@ -7,9 +7,9 @@ gains nothing, and a cluster is slower to start.
 
 from __future__ import annotations
 
-from ...ir.core import Kernel
-from ...ir.facts import Facts
-from ...ir.rewrite import needed_by
+from ....ir.core import Kernel
+from ....ir.facts import Facts
+from ....ir.rewrite import needed_by
 
 PAIR = 2
 
@@ -19,7 +19,7 @@ def paired_axis(rank: int) -> int:
     return max(rank - 2, 0)
 
 
-def pair_blocks(kernel: Kernel, facts: Facts) -> Kernel:
+def multicast_loads(kernel: Kernel, facts: Facts) -> Kernel:
     """Marks, in place, the fetches in loops that are the same, trip for trip, in both blocks."""
     (blocks,) = kernel.find("blocks")
     if not blocks.results or not facts.split_lines:

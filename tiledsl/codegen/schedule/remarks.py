@@ -9,14 +9,14 @@ from ...ir.core import Kernel, Op
 from ...ir.memory_ops import parameter_behind
 from ..journal import remark
 from ..targets import Options, Target
-from .arena import describe_usage
+from .memory.allocation import describe_usage
 
 _ALIGN = "pad rows to a multiple of 16 bytes, and start views on such a boundary"
 
 
 def report_engines(kernel: Kernel, target: Target, options: Options) -> None:
     for op in kernel.find("mma"):
-        (rows, depth), columns = op.operands[0].shape, op.result.shape[1]
+        (rows, k), columns = op.operands[0].shape, op.result.shape[1]
         dtype = op.operands[0].dtype
         if op["engine"] == "fma" and dtype.name == "f32":
             remedy = (
@@ -27,9 +27,7 @@ def report_engines(kernel: Kernel, target: Target, options: Options) -> None:
             reason = f"those of {target.name} do not take {dtype}"
             remark(op.location, "tensor cores", reason, "use f16 factors")
         elif op["engine"] == "fma":
-            reason = (
-                f"they take no {rows}x{columns}x{depth} product of {dtype} in {op.result.dtype}"
-            )
+            reason = f"they take no {rows}x{columns}x{k} product of {dtype} in {op.result.dtype}"
             remedy = "use tiles of 16x16x8 or more, of 8 or 16 bits, and sum in f32 or i32"
             remark(op.location, "tensor cores", reason, remedy)
         elif op["engine"] == "mma_sync" and target.is_hopper and rows <= 32:
@@ -65,11 +63,11 @@ def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
     remark(load.location, missed, reason, remedy)
 
 
-def report_no_tma(load: Op, depth: int, padded_depth: int) -> None:
+def report_no_tma(load: Op, k: int, padded_k: int) -> None:
     array = parameter_behind(load.operands[0]).name
-    if depth != padded_depth:
-        reason = f"the summed axis of {depth} is padded to {padded_depth}"
-        remedy = f"use tiles of {array} that are {padded_depth} deep"
+    if k != padded_k:
+        reason = f"the summed axis of {k} is padded to {padded_k}"
+        remedy = f"use tiles of {array} that are {padded_k} deep"
     elif load["vector"] * load.result.dtype.itemsize < 16:
         reason, remedy = f"the rows of {array}'s tile are not aligned to 16 bytes", _ALIGN
     else:
@@ -99,7 +97,7 @@ def report_overflow(kernel: Kernel, target: Target) -> None:
     remark(location, "passing whole tiles through shared memory", reason, "use smaller tiles")
 
 
-def report_depth(kernel: Kernel, stages: int, target: Target, options: Options) -> None:
+def report_stages(kernel: Kernel, stages: int, target: Target, options: Options) -> None:
     inner = [op for op in kernel.find("fetch") if op not in kernel.body.ops]
     if inner and not target.has_async_copies:
         if (options.stages or 1) > 1:

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.control_ops import ends_early
-from ...ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
-from ...ir.dtypes import i32, i64, u64
-from ...ir.kinds import KINDS, Effect
-from ...ir.rewrite import Rewriter
-from ...ir.types import TileType
-from ..journal import remark
+from ....ir.control_ops import ends_early
+from ....ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
+from ....ir.dtypes import i32, i64, u64
+from ....ir.kinds import KINDS, Effect
+from ....ir.rewrite import Rewriter
+from ....ir.types import TileType
+from ...journal import remark
 
 
 def pipeline_copies(kernel: Kernel, stages: int) -> Kernel:
@@ -82,10 +82,10 @@ class _Copier(Rewriter):
         if op in self.ahead:
             return [self.ahead[op]]
         if _is_copy(op):
-            room = build.value("alloc", [], op.result.type, slots=1)
-            self.start(op, room)
+            allocation = build.value("alloc", [], op.result.type, slots=1)
+            self.start(op, allocation)
             build.op("commit_copies")
-            return [room]
+            return [allocation]
         if op.kind == "for" and self.stages > 1 and (early := _early_copies(op)):
             return self.pipelined(op, early)
         return self.copy(op)
@@ -98,10 +98,10 @@ class _Copier(Rewriter):
     def pipelined(self, loop: Op, fetches: dict[Op, list[Op]]) -> Sequence[Value]:
         build, (body,), stages = self.builder, loop.regions, self.stages
         calculate, (start, stop, step, *first) = build.elementwise, self.operands(loop)
-        rooms = {}
+        allocations = {}
         for fetch in fetches:
             build.location = fetch.location
-            rooms[fetch] = build.value("alloc", [], fetch.result.type, slots=stages)
+            allocations[fetch] = build.value("alloc", [], fetch.result.type, slots=stages)
 
         def start_trip(index: Value, trips_ahead: int, slot: Value) -> None:
             later = calculate("add", build.cast(index, i64), trips_ahead * number_of(step))
@@ -118,8 +118,8 @@ class _Copier(Rewriter):
                 self.copies[body.arguments[0]] = build.cast(later, index.dtype)
                 for fetch, addresses in fetches.items():
                     self.visit(addresses)
-                    room = rooms[fetch]
-                    self.start(fetch, build.value("slot", [room, slot], room.type))
+                    allocation = allocations[fetch]
+                    self.start(fetch, build.value("slot", [allocation, slot], allocation.type))
             build.op("if", [is_trip], regions=[copies, Region()])
             build.op("commit_copies")
 
@@ -128,7 +128,7 @@ class _Copier(Rewriter):
         slot = Value(TileType(i32), name="slot")
         with build.region(*map(self.argument, body.arguments), slot) as region:
             # One barrier shows this trip's tile to all, and frees the last trip's slot.
-            build.op("wait_copies", list(rooms.values()), pending=stages - 2)
+            build.op("wait_copies", list(allocations.values()), pending=stages - 2)
             build.op("barrier")
             index, is_first = region.arguments[0], calculate("eq", slot, 0)
             start_trip(
@@ -137,8 +137,8 @@ class _Copier(Rewriter):
                 calculate("select", is_first, stages - 1, calculate("sub", slot, 1)),
             )
             self.copies[body.arguments[0]] = index
-            for fetch, room in rooms.items():
-                self.ahead[fetch] = build.value("slot", [room, slot], room.type)
+            for fetch, allocation in allocations.items():
+                self.ahead[fetch] = build.value("slot", [allocation, slot], allocation.type)
             yielded, is_last = self.inline(body), calculate("eq", slot, stages - 1)
             build.finish([*yielded, calculate("select", is_last, 0, calculate("add", slot, 1))])
         build.location = loop.location

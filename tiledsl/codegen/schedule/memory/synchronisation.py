@@ -10,14 +10,15 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from ...ir.core import Kernel, Op, Region, Value, number_of
-from ...ir.indexed_ops import INDEXED
-from ...ir.memory_ops import ACCESSES, WRITES, Access, accessed_tile, parameter_behind
-from ...ir.types import SharedType
-from .. import layouts
-from ..targets import WARP
-from .arena import bytes_needed, room_behind
-from .specialise import memories
+from ....ir.core import Kernel, Op, Region, Value, number_of
+from ....ir.indexed_ops import INDEXED
+from ....ir.memory_ops import ACCESSES, WRITES, Access, accessed_tile, parameter_behind
+from ....ir.types import SharedType
+from ... import layouts
+from ...buffers import alloc_behind
+from ...scratch import bytes_needed
+from ...targets import WARP
+from ..specialise import memories
 
 
 class _Touch(NamedTuple):
@@ -57,9 +58,13 @@ class _Inserter:
     def __init__(self, kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> None:
         self.threads = WARP * kernel.attributes["warps"]
         self.memories, self.users = memories(kernel, aliases), kernel.users()
-        self.ring_rooms = {room_behind(Access.of(op).rest[0]) for op in kernel.find("tma_load")}
+        self.ring_allocations = {
+            alloc_behind(Access.of(op).rest[0]) for op in kernel.find("tma_load")
+        }
         # Blocks never share what they write, so a persistent kernel's outer loop does not count.
-        outer = [op for roles in kernel.find("roles") for r in roles.regions for op in r.ops]
+        outer = [
+            op for roles in kernel.find("warp_specialise") for r in roles.regions for op in r.ops
+        ]
         self.varying = {
             value
             for loop in kernel.find("for")
@@ -86,16 +91,17 @@ class _Inserter:
         if op.kind == "for":
             while (after := _joined(pending, self.region(op.regions[0], pending))) != pending:
                 pending = after
-        elif op.kind in ("if", "roles"):
+        elif op.kind in ("if", "warp_specialise"):
             return _joined(*(self.region(inner, pending) for inner in op.regions))
         return pending
 
     def has_scratch(self, op: Op) -> bool:
         """Such an op writes its scratch, passes a barrier of its own, and reads."""
-        return "offset" in op.attributes and op.kind not in ("alloc", "ring")
+        return "scratch" in op.attributes
 
     def shared(self, op: Op, writes: bool) -> _Touch:
-        return _Touch(None, op["offset"], op["offset"] + bytes_needed(op, self.threads), writes)
+        start = op["offset" if op.kind == "alloc" else "scratch"]
+        return _Touch(None, start, start + bytes_needed(op, self.threads), writes)
 
     def touches(self, op: Op) -> tuple[list[_Touch], list[_Touch]]:
         """The accesses that must not race with earlier ones, and those that later ones must not."""
@@ -106,17 +112,17 @@ class _Inserter:
             touch = _Touch(self.memories[array], 0, 1, op.kind in WRITES, self.owners(op))
             return [touch], [touch]
         if op.kind == "tma_store":
-            # Each warp keeps to its own part of the room, but others may have used those bytes.
-            room = room_behind(Access.of(op).rest[1])
-            touch = self.shared(room, writes=True)._replace(owners=room)
+            # Each warp keeps to its own part of it, but others may have used those bytes.
+            allocation = alloc_behind(Access.of(op).rest[1])
+            touch = self.shared(allocation, writes=True)._replace(owners=allocation)
             return [touch], [touch]
-        if op.kind not in ("stage", "unstage", "copy_async", "wait_copies", "mma"):
+        if op.kind not in ("shared_store", "shared_load", "copy_async", "wait_copies", "mma"):
             return [], []
-        rooms = [room_behind(v) for v in op.operands if isinstance(v.type, SharedType)]
+        allocations = [alloc_behind(v) for v in op.operands if isinstance(v.type, SharedType)]
         touches = [
-            self.shared(room, op.kind not in ("mma", "unstage"))
-            for room in rooms
-            if room not in self.ring_rooms
+            self.shared(allocation, op.kind not in ("mma", "shared_load"))
+            for allocation in allocations
+            if allocation not in self.ring_allocations
         ]
         # A copy may write from when it starts, but others may look only after its wait.
         return (
@@ -142,7 +148,7 @@ class _Inserter:
                 access.axes,
                 tile.shape,
                 layout,
-                "rooms" in op.attributes,
+                "warp_buffers" in op.attributes,
             )
             if steady
             else None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...errors import Location
-from ...ir.core import Kernel, Op, Region, Value
-from ...ir.types import RingType, SharedType
-from .. import buffers, exchange, partials
-from ..layouts import round_up
-from ..targets import KIB, WARP, Target
+from ....errors import Location
+from ....ir.core import Kernel, Op, Region
+from ....ir.types import RingType, SharedType
+from ... import buffers
+from ...buffers import alloc_behind
+from ...layouts import round_up
+from ...scratch import bytes_needed
+from ...targets import KIB, WARP, Target
 
 UNSHARED_SCRATCH_BYTES = 4 * KIB
 """Small scratch areas are not reused up to this total, since reuse costs a barrier."""
@@ -27,26 +29,6 @@ class _Lifetime:
         return buffers.ALIGNMENT if self.op.kind == "alloc" else 16 if self.nbytes < 128 else 128
 
 
-def room_behind(buffer: Value) -> Op:
-    """The `alloc` that a buffer is, or is a slot of."""
-    assert buffer.op is not None
-    return room_behind(buffer.op.operands[0]) if buffer.op.kind == "slot" else buffer.op
-
-
-def bytes_needed(op: Op, threads: int) -> int:
-    for result in op.results:
-        if isinstance(result.type, RingType):
-            return 16 * result.type.slots
-        if isinstance(result.type, SharedType) and op.kind == "alloc":
-            return int(op["slots"] * buffers.slot_bytes(result.type))
-    if op.kind in exchange.EXCHANGES:
-        plan = exchange.plan(op, threads)
-        return plan.nbytes if isinstance(plan, exchange.Staged) else 0
-    if op.kind in ("reduce", "scan"):
-        return sum(t.nbytes(r.dtype) for t in partials.trades(op) for r in op.results)
-    return 8 if op.kind == "print" else 0  # Where in the log the block's record goes.
-
-
 def _lifetimes(kernel: Kernel) -> list[_Lifetime]:
     threads, clock = WARP * kernel.attributes["warps"], 0
     lifetimes: dict[Op, _Lifetime] = {}
@@ -59,7 +41,7 @@ def _lifetimes(kernel: Kernel) -> list[_Lifetime]:
             if nbytes := bytes_needed(op, threads):
                 lifetimes[op] = _Lifetime(op, nbytes, start, start)
             used = [
-                lifetimes[room_behind(operand)]
+                lifetimes[alloc_behind(operand)]
                 for operand in op.operands
                 if isinstance(operand.type, SharedType | RingType)
             ]
@@ -99,7 +81,7 @@ def allocate(kernel: Kernel) -> int:
         for start, stop in sorted(filter(None, map(placed.get, contemporaries[new]))):
             if start < offset + new.nbytes:
                 offset = max(offset, round_up(stop, new.alignment))
-        new.op.attributes["offset"] = offset
+        new.op.attributes["offset" if new.op.kind in ("alloc", "ring") else "scratch"] = offset
         placed[new] = offset, offset + new.nbytes
     size = max((stop for _, stop in placed.values()), default=0)
     kernel.attributes["shared_bytes"] = size

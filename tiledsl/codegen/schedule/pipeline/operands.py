@@ -1,7 +1,7 @@
 """Puts the operands of each mma in shared memory.
 
 A load that reaches an mma unchanged becomes a `fetch`, which never passes through registers.
-Anything else is staged from registers, except that the tensor cores can take a left operand there.
+Anything else is stored from registers, except that the tensor cores can take a left operand there.
 """
 
 from __future__ import annotations
@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...ir.core import Kernel, Op, Value
-from ...ir.dtypes import f32, tf32
-from ...ir.kinds import KINDS, Effect
-from ...ir.memory_ops import Access
-from ...ir.rewrite import Rewriter, needed_by
-from ...ir.types import SharedType, unit_reshape_axes
-from .. import buffers
-from ..journal import remark
-from ..layouts import round_up
-from ..targets import WARP
+from ....ir.core import Kernel, Op, Value
+from ....ir.dtypes import f32, tf32
+from ....ir.kinds import KINDS, Effect
+from ....ir.memory_ops import Access
+from ....ir.rewrite import Rewriter, needed_by
+from ....ir.types import SharedType, unit_reshape_axes
+from ... import buffers
+from ...journal import remark
+from ...layouts import round_up
+from ...targets import WARP
+from ..remarks import report_no_tma, report_slow_factor
 from .invariants import invariant_products
-from .missed_products import report_no_tma, report_slow_factor
 
 
 class Origin(NamedTuple):
@@ -77,21 +77,21 @@ class _Buffer(NamedTuple):
     axes: tuple[int, ...] | None
     """For a fetch: the array axes along the buffer's rows and columns."""
     flips: bool
-    """For a tile that is staged: whether it is transposed first."""
+    """For a tile that is stored: whether it is transposed first."""
 
 
-def share_operands(kernel: Kernel, has_producer: bool, stages_early: bool = True) -> Kernel:
-    """With `stages_early`, a tile is staged where it is made, and else by each mma that uses it."""
+def share_operands(kernel: Kernel, has_producer: bool, stores_early: bool = True) -> Kernel:
+    """With `stores_early`, a tile is stored where it is made, and else by each mma that uses it."""
     if not kernel.find("mma"):
         return kernel
-    shared = _Sharer(kernel, has_producer, stages_early).run()
+    shared = _Sharer(kernel, has_producer, stores_early).run()
     fetches = [op for op in shared.find("fetch") if op["tma"]]
     if one_thread_can_run(shared, fetches):
         return shared
     for op in fetches:
         reason = "the place of some factor depends on a tile, or on memory that the kernel writes"
         remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
-    return _Sharer(kernel, False, stages_early).run()
+    return _Sharer(kernel, False, stores_early).run()
 
 
 def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
@@ -107,9 +107,9 @@ def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
 
 
 class _Sharer(Rewriter):
-    def __init__(self, kernel: Kernel, has_producer: bool, stages_early: bool) -> None:
+    def __init__(self, kernel: Kernel, has_producer: bool, stores_early: bool) -> None:
         super().__init__(kernel)
-        self.has_producer, self.stages_early = has_producer, stages_early
+        self.has_producer, self.stores_early = has_producer, stores_early
         self.plans: dict[Op, list[tuple[_Buffer, bool] | None]] = {}
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
@@ -120,19 +120,17 @@ class _Sharer(Rewriter):
 
     def plan(self, op: Op, side: int) -> tuple[_Buffer, bool] | None:
         """The buffer for an operand, and whether it holds the operand transposed."""
-        operand, engine, depth = op.operands[side], op["engine"], op["depth"]
-        padded_depth = (
-            depth if engine == "fma" else round_up(depth, buffers.depth_step(operand.dtype))
-        )
+        operand, engine, k = op.operands[side], op["engine"], op["k"]
+        padded_k = k if engine == "fma" else round_up(k, buffers.k_step(operand.dtype))
         # TMA would fill padding with the array's next elements, which must not be summed.
-        tma = self.has_producer and engine == "wgmma" and depth == padded_depth
+        tma = self.has_producer and engine == "wgmma" and k == padded_k
         rounded = fetchable_load(operand, may_round=tma)
         origin = rounded if rounded and rounded.load["boxed"] else fetchable_load(operand)
         is_flexible = engine == "fma" or operand.dtype.bits == 16
         takes_registers = engine == "mma_sync" or (engine == "wgmma" and op not in self.invariant)
         if origin is None and side == 0 and takes_registers and is_flexible:
             return None
-        # Tensor cores transpose only 16-bit elements. Other buffers need the depth along rows.
+        # Tensor cores transpose only 16-bit elements. Other buffers need the k along rows.
         if origin and not is_flexible and origin.axes[1 - side] != origin.load["contiguous"]:
             origin = None
         if origin is None and operand.op in self.repeated:
@@ -150,7 +148,7 @@ class _Sharer(Rewriter):
             source, transposed = operand, False
 
         accumulator = buffers.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
-        shape = [padded_depth, padded_depth]
+        shape = [padded_k, padded_k]
         shape[side] = accumulator.extent(side)
         cuts_columns = engine == "wgmma" and side == 1 and not transposed
         grain = buffers.wgmma_columns(accumulator) if cuts_columns else 0
@@ -161,8 +159,8 @@ class _Sharer(Rewriter):
 
         tma = tma and origin is not None and suits_tma(origin.load, buffer.type)
         if origin and engine == "wgmma" and self.has_producer and not tma:
-            report_no_tma(origin.load, depth, padded_depth)
-        if origin or self.stages_early:
+            report_no_tma(origin.load, k, padded_k)
+        if origin or self.stores_early:
             wanted = self.wanted.setdefault(source, {})
             wanted[buffer] = wanted.get(buffer, True) and tma
         return buffer, transposed
@@ -173,7 +171,7 @@ class _Sharer(Rewriter):
             for side, plan in enumerate(self.plans[op]):
                 if plan is not None:
                     buffer, transposed[side] = plan
-                    operands[side] = self.made.get(buffer) or self.stage(
+                    operands[side] = self.made.get(buffer) or self.store(
                         buffer, self[buffer.source]
                     )
             results = self.copy(op, operands, transposed=tuple(transposed))
@@ -183,7 +181,7 @@ class _Sharer(Rewriter):
         for old, new in zip(op.results, results):
             for buffer, tma in self.wanted.get(old, {}).items():
                 self.made[buffer] = (
-                    self.fetch(op, buffer, tma) if buffer.axes else self.stage(buffer, new)
+                    self.fetch(op, buffer, tma) if buffer.axes else self.store(buffer, new)
                 )
         return results
 
@@ -194,9 +192,10 @@ class _Sharer(Rewriter):
             "fetch", place, buffer.type, **fetch_details(load, buffer.axes, tma)
         )
 
-    def stage(self, buffer: _Buffer, tile: Value) -> Value:
-        room = self.builder.value("alloc", [], buffer.type, slots=1)
+    def store(self, buffer: _Buffer, tile: Value) -> Value:
+        allocation = self.builder.value("alloc", [], buffer.type, slots=1)
         self.builder.op(
-            "stage", [room, self.builder.permute(tile, (1, 0)) if buffer.flips else tile]
+            "shared_store",
+            [allocation, self.builder.permute(tile, (1, 0)) if buffer.flips else tile],
         )
-        return room
+        return allocation

@@ -2,21 +2,21 @@
 
 In a loop these are factors that have to be converted first. After it, they are tiles such as a
 residual, which the accumulator's layout would read from global memory in 16-byte scraps.
-Each becomes a `fetch`, which is pipelined like any other, and an `unstage`.
+Each becomes a `fetch`, which is pipelined like any other, and an `shared_load`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...ir.core import Kernel, Op, Value
-from ...ir.memory_ops import Access
-from ...ir.rewrite import Rewriter
-from ...ir.scheduled_ops import is_wgmma, uses_tensor_cores
-from ...ir.types import SharedType, Type
-from .. import buffers
-from ..targets import KIB, WARP, Target
-from .arena import bytes_needed
+from ....ir.core import Kernel, Op, Value
+from ....ir.memory_ops import Access
+from ....ir.rewrite import Rewriter
+from ....ir.scheduled_ops import is_wgmma, uses_tensor_cores
+from ....ir.types import SharedType, Type
+from ... import buffers
+from ...scratch import bytes_needed
+from ...targets import KIB, WARP, Target
 from .operands import can_copy, fetch_details, one_thread_can_run, suits_tma
 
 SMALLEST_BYTES = KIB
@@ -60,9 +60,9 @@ class _Prefetcher(Rewriter):
         def footprint(op: Op, buffer: SharedType) -> int:
             return buffers.slot_bytes(buffer) * (1 if op in top else LEAST_STAGES)
 
-        room = target.shared_bytes - _SLACK_BYTES
-        room -= sum(bytes_needed(op, threads) for op in kernel.body.walk())
-        room -= sum(footprint(op, buffers.type_of(op.result)) for op in kernel.find("fetch"))
+        free = target.shared_bytes - _SLACK_BYTES
+        free -= sum(bytes_needed(op, threads) for op in kernel.body.walk())
+        free -= sum(footprint(op, buffers.type_of(op.result)) for op in kernel.find("fetch"))
         # Stores can make do with buffers half as wide.
         outlets = [Access.of(op).rest[1] for op in kernel.find("tma_store")]
         self.narrowed: dict[Value, SharedType] = {
@@ -75,12 +75,12 @@ class _Prefetcher(Rewriter):
         has_tma = has_producer and any(map(is_wgmma, kernel.body.walk()))
         self.plans: dict[Op, tuple[SharedType, int, bool]] = {}
         for op in _loads(kernel):
-            if (plan := _buffer(op)) and footprint(op, plan[0]) <= room + spare:
+            if (plan := _buffer(op)) and footprint(op, plan[0]) <= free + spare:
                 tma = has_tma and suits_tma(op, plan[0]) and one_thread_can_run(kernel, [op])
                 if tma or op not in top:
                     self.plans[op] = *plan, tma
-                    room -= footprint(op, plan[0])
-        if room >= 0 or not self.plans:
+                    free -= footprint(op, plan[0])
+        if free >= 0 or not self.plans:
             self.narrowed = {}
 
     def type_of(self, value: Value) -> Type:
@@ -94,4 +94,4 @@ class _Prefetcher(Rewriter):
         details = fetch_details(op, tuple(op["axes"][axis] for axis in axes), tma)
         details |= {"late": True} if op in self.kernel.body.ops else {}
         fetch = self.builder.value("fetch", place, buffer, **details)
-        return [self.builder.value("unstage", [fetch], op.result.type, axes=axes)]
+        return [self.builder.value("shared_load", [fetch], op.result.type, axes=axes)]

@@ -6,13 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from ...ir.core import Kernel, Op, Value
-from ...ir.memory_ops import ACCESSES, READS, Access, accessed_tile, parameter_behind
-from ...ir.rewrite import Rewriter
-from ...ir.types import TileType, without_units
-from .. import buffers, layouts
-from ..journal import remark
-from ..targets import WARP
+from ....ir.core import Kernel, Op, Value
+from ....ir.memory_ops import ACCESSES, READS, Access, accessed_tile, parameter_behind
+from ....ir.rewrite import Rewriter
+from ....ir.types import TileType, without_units
+from ... import buffers, layouts
+from ...journal import remark
+from ...targets import WARP
 
 
 def store_by_tma(kernel: Kernel) -> Kernel:
@@ -29,12 +29,12 @@ class _Storer(Rewriter):
         # A load that is not read-only may be of the same memory under another name.
         self.may_alias = any(not op["read_only"] for op in kernel.find(*READS))
         self.repeated = kernel.repeated()
-        self.rooms: list[Value] = []
+        self.allocations: list[Value] = []
 
     def run(self) -> Kernel:
         self.visit(self.kernel.body.ops)
-        for room in self.rooms:
-            self.builder.op("drain_stores", [room])
+        for allocation in self.allocations:
+            self.builder.op("drain_stores", [allocation])
         return self.finish()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -57,10 +57,10 @@ class _Storer(Rewriter):
         # Each warp has two buffers of 16 rows, and fills one while the other is on its way.
         columns = math.gcd(buffers.warp_columns(layout), 64)
         type = buffers.buffer_type(tile.dtype, 2 * 16 * self.warps, columns)
-        self.rooms.append(self.builder.op("alloc", [], [type], depth=0, slots=1).result)
+        self.allocations.append(self.builder.op("alloc", [], [type], depth=0, slots=1).result)
         matrix = self.builder.value("reshape", [self[tile]], TileType(tile.dtype, shape, layout))
         place = [self[value] for value in access.place]
-        self.builder.op("tma_store", [*place, matrix, self.rooms[-1]], axes=axes)
+        self.builder.op("tma_store", [*place, matrix, self.allocations[-1]], axes=axes)
         return []
 
     def obstacle(self, op: Op, columns: int, fills_warps: bool) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""Lowers warp roles, and their rings of mbarriers."""
+"""Lowers warp specialisation, and their rings of mbarriers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...ir.core import Op, Value
 from ...ir.memory_ops import Access
 from ...ir.types import RingType
-from ..schedule.arena import room_behind
+from ..buffers import alloc_behind
 from ..targets import PRODUCER_REGISTERS, WARP, WARPGROUP, registers_per_consumer
 from .state import Emitter, Registers, lowers
 from .tma import map_address
@@ -69,14 +69,14 @@ def _ring(emitter: Emitter, op: Op) -> _Ring:
 
 def _note_loaded_buffers(emitter: Emitter) -> None:
     filled = (Access.of(op).rest for op in emitter.kernel.find("tma_load"))
-    rings = {room_behind(buffer): emitter[ring] for buffer, ring, _ in filled}
-    for (buffer,) in (op.operands for op in emitter.kernel.find("unstage")):
-        if ring := rings.get(room_behind(buffer)):
+    rings = {alloc_behind(buffer): emitter[ring] for buffer, ring, _ in filled}
+    for (buffer,) in (op.operands for op in emitter.kernel.find("shared_load")):
+        if ring := rings.get(alloc_behind(buffer)):
             ring.loaded_buffers.append(buffer)
 
 
-@lowers("roles")
-def _roles(emitter: Emitter, op: Op) -> None:
+@lowers("warp_specialise")
+def _warp_specialise(emitter: Emitter, op: Op) -> None:
     """The consumers are the first threads, so layouts need not know of the producer."""
     writer, (producer, consumer) = emitter.writer, op.regions
     _note_loaded_buffers(emitter)

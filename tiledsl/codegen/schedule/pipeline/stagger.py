@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.control_ops import ends_early
-from ...ir.core import Kernel, Op, Region, Value, number_of
-from ...ir.kinds import KINDS, Effect
-from ...ir.rewrite import Rewriter
+from ....ir.control_ops import ends_early
+from ....ir.core import Kernel, Op, Region, Value, number_of
+from ....ir.kinds import KINDS, Effect
+from ....ir.rewrite import Rewriter
 
 TRIPS = 32
 """How many trips the blocks' loads are spread over."""
 
 
 def stagger_late_loads(kernel: Kernel, stages: int) -> Kernel:
-    for roles in kernel.find("roles"):
+    for roles in kernel.find("warp_specialise"):
         (blocks,) = (op.regions[0] for op in roles.regions[0].ops if op.kind == "for")
         loop = next((op for op in reversed(blocks.ops) if op.kind == "for"), None)
         if loop and not (loop.results or ends_early(loop)) and number_of(loop.operands[2]) == 1:

@@ -1,4 +1,4 @@
-"""Lowers the mailbox through which the warps of a cluster trade partial results.
+"""Lowers reductions across a cluster, whose warps send their partial results to every block.
 
 Every block has two slots, each with an mbarrier that counts the bytes that arrive, and reductions
 use them in turn. None needs a barrier: a warp can send to a slot again only after the reduction
@@ -15,7 +15,7 @@ from .writer import Index, literal
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32"
 
 
-class Mailbox:
+class ClusterReduction:
     def __init__(self, emitter: Emitter, op: Op) -> None:
         self.emitter, self.writer = emitter, emitter.writer
         self.barriers: Index = emitter.shared + op["start"]
@@ -49,16 +49,16 @@ class Mailbox:
         return slot
 
 
-@lowers("open_mailbox")
-def _open_mailbox(emitter: Emitter, op: Op) -> None:
-    mailbox = emitter.mailbox = Mailbox(emitter, op)
+@lowers("open_cluster_reduction")
+def _open_cluster_reduction(emitter: Emitter, op: Op) -> None:
+    reduction = emitter.cluster_reduction = ClusterReduction(emitter, op)
     writer, is_first = emitter.writer, emitter.local_thread.compare("eq", 0)
-    for barrier in mailbox.barriers, mailbox.barriers + 8:
+    for barrier in reduction.barriers, reduction.barriers + 8:
         writer.asm("mbarrier.init.shared::cta.b64 [#0], 1;", barrier.register, when=is_first)
     writer.asm("fence.mbarrier_init.release.cluster;")
     writer.asm("barrier.cluster.arrive.relaxed;")
 
 
-@lowers("await_mailboxes")
-def _await_mailboxes(emitter: Emitter, op: Op) -> None:
+@lowers("await_cluster")
+def _await_cluster(emitter: Emitter, op: Op) -> None:
     emitter.writer.asm("barrier.cluster.wait;")

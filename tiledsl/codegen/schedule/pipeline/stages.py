@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ...ir.core import Kernel
-from .. import buffers
-from ..targets import Options, Target
+from ....ir.core import Kernel
+from ... import buffers
+from ...targets import Options, Target
 
 DEFAULT_TMA_STAGES = 6
 DEFAULT_COPY_STAGES = 3
 
 
-def choices_of_depth(kernel: Kernel, target: Target, options: Options) -> list[tuple[int, int]]:
+def stage_counts(kernel: Kernel, target: Target, options: Options) -> list[tuple[int, int]]:
     """The slots for a fetch in a loop and for one outside, from the best to the smallest."""
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))
     fetches = [op for op in kernel.find("fetch") if "late" not in op.attributes]

@@ -6,8 +6,8 @@ wgmma of the loop, and the later trips then multiply whatever that one left ther
 
 from __future__ import annotations
 
-from ...ir.core import Kernel, Op, Region, Value
-from ...ir.kinds import KINDS, Effect
+from ....ir.core import Kernel, Op, Region, Value
+from ....ir.kinds import KINDS, Effect
 
 
 def invariant_products(kernel: Kernel) -> set[Op]:

@@ -14,17 +14,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ...ir.access_facts import VECTOR_BYTES
-from ...ir.core import Kernel, Op, Region, Value
-from ...ir.elementwise import ELEMENTWISE
-from ...ir.indexed_ops import INDEXED
-from ...ir.memory_ops import ACCESSES, READS, accessed_tile
-from ...ir.rewrite import Rewriter
-from ...ir.types import Digit, Layout, Shape, TileType, Type, unit_reshape_axes
-from .. import buffers, exchange, layouts, partials
-from ..layouts import ceil_div
-from ..targets import WARP
-from .realignment import layout_to_realign
+from ....ir.access_facts import VECTOR_BYTES
+from ....ir.core import Kernel, Op, Region, Value
+from ....ir.elementwise import ELEMENTWISE
+from ....ir.indexed_ops import INDEXED
+from ....ir.memory_ops import ACCESSES, READS, accessed_tile
+from ....ir.rewrite import Rewriter
+from ....ir.types import Digit, Layout, Shape, TileType, Type, unit_reshape_axes
+from ... import buffers, exchange, layouts, partials
+from ...layouts import ceil_div
+from ...realignment import layout_to_realign
+from ...targets import WARP
 
 SECTOR_BYTES = 32
 MAX_STACKED = 16

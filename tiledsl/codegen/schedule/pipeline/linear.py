@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...ir.builder import Builder
-from ...ir.core import Constant, Op, Value, number_of
-from ...ir.dtypes import i32, i64
+from ....ir.builder import Builder
+from ....ir.core import Constant, Op, Value, number_of
+from ....ir.dtypes import i32, i64
 
 _LARGEST = (1 << 31) - 1
 

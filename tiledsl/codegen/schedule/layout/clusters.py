@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import math
 
-from ...ir.core import Kernel, Op
-from .. import partials
-from ..journal import remark
-from ..layouts import ceil_div, round_up
-from ..targets import KIB, WARP, Options, Target
-from .arena import bytes_needed
-from .layout_assignment import assign_layouts
-from .warps import largest_tile, power_of_two
+from ....ir.core import Kernel, Op
+from ... import partials
+from ...journal import remark
+from ...layouts import ceil_div, round_up
+from ...scratch import bytes_needed
+from ...targets import KIB, WARP, Options, Target
+from ..warps import largest_tile, power_of_two
+from .assignment import assign_layouts
 
 ELEMENTS_PER_BLOCK = 6144
 MOST_BLOCKS = 8
@@ -57,7 +57,7 @@ def spread_over_cluster(kernel: Kernel, target: Target, options: Options) -> Ker
     spread = assign_layouts(Kernel(kernel.name, kernel.body, attributes))
     for op in spread.body.walk():
         if op.kind == "reduce" and _spans_all_threads(op):
-            op.attributes["by_mail"] = True
+            op.attributes["across_cluster"] = True
         elif bytes_needed(op, WARP * blocks * warps):
             reason = f"this {op.kind} goes through the shared memory of one block"
             remark(op.location, _MISSED, reason, _SMALLER)
@@ -72,25 +72,27 @@ def spread_over_cluster(kernel: Kernel, target: Target, options: Options) -> Ker
 def _spans_all_threads(reduce: Op) -> bool:
     digits = reduce.operands[0].layout.threads
     is_along = all(digit.axis == reduce["axis"] for digit in digits)
-    return is_along and partials.mail_bytes(reduce) <= MOST_SLOT_BYTES
+    return is_along and partials.cluster_slot_bytes(reduce) <= MOST_SLOT_BYTES
 
 
-def open_mailbox(kernel: Kernel) -> Kernel:
+def open_cluster_reduction(kernel: Kernel) -> Kernel:
     """Add, in place, the shared memory to which warps send their partial results.
 
     Each block opens its own at once, and meets the others as late as it can, under its loads.
     """
-    reductions = [op for op in kernel.find("reduce") if op.attributes.get("by_mail")]
+    reductions = [op for op in kernel.find("reduce") if op.attributes.get("across_cluster")]
     if reductions:
         ops, start = kernel.body.ops, round_up(kernel.attributes["shared_bytes"], 16)
-        slot_bytes = max(map(partials.mail_bytes, reductions))
+        slot_bytes = max(map(partials.cluster_slot_bytes, reductions))
         first = next(
             number
             for number, outer in enumerate(ops)
             if any(op in reductions or op.kind == "barrier" for op in outer.walk())
         )
-        ops.insert(first, Op("await_mailboxes", location=ops[first].location))
+        ops.insert(first, Op("await_cluster", location=ops[first].location))
         attributes = {"start": start, "slot_bytes": slot_bytes}
-        ops.insert(0, Op("open_mailbox", attributes=attributes, location=reductions[0].location))
+        ops.insert(
+            0, Op("open_cluster_reduction", attributes=attributes, location=reductions[0].location)
+        )
         kernel.attributes["shared_bytes"] = start + 2 * (8 + slot_bytes)
     return kernel

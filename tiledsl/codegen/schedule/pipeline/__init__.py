@@ -1,0 +1,1 @@
+"""Where factors wait, who loads them, and how far ahead."""

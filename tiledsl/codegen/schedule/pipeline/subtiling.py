@@ -1,0 +1,71 @@
+"""Works out an epilogue in subtiles of some columns, and stores each before it starts the next.
+
+A prefetched tile then never has to be in registers all at once, beside the whole accumulator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ....ir.core import Kernel, Op, Value, slice_of
+from ....ir.elementwise import ELEMENTWISE
+from ....ir.memory_ops import Access
+from ....ir.rewrite import Rewriter
+from ....ir.types import TileType
+from ... import layouts
+
+
+def subtile_epilogue(kernel: Kernel) -> Kernel:
+    return _Subtiler(kernel).run() if kernel.find("shared_load") else kernel
+
+
+def _subtile_type(tile: Value, width: int) -> TileType | None:
+    layout = layouts.unstacked(tile.layout, tile.rank - 1, width)
+    return TileType(tile.dtype, (*tile.shape[:-1], width), layout) if layout else None
+
+
+def _works_by_subtiles(op: Op, width: int) -> bool:
+    if op.kind == "reshape":
+        (source,) = op.operands
+        return source.shape[-1:] == op.result.shape[-1:] and bool(_subtile_type(source, width))
+    return op.kind in ELEMENTWISE or (
+        op.kind == "shared_load" and op["axes"][1] == op.result.rank - 1
+    )
+
+
+class _Subtiler(Rewriter):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind != "tma_store":
+            return self.copy(op)
+        tile, allocation = Access.of(op).rest
+        width = 2 * allocation.shape[1]  # A subtile fills both of a warp's buffers.
+        is_prefetched = any(value.made_by("shared_load") for value in slice_of([tile]))
+        if not is_prefetched or tile.shape[1] % width or not _subtile_type(tile, width):
+            return self.copy(op)
+        column = 1 + op["axes"][1]
+        for start in range(0, tile.shape[1], width):
+            operands = self.operands(op)
+            operands[-2] = self.subtile(tile, start, width)
+            self.builder.location = op.location
+            operands[column] = self.builder.elementwise("add", operands[column], start)
+            self.copy(op, operands)
+        return []
+
+    def subtile(self, tile: Value, start: int, width: int) -> Value:
+        build, ops, wanted = self.builder, list(self.kernel.body.walk()), {tile}
+        for op in reversed(ops):
+            if not wanted.isdisjoint(op.results) and _works_by_subtiles(op, width):
+                wanted.update(operand for operand in op.operands if operand.is_tile)
+        subtiles: dict[Value, Value] = {}
+        made = [(op, value) for op in ops for value in op.results if value in wanted]
+        for op, value in made:
+            build.location, type = op.location, _subtile_type(value, width)
+            assert type is not None
+            if _works_by_subtiles(op, width):
+                operands = [subtiles.get(operand) or self[operand] for operand in op.operands]
+                details = op.attributes | ({"start": start} if op.kind == "shared_load" else {})
+                subtiles[value] = build.value(op.kind, operands, type, **details)
+            else:
+                place = {"axis": value.rank - 1, "start": start, "step": 1}
+                subtiles[value] = build.value("slice", [self[value]], type, **place)
+        return subtiles[tile]

@@ -1,0 +1,21 @@
+"""How much shared memory each op takes."""
+
+from __future__ import annotations
+
+from ..ir.core import Op
+from ..ir.types import RingType, SharedType
+from . import buffers, exchange, partials
+
+
+def bytes_needed(op: Op, threads: int) -> int:
+    for result in op.results:
+        if isinstance(result.type, RingType):
+            return 16 * result.type.slots
+        if isinstance(result.type, SharedType) and op.kind == "alloc":
+            return int(op["slots"] * buffers.slot_bytes(result.type))
+    if op.kind in exchange.EXCHANGES:
+        plan = exchange.plan(op, threads)
+        return plan.nbytes if isinstance(plan, exchange.ThroughShared) else 0
+    if op.kind in ("reduce", "scan"):
+        return sum(t.nbytes(r.dtype) for t in partials.trades(op) for r in op.results)
+    return 8 if op.kind == "print" else 0  # Where in the log the block's record goes.
