@@ -179,8 +179,8 @@ class Case:
 
 
 def _gpu_target(target):
-    """Every supported GPU runs PTX for sm_80. Otherwise it takes its own target."""
-    return target if target == "sm_80" else ""
+    """A GPU runs the PTX of these older targets. Otherwise it takes its own."""
+    return target if target in ("sm_75", "sm_80") else ""
 
 
 def _compare(device, name, actual, expected, slack):
@@ -196,10 +196,6 @@ def _compare(device, name, actual, expected, slack):
             f" at {wrong[:8]} it has {actual[wrong[:8]].tolist()},"
             f" not {expected[wrong[:8]].tolist()}"
         )
-
-
-def is_allowed_refusal(error):
-    return isinstance(error, tile.CompileError) and "shared memory" in error.message
 
 
 def fault_of(case, *, assemble=False):

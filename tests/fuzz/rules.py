@@ -151,6 +151,7 @@ def arithmetic_on_tf32(w):
 @rule(2)
 def inline_ptx(w):
     t, text = w.tile(lambda t: t.size <= 1024), w.pick(list(INLINE_PTX))
+    require(w.target != "sm_75" or "bf16" not in text)
     dtypes, result, _ = INLINE_PTX[text]
     operands = ", ".join(partner(w, t, dtype) for dtype in dtypes.split())
     w.assign(f"tile.inline_ptx({text!r}, {operands}, dtype=tile.{result})")

@@ -12,7 +12,7 @@ import zlib
 
 import hypothesis
 import pytest
-from fuzz.cases import fault_of, is_allowed_refusal, shrunk, signature
+from fuzz.cases import fault_of, shrunk, signature
 from fuzz.rules import generate
 from hypothesis import strategies
 
@@ -36,7 +36,7 @@ cases = strategies.randoms(use_true_random=False).map(generate).filter(bool)
 @hypothesis.given(cases)
 def test_kernels_that_hypothesis_draws_agree(case):
     hypothesis.note(case.reproduction())
-    if (fault := fault_of(case)) and not is_allowed_refusal(fault):
+    if fault := fault_of(case):
         raise fault
 
 
@@ -52,19 +52,12 @@ def distinct_cases(shard):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_seeded_kernels_agree(shard, record_property):
-    wanted, ran, refused, faults = len(range(shard, KERNELS, SHARDS)), 0, 0, {}
-    for case in distinct_cases(shard):
-        fault = fault_of(case, assemble=IS_LONG)
-        if fault and is_allowed_refusal(fault):
-            refused += 1
-            assert refused <= 2 + wanted // 20, f"too many refusals, such as: {fault}"
-            continue
-        if fault:
+    wanted, faults = len(range(shard, KERNELS, SHARDS)), {}
+    for case in itertools.islice(distinct_cases(shard), wanted):
+        if fault := fault_of(case, assemble=IS_LONG):
             faults.setdefault(signature(fault), []).append((case, fault))
-        if (ran := ran + 1) == wanted:
-            break
     failed = sum(map(len, faults.values()))
-    record_property("kernels", {"agreed": ran - failed, "failed": failed, "refused": refused})
+    record_property("kernels", {"agreed": wanted - failed, "failed": failed})
     if faults:
         pytest.fail("\n".join(map(report, faults.values())), pytrace=False)
 

@@ -13,7 +13,7 @@ from fuzz.model_numbers import DTYPES, FP8, NAMES, STORAGE, Undefined, is_float,
 from fuzz.model_tiles import Tile, language
 from fuzz.model_views import block_view, enter_block
 
-TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_86", "sm_89", "sm_100", "sm_120"]
+TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_75", "sm_86", "sm_89", "sm_100", "sm_120"]
 GRIDS = [(), (), (), (2,), (3,), (2, 2), (1, 2), (3, 1), (2, 1, 2)]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 24, 32, 32, 33, 64, 64, 96, 100, 128, 256, 768, 1000]
 COMMON_DTYPES = [name for name in DTYPES if name not in STORAGE]
