@@ -14,6 +14,9 @@ def put(view, t, enabled=True):
     return t
 def forget(view, t):
     view = t  # In a helper
+def checked(t):
+    assert t.ndim == 1
+    return t
 def twice(t):
     return t * 2
 """
@@ -73,6 +76,7 @@ def test_a_lost_result_is_announced_once(body, line, advice):
         "counts[0] = tile.sum(out.load())",
         "out = out.load()\ncounts[0] = tile.sum(out)",
         "counts = counts[1:]\n" + WRITES,
+        WRITES + "checked(t)",
         WRITES + "[out.store(u) for u in (t, -t)]\n'A docstring.'\n...",
     ],
 )

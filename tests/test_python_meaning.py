@@ -358,6 +358,24 @@ def list_changes_in_an_earlier_trip(mem, n, flag):
         mem[0] += len(first)
 
 
+@refused("changed this list under another name")
+def list_changes_in_a_later_trip(mem, n, flag):
+    carried, other = [n], [2]
+    for _ in range(n):
+        carried += [1]
+        carried = other if flag else carried[1:]
+
+
+@refused("on one branch")
+def shared_list_changes_on_one_branch(mem, n, flag):
+    items = alias = [n]
+    if flag:
+        alias += [1]
+    else:
+        mem[0] = len(items := [2])
+    return len(items)
+
+
 @refused("whether this is a list or a tuple")
 def list_or_tuple_is_compared(mem, n, flag):
     return ([1, n] if flag else (1, n)) == [1, n]

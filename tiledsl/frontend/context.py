@@ -40,7 +40,7 @@ class Usage:
     unread: dict[tuple[Any, str], Any] = field(default_factory=dict)
     """Those of them that have not been read since, by frame and name."""
     skips: int = 0
-    """How often a constant condition has left code out."""
+    """How often a constant condition has left code out, be it only the failure of an `assert`."""
     shared_writes: int = 0
     """Assignments by `:=` or to a `nonlocal`, and changes to lists."""
 

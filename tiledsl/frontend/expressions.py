@@ -94,6 +94,7 @@ class Generator(Iterator):
     def _passes(self, test: ast.expr) -> bool:
         with self.inside.at(test):
             if isinstance(condition := truth(self.inside.evaluate(test)), bool):
+                trace().usage.skips += 1
                 return condition
             raise CompileError(
                 "a comprehension's `if` must be constant, since it decides the length;"

@@ -82,14 +82,13 @@ class Forecast:
         """`uncertain` more trips may be filtered out."""
         now, self.trips = self._work(), self.trips + 1
         cost, self.last = now - self.last, now
-        # The first trip may build what the others reuse.
-        self.is_steady &= trace().usage.skips == self.skips and (
-            self.trips < 3 or cost >= self.cost
-        )
-        self.cost = cost
+        is_cheaper, self.cost = cost < self.cost, cost
+        # The first trip may build what the others reuse, and then a third has to decide.
+        is_decided = self.trips > 1 + is_cheaper
+        self.is_steady &= trace().usage.skips == self.skips and not (is_cheaper and is_decided)
         expected = now + remaining * (cost if self.is_steady else CONSTANT_STEP)
         expected += uncertain * CONSTANT_STEP
-        if self.trips > 2 and now - self.start >= _SAMPLE and expected > 4 * MAX_STATEMENTS:
+        if is_decided and now - self.start >= _SAMPLE and expected > 4 * MAX_STATEMENTS:
             raise CompileError(
                 f"this unrolls to about {expected:.0f} statements, past the limit of"
                 f" {MAX_STATEMENTS}; use `for` over range(...)"

@@ -19,14 +19,17 @@ class Identity:
     def __init__(self, sources: Iterable[Identity]) -> None:
         self.latest = Cell("a list", None)
         """What `+=` has made of it. Anything but a list or None means that there is no telling."""
-        self.groups: dict[int, list[Cell]] = {
-            key: group for source in sources for key, group in source.groups.items()
-        }
-        """Each holds the cells of the lists that may be one list, after a run-time choice."""
         own = list[Cell]()
-        self.groups[id(own)] = own
-        for group in self.groups.values():
-            group.append(self.latest)
+        self.groups: dict[int, list[Cell]] = {}
+        """Each holds the cells of the lists that may be one list, after a run-time choice."""
+        self.join({id(own): own})
+        for source in sources:
+            self.join(source.groups)
+
+    def join(self, groups: dict[int, list[Cell]]) -> None:
+        for key in groups.keys() - self.groups:
+            self.groups[key] = groups[key]
+            groups[key].append(self.latest)
 
 
 class FrozenList(tuple[Any, ...]):
@@ -89,6 +92,27 @@ def current(value: Any) -> Any:
     if isinstance(value, FrozenList):
         made.identity = value.identity
     return made
+
+
+def _identities(value: Any) -> list[Identity]:
+    own = [value.identity] if isinstance(value, FrozenList) else []
+    return own + [each for item in nested_in(value) for each in _identities(item)]
+
+
+def entangle(before: tuple[Any, ...], after: tuple[Any, ...], since: int) -> bool:
+    """If a loop moves older lists between its variables, take each to be any of them, and say so.
+
+    `after` is `before` merged with what a trip leaves, and the loop began at `since`.
+    """
+    known = {key for each in _identities(before) for key in each.groups}
+    lists = _identities(after)
+    groups = {key: group for each in lists for key, group in each.groups.items()}
+    are_shared = sum(len(each.groups) for each in lists) > len(groups)
+    if not are_shared and all(groups[key][0].made_at > since for key in groups.keys() - known):
+        return False
+    for each in lists:
+        each.join(groups)
+    return True
 
 
 def nested_in(value: tuple[Any, ...]) -> list[tuple[Any, ...]]:

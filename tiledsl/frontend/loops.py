@@ -11,10 +11,11 @@ from ..ir.builder import Scope
 from ..ir.core import Constant, Region, Value
 from ..ir.dtypes import boolean, f64, i32, i64
 from ..ir.types import TileType
-from . import gaps, integers, weak
+from . import cells, gaps, integers, weak
 from . import promotion as rules
 from .context import builder
 from .gaps import ALWAYS, NEVER, Gap, Gaps
+from .lists import entangle
 from .merging import (
     UNSET,
     Form,
@@ -107,7 +108,7 @@ class Loop:
 
     def __init__(self, bounds: list[Value], before: Variables, assigned: Sequence[str]) -> None:
         self.bounds, self.variables = bounds, dict(before)
-        self.location = builder().location
+        self.location, self.since, self.is_entangled = builder().location, cells.now(), False
         self.where = f"the loop on line {self.location.line}" if self.location else "a loop"
         self.carries: dict[str, list[_Carry]] = {}
         for name in assigned:
@@ -216,8 +217,12 @@ class Loop:
                 del self.carries[name]
         if not settled:
             return None
-        for name in self.carries:
-            self.variables[name] = common_nest(self.variables[name], after[name])
+        before = {name: self.variables[name] for name in self.carries}
+        merged = {name: common_nest(value, after[name]) for name, value in before.items()}
+        self.variables |= merged
+        if not self.is_entangled and entangle((*before.values(),), (*merged.values(),), self.since):
+            self.is_entangled = True
+            return None
         return yielded
 
 

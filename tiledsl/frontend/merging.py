@@ -155,11 +155,10 @@ def branch(
     build.location = location
     first, second = outcomes
     for own, other in ((first, second), (second, first)):
-        own |= {
-            c: settled(c.value)
-            for c in other
-            if type(c) is Cell and c not in own and c.value is not EMPTY
-        }
+        with cells.undone():  # The lists that the arm left alone are read as it saw them.
+            cells.commit(own)
+            unwritten = [c for c in other if type(c) is Cell and c not in own]
+            own |= {c: settled(c.value) for c in unwritten if c.value is not EMPTY}
     adjust(first, second)
     adjust(second, first)
     op_results: list[Value] = []

@@ -183,6 +183,7 @@ class Walker(Flow):
         else:
             outcome = self.evaluate(test)
         if (condition := operators.truth(outcome)) is True:
+            trace().usage.skips += 1
             return
         parts: list[str | text.Field] = [f"`assert {ast.unparse(test)}` failed"]
         build = builder()
