@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import CompileError, Location, warn
@@ -53,34 +54,39 @@ def trace_kernel(
     """
     tuples: dict[Location | None, bool] = {}
     while True:
+        state = Trace(Builder(body := Region()), call, tuples)
+        arguments = functools.partial(_arguments, state, parameters, forms, grid_rank)
         try:
-            state = Trace(Builder(Region()), call, tuples)
-            return _trace(state, function, source, parameters, forms, grid_rank)
+            _walk(state, function, source, arguments)
+            break
         except NeedsTuples as needed:
             assert needed.places.keys() - tuples
             tuples |= needed.places
+    kernel = Rewriter(Kernel(function.__name__, body)).run()
+    verify(kernel)
+    for (message, _, _), location in state.warnings.items():
+        warn(message, location)
+    return Traced(kernel, state.dependencies, state.pieces_read)
 
 
-def _trace(
+def _walk(
     state: Trace,
     function: types.FunctionType,
     source: Source,
-    parameters: Sequence[Parameter],
-    forms: Sequence[Any],
-    grid_rank: int,
-) -> Traced:
-    body = state.builder.scopes[0].region
+    make_arguments: Callable[[], dict[str, Any]],
+) -> None:
     frame = Frame(inspect.unwrap(function), source, None)
     here = state.builder.location = source.locate(source.definition, None)
     token = ACTIVE.set(state)
     try:
-        values = _arguments(state, parameters, forms, grid_rank)
+        values = make_arguments()
         if frame.function is function:
             state.dependencies.watch("@.__code__", function)
             result = Walker(frame).function_body(values)
         else:  # Another decorator lies under @tile.entry, and its wrapper is part of the kernel.
-            ordered = OrderedDict((each.name, values[each.name]) for each in parameters)
-            bound = inspect.BoundArguments(inspect.signature(function), ordered)
+            signature = inspect.signature(function)
+            ordered = OrderedDict((name, values[name]) for name in signature.parameters)
+            bound = inspect.BoundArguments(signature, ordered)
             result = call(function, *bound.args, **bound.kwargs)
         if result is not None:
             raise CompileError("a kernel returns nothing; store results to a tile.Out")
@@ -92,11 +98,6 @@ def _trace(
         raise
     finally:
         ACTIVE.reset(token)
-    kernel = Rewriter(Kernel(function.__name__, body)).run()
-    verify(kernel)
-    for (message, _, _), location in state.warnings.items():
-        warn(message, location)
-    return Traced(kernel, state.dependencies, state.pieces_read)
 
 
 def _arguments(
