@@ -12,6 +12,7 @@ import tool_kernels as kernels
 import tiledsl as tile
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
+AT_FULL_SIZE = pytest.mark.parametrize("product", ["readme"], indirect=True)
 PANES = ["source", "ir", "scheduled", "ptx"]
 
 
@@ -48,10 +49,12 @@ def page_of(compiled):
 
 
 PAGES = {
-    "gemm": lambda: page_of(compile_gemm(4096, (128, 256))),
-    "unaligned": lambda: page_of(compile_gemm(4095, (64, 64))),
+    "readme": lambda: page_of(compile_gemm(4096, (128, 256))),
+    "gemm": lambda: page_of(compile_gemm(4096, (64, 64))),  # Shorter, and quicker to load.
+    "unaligned": lambda: page_of(compile_gemm(4095, (64, 16))),
     "scale": lambda: page_of(scale()),
     "symmetrise": lambda: page_of(symmetrise()),
+    "editor": lambda: "<textarea></textarea>",
     "notebook": lambda: f"<input autofocus>{scale()._repr_html_()}",
 }
 
@@ -61,7 +64,7 @@ class Reader:
 
     def __init__(self, page, folder):
         self.page, self.folder, self.errors = page, folder, []
-        self.mouse, self.keyboard = page.mouse, page.keyboard
+        self.mouse, self.keyboard, self.visits = page.mouse, page.keyboard, itertools.count()
         page.on("pageerror", lambda error: self.errors.append(error))
 
     def url(self, name):
@@ -71,7 +74,8 @@ class Reader:
         return path.as_uri()
 
     def open(self, name, fragment=""):
-        self.page.goto(self.url(name) + fragment)
+        """With a new query the page loads afresh, far more cheaply than in a new tab."""
+        self.page.goto(f"{self.url(name)}?{next(self.visits)}{fragment}")
 
     def settle(self):
         self.page.evaluate(
@@ -176,20 +180,20 @@ def browser_tab(tmp_path_factory):
 @pytest.fixture
 def reader(browser_tab):
     browser_tab.errors.clear()
-    browser_tab.page.goto("about:blank")
     browser_tab.page.set_viewport_size({"width": 1280, "height": 720})
     yield browser_tab
     assert browser_tab.errors == []
 
 
 @pytest.fixture
-def product(reader):
+def product(reader, request):
     """Has clicked on the GEMM's product."""
-    reader.open("gemm")
+    reader.open(getattr(request, "param", "gemm"))
     reader.click("#source .row", "tile.mma")
     return reader
 
 
+@AT_FULL_SIZE
 def test_a_line_leads_to_what_it_chiefly_became(product):
     shown = [product.seen(f"#{pane} .current .nf")[0] for pane in PANES[1:]]
     assert shown[:2] == ["mma", "mma"] and shown[2].startswith("wgmma.mma_async")
@@ -254,7 +258,7 @@ def test_the_address_follows_clicks_and_back_follows_the_address(product):
     for go, pane in [("go_back", "ptx"), ("go_back", "source"), ("go_forward", "ptx")]:
         getattr(product.page, go)()
         product.page.wait_for_selector(f"#{pane} .chosen")
-    product.open("gemm", "#ptx-30")
+    product.page.goto(product.page.url.split("#")[0] + "#ptx-30")
     product.page.wait_for_selector("#ptx .chosen[data-number='30']")
     assert 30 in product.lines_seen("ptx")
 
@@ -300,10 +304,10 @@ def test_text_can_be_selected_and_copied_whole(product):
     _, bottom, _, _ = product.box("#source .row", "z.store")
     product.drag((x + 52, top + 9), (x + 300, bottom + 9))
     product.press("Control+c")
-    product.page.goto("data:text/html,<textarea></textarea>")
+    product.open("editor")
     product.click("textarea")
     product.press("Control+v")
-    assert product.page.input_value("textarea") == compile_gemm(4096, (128, 256)).source.rstrip()
+    assert product.page.input_value("textarea") == compile_gemm(4096, (64, 64)).source.rstrip()
 
 
 def test_find_matches_an_underlined_line_once(product):
@@ -317,7 +321,7 @@ def test_find_matches_an_underlined_line_once(product):
 
 
 def test_wrapping_keeps_the_place(product):
-    product.scroll("ptx", down=-3000)
+    product.scroll("ptx", down=-1000)
     top = product.lines_seen("ptx")[0]
     for _ in ("on", "off"):
         product.click("nav button", "Wrap")
@@ -343,7 +347,6 @@ def test_the_panes_fill_the_window_whichever_are_hidden(reader):
 
 def test_the_keyboard_works_after_a_link(product):
     line = product.line("#source .chosen")
-    product.page.goto("about:blank")
     product.open("gemm", f"#source-{line}")
     product.press("ArrowDown")
     assert product.text(".chosen") == "z.store(acc)" and product.fragment == f"#source-{line + 1}"
@@ -371,7 +374,7 @@ def test_the_keyboard_reaches_the_dividers_the_notes_and_the_picture(product):
 
 def test_arrows_go_on_from_where_one_has_scrolled_to(product):
     product.click("#ptx .current")
-    product.scroll("ptx", down=-4000)
+    product.scroll("ptx", down=-1000)
     seen = product.lines_seen("ptx")
     product.press("ArrowDown", "ArrowDown")
     assert product.lines_seen("ptx") == seen and product.line("#ptx .chosen") in seen[1:3]
@@ -384,6 +387,7 @@ def holder(row, column):
     return f"is in register {register} of thread {32 * warp + lane} (warp {warp}, lane {lane})"
 
 
+@AT_FULL_SIZE
 def test_the_pointer_reaches_the_corners_and_the_magnifier_each_cell(product):
     assert product.text("#tiles option").startswith("acc: f32[128, 256], test_explorer.py:")
     x, y, width, height = product.box("#whole")
@@ -404,6 +408,7 @@ def test_the_pointer_reaches_the_corners_and_the_magnifier_each_cell(product):
     assert len(columns) > 4 and columns == [f"0, {n}" for n in range(len(columns))]
 
 
+@AT_FULL_SIZE
 def test_an_element_can_be_pinned_or_typed(product):
     x, y, width, height = product.box("#whole")
     product.mouse.click(x + width / 2, y + height / 2)
@@ -427,7 +432,7 @@ def test_an_element_can_be_pinned_or_typed(product):
         assert product.text("#holder") == said
 
 
-@pytest.mark.parametrize("name", ["gemm", "scale", "symmetrise"])
+@pytest.mark.parametrize("name", ["scale", "symmetrise"])
 def test_captions_are_whole(reader, name):
     reader.open(name)
     is_cut = """(each) => each.scrollHeight > each.clientHeight

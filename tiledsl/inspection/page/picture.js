@@ -54,11 +54,24 @@ class Picture {
     return this.nearest(top + along(y, height, down), left + along(x, width, across));
   }
 
-  colour(cell) {
-    const thread = this.thread[cell];
-    if (thread === this.thread[this.focus]) return "#3a2db8";
+  colour(thread) {
     const shade = 70 + ((thread * 3) % 4) * 4 + ((thread >> 2) % 2) * 3;
     return `hsl(${(215 + (thread >> 5) * 137.5) % 360} 70% ${shade}%)`;
+  }
+
+  // A pixel for each cell, since filling a large tile's cells one by one lags behind the pointer.
+  makeBitmap() {
+    const swatch = new OffscreenCanvas(this.threads, 1).getContext("2d");
+    for (let thread = 0; thread < this.threads; thread++) {
+      swatch.fillStyle = this.colour(thread);
+      swatch.fillRect(thread, 0, 1, 1);
+    }
+    const palette = new Uint32Array(swatch.getImageData(0, 0, this.threads, 1).data.buffer);
+    const image = new ImageData(this.columns, this.rows), pixels = new Uint32Array(image.data.buffer);
+    this.thread.forEach((thread, cell) => (pixels[cell] = palette[thread]));
+    const bitmap = new OffscreenCanvas(this.columns, this.rows);
+    bitmap.getContext("2d").putImageData(image, 0, 0);
+    return bitmap;
   }
 
   draw() {
@@ -80,23 +93,17 @@ class Picture {
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { font: "11px system-ui, sans-serif", textAlign: "center", textBaseline: "middle" });
     const gap = Math.min(width, height) > 6 ? 1 : 0;
-    const fill = (cell, x, y, isFocused) => {
-      const x0 = Math.round(x * width), x1 = Math.round((x + 1) * width);
-      const y0 = Math.round(y * height), y1 = Math.round((y + 1) * height);
-      if (!isFocused && (x0 === x1 || y0 === y1)) return; // The next cell covers it.
-      pen.fillStyle = this.colour(cell);
-      pen.fillRect(x0, y0, Math.max(x1 - x0 - gap, 1), Math.max(y1 - y0 - gap, 1));
-      if (id !== "zoom") return;
-      pen.fillStyle = isFocused ? "#fff" : "#1d2330";
-      pen.fillText(this.thread[cell], (x0 + x1) / 2, (y0 + y1) / 2);
-    };
-    // The focused thread goes on last, so that it shows even where cells are under a pixel wide.
-    for (const isFocused of [false, true]) {
-      for (let y = 0; y < down; y++) {
-        for (let x = 0; x < across; x++) {
-          const cell = (top + y) * this.columns + left + x;
-          if (cell < this.size && (this.thread[cell] === this.thread[this.focus]) === isFocused) fill(cell, x, y, isFocused);
-        }
+    pen.imageSmoothingEnabled = false;
+    if (!gap) pen.drawImage((this.bitmap ??= this.makeBitmap()), left, top, across, down, 0, 0, across * width, down * height);
+    for (let y = 0; y < down; y++) {
+      for (let x = 0; x < across; x++) {
+        const thread = this.thread[(top + y) * this.columns + left + x], isFocused = thread === this.thread[this.focus];
+        if (thread === undefined || !(gap || isFocused)) continue;
+        const [x0, y0, x1, y1] = [x * width, y * height, (x + 1) * width, (y + 1) * height].map(Math.round);
+        pen.fillStyle = isFocused ? "#3a2db8" : this.colour(thread);
+        pen.fillRect(x0, y0, Math.max(x1 - x0 - gap, 1), Math.max(y1 - y0 - gap, 1));
+        pen.fillStyle = isFocused ? "#fff" : "#1d2330";
+        if (id === "zoom") pen.fillText(thread, (x0 + x1) / 2, (y0 + y1) / 2);
       }
     }
     return (row, column, rows, columns, strokeStyle, lineWidth) => {
