@@ -110,7 +110,7 @@ def test_attention_overlaps_its_softmax_with_the_second_product():
 
 
 @pytest.mark.parametrize(
-    "target", [name for name, t in TARGETS.items() if t.has_async_copies and not t.is_hopper]
+    "target", [name for name, t in TARGETS.items() if t.has_async_copies and not t.tma_engines]
 )
 @pytest.mark.parametrize("name", ["gemm", "gemm_ragged", "attention"])
 def test_other_targets_use_async_copies_and_mma_sync(name, target):

@@ -205,7 +205,7 @@ def test_a_plan_brings_every_register_its_element(drawn):
     op, threads, sources, result = drawn
     registers = [held(value.layout, tile) for value, tile in zip(op.operands, sources)]
     plan, wanted = exchange.plan(op, threads), held(op.result.layout, result)
-    if isinstance(plan, exchange.Staged):
+    if isinstance(plan, exchange.ThroughShared):
         actual = through_shared_memory(plan, registers)
     else:
         columns = [registers[at[0]][:, at[1]] if at else [PADDING] * threads for at in plan]
@@ -219,4 +219,4 @@ def test_a_relayout_to_the_same_layout_needs_no_shared_memory(tile):
     shape, threads, layout = tile
     type = TileType(f32, shape, layout)
     plan = exchange.plan(Op("relayout", [Value(type)], [type]), threads)
-    assert not isinstance(plan, exchange.Staged)
+    assert not isinstance(plan, exchange.ThroughShared)

@@ -13,7 +13,7 @@ from .pieces import ENOUGH_BLOCKS, Shape, count_blocks, power_of_two, remembered
 from .target import Target, current_target
 
 _MULTIPROCESSORS = 132
-_HOPPER_SPEEDS = {
+_WGMMA_SPEEDS = {
     (128, 256): 1.0,
     (128, 192): 0.95,
     (128, 128): 0.8,
@@ -66,7 +66,7 @@ def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     """For a result of `shape`. A batch of matrices is not split along the depth."""
     target = current_target()
     dtype = tile.f32 if _misses_tensor_cores(dtype, target) else dtype
-    return _for_matmul(shape, depth, dtype, target.is_hopper, target.shared_bytes)
+    return _for_matmul(shape, depth, dtype, "wgmma" in target.engines, target.shared_bytes)
 
 
 def _parts(shape: Shape, piece: Shape, blocks: int, most: int) -> int:
@@ -98,23 +98,23 @@ def _for_skinny(shape: Shape, depth: int, dtype: tile.DType) -> Config:
 
 @remembered
 def _for_matmul(
-    shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool, shared_bytes: int
+    shape: Shape, depth: int, dtype: tile.DType, has_wgmma: bool, shared_bytes: int
 ) -> Config:
-    config = _fastest_matmul(shape, depth, dtype, is_hopper)
-    itemsize = 2 if dtype.is_fp8 and not is_hopper else dtype.itemsize  # Multiplied as f16.
+    config = _fastest_matmul(shape, depth, dtype, has_wgmma)
+    itemsize = 2 if dtype.is_fp8 and not has_wgmma else dtype.itemsize  # Multiplied as f16.
     while sum(config.piece) * config.step * itemsize + _SCRATCH_BYTES > shared_bytes:
         config = config._replace(step=config.step // 2)
     return config
 
 
-def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, is_hopper: bool) -> Config:
+def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, has_wgmma: bool) -> Config:
     batch, sides = math.prod(shape[:-2]), shape[-2:]
     if min(sides) <= _FEW_ROWS:
         return (
             _for_skinny_f32(shape, depth) if dtype is tile.f32 else _for_skinny(shape, depth, dtype)
         )
     most = depth // (256 if dtype is tile.f32 else _SHORTEST_PART)
-    speeds = _F32_SPEEDS if dtype is tile.f32 else _HOPPER_SPEEDS if is_hopper else _OTHER_SPEEDS
+    speeds = _F32_SPEEDS if dtype is tile.f32 else _WGMMA_SPEEDS if has_wgmma else _OTHER_SPEEDS
 
     def cost(piece: tuple[int, int], parts: int) -> float:
         waves = tile.cdiv(batch * count_blocks(sides, piece) * parts, _MULTIPROCESSORS)
@@ -138,7 +138,7 @@ def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     if _misses_tensor_cores(dtype, target):
         return Config((_at_most(rows, 64), 64), 32)
     if rows > _FEW_ROWS:
-        is_large = target.is_hopper and count_blocks(shape, (256, 128)) >= ENOUGH_BLOCKS
+        is_large = "wgmma" in target.engines and count_blocks(shape, (256, 128)) >= ENOUGH_BLOCKS
         return Config((_at_most(rows, 256 if is_large else 128), 128), 64)
     # Unpacking the weights bounds it, which takes several warps on each multiprocessor.
     parts = min(4 * ENOUGH_BLOCKS // max(tile.cdiv(columns, 32), 1), depth // 512)
@@ -149,7 +149,7 @@ def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> 
     target = current_target()
     if _misses_tensor_cores(dtype, target):
         return _for_gradients(queries, depth, dtype, 1, target)
-    if target.is_hopper:
+    if "wgmma" in target.engines:
         rows = 192 if depth <= 64 and not causal and queries >= 1536 else 128
         return Config((_at_most(queries, rows), depth), 128 if depth <= 128 else 64)
     if depth > 128:
@@ -171,7 +171,7 @@ def _for_gradients(
     elif depth <= 128:
         rows, step = 128, 64
     else:
-        rows, step = 128 // accumulators if target.is_hopper else 32, 32
+        rows, step = 128 // accumulators if "wgmma" in target.engines else 32, 32
     # Two factors have `rows` rows, and two have `step`.
     while 2 * (rows + step) * depth * dtype.itemsize + _SCRATCH_BYTES > target.shared_bytes:
         rows, step = (rows // 2, step) if rows > step else (rows, step // 2)

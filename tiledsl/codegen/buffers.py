@@ -1,4 +1,4 @@
-"""Where a matrix's elements lie in shared memory, and how an mma's operands are laid out."""
+"""Where a matrix's elements lie in shared memory."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from ..ir.dtypes import DType
 from ..ir.types import Digit, Layout, SharedType
 from . import layouts
 from .layouts import COLUMN, round_up
-from .targets import registers_at_launch
 
 ALIGNMENT = 1024
 """The widest swizzle repeats after this many bytes."""
 SWIZZLES = (128, 64, 32)
-_REGISTERS_BESIDE_WGMMA = 32
 
 
 def buffer_type(dtype: DType, rows: int, columns: int, grain: int = 0) -> SharedType:
@@ -51,35 +49,9 @@ def offset(buffer: SharedType, row: Any, column: Any) -> Any:
     return plain ^ (plain // 8 & buffer.swizzle - 16)
 
 
-def k_step(dtype: DType) -> int:
-    """A tensor-core instruction takes 32 bytes of each row."""
-    return 32 // dtype.itemsize
-
-
-def accumulator_layout(mma: Op, threads: int) -> Layout:
-    if mma["engine"] == "fma":
-        # Lanes that read rows of a transposed buffer miss each other's banks only if adjacent.
-        is_transposed = mma.attributes.get("transposed", (False, False))[1]
-        return layouts.outer_product(mma.result.shape, threads, 1 if is_transposed else 4)
-    return layouts.fragment(mma.result.shape, threads, mma["warps"])
-
-
-def left_operand_layout(mma: Op, threads: int) -> Layout:
-    """Warps that share rows of the accumulator each hold all of those rows of the operand."""
-    shape = mma.result.shape[0], mma["k"]
-    return layouts.fragment(shape, threads, (mma["warps"][0], 1))
-
-
 def warp_columns(accumulator: Layout) -> int:
     """The columns of a tensor-core accumulator that one warp holds."""
     return 4 * math.prod(d.size for d in accumulator.registers if d.axis == COLUMN)
-
-
-def wgmma_columns(accumulator: Layout) -> int:
-    """The columns that one wgmma instruction covers. Every 16 take 8 registers."""
-    threads = math.prod(digit.size for digit in accumulator.threads)
-    most = min((registers_at_launch(threads) - _REGISTERS_BESIDE_WGMMA) // 8, 16)
-    return 16 * max(n for n in layouts.divisors(warp_columns(accumulator) // 16) if n <= most)
 
 
 def warp_digits(layout: Layout) -> list[Digit]:

@@ -27,6 +27,10 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+def power_of_two(at_least: int, most: int) -> int:
+    return min(1 << (at_least - 1).bit_length(), most)
+
+
 def divisors(n: int) -> list[int]:
     return [d for d in range(1, n + 1) if n % d == 0]
 

@@ -40,8 +40,15 @@ class Target:
     has_narrow_floats: bool = False
     """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
     has_clusters: bool = False
-    is_hopper: bool = False
-    """Whether wgmma and TMA are used."""
+    engines: tuple[str, ...] = ("mma_sync", "fma")
+    """The ways to multiply matrices, from the fastest. Each is a module of `engines/`."""
+    tma_engines: tuple[str, ...] = ()
+    """Those whose factors and results travel by TMA."""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether later GPUs can run its PTX. A letter at the end of the name says not."""
+        return self.name[-1].isdecimal()
 
     def ptx_version_for(self, llvm: str) -> int:
         return max(self.ptx_version, 81) if "st.async" in llvm else self.ptx_version
@@ -54,7 +61,15 @@ TARGETS = {
         Target("sm_80", 70, 163 * KIB),
         Target("sm_86", 71, 99 * KIB),
         Target("sm_89", 78, 99 * KIB),
-        Target("sm_90a", 80, 227 * KIB, has_narrow_floats=True, has_clusters=True, is_hopper=True),
+        Target(
+            "sm_90a",
+            80,
+            227 * KIB,
+            has_narrow_floats=True,
+            has_clusters=True,
+            engines=("wgmma", "mma_sync", "fma"),
+            tma_engines=("wgmma",),
+        ),
         Target("sm_100", 86, 227 * KIB, has_narrow_floats=True, has_clusters=True),
         Target("sm_120", 87, 99 * KIB, has_narrow_floats=True, has_clusters=True),
     )

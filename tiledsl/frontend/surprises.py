@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..ir.kinds import KINDS, Effect
+from ..ir.effects import Effect
+from ..ir.kinds import KINDS
 from ..ir.memory_ops import READS, WRITES
 from .context import builder, trace
 from .host_values import is_traced, leaves

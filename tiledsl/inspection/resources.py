@@ -81,7 +81,7 @@ def remarks(compiled: Compilation) -> list[Remark]:
         remedy = "use smaller tiles or more warps, or keep fewer tiles alive at once"
         found.append(Remark(None, "keeping every tile in registers", reason, remedy))
     if assembly and assembly.serialises_wgmma:
-        products = [op for op in compiled.scheduled.find("mma") if op["engine"] == "wgmma"]
+        products = [op for op in compiled.scheduled.find("mma") if "asynchronous" in op.attributes]
         reason = "ptxas waits after each one, since registers ran short or were touched in between"
         remedy = "use a smaller accumulator"
         found.append(Remark(products[0].location, "overlapping wgmmas", reason, remedy))

@@ -2,53 +2,78 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from ..errors import DeviceError, LaunchError
-from .core import Op
+from .core import Op, Region, Value
 from .dtypes import boolean
+from .effects import Effect
 from .formatting import format_print
-from .kinds import Effect, declare, expect, expect_indices, expect_tiles, expect_types
+from .kinds import Machine, declare, expect_tiles, expect_types
+from .signatures import expect, optional
 from .types import TileType
-
-if TYPE_CHECKING:
-    from .interpreter import Machine
 
 
 def _blocks_rule(op: Op) -> None:
-    expect_indices(op.operands)
     expect_types(op.results, op.operands, "results")
 
 
-@declare("blocks", _blocks_rule, Effect.WRITES)
+@declare("blocks", "extents: index*", _blocks_rule, Effect.WRITES)
 def _blocks(machine: Machine, op: Op, *extents: Any) -> Any:
     """Declare the grid's extents, and give this block's place in it."""
     return [result.dtype.numpy.type(index) for result, index in zip(op.results, machine.block)]
 
 
 def _for_rule(op: Op) -> None:
-    """Operands are start, stop, step, and the first values of what the loop carries.
-
-    With `breaks`, the loop also ends as soon as its first carried value is false.
-    """
     start, stop, step, *carried = op.operands
     (body,) = op.regions
-    expect_indices([start])
     expect_types([stop, step], [start, start], "bounds")
-    expect_tiles(carried)
     expect_types(body.arguments, [start, *carried], "body arguments")
     expect_types(body.yielded, carried, "yielded values")
     expect_types(op.results, carried, "results")
     expect(not ends_early(op) or carried[0].type == TileType(boolean), "needs a bool to break on")
 
 
+class Loop(NamedTuple):
+    """The parts of a `for`."""
+
+    start: Value
+    stop: Value
+    step: Value
+    initial: list[Value]
+    counter: Value
+    carries: list[Value]
+    """The carried values, as a trip finds them."""
+    body: Region
+
+    @staticmethod
+    def of(op: Op) -> Loop:
+        (start, stop, step, *initial), (body,) = op.operands, op.regions
+        return Loop(start, stop, step, initial, body.arguments[0], body.arguments[1:], body)
+
+    @property
+    def bounds(self) -> list[Value]:
+        return [self.start, self.stop, self.step]
+
+
 def ends_early(loop: Op) -> bool:
     return bool(loop.attributes.get("breaks"))
 
 
-@declare("for", _for_rule, regions=1)
+@declare(
+    "for",
+    "start: index, stop: index, step: index, initial: tile*",
+    _for_rule,
+    regions=1,
+    breaks=optional(bool),
+    edge=optional(bool),
+)
 def _for(machine: Machine, op: Op, start: Any, stop: Any, step: Any, *first: Any) -> Any:
-    """Python's `range`, but a step of zero makes no trips."""
+    """Python's `range`, but a step of zero makes no trips.
+
+    With `breaks`, it also ends as soon as its first carried value is false. `edge` marks the
+    trips that peeling left.
+    """
     carried, index_type = list(first), op.operands[0].dtype.numpy.type
     for index in range(int(start), int(stop), int(step)) if step else ():
         if ends_early(op) and not carried[0]:
@@ -57,32 +82,29 @@ def _for(machine: Machine, op: Op, start: Any, stop: Any, step: Any, *first: Any
     return carried
 
 
-def _expect_condition(op: Op) -> None:
-    expect(op.operands[0].type == TileType(boolean), "needs a bool scalar first")
-
-
 def _if_rule(op: Op) -> None:
-    _expect_condition(op)
-    expect(len(op.operands) == 1, "takes only a condition")
     expect_tiles(op.results)
     for branch in op.regions:
         expect(not branch.arguments, "has branches without arguments")
         expect_types(branch.yielded, op.results, "yielded values")
 
 
-@declare("if", _if_rule, regions=2)
+@declare("if", "condition: bool", _if_rule, regions=2)
 def _if(machine: Machine, op: Op, condition: Any) -> Any:
+    """Runs one of its two regions, and gives what that yields."""
     return machine.run(op.regions[0 if condition else 1], [])
 
 
-@declare("yield", lambda op: expect(not op.results, "has no results"), Effect.READS)
+@declare(
+    "yield", "values: tile*", lambda op: expect(not op.results, "has no results"), Effect.READS
+)
 def _yield(*_: Any) -> Any:
+    """Ends a region, and hands values to the op that holds it."""
     return []
 
 
 def _check_rule(op: Op) -> None:
-    _expect_condition(op)
-    expect(all(value.is_scalar for value in op.operands) and not op.results, "takes scalars")
+    expect(not op.results, "has no results")
     expect(all(isinstance(text, str) for text in op["text"]), "needs strings as its text")
     expect(len(op["text"]) == len(op.operands), "needs text around each value that it shows")
 
@@ -93,7 +115,7 @@ def check_message(op: Op, values: tuple[Any, ...]) -> str:
     return f"{op['text'][0]}{shown}{where}"
 
 
-@declare("require", _check_rule, Effect.WRITES, text=tuple)
+@declare("require", "condition: bool, shown: scalar*", _check_rule, Effect.WRITES, text=tuple)
 def _require(_: Machine, op: Op, condition: Any, *values: Any) -> Any:
     """A check on the host, before any block runs."""
     if not condition:
@@ -101,16 +123,15 @@ def _require(_: Machine, op: Op, condition: Any, *values: Any) -> Any:
     return []
 
 
-@declare("assert", _check_rule, Effect.WRITES, text=tuple)
+@declare("assert", "condition: bool, shown: scalar*", _check_rule, Effect.WRITES, text=tuple)
 def _assert(machine: Machine, op: Op, condition: Any, *values: Any) -> Any:
+    """A check on the device."""
     if not condition:
         raise DeviceError(f"in block {machine.block}: {check_message(op, values)}")
     return []
 
 
 def _print_rule(op: Op) -> None:
-    """Each value comes with a mask of the positions that are present."""
-    expect_tiles(op.operands)
     expect(all(isinstance(s, str) for s in op["text"] + op["formats"]), "needs strings")
     expect(len(op.operands) == 2 * len(op["formats"]), "needs a value and a mask for each format")
     expect(len(op["text"]) == len(op["formats"]) + 1, "needs text around each value")
@@ -119,7 +140,16 @@ def _print_rule(op: Op) -> None:
         expect(mask.dtype is boolean and mask.shape in ((), value.shape), "has a bad mask")
 
 
-@declare("print", _print_rule, Effect.WRITES, text=tuple, formats=tuple)
+@declare(
+    "print",
+    "values_and_masks: tile*",
+    _print_rule,
+    Effect.WRITES,
+    text=tuple,
+    formats=tuple,
+    scratch=optional(int),
+)
 def _print(_: Machine, op: Op, *operands: Any) -> Any:
+    """Each value comes with a mask of the positions that are present."""
     print(format_print(op, operands), end="")
     return []

@@ -6,16 +6,14 @@ import math
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .core import Op
 from .dtypes import boolean, convert, f64
-from .kinds import declare, expect, expect_tiles
-
-if TYPE_CHECKING:
-    from .interpreter import Machine
+from .kinds import Machine, declare, expect_tiles
+from .signatures import expect
 
 FLOAT = ("float",)
 INTEGER = ("signed", "unsigned")
@@ -102,9 +100,8 @@ ARITHMETIC = {
 ELEMENTWISE = frozenset([*ARITHMETIC, "cast", "bitcast", "select", "inline_ptx"])
 
 
-def _expect_aligned(op: Op, arity: int) -> None:
-    expect(len(op.operands) == arity, f"takes {arity} operands")
-    expect_tiles([*op.operands, op.result])
+def _expect_aligned(op: Op) -> None:
+    expect_tiles([op.result])
     forms = {(v.shape, getattr(v.type, "layout", None)) for v in op.operands if v.shape}
     form = op.result.shape, getattr(op.result.type, "layout", None)
     expect(forms == {form} if form[0] else not forms, "needs operands shaped like its result")
@@ -112,7 +109,7 @@ def _expect_aligned(op: Op, arity: int) -> None:
 
 def _arithmetic_rule(op: Op) -> None:
     row = ARITHMETIC[op.kind]
-    _expect_aligned(op, row.arity)
+    _expect_aligned(op)
     dtype = op.operands[0].dtype
     expect(all(v.dtype is dtype for v in op.operands), "needs operands of one dtype")
     expect(dtype.kind in row.kinds and not dtype.is_storage, f"does not take {dtype}")
@@ -120,6 +117,7 @@ def _arithmetic_rule(op: Op) -> None:
 
 
 def _arithmetic(_: object, op: Op, *operands: Any) -> Any:
+    """Arithmetic at each position, rounded once."""
     row = ARITHMETIC[op.kind]
     if not op.operands[0].dtype.is_float:
         return row.function(*operands)
@@ -130,45 +128,49 @@ def _arithmetic(_: object, op: Op, *operands: Any) -> Any:
     return wide if row.compares else convert(np.asarray(wide, np.float64), op.result.dtype)
 
 
-for _name in ARITHMETIC:
-    declare(_name, _arithmetic_rule)(_arithmetic)
+for _name, _row in ARITHMETIC.items():
+    _operands = ", ".join(f"{name}: tile" for name in "xyz"[: _row.arity])
+    declare(_name, _operands, _arithmetic_rule)(_arithmetic)
 
 
-@declare("cast", lambda op: _expect_aligned(op, 1))
+@declare("cast", "x: tile", _expect_aligned)
 def _cast(_: object, op: Op, values: Any) -> Any:
+    """Converts to the result's dtype."""
     return convert(values, op.result.dtype)
 
 
 def _bitcast_rule(op: Op) -> None:
-    _expect_aligned(op, 1)
+    _expect_aligned(op)
     expect(op.operands[0].dtype.bits == op.result.dtype.bits, "cannot change the width")
 
 
-@declare("bitcast", _bitcast_rule)
+@declare("bitcast", "x: tile", _bitcast_rule)
 def _bitcast(_: object, op: Op, values: Any) -> Any:
+    """The same bits, as another dtype."""
     return np.array(values).view(op.result.dtype.numpy)
 
 
 def _select_rule(op: Op) -> None:
-    _expect_aligned(op, 3)
+    _expect_aligned(op)
     condition, chosen, otherwise = op.operands
     expect(condition.dtype is boolean, "needs a bool condition")
     expect(chosen.dtype is otherwise.dtype is op.result.dtype, "needs arms of its result's dtype")
 
 
-@declare("select", _select_rule)
+@declare("select", "condition: tile, chosen: tile, otherwise: tile", _select_rule)
 def _select(_: object, op: Op, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """NumPy's `where`."""
     return np.where(condition, chosen, otherwise)
 
 
 def _inline_ptx_rule(op: Op) -> None:
-    _expect_aligned(op, len(op.operands))
+    _expect_aligned(op)
     named = [int(number) for number in re.findall(r"\$(\d{1,9})", op["text"])]
     expect(max(named, default=0) <= len(op.operands), "names an operand that it does not have")
     expect(op["text"].isascii() and "\0" not in op["text"], "takes only ASCII text")
 
 
-@declare("inline_ptx", _inline_ptx_rule, text=str)
+@declare("inline_ptx", "inputs: tile*", _inline_ptx_rule, text=str)
 def _inline_ptx(machine: Machine, op: Op, *operands: Any) -> Any:
     """`$0` is the result, and `$1`... are the operands. Only a PTX machine knows the meaning."""
     return machine.run_ptx(op, operands)

@@ -1,24 +1,24 @@
 """Ops that reach global memory by a tile of indices: gather, scatter and atomics.
 
-Their operands are an array, a mask, an index for each array axis, and then any values. Each is a
-scalar or has the op's shape. Indices are inside the array wherever the mask is true.
+The mask and each index is a scalar or has the op's shape. Indices are inside the array wherever the
+mask is true.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .core import Op, Value
 from .dtypes import DType, boolean, convert
-from .kinds import Effect, declare, expect, expect_tiles
-from .types import ArrayType
-
-if TYPE_CHECKING:
-    from .interpreter import Machine
+from .effects import Effect, reads, writes
+from .kinds import Machine, declare, expect_tiles
+from .memory_ops import ACCESS_FACTS
+from .signatures import expect, one_of, optional
 
 INDEXED = ("gather", "scatter", "atomic")
+_INDEXING = "array: array, mask: tile, indices: tile[axes]"
 
 
 def _swap_if_equal(old: Any, new: Any, expected: Any) -> Any:
@@ -55,12 +55,11 @@ class Indexing(NamedTuple):
 
 
 def _indexed_rule(op: Op) -> None:
-    expect(isinstance(op.operands[0].type, ArrayType), "needs an array first")
     array, mask, indices, values = Indexing.of(op)
-    expect_tiles(op.operands[1:] + op.results)
+    expect_tiles(op.results)
     operation = op.attributes.get("operation")
     count = {"gather": 0, "scatter": 1}.get(op.kind, 1 + (operation == "cas"))
-    expect(len(indices) == array.rank and len(values) == count, "has the wrong number of operands")
+    expect(len(values) == count, "has the wrong number of operands")
     expect(len(op.results) == (op.kind != "scatter"), "has the wrong number of results")
     expect(mask.dtype is boolean, "needs a bool mask")
     expect(all(index.dtype.name in ("i32", "i64") for index in indices), "needs i32 or i64 indices")
@@ -68,7 +67,7 @@ def _indexed_rule(op: Op) -> None:
     expect(all((v.dtype, v.shape) == (array.dtype, data[0].shape) for v in data), "has bad values")
     expect(all(v.shape in ((), data[0].shape) for v in (mask, *indices)), "has mismatched shapes")
     if op.kind == "atomic":
-        is_known = operation in ATOMIC_OPERATIONS and has_atomic(op["operation"], array.dtype)
+        is_known = has_atomic(op["operation"], array.dtype)
         expect(is_known and op.result.shape, f"cannot {operation} {array.dtype} like this")
 
 
@@ -79,24 +78,48 @@ def _chosen(array: Any, shape: tuple[int, ...], mask: Any, indices: Any) -> tupl
     return mask, tuple(places)
 
 
-@declare("gather", _indexed_rule, Effect.READS)
+@declare(
+    "gather",
+    _INDEXING,
+    _indexed_rule,
+    Effect.READS,
+    reads("array"),
+    **ACCESS_FACTS,
+    read_only=optional(bool),
+)
 def _gather(_: Machine, op: Op, array: Any, mask: Any, *indices: Any) -> Any:
-    """Zero where the mask is false."""
+    """The elements at the indices, and zero where the mask is false."""
     tile = np.zeros(op.result.shape, array.dtype)
     mask, places = _chosen(array, tile.shape, mask, indices)
     tile[mask] = array[places]
     return tile
 
 
-@declare("scatter", _indexed_rule, Effect.WRITES)
+@declare(
+    "scatter",
+    f"{_INDEXING}, values: tile",
+    _indexed_rule,
+    Effect.WRITES,
+    writes("array"),
+    **ACCESS_FACTS,
+)
 def _scatter(_: Machine, op: Op, array: Any, mask: Any, *operands: Any) -> Any:
+    """Writes the elements at the indices, where the mask is true."""
     tile = np.asarray(operands[-1])
     mask, places = _chosen(array, tile.shape, mask, operands[:-1])
     array[places] = tile[mask]
     return []
 
 
-@declare("atomic", _indexed_rule, Effect.WRITES, operation=str)
+@declare(
+    "atomic",
+    f"{_INDEXING}, values: tile, expected: tile?",
+    _indexed_rule,
+    Effect.WRITES,
+    writes("array"),
+    operation=one_of(*ATOMIC_OPERATIONS),
+    **ACCESS_FACTS,
+)
 def _atomic(_: Machine, op: Op, array: Any, mask: Any, *operands: Any) -> Any:
     """Gives the old values. Updates of one element happen here in row-major order."""
     mask, places = _chosen(array, op.result.shape, mask, operands[: array.ndim])

@@ -19,7 +19,7 @@ def _no_ptx(op: Op, operands: Sequence[Any]) -> Any:
     raise CompileError("the grid and the host's checks cannot use inline PTX", op.location)
 
 
-class Machine:
+class Evaluator:
     def __init__(self, values: dict[Value, Any], run_ptx: PtxRunner = _no_ptx) -> None:
         self.values = values
         self.run_ptx = run_ptx
@@ -58,7 +58,7 @@ class Preamble:
 
     def grid(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """Raises `LaunchError` if a check fails. Of an array, only its `shape` is read."""
-        machine = Machine(dict(zip(self.parameters, arguments)))
+        machine = Evaluator(dict(zip(self.parameters, arguments)))
         with np.errstate(all="ignore"):
             machine.execute(self.ops)
         return tuple(int(machine[extent]) for extent in self.extents)
@@ -68,7 +68,7 @@ def interpret(
     kernel: Kernel, arguments: Sequence[Any], grid: Sequence[int], run_ptx: PtxRunner
 ) -> None:
     """Run every block on NumPy arrays and NumPy scalars, one for each parameter."""
-    machine = Machine({}, run_ptx)
+    machine = Evaluator({}, run_ptx)
     with np.errstate(all="ignore"):
         for machine.block in itertools.product(*map(range, grid)):
             machine.run(kernel.body, arguments)

@@ -1,24 +1,29 @@
-"""The registry of op declarations. One declaration holds a kind's rule, effect and meaning."""
+"""The registry of op declarations.
+
+One declaration holds a kind's operands and attributes, its type rule, its effects and its meaning.
+"""
 
 from __future__ import annotations
 
-import enum
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from .core import Op, Value
+from .core import Op, Region, Value
+from .effects import Effect, MemoryEffect
+from .signatures import Attribute, Signature, expect
 from .types import TileType
 
 
-class Effect(enum.Enum):
-    PURE = "can be merged, moved and dropped"
-    READS = "stays in order, and can be dropped"
-    WRITES = "stays"
+class Machine(Protocol):
+    """What a meaning may ask of the interpreter."""
 
+    block: tuple[int, ...]
 
-class InvalidOp(Exception):
-    """An op breaks its kind's rule."""
+    def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]: ...
+
+    def run_ptx(self, op: Op, operands: Sequence[Any], /) -> Any: ...
 
 
 Rule = Callable[[Op], None]
@@ -30,13 +35,15 @@ M = TypeVar("M", bound=Meaning)
 class OpKind:
     """`meaning(machine, op, *operands)` gives the result in NumPy, or a list of several.
 
-    Ops that exist only in scheduled IR have no meaning. The effect of an op with regions
-    does not count the effects of the ops inside them.
+    Ops that exist only in scheduled IR have no meaning. The effects of an op with regions
+    do not count those of the ops inside them.
     """
 
+    summary: str
+    signature: Signature
     rule: Rule
     effect: Effect
-    attributes: dict[str, type]
+    memory: Sequence[MemoryEffect]
     regions: int
     meaning: Meaning | None
 
@@ -45,31 +52,41 @@ KINDS: dict[str, OpKind] = {}
 
 
 def declare(
-    name: str, rule: Rule, effect: Effect = Effect.PURE, regions: int = 0, **attributes: type
+    name: str,
+    operands: str,
+    rule: Rule,
+    effect: Effect = Effect.PURE,
+    *memory: MemoryEffect,
+    regions: int = 0,
+    **attributes: type | Attribute,
 ) -> Callable[[M], M]:
-    """Declare a kind, whose meaning is the decorated function."""
+    """Declare a kind. The decorated function is its meaning, and gives it a summary."""
 
     def register(meaning: M) -> M:
-        KINDS[name] = OpKind(rule, effect, attributes, regions, meaning)
+        summary, signature = inspect.getdoc(meaning) or "", Signature(operands, attributes)
+        KINDS[name] = OpKind(summary, signature, rule, effect, memory, regions, meaning)
         return meaning
 
     return register
 
 
-def expect(condition: object, rule: str) -> None:
-    if not condition:
-        raise InvalidOp(rule)
+def operands_named(op: Op, name: str) -> list[Value]:
+    return KINDS[op.kind].signature.bind(op)[name]
+
+
+def memory_effects(op: Op) -> list[tuple[Value, MemoryEffect]]:
+    """Each array or buffer that `op` touches, and how."""
+    return [
+        (operand, effect)
+        for effect in KINDS[op.kind].memory
+        if effect.applies_to(op)
+        for operand in operands_named(op, effect.operand)
+        if not isinstance(operand.type, TileType)
+    ]
 
 
 def expect_tiles(values: Sequence[Value]) -> None:
-    expect(all(isinstance(value.type, TileType) for value in values), "takes and gives tiles")
-
-
-def expect_indices(values: Sequence[Value]) -> None:
-    expect(
-        all(value.is_scalar and value.dtype.name in ("i32", "i64") for value in values),
-        "needs i32 or i64 scalars as indices",
-    )
+    expect(all(isinstance(value.type, TileType) for value in values), "gives tiles")
 
 
 def expect_types(actual: Sequence[Value], wanted: Sequence[Value], what: str) -> None:

@@ -8,22 +8,27 @@ An array axis of extent 1 repeats, as in NumPy's broadcasting.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import DeviceError
 from .core import Op, Value
 from .dtypes import boolean, i32, i64
-from .kinds import Effect, declare, expect, expect_indices, expect_tiles, expect_types
+from .effects import Effect, reads, writes
+from .kinds import Machine, declare, expect_tiles, expect_types
+from .signatures import expect, optional
 from .types import ArrayType, Shape, TileType
-
-if TYPE_CHECKING:
-    from .interpreter import Machine
-
 
 READS, WRITES = ("load", "gather"), ("store", "scatter", "atomic")
 ACCESSES = READS + WRITES
+PLACE = "array: array, origins: index[axes], counts: i32[axes]"
+ACCESS_FACTS: dict[str, Any] = {
+    "contiguous": optional(int, None),
+    "vector": optional(int),
+    **dict.fromkeys(["whole_vectors", "boxed", "row_boxed"], optional(bool)),
+}
+"""What specialising writes into an access. `AccessFacts` says what each means."""
 
 
 class Access(NamedTuple):
@@ -65,25 +70,18 @@ def parameter_behind(array: Value) -> Value:
 
 
 def expect_access(op: Op) -> Access:
-    expect(isinstance(op.operands[0].type, ArrayType), "needs an array first")
     access = Access.of(op)
     rank = access.array.rank
-    expect(len(access.counts) == rank, "needs an origin and a count for each array axis")
-    expect_indices(access.origins)
-    expect(all(count.type == TileType(i32) for count in access.counts), "needs i32 counts")
     expect(len(set(access.axes) & set(range(rank))) == len(access.axes), "has bad axes")
     return access
 
 
 def _transfer_rule(op: Op) -> None:
     access, tile = expect_access(op), accessed_tile(op)
-    expect_tiles([tile, *access.rest])
+    expect_tiles([tile])
     expect(tile.dtype is access.array.dtype, "keeps the array's dtype")
     expect(tile.rank == len(access.axes), "needs an array axis for each tile axis")
-    if op.kind == "load":
-        expect(not access.rest, "has too many operands")
-        return
-    expect(len(access.rest) <= 2 and not op.results, "takes a tile and perhaps a mask")
+    expect(len(op.results) == (op.kind == "load"), "has the wrong number of results")
     for mask in access.rest[1:]:
         expect(mask.dtype is boolean and mask.shape in ((), tile.shape), "has a bad mask")
 
@@ -103,8 +101,19 @@ def _windows(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[A
     return array[(*spans, ...)], boxed[(*map(slice, counts), ...)]
 
 
-@declare("load", _transfer_rule, Effect.READS, axes=tuple)
+@declare(
+    "load",
+    PLACE,
+    _transfer_rule,
+    Effect.READS,
+    reads("array"),
+    axes=tuple,
+    **ACCESS_FACTS,
+    read_only=optional(bool),
+    warp_buffers=optional(tuple),
+)
 def _load(_: Machine, op: Op, array: Any, *indices: Any) -> Any:
+    """A tile of an array, with zeros past the counts."""
     tile = np.zeros(op.result.shape, array.dtype)
     source, target = _windows(op, array, indices, tile)
     if target.size:
@@ -112,8 +121,18 @@ def _load(_: Machine, op: Op, array: Any, *indices: Any) -> Any:
     return tile
 
 
-@declare("store", _transfer_rule, Effect.WRITES, axes=tuple)
+@declare(
+    "store",
+    f"{PLACE}, tile: tile, mask: tile?",
+    _transfer_rule,
+    Effect.WRITES,
+    writes("array"),
+    axes=tuple,
+    **ACCESS_FACTS,
+    warp_buffers=optional(tuple),
+)
 def _store(_: Machine, op: Op, array: Any, *operands: Any) -> Any:
+    """Writes a tile up to the counts, where the mask is true."""
     indices, (tile, *mask) = operands[: 2 * array.ndim], operands[2 * array.ndim :]
     target, source = _windows(op, array, indices, np.asarray(tile))
     where = _windows(op, array, indices, np.broadcast_to(mask[0], tile.shape))[1] if mask else True
@@ -123,45 +142,41 @@ def _store(_: Machine, op: Op, array: Any, *operands: Any) -> Any:
 
 
 def _expect_array_axis(op: Op) -> None:
-    array = op.operands[0]
-    expect(isinstance(array.type, ArrayType), "needs an array first")
-    expect(0 <= op["axis"] < array.rank, f"has no axis {op['axis']}")
+    expect(0 <= op["axis"] < op.operands[0].rank, f"has no axis {op['axis']}")
 
 
 def _dim_rule(op: Op) -> None:
     _expect_array_axis(op)
-    expect(len(op.operands) == 1 and op.result.type == TileType(i64), "gives one array's i64 size")
+    expect(op.result.type == TileType(i64), "gives an i64")
 
 
-@declare("dim", _dim_rule, axis=int)
+@declare("dim", "array: array", _dim_rule, axis=int)
 def _dim(_: Machine, op: Op, array: Any) -> Any:
+    """An array's extent."""
     return np.int64(array.shape[op["axis"]])
 
 
 def _window_rule(op: Op) -> None:
     _expect_array_axis(op)
-    array, start, size = op.operands
-    expect_indices([start, size])
-    expect_types(op.results, [array], "results")
+    expect_types(op.results, op.operands[:1], "results")
 
 
-@declare("window", _window_rule, axis=int)
+@declare("window", "array: array, start: index, size: index", _window_rule, axis=int)
 def _window(_: Machine, op: Op, array: Any, start: Any, size: Any) -> Any:
     """The part of an array that lies `size` positions from `start` along an axis."""
     return array[(slice(None),) * op["axis"] + (slice(int(start), int(start + size)),)]
 
 
 def _view_rule(op: Op) -> None:
-    """Operands are a pointer, which is an array of one axis; an offset; extents; and strides."""
     pointer, *sizes = op.operands
     expect(isinstance(op.result.type, ArrayType) and pointer.op is None, "views a parameter")
     expect(pointer.type == ArrayType(op.result.dtype, 1), "keeps its pointer's dtype")
     expect(len(sizes) == 1 + 2 * op.result.rank, "needs an extent and a stride for each axis")
-    expect(all(size.type == TileType(i64) for size in sizes), "needs i64 sizes")
 
 
-@declare("view", _view_rule, Effect.READS)
+@declare("view", "pointer: array, offset: i64, extents_and_strides: i64*", _view_rule, Effect.READS)
 def _view(_: Machine, op: Op, memory: Any, *sizes: Any) -> Any:
+    """An array in the memory behind a pointer, which is a parameter of one axis."""
     offset, *rest = map(int, sizes)
     shape, strides = rest[: op.result.rank], rest[op.result.rank :]
     ends = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
@@ -183,12 +198,11 @@ def farthest_index(size: int) -> int:
 
 
 def _tile_start_rule(op: Op) -> None:
-    expect(len(op.operands) == 1 and op.result.type == TileType(i64), "takes and gives one i64")
-    expect_types(op.operands, op.results, "operands")
+    expect(op.result.type == TileType(i64), "gives an i64")
     expect(0 < op["size"] < 1 << 31, "needs a positive size")
 
 
-@declare("tile_start", _tile_start_rule, size=int)
+@declare("tile_start", "index: i64", _tile_start_rule, size=int)
 def _tile_start(_: Machine, op: Op, index: Any) -> Any:
     """`index * size`, but it saturates: a tile far outside its view must not wrap back in."""
     farthest = farthest_index(op["size"])
@@ -196,12 +210,11 @@ def _tile_start(_: Machine, op: Op, index: Any) -> Any:
 
 
 def _overlap_rule(op: Op) -> None:
-    expect_indices(op.operands)
-    expect(len(op.operands) == 2 and op.result.type == TileType(i32), "gives an i32 count")
+    expect(op.result.type == TileType(i32), "gives an i32 count")
     expect(0 < op["size"] < 1 << 31, "needs a positive size")
 
 
-@declare("overlap", _overlap_rule, size=int)
+@declare("overlap", "origin: index, limit: index", _overlap_rule, size=int)
 def _overlap(_: Machine, op: Op, origin: Any, limit: Any) -> Any:
     """How many of `size` positions from `origin` lie below `limit`. None, if `origin` < 0."""
     return np.int32(0 if origin < 0 else min(max(int(limit) - int(origin), 0), op["size"]))

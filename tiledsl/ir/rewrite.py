@@ -8,7 +8,8 @@ from typing import Any
 from .builder import Builder
 from .control_ops import ends_early
 from .core import Constant, Kernel, Op, Region, Value
-from .kinds import KINDS, Effect
+from .effects import Effect
+from .kinds import KINDS
 from .types import Type
 
 

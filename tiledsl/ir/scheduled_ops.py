@@ -1,4 +1,4 @@
-"""Ops that scheduling adds: layouts, shared memory, asynchronous copies and warp roles.
+"""Ops that scheduling adds: layouts, shared memory, asynchronous copies and warp specialisation.
 
 They have type rules but no NumPy meaning; the simulator checks the code that they become.
 """
@@ -6,116 +6,217 @@ They have type rules but no NumPy meaning; the simulator checks the code that th
 from __future__ import annotations
 
 from .core import Op
-from .kinds import KINDS, Effect, OpKind, Rule, expect, expect_indices, expect_types
-from .memory_ops import expect_access
+from .effects import Effect, MemoryEffect, Proxy, reads, writes
+from .kinds import KINDS, OpKind, Rule, expect_types
+from .memory_ops import PLACE, expect_access
+from .signatures import Attribute, Signature, expect, optional
 from .types import RingType, SharedType, TileType, Type
 
+KERNEL = Signature(
+    "",
+    {
+        "aliases": optional(tuple),
+        "large_grid": optional(bool),
+        "split_lines": optional(bool),
+        "warps": optional(int),
+        "cluster": optional(int),
+        "grid": optional("flat", "persistent"),
+        "shared_bytes": optional(int),
+        "piecewise": optional(bool),
+        "target": optional(str),
+    },
+)
+"""The attributes of a scheduled kernel itself. The first three are facts about its launch."""
 
-def is_wgmma(op: Op) -> bool:
-    return op.kind == "mma" and op["engine"] == "wgmma"
+
+def _declare(
+    name: str,
+    summary: str,
+    operands: str = "",
+    rule: Rule | None = None,
+    effect: Effect = Effect.WRITES,
+    *memory: MemoryEffect,
+    regions: int = 0,
+    **attributes: type | Attribute,
+) -> None:
+    signature = Signature(operands, attributes)
+    KINDS[name] = OpKind(summary, signature, rule or _gives(), effect, memory, regions, None)
 
 
-def uses_tensor_cores(op: Op) -> bool:
-    return op.kind == "mma" and op["engine"] != "fma"
-
-
-def _declare(name: str, rule: Rule, effect: Effect, regions: int = 0, **attributes: type) -> None:
-    KINDS[name] = OpKind(rule, effect, attributes, regions, None)
-
-
-def _signature(*operands: type[Type], gives: type[Type] | None = None) -> Rule:
+def _gives(*types: type[Type]) -> Rule:
     def rule(op: Op) -> None:
-        expect([type(v.type) for v in op.operands] == list(operands), "has the wrong operands")
-        expect([type(v.type) for v in op.results] == [gives] * bool(gives), "has the wrong results")
+        expect(tuple(type(v.type) for v in op.results) == types, "has the wrong results")
 
     return rule
 
 
-def _transfer(*rest: type[Type]) -> Rule:
+def _transfer(*results: type[Type]) -> Rule:
     def rule(op: Op) -> None:
-        operands = [type(value.type) for value in expect_access(op).rest]
-        expect(operands == list(rest) and not op.results, "has the wrong operands")
+        expect_access(op)
+        _gives(*results)(op)
 
     return rule
 
 
 def _relayout_rule(op: Op) -> None:
-    _signature(TileType, gives=TileType)(op)
+    _gives(TileType)(op)
     (source,), result = op.operands, op.result
     expect((source.dtype, source.shape) == (result.dtype, result.shape), "changes only the layout")
 
 
-def _fetch_rule(op: Op) -> None:
-    expect(not expect_access(op).rest, "takes no tile")
-
-
-def _slot_rule(op: Op) -> None:
-    _signature(SharedType, TileType, gives=SharedType)(op)
-    expect_indices(op.operands[1:])
-    expect_types(op.results, op.operands[:1], "results")
-
-
-def _ring_rule(op: Op) -> None:
-    _signature(*[TileType] * bool(op.operands), gives=RingType)(op)
-
-
-def _wait_copies_rule(op: Op) -> None:
-    _signature(*[SharedType] * len(op.operands))(op)
-
-
-# The same tile, in another layout.
-_declare("relayout", _relayout_rule, Effect.PURE)
-
-# Room for `slots` matrices, and one of them.
-_declare("alloc", _signature(gives=SharedType), Effect.READS, slots=int)
-_declare("slot", _slot_rule, Effect.PURE)
-
-# A load into a buffer of its own. Pipelining replaces it with copies.
-# One that is `late` feeds an epilogue, and has a single slot. `multicast` is for a pair of blocks.
-_declare("fetch", _fetch_rule, Effect.READS, axes=tuple)
-
-# Write a tile to a buffer, and zeros to the buffer's padding.
-_declare("shared_store", _signature(SharedType, TileType), Effect.WRITES)
-
-# Read a tile from a buffer, whose rows and columns lie along the tile's `axes`, from
-# the column `start` if there is one.
-_declare("shared_load", _signature(SharedType, gives=TileType), Effect.READS, axes=tuple)
-
-# Start a copy to a buffer; close a group of copies; wait until `pending` groups remain.
-_declare("copy_async", _transfer(SharedType), Effect.WRITES, axes=tuple, vector=int)
-_declare("commit_copies", _signature(), Effect.WRITES)
-_declare("wait_copies", _wait_copies_rule, Effect.WRITES, pending=int)
-
-# Order the memory accesses of all the threads that hold tiles.
-_declare("barrier", _signature(), Effect.WRITES)
-
-# Make ready the shared memory to which a cluster's warps send the partial results of reductions;
-# and wait until every block has done so.
-_declare("open_cluster_reduction", _signature(), Effect.WRITES, start=int, slot_bytes=int)
-_declare("await_cluster", _signature(), Effect.WRITES)
-
-# Wait until `pending` wgmma groups remain. The results are the operands, now safe to read.
 _declare(
-    "wait_mma",
-    lambda op: expect_types(op.results, op.operands, "results"),
-    Effect.WRITES,
-    pending=int,
+    "relayout",
+    "The same tile, in another layout.",
+    "source: tile",
+    _relayout_rule,
+    Effect.PURE,
+    scratch=optional(int),
 )
 
-# One thread runs the first region, the producer, while the other warps run the consumer.
-_declare("warp_specialise", _signature(), Effect.WRITES, regions=2)
+# Buffers
 
-# The producer reserves a ring's next slot and starts loads of `bytes` into it. Consumers
-# acquire slots once they are full, and release them in the same order.
-# A ring with an operand is shared by a cluster of two blocks, if that operand is true.
-_declare("ring", _ring_rule, Effect.READS)
-_declare("reserve", _signature(RingType, gives=TileType), Effect.WRITES, bytes=int)
-# With `rows`, a slice may end inside those of the array, and the rest must still be zeros.
-_declare("tma_load", _transfer(SharedType, RingType, TileType), Effect.WRITES, axes=tuple)
-_declare("acquire", _signature(RingType, gives=TileType), Effect.WRITES)
-_declare("release", _signature(RingType), Effect.WRITES)
+_declare(
+    "alloc",
+    "Shared memory for `slots` matrices.",
+    "",
+    _gives(SharedType),
+    Effect.READS,
+    slots=int,
+    offset=optional(int),
+)
+_declare(
+    "slot",
+    "One of the matrices of an `alloc`.",
+    "allocation: buffer, slot: index",
+    lambda op: expect_types(op.results, op.operands[:1], "results"),
+    Effect.PURE,
+)
+_declare(
+    "shared_store",
+    "Writes a tile to a buffer, and zeros to the buffer's padding.",
+    "buffer: buffer, tile: tile",
+    None,
+    Effect.WRITES,
+    writes("buffer"),
+)
+_declare(
+    "shared_load",
+    "Reads a tile from a buffer, whose rows and columns lie along `axes`, from the column `start`.",
+    "buffer: buffer",
+    _gives(TileType),
+    Effect.READS,
+    reads("buffer"),
+    axes=tuple,
+    start=optional(int),
+)
 
-# Store an accumulator through a buffer, each warp sending its own rows; and wait until
-# the buffer has been read.
-_declare("tma_store", _transfer(TileType, SharedType), Effect.WRITES, axes=tuple)
-_declare("drain_stores", _signature(SharedType), Effect.WRITES)
+# Copies
+
+_declare(
+    "fetch",
+    "A load into a buffer of its own, until pipelining replaces it with copies. One that is `late`"
+    " feeds an epilogue, and has a single slot.",
+    PLACE,
+    _transfer(SharedType),
+    Effect.READS,
+    reads("array"),
+    axes=tuple,
+    vector=int,
+    whole_vectors=bool,
+    tma=bool,
+    rows=optional(int),
+    late=optional(bool),
+    multicast=optional(bool),
+)
+_declare(
+    "copy_async",
+    "Starts a copy to a buffer by `cp.async`.",
+    f"{PLACE}, buffer: buffer",
+    _transfer(),
+    Effect.WRITES,
+    reads("array", until="wait_copies"),
+    writes("buffer", until="wait_copies"),
+    axes=tuple,
+    vector=int,
+    whole_vectors=bool,
+)
+_declare("commit_copies", "Closes a group of copies.")
+_declare(
+    "wait_copies",
+    "Waits until `pending` groups of copies remain.",
+    "buffers: buffer*",
+    pending=int,
+)
+_declare(
+    "tma_load",
+    "Starts a load to a ring's slot. With `rows`, a slice may end inside those of the array, and"
+    " the rest are still zeros. With `multicast`, two blocks each load half for both.",
+    f"{PLACE}, buffer: buffer, ring: ring, slot: i32",
+    _transfer(),
+    Effect.WRITES,
+    reads("array", proxy=Proxy.ASYNC, until="acquire"),
+    writes("buffer", proxy=Proxy.ASYNC, until="acquire"),
+    axes=tuple,
+    rows=optional(int),
+    multicast=optional(bool),
+)
+_declare(
+    "tma_store",
+    "Stores an accumulator through a buffer, each warp sending its own rows.",
+    f"{PLACE}, tile: tile, buffer: buffer",
+    _transfer(),
+    Effect.WRITES,
+    writes("buffer", per_warp=True),
+    reads("buffer", proxy=Proxy.ASYNC, until="drain_stores", per_warp=True),
+    writes("array", proxy=Proxy.ASYNC, until="drain_stores"),
+    axes=tuple,
+)
+_declare("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer")
+
+# Warp specialisation
+
+_declare(
+    "warp_specialise",
+    "One thread runs the first region, the producer, while the other warps run the consumer.",
+    regions=2,
+)
+_declare(
+    "ring",
+    "The mbarriers that hand slots from the producer to the consumers. A cluster of two blocks"
+    " shares them if `is_paired` is true.",
+    "is_paired: bool?",
+    _gives(RingType),
+    Effect.READS,
+    offset=optional(int),
+)
+_declare(
+    "reserve",
+    "Waits until the ring's next slot is free for loads of `bytes`, and gives it.",
+    "ring: ring",
+    _gives(TileType),
+    bytes=int,
+)
+_declare(
+    "acquire", "Waits until the next slot is full, and gives it.", "ring: ring", _gives(TileType)
+)
+_declare("release", "Frees the oldest slot that was acquired.", "ring: ring")
+
+# Order
+
+_declare("barrier", "Orders the plain accesses of all the threads that hold tiles.")
+_declare("warp_barrier", "Orders the plain accesses of each warp's threads.")
+_declare("proxy_fence", "Orders a thread's plain accesses to buffers before the async proxy's.")
+_declare(
+    "wait_mma",
+    "Waits until `pending` asynchronous products remain, and gives accumulators that can be read.",
+    "accumulators: tile*",
+    lambda op: expect_types(op.results, op.operands, "results"),
+    pending=int,
+)
+_declare(
+    "open_cluster_reduction",
+    "Makes ready the shared memory to which a cluster's warps send their partial results.",
+    slot_bytes=int,
+    start=optional(int),
+)
+_declare("await_cluster", "Waits until every block of the cluster has made that memory ready.")

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .core import Op, Value
-from .dtypes import convert, i32
+from .dtypes import convert
+from .effects import Effect, Proxy, reads
 from .elementwise import ELEMENTWISE
-from .kinds import declare, expect, expect_tiles, expect_types
+from .kinds import Machine, declare, expect_tiles, expect_types
+from .signatures import expect, optional
 from .types import SharedType, resized
-
-if TYPE_CHECKING:
-    from .interpreter import Machine
 
 
 def _source(op: Op) -> Value:
     (source,) = op.operands
-    expect_tiles([source, op.result])
+    expect_tiles(op.results)
     expect(source.dtype is op.result.dtype, "keeps its operand's dtype")
     return source
 
@@ -30,12 +29,13 @@ def _expect_axis(op: Op, tile: Value) -> int:
 
 
 def _iota_rule(op: Op) -> None:
-    expect(not op.operands and op.result.is_tile, "makes a tile from nothing")
+    expect(op.result.is_tile, "gives a tile")
     expect(op.result.rank == 1 and op.result.dtype.is_integer, "gives a row of integers")
 
 
-@declare("iota", _iota_rule)
+@declare("iota", "", _iota_rule)
 def _iota(_: Machine, op: Op) -> Any:
+    """The numbers from 0."""
     return np.arange(op.result.shape[0]).astype(op.result.dtype.numpy)
 
 
@@ -45,8 +45,9 @@ def _broadcast_rule(op: Op) -> None:
     expect(all(a in (1, b) for a, b in zip(source.shape, shape)), "stretches only axes of size 1")
 
 
-@declare("broadcast", _broadcast_rule)
+@declare("broadcast", "source: tile", _broadcast_rule)
 def _broadcast(_: Machine, op: Op, values: Any) -> Any:
+    """Stretches a scalar, or the axes of size 1."""
     return np.broadcast_to(values, op.result.shape)
 
 
@@ -55,8 +56,9 @@ def _reshape_rule(op: Op) -> None:
     expect(size == math.prod(op.result.shape), "keeps the number of elements")
 
 
-@declare("reshape", _reshape_rule)
+@declare("reshape", "source: tile", _reshape_rule, scratch=optional(int))
 def _reshape(_: Machine, op: Op, values: Any) -> Any:
+    """The same elements, in row-major order."""
     return np.reshape(values, op.result.shape)
 
 
@@ -66,8 +68,9 @@ def _permute_rule(op: Op) -> None:
     expect(op.result.shape == tuple(shape[a] for a in op["axes"]), "has the wrong result shape")
 
 
-@declare("permute", _permute_rule, axes=tuple)
+@declare("permute", "source: tile", _permute_rule, axes=tuple)
 def _permute(_: Machine, op: Op, values: Any) -> Any:
+    """Reorders the axes."""
     return np.transpose(values, op["axes"])
 
 
@@ -80,14 +83,15 @@ def _slice_rule(op: Op) -> None:
     expect(all(0 <= end < source.shape[axis] for end in ends), "reaches outside its operand")
 
 
-@declare("slice", _slice_rule, axis=int, start=int, step=int)
+@declare("slice", "source: tile", _slice_rule, axis=int, start=int, step=int, scratch=optional(int))
 def _slice(_: Machine, op: Op, values: Any) -> Any:
+    """Evenly spaced positions along one axis."""
     positions = op["start"] + op["step"] * np.arange(op.result.shape[op["axis"]])
     return np.take(values, positions, op["axis"])
 
 
 def _cat_rule(op: Op) -> None:
-    expect_tiles([*op.operands, op.result])
+    expect_tiles(op.results)
     axis, shape = _expect_axis(op, op.result), op.result.shape
     for part in op.operands:
         expect(part.dtype is op.result.dtype, "joins tiles of one dtype")
@@ -95,21 +99,26 @@ def _cat_rule(op: Op) -> None:
     expect(sum(part.shape[axis] for part in op.operands) == shape[axis], "has the wrong size")
 
 
-@declare("cat", _cat_rule, axis=int)
+@declare("cat", "parts: tile*", _cat_rule, axis=int, scratch=optional(int))
 def _cat(_: Machine, op: Op, *parts: Any) -> Any:
+    """Joins tiles along one axis."""
     return np.concatenate(parts, op["axis"])
 
 
 def _fill_edge_rule(op: Op) -> None:
-    tile, count, value = op.operands
-    expect_tiles(op.operands)
+    tile, _, value = op.operands
     _expect_axis(op, tile)
-    expect(count.is_scalar and count.dtype is i32, "needs an i32 count")
-    expect(value.is_scalar and value.dtype is tile.dtype, "fills with a scalar of the tile's dtype")
+    expect(value.dtype is tile.dtype, "fills with a scalar of the tile's dtype")
     expect_types(op.results, [tile], "results")
 
 
-@declare("fill_edge", _fill_edge_rule, axis=int)
+@declare(
+    "fill_edge",
+    "source: tile, count: i32, value: scalar",
+    _fill_edge_rule,
+    axis=int,
+    likely=optional(bool),
+)
 def _fill_edge(_: Machine, op: Op, values: Any, count: Any, value: Any) -> Any:
     """Keep the first `count` positions along the axis, and put `value` in the rest."""
     filled = np.array(values)
@@ -118,17 +127,14 @@ def _fill_edge(_: Machine, op: Op, values: Any, count: Any, value: Any) -> Any:
 
 
 def _combiner_rule(op: Op) -> None:
-    """Operands are n tiles and their n identities. The region joins two n-tuples of scalars."""
     count = len(op.results)
     tiles, identities = op.operands[:count], op.operands[count:]
-    expect_tiles(op.operands + op.results)
+    expect_tiles(op.results)
     axis, (combiner,) = _expect_axis(op, tiles[0]), op.regions
     shape = tiles[0].shape if op.kind == "scan" else resized(tiles[0].shape, axis, 1)
-    expect(len(identities) == count, "needs an identity for each tile")
     for tile, identity, result in zip(tiles, identities, op.results):
         expect(tile.shape == tiles[0].shape and result.shape == shape, "has mismatched shapes")
         expect(tile.dtype is identity.dtype is result.dtype, "has mismatched dtypes")
-        expect(identity.is_scalar, "needs scalar identities")
     expect_types(combiner.arguments, identities * 2, "combiner arguments")
     expect_types(combiner.yielded, identities, "combiner results")
     for inner in combiner.ops[:-1]:
@@ -141,9 +147,17 @@ def _combine(machine: Machine, op: Op, earlier: list[Any], later: list[Any]) -> 
     return [np.broadcast_to(values, earlier[0].shape) for values in combined]
 
 
-@declare("reduce", _combiner_rule, regions=1, axis=int)
+@declare(
+    "reduce",
+    "tiles: tile[results], identities: scalar[results]",
+    _combiner_rule,
+    regions=1,
+    axis=int,
+    scratch=optional(int),
+    across_cluster=optional(bool),
+)
 def _reduce(machine: Machine, op: Op, *operands: Any) -> Any:
-    """The reduced axis stays, with size 1."""
+    """Combines along an axis, which stays with size 1. The region joins two tuples of scalars."""
     rows = [np.moveaxis(tile, op["axis"], 0) for tile in operands[: len(op.results)]]
     while (size := len(rows[0])) > 1:
         pairs = _combine(machine, op, [r[: size - 1 : 2] for r in rows], [r[1::2] for r in rows])
@@ -151,8 +165,17 @@ def _reduce(machine: Machine, op: Op, *operands: Any) -> Any:
     return [np.moveaxis(row, 0, op["axis"]) for row in rows]
 
 
-@declare("scan", _combiner_rule, regions=1, axis=int, reverse=bool)
+@declare(
+    "scan",
+    "tiles: tile[results], identities: scalar[results]",
+    _combiner_rule,
+    regions=1,
+    axis=int,
+    reverse=bool,
+    scratch=optional(int),
+)
 def _scan(machine: Machine, op: Op, *operands: Any) -> Any:
+    """The running totals of a `reduce`."""
     order = slice(None, None, -1 if op["reverse"] else 1)
     rows = [np.moveaxis(tile, op["axis"], 0)[order] for tile in operands[: len(op.results)]]
     reach = 1
@@ -163,20 +186,59 @@ def _scan(machine: Machine, op: Op, *operands: Any) -> Any:
     return [np.moveaxis(row[order], 0, op["axis"]) for row in rows]
 
 
+ENGINES = "wgmma", "mma_sync", "fma"
+_FACTOR_READS = [
+    effect
+    for side in ("left", "right")
+    for effect in (
+        reads(side, when=("asynchronous", False)),
+        reads(side, when=("asynchronous", True), proxy=Proxy.ASYNC, until="wait_mma"),
+    )
+]
+
+
+class Product(NamedTuple):
+    """The operands of an `mma`."""
+
+    left: Value
+    right: Value
+    accumulator: Value
+
+    @staticmethod
+    def of(op: Op) -> Product:
+        return Product(*op.operands)
+
+
+def is_asynchronous(op: Op) -> bool:
+    """Whether `op` is an mma whose result can be read only after a `wait_mma`."""
+    return bool(op.attributes.get("asynchronous"))
+
+
 def _mma_rule(op: Op) -> None:
     a, b, accumulator = op.operands
     expect(a.rank == b.rank == accumulator.rank == 2, "multiplies matrices")
     expect(a.dtype is b.dtype, "needs operands of one dtype")
     expect(a.dtype.is_float == accumulator.dtype.is_float, "cannot mix floats and integers")
     expect(accumulator.dtype.bits >= max(32, a.dtype.bits), "needs a wide accumulator")
-    expect_tiles([accumulator])
     expect_types(op.results, [accumulator], "results")
     if not isinstance(b.type, SharedType):  # Buffers are padded, and may be transposed.
         expect(a.shape[1] == b.shape[0], "has mismatched inner sizes")
         expect(accumulator.shape == (a.shape[0], b.shape[1]), "has the wrong accumulator shape")
 
 
-@declare("mma", _mma_rule)
+@declare(
+    "mma",
+    "left: factor, right: factor, accumulator: tile",
+    _mma_rule,
+    Effect.PURE,
+    *_FACTOR_READS,
+    engine=optional(*ENGINES),
+    asynchronous=optional(bool),
+    k=optional(int),
+    warps=optional(tuple),
+    transposed=optional(tuple),
+)
 def _mma(_: Machine, op: Op, a: Any, b: Any, accumulator: Any) -> Any:
+    """`left @ right + accumulator`. Scheduling gives it its attributes, and may use buffers."""
     wide = np.float64 if op.result.dtype.is_float else np.int64
     return convert(a.astype(wide) @ b.astype(wide) + accumulator.astype(wide), op.result.dtype)

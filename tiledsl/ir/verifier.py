@@ -6,7 +6,10 @@ from collections import deque
 
 from ..errors import CompileError
 from .core import Constant, Kernel, Op, Region, Value
-from .kinds import KINDS, Effect, InvalidOp, expect
+from .effects import Effect
+from .kinds import KINDS
+from .scheduled_ops import KERNEL
+from .signatures import InvalidOp, expect
 from .types import ArrayType
 
 
@@ -14,6 +17,10 @@ def verify(kernel: Kernel) -> None:
     for parameter in kernel.body.arguments:
         if not (parameter.is_scalar or isinstance(parameter.type, ArrayType)):
             raise CompileError(f"parameter %{parameter.name} must be an array or a scalar")
+    try:
+        KERNEL.check_attributes(kernel.attributes)
+    except InvalidOp as fault:
+        raise CompileError(f"a kernel {fault}") from None
     _verify_region(kernel.body, set())
     grids = kernel.find("blocks")
     if len(grids) != 1:
@@ -66,10 +73,8 @@ def _verify_op(op: Op, visible: set[Value]) -> None:
     kind = KINDS[op.kind]
     for operand in op.operands:
         expect(isinstance(operand, Constant) or operand in visible, "uses a value out of scope")
-    for name, wanted in kind.attributes.items():
-        expect(
-            type(op.attributes.get(name)) is wanted, f"needs `{name}`, of type {wanted.__name__}"
-        )
+    kind.signature.check_attributes(op.attributes)
+    kind.signature.bind(op)
     expect(len(op.regions) == kind.regions, f"has {kind.regions} regions")
     for region in op.regions:
         _verify_region(region, visible)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.control_ops import ends_early
+from ...ir.control_ops import Loop, ends_early
 from ...ir.core import Op, Region, Value, number_of
 from ...ir.dtypes import i64
 from ...ir.types import dense_strides
@@ -63,8 +63,8 @@ def _if(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
 @lowers("for")
 def _for(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
     writer, (body,) = emitter.writer, op.regions
-    start, stop, step = map(emitter.index, op.operands[:3])
-    known = number_of(op.operands[2])
+    start, stop, step = map(emitter.index, Loop.of(op).bounds)
+    known = number_of(Loop.of(op).step)
     # The step past the end may wrap; an i32 loop is proved not to. Such a loop decides before it
     # steps, against a stop that is one step nearer, and carries that decision last.
     may_wrap = op.operands[0].dtype is i64 and known not in (1, -1)
@@ -89,7 +89,7 @@ def _for(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
             return [(step + emitter.index(state[0])).register, *yielded, precedes(state[0], nearer)]
         return [writer.binary("add nsw", state[0], step.register), *yielded]
 
-    first = [start.register, *_flat(emitter, op.operands[3:])]
+    first = [start.register, *_flat(emitter, Loop.of(op).initial)]
     if may_wrap:
         nearer = emitter.index(
             writer.call("i64", "llvm.ssub.sat.i64", stop.register, step.register)

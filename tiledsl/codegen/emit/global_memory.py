@@ -203,4 +203,3 @@ def _commit_copies(emitter: Emitter, op: Op) -> None:
 def _wait_copies(emitter: Emitter, op: Op) -> None:
     if emitter.target.has_async_copies:
         emitter.writer.asm(f"cp.async.wait_group {op['pending']};")
-    emitter.fence_proxy(*op.operands)

@@ -43,6 +43,16 @@ def _barrier(emitter: Emitter, op: Op) -> None:
     emitter.barrier()
 
 
+@lowers("warp_barrier")
+def _warp_barrier(emitter: Emitter, op: Op) -> None:
+    emitter.sync_warp()
+
+
+@lowers("proxy_fence")
+def _proxy_fence(emitter: Emitter, op: Op) -> None:
+    emitter.fence_proxy()
+
+
 @lowers("shared_store")
 def _shared_store(emitter: Emitter, op: Op) -> None:
     writer, (buffer, tile) = emitter.writer, op.operands
@@ -60,7 +70,6 @@ def _shared_store(emitter: Emitter, op: Op) -> None:
         transfers.store(writer, "shared", targets[offsets], [registers[r] for r in run], when)
     if buffer.shape != tile.shape:
         _clear_padding(emitter, buffer, tile)
-    emitter.fence_proxy(buffer)
 
 
 @lowers("shared_load")

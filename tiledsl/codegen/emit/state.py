@@ -7,10 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.dtypes import DType
-from ...ir.scheduled_ops import is_wgmma
-from ...ir.types import Digit, Layout, Shape, SharedType
+from ...ir.types import Digit, Layout, Shape
 from .. import layouts, program
-from ..buffers import alloc_behind
 from ..targets import WARP, WARPGROUP, Options, Target
 from .offsets import Offsets
 from .writer import TRUE, Index, Register, Writer, literal
@@ -56,20 +54,12 @@ class Emitter:
         self.writer = Writer(options.line_info)
         self.offsets = Offsets(self.writer)
         self.values: dict[Value, Any] = {}
-        self.wgmma_words: dict[Value, Registers] = {}
-        """The registers that the wgmma behind a value reads until it has been waited for."""
+        self.words_in_flight: dict[Value, Registers] = {}
+        """The registers that the product behind a value reads until it has been waited for."""
         self.threads = WARP * kernel.attributes["warps"]
         self.tensor_maps = program.tensor_maps(kernel)
         self.has_producer = bool(kernel.find("warp_specialise"))
         self.has_products = bool(kernel.find("mma"))
-        self.has_wgmma = any(map(is_wgmma, kernel.body.walk()))
-        self.async_allocations = {
-            alloc_behind(operand)
-            for op in kernel.body.walk()
-            if is_wgmma(op) or op.kind in ("tma_load", "tma_store")
-            for operand in op.operands
-            if isinstance(operand.type, SharedType)
-        }
         self.blocks = program.blocks_per_tile(kernel)
         self.thread = self.local_thread = self.index(self.writer.special("tid.x"))
         """A layout's thread number, which runs through all the blocks that hold a tile."""
@@ -78,7 +68,8 @@ class Emitter:
             rank = self.index(self.writer.special("cluster.ctarank")) % self.blocks
             self.thread = rank * (self.threads // self.blocks) + self.local_thread
         self.cluster_reduction: Any = None
-        self.group_start = self.first_of(WARPGROUP) if self.has_wgmma else self.thread
+        has_groups = kernel.find("wait_mma", "warp_specialise")
+        self.group_start = self.first_of(WARPGROUP) if has_groups else self.thread
         self.shared = self.index(Register("i32", "ptrtoint (ptr addrspace(3) @__shared to i32)"))
 
     def __getitem__(self, value: Value) -> Any:
@@ -180,10 +171,5 @@ class Emitter:
         text = "mapa.shared::cluster.u32 $0, #0, #1;"
         return self.writer.asm(text, address, rank, outputs=["i32"], is_pure=True)[0]
 
-    def fence_proxy(self, *buffers: Value) -> None:
-        """Order this thread's loads and stores of `buffers` before what wgmma or TMA does to them.
-
-        Those go through the async proxy, which no barrier orders with plain accesses.
-        """
-        if not self.async_allocations.isdisjoint(map(alloc_behind, buffers)):
-            self.writer.asm("fence.proxy.async.shared::cta;")
+    def fence_proxy(self) -> None:
+        self.writer.asm("fence.proxy.async.shared::cta;")

@@ -11,7 +11,7 @@ from .. import buffers, layouts, program
 from ..layouts import COLUMN, ROW
 from ..targets import WARP
 from . import transfers
-from .products import STEP, strip
+from .fragments import STEP, strip
 from .state import Emitter, Registers, lowers
 from .transfers import listed, packed
 from .writer import TRUE, Index, Register, literal
@@ -147,7 +147,7 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
             target, words = targets[half, step], packed(emitter, [registers[p] for p in places])
             text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
             writer.asm(text, target.base.register, *words)
-        emitter.fence_proxy(allocation)
+        emitter.fence_proxy()
         emitter.sync_warp()
         with writer.when(is_leader):
             instruction = f"cp.async.bulk.tensor.{boxes.rank}d.global.shared::cta.bulk_group"

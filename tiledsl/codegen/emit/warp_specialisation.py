@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.core import Op, Value
-from ...ir.memory_ops import Access
+from ...ir.core import Op
 from ...ir.types import RingType
-from ..buffers import alloc_behind
 from ..targets import PRODUCER_REGISTERS, WARP, WARPGROUP, registers_per_consumer
 from .state import Emitter, Registers, lowers
 from .tma import map_address
@@ -31,8 +29,6 @@ class _Ring:
         self.barriers: Index = emitter.shared + op["offset"]
         self.is_paired = emitter.scalar(op.operands[0]) if op.operands else None
         self.next, self.oldest = self.cursor(), self.cursor()
-        self.loaded_buffers: list[Value] = []
-        """Those that threads read with loads of their own, and not by wgmma."""
 
     def cursor(self) -> _Cursor:
         cursor = _Cursor(self.writer.variable("i32"), self.writer.variable("i32"))
@@ -67,19 +63,10 @@ def _ring(emitter: Emitter, op: Op) -> _Ring:
     return ring
 
 
-def _note_loaded_buffers(emitter: Emitter) -> None:
-    filled = (Access.of(op).rest for op in emitter.kernel.find("tma_load"))
-    rings = {alloc_behind(buffer): emitter[ring] for buffer, ring, _ in filled}
-    for (buffer,) in (op.operands for op in emitter.kernel.find("shared_load")):
-        if ring := rings.get(alloc_behind(buffer)):
-            ring.loaded_buffers.append(buffer)
-
-
 @lowers("warp_specialise")
 def _warp_specialise(emitter: Emitter, op: Op) -> None:
     """The consumers are the first threads, so layouts need not know of the producer."""
     writer, (producer, consumer) = emitter.writer, op.regions
-    _note_loaded_buffers(emitter)
     with writer.when(emitter.thread.compare("eq", emitter.threads)):
         for number in range(len(emitter.tensor_maps)):
             writer.asm("prefetch.tensormap [#0];", map_address(emitter, number))
@@ -135,10 +122,6 @@ def _release(emitter: Emitter, op: Op) -> None:
     ring: _Ring = emitter[op.operands[0]]
     slot, _ = ring.advance(ring.oldest)
     writer, barrier = emitter.writer, ring.empty(slot)
-    if ring.loaded_buffers:
-        # An arrival can overtake a load, and TMA would then refill the slot under it.
-        emitter.fence_proxy(*ring.loaded_buffers)
-        emitter.sync_warp()  # One lane arrives for its whole warp.
     if ring.is_paired is None:
         writer.asm(
             "mbarrier.arrive.shared::cta.b64 _, [#0];", barrier, when=emitter.is_first_lane()

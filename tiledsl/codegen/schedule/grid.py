@@ -9,6 +9,7 @@ from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import i32, u32
 from ...ir.rewrite import Rewriter, needed_by
 from ...ir.types import TileType
+from .context import Context
 
 ROWS_PER_GROUP = 16
 
@@ -69,7 +70,10 @@ def balanced(build: Builder, turn: Value, count: Value, workers: Value) -> Value
     return calculate("sub", left, skipped)
 
 
-def flatten_grid(kernel: Kernel) -> Kernel:
+def flatten_grid(kernel: Kernel, context: Context) -> Kernel:
+    """Puts a grid that the hardware's three axes cannot hold on one. A persistent one is flat."""
+    if "large_grid" not in kernel.attributes or any(op["tma"] for op in kernel.find("fetch")):
+        return kernel
     flat = _Flattener(kernel).run()
     flat.attributes["grid"] = "flat"
     return flat

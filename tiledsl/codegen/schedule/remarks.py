@@ -1,41 +1,23 @@
-"""Tells `explain()` which fast paths a kernel's matrix products miss, and what would allow them.
+"""Tells `explain()` which fast paths a kernel misses, and what would allow them.
 
 This reads what the passes decided. A pass whose reasons leave no trace reports them itself.
 """
 
 from __future__ import annotations
 
+import math
+
+from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Kernel, Op
-from ...ir.memory_ops import parameter_behind
+from ...ir.indexed_ops import INDEXED
+from ...ir.memory_ops import ACCESSES, accessed_tile, parameter_behind
 from ..journal import remark
 from ..targets import Options, Target
 from .memory.allocation import describe_usage
 
+_WORTH_A_REMARK = 512
+"""Elements of a tile."""
 _ALIGN = "pad rows to a multiple of 16 bytes, and start views on such a boundary"
-
-
-def report_engines(kernel: Kernel, target: Target, options: Options) -> None:
-    for op in kernel.find("mma"):
-        (rows, k), columns = op.operands[0].shape, op.result.shape[1]
-        dtype = op.operands[0].dtype
-        if op["engine"] == "fma" and dtype.name == "f32":
-            remedy = (
-                f"cast the factors to {'tile.tf32, tile.bf16 or ' * target.has_wide_mma}tile.f16"
-            )
-            remark(op.location, "tensor cores", "f32 factors are multiplied as true f32", remedy)
-        elif dtype.name in ("bf16", "tf32") and not target.has_wide_mma:
-            reason = f"those of {target.name} do not take {dtype}"
-            remark(op.location, "tensor cores", reason, "use f16 factors")
-        elif op["engine"] == "fma":
-            reason = f"they take no {rows}x{columns}x{k} product of {dtype} in {op.result.dtype}"
-            remedy = "use tiles of 16x16x8 or more, of 8 or 16 bits, and sum in f32 or i32"
-            remark(op.location, "tensor cores", reason, remedy)
-        elif op["engine"] == "mma_sync" and target.is_hopper and rows <= 32:
-            reason = f"the product has {rows} rows, and wgmma works on 64"
-            remark(op.location, "wgmma", reason, "use taller tiles, or transpose the product")
-        elif op["engine"] == "mma_sync" and target.is_hopper:
-            reason = f"num_warps is {options.num_warps}"
-            remark(op.location, "wgmma", reason, "leave it unset, or give 4, 8, 12 or 16")
 
 
 def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
@@ -106,3 +88,29 @@ def report_stages(kernel: Kernel, stages: int, target: Target, options: Options)
     elif inner and stages < (options.stages or 2):
         reason = f"only {stages} of them fit in {target.shared_bytes} bytes of shared memory"
         remark(inner[0].location, "more stages", reason, "use smaller tiles")
+
+
+def report_narrow_accesses(kernel: Kernel) -> None:
+    for op in kernel.find(*ACCESSES):
+        if accessed_tile(op).is_tile and "warp_buffers" not in op.attributes:
+            _remark_if_narrow(op)
+
+
+def _remark_if_narrow(op: Op) -> None:
+    tile, axis = accessed_tile(op), op["contiguous"]
+    width = op["vector"] * tile.dtype.itemsize
+    if op.kind == "atomic" or width == VECTOR_BYTES or math.prod(tile.shape) < _WORTH_A_REMARK:
+        return
+    if op.kind in INDEXED:
+        reason = "its indices are not known to count up through aligned runs that are masked alike"
+        remedy = "load or store whole tiles, or add `tile.iota` to a multiple of the run's length"
+    elif axis is None:
+        reason = "no axis of the tile has a stride of 1"
+        remedy = "make the array contiguous along one of the tile's long axes"
+    else:
+        reason = (
+            f"its runs along axis {axis} are only known to start on, and be masked in, multiples"
+            f" of {width} bytes"
+        )
+        remedy = "make the address, strides, origin and tile's size multiples of 16 bytes"
+    remark(op.location, f"a {op.kind} in 16-byte vectors", reason, remedy)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...ir.access_facts import AccessFacts
+from ...ir.control_ops import Loop
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32, i64
 from ...ir.facts import Facts, Survey
@@ -12,10 +14,21 @@ from ...ir.indexed_ops import INDEXED
 from ...ir.memory_ops import READS, WRITES, Access, farthest_index, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
+from .context import Context
 
 
-def specialise(survey: Survey, facts: Facts) -> Kernel:
-    return _Specialiser(survey, facts).run()
+def specialise(kernel: Kernel, context: Context) -> Kernel:
+    """Writes the launch's facts into the kernel and its accesses, and narrows integers."""
+    survey, facts = context.launch or (Survey(kernel), None)
+    facts = facts or Facts((AccessFacts(),) * len(survey.accesses), frozenset(), False, ())
+    kernel = _Specialiser(survey, facts).run()
+    noted = {
+        "aliases": facts.aliases,
+        "large_grid": not facts.small_grid,
+        "split_lines": facts.split_lines,
+    }
+    kernel.attributes = {"target": context.target.name} | {k: v for k, v in noted.items() if v}
+    return kernel
 
 
 def memories(kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> dict[Value, Value]:
@@ -91,7 +104,7 @@ class _Specialiser(Rewriter):
 
     def narrow_loop(self, op: Op) -> Sequence[Value]:
         (body,), build = op.regions, self.builder
-        bounds = [self.narrowed(bound) for bound in op.operands[:3]]
+        bounds = list(map(self.narrowed, Loop.of(op).bounds))
         index = Value(TileType(i32), name=body.arguments[0].name)
         with build.region(index, *map(self.argument, body.arguments[1:])) as region:
             self.copies[body.arguments[0]] = build.cast(index, i64)

@@ -10,16 +10,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...errors import CompileError
 from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import i32, i64
 from ...ir.elementwise import ELEMENTWISE
 from ...ir.memory_ops import Access
 from ...ir.rewrite import Rewriter
+from ...ir.tile_ops import Product
 from ...ir.types import Shape, TileType, unit_reshape_axes
 from .. import buffers, exchange
+from ..engines import engine_of
+from ..engines.tensor_cores import k_step
 from ..layouts import COLUMN, ROW, ceil_div, round_up
 from ..targets import KIB, WARP, Target
-from .warps import warp_grid
+from .context import Context, Strategy
+from .warps import oversized_tile
 
 _SPARE_BYTES = exchange.ROUND_BYTES + 8 * KIB
 """For a relayout that happens while a buffer is alive, and for small scratch areas."""
@@ -32,8 +37,19 @@ Box = tuple[range, ...]
 """Some positions along each axis of a tile."""
 
 
-def split_products(kernel: Kernel, target: Target) -> Kernel:
-    return _Splitter(kernel, target).run()
+def split_products(kernel: Kernel, context: Context) -> Kernel:
+    """As the last resort, cuts each mma into pieces whose operands fit shared memory."""
+    if context.strategy is not Strategy.PIECEWISE:
+        return kernel
+    split = _Splitter(kernel, context.target).run()
+    if tile := oversized_tile(split):
+        raise CompileError(
+            f"a tile of shape {tile.shape} is too large for {kernel.attributes['warps']} warps;"
+            " raise num_warps, or loop over smaller tiles",
+            tile.op.location if tile.op else None,
+        )
+    split.attributes["piecewise"] = True
+    return split
 
 
 def _shape(box: Box) -> Shape:
@@ -94,10 +110,11 @@ class _Splitter(Rewriter):
 
     def multiply(self, op: Op, box: Box) -> Value:
         """A box of the result. Splitting k is cheaper, as it leaves the sums in place."""
-        build, step = self.builder, buffers.k_step(op.operands[0].dtype)
+        build, (left, right, accumulator) = self.builder, Product.of(op)
+        step = k_step(left.dtype)
         shape, attributes = _shape(box), dict(op.attributes)
-        if shape != op.result.shape and "warps" in attributes:
-            attributes["warps"] = warp_grid(shape, self.warps, op["engine"], chained=False)
+        if shape != op.result.shape:
+            attributes |= engine_of(op).attributes(shape, self.warps, is_chained=False)
         piece = Op("mma", op.operands, [TileType(op.result.dtype, shape)], attributes)
         if not self.fits(piece, step) and max(shape) > _SIDE_GRAIN:
             axis = ROW if shape[ROW] > shape[COLUMN] else COLUMN
@@ -108,7 +125,7 @@ class _Splitter(Rewriter):
         size = round_up(op["k"], step)
         while size > step and not self.fits(piece, size):
             size = round_up(size // 2, step)
-        left, right, total = *op.operands[:2], self.part(op.operands[2], box)
+        total = self.part(accumulator, box)
         for start in range(0, op["k"], size):
             ks = range(op["k"])[start : start + size]
             factors = self.part(left, (box[ROW], ks)), self.part(right, (ks, box[COLUMN]))
@@ -118,11 +135,8 @@ class _Splitter(Rewriter):
 
     def fits(self, piece: Op, k: int) -> bool:
         """Whether both operands have room, whichever way round they are stored."""
-        layout, dtype = (
-            buffers.accumulator_layout(piece, WARP * self.warps),
-            piece.operands[0].dtype,
-        )
-        step = buffers.k_step(dtype)
+        layout = engine_of(piece).accumulator_layout(piece, WARP * self.warps)
+        step = k_step(dtype := Product.of(piece).left.dtype)
         sides = (round_up(layout.extent(axis), max(step, 8)) for axis in (ROW, COLUMN))
         types = (buffers.buffer_type(dtype, side, round_up(k, 8)) for side in sides)
         return sum(map(buffers.slot_bytes, types)) <= self.most_bytes

@@ -8,74 +8,68 @@ from collections.abc import Sequence
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import f16
 from ...ir.rewrite import Rewriter
-from ...ir.types import Shape
-from ..layouts import ceil_div, divisors, round_up
-from ..targets import WARP, WARPGROUP, Options, Target
+from ...ir.tile_ops import Product
+from ..engines import ENGINES, engine_of
+from ..engines.engine import Engine, Obstacle
+from ..journal import remark
+from ..layouts import ceil_div, power_of_two
+from ..targets import WARP, Target
+from .context import Context
 from .pipeline.operands import fetchable_load
 
 ELEMENTS_PER_THREAD = 32
-ACCUMULATORS_PER_THREAD = 128
-MOST_ACCUMULATORS = 176
 MAX_ELEMENTS_PER_THREAD = 2048
-SMALLEST_TENSOR_CORE_PRODUCT = 16 * 16 * 8
-TENSOR_CORE_DTYPES = {
-    *((name, "f32") for name in ("f16", "bf16", "tf32", "f8e4m3", "f8e5m2")),
-    *((name, "i32") for name in ("i8", "u8")),
-}
-WIDE_MMA_DTYPES = "bf16", "tf32"
 
 
-def choose_warps(kernel: Kernel, target: Target, options: Options) -> Kernel:
-    kernel = _Widener(kernel, target, options).run()
+def choose_warps(kernel: Kernel, context: Context) -> Kernel:
+    """Chooses the number of warps, and for each mma its engine and its grid of warps."""
+    kernel = _Widener(kernel, context).run()
     products = kernel.find("mma")
     for op in products:
-        op.attributes.update(engine=_engine(op, target, options), k=op.operands[0].shape[1])
+        engine, obstacle = _fastest_engine(op, context)
+        op.attributes.update(engine=engine.name, k=Product.of(op).left.shape[1])
+        if obstacle:
+            remark(op.location, *obstacle)
     largest = largest_tile(kernel)
     size = math.prod(largest.shape) if largest else 1
-    suited = _for_products(products, size) if products else _for_tiles(kernel, size)
-    warps = options.num_warps or suited
-    chained = _is_chained(products)
+    suited = _for_products(products, size, context.target) if products else _for_tiles(kernel, size)
+    warps = kernel.attributes["warps"] = context.options.num_warps or suited
+    is_chained = _is_chained(products)
     for op in products:
-        if op["engine"] != "fma":
-            op.attributes["warps"] = warp_grid(op.result.shape, warps, op["engine"], chained)
-    kernel.attributes["warps"] = warps
+        op.attributes |= engine_of(op).attributes(op.result.shape, warps, is_chained)
     return kernel
 
 
 def _is_chained(products: list[Op]) -> bool:
     """If one product feeds another, each warp should hold whole rows."""
-    lefts = [op.operands[0] for op in products]
+    lefts = [Product.of(op).left for op in products]
     return any(left.dtype.bits == 16 and fetchable_load(left) is None for left in lefts)
 
 
 class _Widener(Rewriter):
-    """Multiplies fp8 as f16, which is exact, except by wgmma, whose fp8 sums keep fewer bits."""
+    """Multiplies fp8 as f16 where its engine does not take it."""
 
-    def __init__(self, kernel: Kernel, target: Target, options: Options) -> None:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
         super().__init__(kernel)
-        self.target, self.options = target, options
+        self.context = context
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.kind != "mma" or not op.operands[0].dtype.is_fp8:
+        if op.kind != "mma" or not Product.of(op).left.dtype.is_fp8:
             return self.copy(op)
-        if _engine(op, self.target, self.options) == "wgmma" and not self.options.precise:
+        if _fastest_engine(op, self.context)[0].takes_fp8(self.context.options):
             return self.copy(op)
         *factors, total = self.operands(op)
         return self.copy(op, [*(self.builder.cast(factor, f16) for factor in factors), total])
 
 
-def _engine(op: Op, target: Target, options: Options) -> str:
-    (rows, depth), columns = op.operands[0].shape, op.result.shape[1]
-    dtype = op.operands[0].dtype
-    if (dtype.name, op.result.dtype.name) not in TENSOR_CORE_DTYPES:
-        return "fma"
-    if dtype.name in WIDE_MMA_DTYPES and not target.has_wide_mma:
-        return "fma"
-    if rows * columns * depth < SMALLEST_TENSOR_CORE_PRODUCT:
-        return "fma"
-    # wgmma wants whole warpgroups, and room for the producer's.
-    warps_suit = options.num_warps in (None, 4, 8, 12, 16)
-    return "wgmma" if target.is_hopper and rows > 32 and warps_suit else "mma_sync"
+def _fastest_engine(product: Op, context: Context) -> tuple[Engine, Obstacle | None]:
+    """It comes with what stopped the next faster one. The slowest takes everything."""
+    last = None
+    for engine in map(ENGINES.__getitem__, context.target.engines):
+        if (obstacle := engine.obstacle(product, context.target, context.options)) is None:
+            break
+        last = obstacle
+    return engine, last
 
 
 def largest_tile(kernel: Kernel) -> Value | None:
@@ -96,10 +90,6 @@ def oversized_tile(kernel: Kernel) -> Value | None:
     return tile if tile and math.prod(tile.shape) > most else None
 
 
-def power_of_two(at_least: int, most: int) -> int:
-    return min(1 << (at_least - 1).bit_length(), most)
-
-
 def _for_tiles(kernel: Kernel, size: int) -> int:
     # More warps on a small tile hide more latency, unless they have to trade partial results.
     few = power_of_two(ceil_div(size, WARP * (8 if kernel.find("reduce", "scan") else 4)), 4)
@@ -110,31 +100,9 @@ def _for_tiles(kernel: Kernel, size: int) -> int:
     return 32 if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD else max(few, many)
 
 
-def _for_products(products: list[Op], largest_size: int) -> int:
+def _for_products(products: list[Op], largest_size: int, target: Target) -> int:
+    """The fastest engine that is used decides."""
     area = max(sum(math.prod(op.result.shape) for op in products), largest_size)
-    needed = power_of_two(ceil_div(area, WARP * ACCUMULATORS_PER_THREAD), 8)
-    heights = [op.result.shape[0] for op in products if op["engine"] == "wgmma"]
-    if heights:
-        groups = ceil_div(max(heights), 64)
-        # A second warpgroup could only split the columns, and chained products need whole rows.
-        if groups == 1 and _is_chained(products) and area <= WARPGROUP * MOST_ACCUMULATORS:
-            return 4
-        return max(needed, 4 * (groups if groups <= 3 else 2))
-    if all(op["engine"] == "fma" for op in products):
-        return power_of_two(ceil_div(area, WARP * 16), 8)
-    return max(needed, power_of_two(ceil_div(area, 16 * 16), 4))
-
-
-def warp_grid(shape: Shape, warps: int, engine: str, chained: bool) -> tuple[int, int]:
-    def cost(grid: tuple[int, int]) -> tuple[int, ...]:
-        rows, columns = (round_up(ceil_div(size, n), 16) for size, n in zip(shape, grid))
-        loads = grid[1] if chained or engine == "wgmma" else rows + columns
-        return rows * columns, loads, math.prod(grid)
-
-    grids = [
-        (down, across)
-        for down in divisors(warps)
-        for across in divisors(warps // down)
-        if engine != "wgmma" or down % 4 == 0
-    ]
-    return min(grids, key=cost)
+    name = min((op["engine"] for op in products), key=target.engines.index)
+    own = [op for op in products if op["engine"] == name]
+    return ENGINES[name].warps_for(own, area, _is_chained(products))

@@ -33,7 +33,7 @@ def capability_of(target: str) -> tuple[int, int]:
 
 def _runs_on(target: Target, capability: tuple[int, ...]) -> bool:
     needed = capability_of(target.name)
-    return needed == capability if target.is_hopper else needed <= capability
+    return needed <= capability if target.is_portable else needed == capability
 
 
 def _loads_cubin(target: str, capability: tuple[int, ...]) -> bool:

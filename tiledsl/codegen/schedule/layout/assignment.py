@@ -15,16 +15,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ....ir.access_facts import VECTOR_BYTES
+from ....ir.control_ops import Loop
 from ....ir.core import Kernel, Op, Region, Value
 from ....ir.elementwise import ELEMENTWISE
 from ....ir.indexed_ops import INDEXED
 from ....ir.memory_ops import ACCESSES, READS, accessed_tile
 from ....ir.rewrite import Rewriter
+from ....ir.tile_ops import Product
 from ....ir.types import Digit, Layout, Shape, TileType, Type, unit_reshape_axes
-from ... import buffers, exchange, layouts, partials
+from ... import exchange, layouts, partials
+from ...engines import engine_of
 from ...layouts import ceil_div
 from ...realignment import layout_to_realign
 from ...targets import WARP
+from ..context import Context, Strategy
 
 SECTOR_BYTES = 32
 MAX_STACKED = 16
@@ -33,9 +37,13 @@ POSITIONWISE = ELEMENTWISE | {"fill_edge", "scan", *INDEXED}
 Step = Callable[[Layout], Layout | None]
 
 
-def assign_layouts(kernel: Kernel, may_stretch: bool = True, limits_trades: bool = False) -> Kernel:
-    """With `limits_trades`, a reduction or a scan never needs more room than a relayout does."""
-    return _Placer(kernel, _Solver(kernel, may_stretch, limits_trades)).run()
+def assign_layouts(kernel: Kernel, context: Context) -> Kernel:
+    """Gives each class of tiles a layout. Each conflict that is left becomes a `relayout`."""
+    return kernel if "cluster" in kernel.attributes else with_layouts(kernel, context.strategy)
+
+
+def with_layouts(kernel: Kernel, strategy: Strategy) -> Kernel:
+    return _Placer(kernel, _Solver(kernel, strategy)).run()
 
 
 def _tiles(values: Sequence[Value]) -> list[Value]:
@@ -88,10 +96,10 @@ def _ties(op: Op) -> Iterator[Sequence[Value]]:
     elif op.kind == "reduce":
         yield from (op.operands, op.results)
     elif op.kind == "mma":
-        yield op.operands[2], op.result
+        yield Product.of(op).accumulator, op.result
     elif op.kind == "for":
-        (body,) = op.regions
-        yield from zip(op.operands[3:], body.arguments[1:], body.yielded, op.results)
+        loop = Loop.of(op)
+        yield from zip(loop.initial, loop.carries, loop.body.yielded, op.results)
     elif op.kind == "if":
         yield from zip(op.results, *(branch.yielded for branch in op.regions))
 
@@ -119,9 +127,11 @@ def _across(shape: Shape, threads: int, axis: int) -> Layout:
 
 
 class _Solver:
-    def __init__(self, kernel: Kernel, may_stretch: bool, limits_trades: bool) -> None:
-        self.threads, self.limits_trades = WARP * kernel.attributes["warps"], limits_trades
-        self.may_stretch = may_stretch and not kernel.find("mma")
+    def __init__(self, kernel: Kernel, strategy: Strategy) -> None:
+        self.threads = WARP * kernel.attributes["warps"]
+        self.limits_trades = strategy is Strategy.PIECEWISE
+        """Whether a reduction or a scan may need no more shared memory than a relayout does."""
+        self.may_stretch = strategy is Strategy.FAST and not kernel.find("mma")
         self.recomputed: set[Value] = set()
         self.parents: dict[Value, Value] = {}
         self.chosen: dict[Value, Layout] = {}
@@ -169,7 +179,7 @@ class _Solver:
     def seed(self, ops: list[Op]) -> None:
         self.spread(
             [
-                (op.result, buffers.accumulator_layout(op, self.threads))
+                (op.result, engine_of(op).accumulator_layout(op, self.threads))
                 for op in ops
                 if op.kind == "mma"
             ]
@@ -177,10 +187,10 @@ class _Solver:
         # A left factor that is computed, as when it is dequantised, is made where it is needed.
         self.spread(
             [
-                (factor, buffers.left_operand_layout(op, self.threads))
+                (factor, engine_of(op).left_layout(op, self.threads))
                 for op in ops
                 if op.kind == "mma"
-                for factor in self.members(op.operands[:1])
+                for factor in self.members([Product.of(op).left])
             ]
         )
         seeds: list[tuple[int, Value, Op | None]] = []
@@ -249,7 +259,7 @@ class _Solver:
         if op.kind in ACCESSES:
             return [self.for_access(op)]
         if op.kind == "mma":
-            return [buffers.accumulator_layout(op, self.threads)]
+            return [engine_of(op).accumulator_layout(op, self.threads)]
         if op.kind == "reduce":
             return [layouts.reduced(self.combined_in(op), op["axis"])] * len(op.results)
         if op.kind == "scan":
@@ -272,7 +282,9 @@ class _Solver:
         elif op.kind == "for":
             wanted = [None, None, None, *made]
         elif op.kind == "mma":
-            left = buffers.left_operand_layout(op, self.threads) if op.operands[0].is_tile else None
+            left = (
+                engine_of(op).left_layout(op, self.threads) if Product.of(op).left.is_tile else None
+            )
             wanted = [left, None, made[0]]
         elif op.kind == "print":
             wanted = [

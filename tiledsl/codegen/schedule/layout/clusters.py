@@ -12,11 +12,12 @@ import math
 from ....ir.core import Kernel, Op
 from ... import partials
 from ...journal import remark
-from ...layouts import ceil_div, round_up
+from ...layouts import ceil_div, power_of_two
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Options, Target
-from ..warps import largest_tile, power_of_two
-from .assignment import assign_layouts
+from ..context import Context, Strategy
+from ..warps import largest_tile
+from .assignment import with_layouts
 
 ELEMENTS_PER_BLOCK = 6144
 MOST_BLOCKS = 8
@@ -40,8 +41,12 @@ def largest_for_one_block(kernel: Kernel) -> int:
     return CROWDED_BLOCK * (1 if kernel.find("reduce") else 2)
 
 
-def spread_over_cluster(kernel: Kernel, target: Target, options: Options) -> Kernel | None:
-    """The kernel with layouts that span a cluster, or None if it stays in one block."""
+def spread_over_cluster(kernel: Kernel, context: Context) -> Kernel:
+    """Gives a kernel whose tiles would crowd one block layouts that span a cluster."""
+    return _spread(kernel, context.target, context.options) or kernel
+
+
+def _spread(kernel: Kernel, target: Target, options: Options) -> Kernel | None:
     tile = largest_tile(kernel)
     if tile is None or math.prod(tile.shape) <= largest_for_one_block(kernel) or kernel.find("mma"):
         return None
@@ -54,7 +59,7 @@ def spread_over_cluster(kernel: Kernel, target: Target, options: Options) -> Ker
         return None
     blocks, warps = cluster_shape(math.prod(tile.shape))
     attributes = kernel.attributes | {"warps": blocks * warps, "cluster": blocks}
-    spread = assign_layouts(Kernel(kernel.name, kernel.body, attributes))
+    spread = with_layouts(Kernel(kernel.name, kernel.body, attributes), Strategy.FAST)
     for op in spread.body.walk():
         if op.kind == "reduce" and _spans_all_threads(op):
             op.attributes["across_cluster"] = True
@@ -73,26 +78,3 @@ def _spans_all_threads(reduce: Op) -> bool:
     digits = reduce.operands[0].layout.threads
     is_along = all(digit.axis == reduce["axis"] for digit in digits)
     return is_along and partials.cluster_slot_bytes(reduce) <= MOST_SLOT_BYTES
-
-
-def open_cluster_reduction(kernel: Kernel) -> Kernel:
-    """Add, in place, the shared memory to which warps send their partial results.
-
-    Each block opens its own at once, and meets the others as late as it can, under its loads.
-    """
-    reductions = [op for op in kernel.find("reduce") if op.attributes.get("across_cluster")]
-    if reductions:
-        ops, start = kernel.body.ops, round_up(kernel.attributes["shared_bytes"], 16)
-        slot_bytes = max(map(partials.cluster_slot_bytes, reductions))
-        first = next(
-            number
-            for number, outer in enumerate(ops)
-            if any(op in reductions or op.kind == "barrier" for op in outer.walk())
-        )
-        ops.insert(first, Op("await_cluster", location=ops[first].location))
-        attributes = {"start": start, "slot_bytes": slot_bytes}
-        ops.insert(
-            0, Op("open_cluster_reduction", attributes=attributes, location=reductions[0].location)
-        )
-        kernel.attributes["shared_bytes"] = start + 2 * (8 + slot_bytes)
-    return kernel

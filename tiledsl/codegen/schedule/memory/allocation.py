@@ -1,4 +1,8 @@
-"""Lays out shared memory as one arena. Buffers share bytes unless their lifetimes overlap."""
+"""The one allocator of shared memory.
+
+First comes an arena, in which buffers share bytes unless their lifetimes overlap. Then each warp's
+buffer for realigned rows, and then the slots of a cluster's reductions.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,15 @@ from dataclasses import dataclass
 
 from ....errors import Location
 from ....ir.core import Kernel, Op, Region
+from ....ir.memory_ops import ACCESSES, accessed_tile
 from ....ir.types import RingType, SharedType
-from ... import buffers
+from ... import buffers, partials, program
 from ...buffers import alloc_behind
 from ...layouts import round_up
+from ...realignment import warp_buffer_bytes
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Target
+from ..context import Context
 
 UNSHARED_SCRATCH_BYTES = 4 * KIB
 """Small scratch areas are not reused up to this total, since reuse costs a barrier."""
@@ -72,8 +79,14 @@ def _contemporaries(lifetimes: list[_Lifetime]) -> dict[_Lifetime, list[_Lifetim
     return found
 
 
-def allocate(kernel: Kernel) -> int:
-    """Give each op that needs shared memory an `offset`, and return the arena's size."""
+def allocate_shared_memory(kernel: Kernel, context: Context) -> Kernel:
+    """Gives every op that needs shared memory its offset, in place."""
+    size = _place_warp_buffers(kernel, _place_in_arena(kernel), context.target)
+    kernel.attributes["shared_bytes"] = _place_cluster_slots(kernel, size)
+    return kernel
+
+
+def _place_in_arena(kernel: Kernel) -> int:
     lifetimes = _lifetimes(kernel)
     contemporaries, placed = _contemporaries(lifetimes), dict[_Lifetime, tuple[int, int]]()
     for new in sorted(lifetimes, key=lambda each: (-each.alignment, -each.nbytes)):
@@ -83,9 +96,36 @@ def allocate(kernel: Kernel) -> int:
                 offset = max(offset, round_up(stop, new.alignment))
         new.op.attributes["offset" if new.op.kind in ("alloc", "ring") else "scratch"] = offset
         placed[new] = offset, offset + new.nbytes
-    size = max((stop for _, stop in placed.values()), default=0)
-    kernel.attributes["shared_bytes"] = size
-    return size
+    return max((stop for _, stop in placed.values()), default=0)
+
+
+def _place_warp_buffers(kernel: Kernel, used: int, target: Target) -> int:
+    """An access that gets none is not realigned, and moves narrow vectors."""
+    start, warps = round_up(used, 128), program.block_threads(kernel) // WARP
+    # Products need all the shared memory. Else a quarter is left for the rest and for L1.
+    limit = 0 if kernel.find("mma") else target.shared_bytes * 3 // 4
+    needs = {
+        op: need
+        for op in kernel.find(*ACCESSES)
+        if accessed_tile(op).is_tile and (op.kind != "load" or target.has_async_copies)
+        if (need := warp_buffer_bytes(op)) and start + warps * need <= limit
+    }
+    pitch = max(needs.values(), default=0)
+    for op in needs:
+        op.attributes["warp_buffers"] = start, pitch
+    return start + warps * pitch if needs else used
+
+
+def _place_cluster_slots(kernel: Kernel, used: int) -> int:
+    """Two slots, each with an mbarrier, which every block opens as soon as it starts."""
+    reductions = [op for op in kernel.find("reduce") if "across_cluster" in op.attributes]
+    if not reductions:
+        return used
+    start, slot_bytes = round_up(used, 16), max(map(partials.cluster_slot_bytes, reductions))
+    attributes = {"start": start, "slot_bytes": slot_bytes}
+    opening = Op("open_cluster_reduction", attributes=attributes, location=reductions[0].location)
+    kernel.body.ops.insert(0, opening)
+    return start + 2 * (8 + slot_bytes)
 
 
 def describe_usage(kernel: Kernel, target: Target) -> tuple[str, Location | None]:

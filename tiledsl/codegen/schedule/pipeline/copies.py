@@ -7,17 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.control_ops import ends_early
+from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
 from ....ir.dtypes import i32, i64, u64
-from ....ir.kinds import KINDS, Effect
+from ....ir.effects import Effect
+from ....ir.kinds import KINDS
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType
 from ...journal import remark
+from ..context import Context
 
 
-def pipeline_copies(kernel: Kernel, stages: int) -> Kernel:
-    return _Copier(kernel, stages).run()
+def pipeline_copies(kernel: Kernel, context: Context) -> Kernel:
+    """Turns the fetches that are not TMA's into copies, some trips ahead in loops."""
+    return _Copier(kernel, context.stages.in_loops).run()
 
 
 def ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
@@ -45,7 +48,7 @@ def _address_ops(loop: Op, fetch: Op) -> list[Op] | None:
         and not op.result.is_tile
         for op in ops
     )
-    return ops if repeatable and inputs.isdisjoint(body.arguments[1:]) else None
+    return ops if repeatable and inputs.isdisjoint(Loop.of(loop).carries) else None
 
 
 def _early_copies(loop: Op) -> dict[Op, list[Op]]:
@@ -53,7 +56,7 @@ def _early_copies(loop: Op) -> dict[Op, list[Op]]:
     early = {}
     for fetch in filter(_is_copy, loop.regions[0].ops):
         # A loop that breaks would leave copies in flight.
-        if ends_early(loop) or not number_of(loop.operands[2]):
+        if ends_early(loop) or not number_of(Loop.of(loop).step):
             reason = "the loop may break, or its step is not a constant"
             remark(fetch.location, "loading ahead", reason, "loop over a plain range")
         elif (ops := _address_ops(loop, fetch)) is None:

@@ -1,27 +1,25 @@
-"""Finds the left factors that are the same in every trip of the loop around their mma.
-
-wgmma must not take those from registers. ptxas 12.9 and 13.0 can give the registers to another
-wgmma of the loop, and the later trips then multiply whatever that one left there.
-"""
+"""Finds the left factors that are the same in every trip of a loop around their mma."""
 
 from __future__ import annotations
 
+from ....ir.control_ops import Loop
 from ....ir.core import Kernel, Op, Region, Value
-from ....ir.kinds import KINDS, Effect
+from ....ir.effects import Effect
+from ....ir.kinds import KINDS
+from ....ir.tile_ops import Product
 
 
 def invariant_products(kernel: Kernel) -> set[Op]:
     """The body counts as a loop, since a persistent block runs it again and again."""
     found: set[Op] = set()
     bodies = [(kernel.body, set[Value]())]
-    for loop in kernel.find("for"):
-        (body,) = loop.regions
-        index, *carried = body.arguments
-        bodies.append((body, {index, *(a for a, b in zip(carried, body.yielded) if a is not b)}))
+    for loop in map(Loop.of, kernel.find("for")):
+        changing = (old for old, new in zip(loop.carries, loop.body.yielded) if old is not new)
+        bodies.append((loop.body, {loop.counter, *changing}))
     for body, varying in bodies:
         _follow(body, varying)
         products = (op for op in body.walk() if op.kind == "mma")
-        found.update(op for op in products if op.operands[0] not in varying)
+        found.update(op for op in products if Product.of(op).left not in varying)
     return found
 
 

@@ -8,8 +8,8 @@ gains nothing, and a cluster is slower to start.
 from __future__ import annotations
 
 from ....ir.core import Kernel
-from ....ir.facts import Facts
 from ....ir.rewrite import needed_by
+from ..context import Context
 
 PAIR = 2
 
@@ -19,10 +19,10 @@ def paired_axis(rank: int) -> int:
     return max(rank - 2, 0)
 
 
-def multicast_loads(kernel: Kernel, facts: Facts) -> Kernel:
-    """Marks, in place, the fetches in loops that are the same, trip for trip, in both blocks."""
+def multicast_loads(kernel: Kernel, context: Context) -> Kernel:
+    """Marks, in place, the fetches that are the same, trip for trip, in two blocks."""
     (blocks,) = kernel.find("blocks")
-    if not blocks.results or not facts.split_lines:
+    if not blocks.results or "split_lines" not in kernel.attributes:
         return kernel
     differs = blocks.results[paired_axis(len(blocks.results))]
     for fetch in kernel.find("fetch"):

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 from ....ir.core import Kernel, Op, Value
 from ....ir.dtypes import f32, tf32
-from ....ir.kinds import KINDS, Effect
+from ....ir.effects import Effect
+from ....ir.kinds import KINDS
 from ....ir.memory_ops import Access
 from ....ir.rewrite import Rewriter, needed_by
 from ....ir.types import SharedType, unit_reshape_axes
 from ... import buffers
+from ...engines import engine_of
 from ...journal import remark
-from ...layouts import round_up
 from ...targets import WARP
+from ..context import Context, Strategy
 from ..remarks import report_no_tma, report_slow_factor
 from .invariants import invariant_products
 
@@ -80,18 +82,18 @@ class _Buffer(NamedTuple):
     """For a tile that is stored: whether it is transposed first."""
 
 
-def share_operands(kernel: Kernel, has_producer: bool, stores_early: bool = True) -> Kernel:
-    """With `stores_early`, a tile is stored where it is made, and else by each mma that uses it."""
+def share_operands(kernel: Kernel, context: Context) -> Kernel:
+    """Puts the factors of each mma in buffers, by a `fetch` where they are loaded as they are."""
     if not kernel.find("mma"):
         return kernel
-    shared = _Sharer(kernel, has_producer, stores_early).run()
+    shared = _Sharer(kernel, context.tma_engines(kernel), context.strategy).run()
     fetches = [op for op in shared.find("fetch") if op["tma"]]
     if one_thread_can_run(shared, fetches):
         return shared
     for op in fetches:
         reason = "the place of some factor depends on a tile, or on memory that the kernel writes"
         remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
-    return _Sharer(kernel, False, stores_early).run()
+    return _Sharer(kernel, (), context.strategy).run()
 
 
 def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
@@ -107,9 +109,10 @@ def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
 
 
 class _Sharer(Rewriter):
-    def __init__(self, kernel: Kernel, has_producer: bool, stores_early: bool) -> None:
+    def __init__(self, kernel: Kernel, tma_engines: tuple[str, ...], strategy: Strategy) -> None:
         super().__init__(kernel)
-        self.has_producer, self.stores_early = has_producer, stores_early
+        self.tma_engines, self.stores_early = tma_engines, strategy is not Strategy.PIECEWISE
+        """A tile is stored where it is made, or else by each mma that uses it."""
         self.plans: dict[Op, list[tuple[_Buffer, bool] | None]] = {}
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
@@ -120,17 +123,16 @@ class _Sharer(Rewriter):
 
     def plan(self, op: Op, side: int) -> tuple[_Buffer, bool] | None:
         """The buffer for an operand, and whether it holds the operand transposed."""
-        operand, engine, k = op.operands[side], op["engine"], op["k"]
-        padded_k = k if engine == "fma" else round_up(k, buffers.k_step(operand.dtype))
+        operand, engine, k = op.operands[side], engine_of(op), op["k"]
+        padded_k, wants_tma = engine.padded_k(operand.dtype, k), engine.name in self.tma_engines
         # TMA would fill padding with the array's next elements, which must not be summed.
-        tma = self.has_producer and engine == "wgmma" and k == padded_k
+        tma = wants_tma and k == padded_k
         rounded = fetchable_load(operand, may_round=tma)
         origin = rounded if rounded and rounded.load["boxed"] else fetchable_load(operand)
-        is_flexible = engine == "fma" or operand.dtype.bits == 16
-        takes_registers = engine == "mma_sync" or (engine == "wgmma" and op not in self.invariant)
-        if origin is None and side == 0 and takes_registers and is_flexible:
+        may_stay = side == 0 and engine.takes_left_in_registers(operand.dtype, op in self.invariant)
+        if origin is None and may_stay:
             return None
-        # Tensor cores transpose only 16-bit elements. Other buffers need the k along rows.
+        is_flexible = engine.transposes(operand.dtype)
         if origin and not is_flexible and origin.axes[1 - side] != origin.load["contiguous"]:
             origin = None
         if origin is None and operand.op in self.repeated:
@@ -147,18 +149,17 @@ class _Sharer(Rewriter):
         else:
             source, transposed = operand, False
 
-        accumulator = buffers.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
+        accumulator = engine.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
         shape = [padded_k, padded_k]
         shape[side] = accumulator.extent(side)
-        cuts_columns = engine == "wgmma" and side == 1 and not transposed
-        grain = buffers.wgmma_columns(accumulator) if cuts_columns else 0
+        grain = engine.column_grain(accumulator) if side == 1 and not transposed else 0
         rows, columns = shape[::-1] if transposed else shape
         buffer = _Buffer(
             source, buffers.buffer_type(operand.dtype, rows, columns, grain), axes, flips
         )
 
         tma = tma and origin is not None and suits_tma(origin.load, buffer.type)
-        if origin and engine == "wgmma" and self.has_producer and not tma:
+        if origin and wants_tma and not tma:
             report_no_tma(origin.load, k, padded_k)
         if origin or self.stores_early:
             wanted = self.wanted.setdefault(source, {})

@@ -12,16 +12,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....ir.control_ops import ends_early
+from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Constant, Kernel, Op, Region, Value, number_of
 from ....ir.dtypes import boolean, i32, i64
 from ....ir.rewrite import Rewriter
-from ....ir.scheduled_ops import uses_tensor_cores
+from ...engines import uses_tensor_cores
 from ...journal import remark
+from ..context import Context
 from .linear import Linear, Reader, total
 
 
-def peel_edges(kernel: Kernel) -> Kernel:
+def peel_edges(kernel: Kernel, context: Context) -> Kernel:
+    """Gives the trips that need no edge and no mask a loop of their own."""
     return _Peeler(kernel).run() if kernel.find("mma") else kernel
 
 
@@ -40,7 +42,9 @@ def _can_split(loop: Op) -> bool:
     # A wait with no operands leaves accumulators in flight from trip to trip.
     is_settled = all(op.operands for op in body.ops if op.kind == "wait_mma")
     has_product = any(map(uses_tensor_cores, body.ops))
-    return has_product and is_settled and not ends_early(loop) and number_of(loop.operands[2]) == 1
+    return (
+        has_product and is_settled and not ends_early(loop) and number_of(Loop.of(loop).step) == 1
+    )
 
 
 def _outcomes(body: Region, reader: Reader) -> list[_Outcome]:
@@ -152,9 +156,9 @@ class _Peeler(Rewriter):
     def cheap_trips(
         self, loop: Op, outcomes: list[_Outcome], factors: list[Value]
     ) -> tuple[Value, Value]:
-        build, index = self.builder, loop.regions[0].arguments[0]
+        build, index = self.builder, Loop.of(loop).counter
         calculate = build.elementwise
-        start, stop = (build.cast(self[bound], i64) for bound in loop.operands[:2])
+        start, stop = (build.cast(self[bound], i64) for bound in Loop.of(loop).bounds[:2])
         first, last, tests = start, stop, []
         safe_size = min((each.excess.safe_size for each in outcomes), default=0)
         scalars = [start, stop] if outcomes else []

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Sequence
 from ....ir.core import Kernel, Op, Value
 from ....ir.memory_ops import Access
 from ....ir.rewrite import Rewriter
-from ....ir.scheduled_ops import is_wgmma, uses_tensor_cores
 from ....ir.types import SharedType, Type
 from ... import buffers
+from ...engines import uses_tensor_cores
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Target
+from ..context import Context, Strategy
 from .operands import can_copy, fetch_details, one_thread_can_run, suits_tma
 
 SMALLEST_BYTES = KIB
@@ -25,10 +26,14 @@ _SLACK_BYTES = 2 * KIB
 """For barriers and alignment."""
 
 
-def prefetch_loads(kernel: Kernel, target: Target, has_producer: bool) -> Kernel:
-    if not target.has_async_copies or not kernel.find("mma"):
+def prefetch_loads(kernel: Kernel, context: Context) -> Kernel:
+    """Runs ahead a product's other loads, such as a factor to convert or a residual."""
+    has_memory = context.strategy is not Strategy.PIECEWISE
+    if not (has_memory and context.target.has_async_copies and kernel.find("mma")):
         return kernel
-    return _Prefetcher(kernel, target, has_producer).run()
+    engines = context.tma_engines(kernel)
+    has_tma = any(op["engine"] in engines for op in kernel.find("mma"))
+    return _Prefetcher(kernel, context.target, has_tma).run()
 
 
 def _buffer(load: Op) -> tuple[SharedType, int] | None:
@@ -53,7 +58,7 @@ def _loads(kernel: Kernel) -> Iterator[Op]:
 
 
 class _Prefetcher(Rewriter):
-    def __init__(self, kernel: Kernel, target: Target, has_producer: bool) -> None:
+    def __init__(self, kernel: Kernel, target: Target, has_tma: bool) -> None:
         super().__init__(kernel)
         threads, top = WARP * kernel.attributes["warps"], kernel.body.ops
 
@@ -72,7 +77,6 @@ class _Prefetcher(Rewriter):
         }
         spare = sum(type.nbytes for type in self.narrowed.values())
 
-        has_tma = has_producer and any(map(is_wgmma, kernel.body.walk()))
         self.plans: dict[Op, tuple[SharedType, int, bool]] = {}
         for op in _loads(kernel):
             if (plan := _buffer(op)) and footprint(op, plan[0]) <= free + spare:

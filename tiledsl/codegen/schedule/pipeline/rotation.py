@@ -1,7 +1,7 @@
-"""Overlaps the vector work between two wgmmas of a loop with the second of them.
+"""Overlaps the vector work between a loop's two asynchronous products with the second.
 
-When the last wgmma of a trip only adds to its own carry, nothing waits for it. It is issued one
-trip late, right behind the next trip's first wgmma, and runs while the warps work on that one's
+When the last product of a trip only adds to its own carry, nothing waits for it. It is issued one
+trip late, right behind the next trip's first, and runs while the warps work on that one's
 result. The first trip has no late product, and the last one's is issued after the loop.
 """
 
@@ -10,16 +10,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....ir.control_ops import ends_early
+from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Kernel, Op, Region, Value, number_of
-from ....ir.kinds import KINDS, Effect
+from ....ir.effects import Effect
+from ....ir.kinds import KINDS
 from ....ir.rewrite import Rewriter
-from ....ir.scheduled_ops import is_wgmma
+from ....ir.tile_ops import Product, is_asynchronous
 from ....ir.types import RingType
 from ...journal import remark
+from ..context import Context
 
 
-def rotate_products(kernel: Kernel) -> Kernel:
+def rotate_products(kernel: Kernel, context: Context) -> Kernel:
+    """Issues a loop's last asynchronous product one trip late, under the vector work."""
     return _Rotator(kernel).run() if kernel.find("warp_specialise") else kernel
 
 
@@ -27,13 +30,13 @@ class _Trip(NamedTuple):
     """A loop's body, in the parts that move."""
 
     early: list[Op]
-    """Up to the first wgmma."""
+    """Up to the first product."""
     first_wait: Op
     middle: list[Op]
     feeding: list[Op]
-    """What makes the last wgmma's register operands, which must not change while it runs."""
+    """What makes the last product's register operands, which must not change while it runs."""
     issue: list[Op]
-    """The last wgmma, after the wait for its buffers."""
+    """The last product, after the wait for its buffers."""
     last_wait: Op
     releases: list[Op]
     carry: int
@@ -41,8 +44,8 @@ class _Trip(NamedTuple):
 
 def _split(loop: Op, users: dict[Value, list[Op]]) -> _Trip | None:
     (body,) = loop.regions
-    products = [op for op in body.ops if is_wgmma(op)]
-    if len(products) < 2 or ends_early(loop) or number_of(loop.operands[2]) != 1:
+    products = [op for op in body.ops if is_asynchronous(op)]
+    if len(products) < 2 or ends_early(loop) or number_of(Loop.of(loop).step) != 1:
         return None
     first_wait, last_wait = (users[op.result][0] for op in (products[0], products[-1]))
     if last_wait.kind != "wait_mma" or users.get(last_wait.result) != body.ops[-1:]:
@@ -61,13 +64,13 @@ def _split(loop: Op, users: dict[Value, list[Op]]) -> _Trip | None:
         issue |= {buffer.op, acquire}
         releases += [op for op in body.ops if op.kind == "release" and op.operands == [ring]]
 
-    finishing, source, user = set(), last.operands[0], last
+    finishing, source, user = set(), Product.of(last).left, last
     while (
         (op := source.made_by("cast", "fill_edge")) and op in body.ops and users[source] == [user]
     ):
         finishing.add(op)
         source, user = op.operands[0], op
-    feeding, tainted = [], {body.arguments[1 + carry]}
+    feeding, tainted = [], {Loop.of(loop).carries[carry]}
     for op in body.ops:
         reads_carry = any(not tainted.isdisjoint(inner.operands) for inner in op.walk())
         if op is not last and (reads_carry or op in finishing):
@@ -88,7 +91,7 @@ def _split(loop: Op, users: dict[Value, list[Op]]) -> _Trip | None:
 def _report(op: Op) -> None:
     body = op.regions[0].ops if op.kind == "for" else []
     last = next((each for each in reversed(body) if each.kind == "mma"), None)
-    if last and last["engine"] == "wgmma" and last.operands[0].is_tile:
+    if last and is_asynchronous(last) and Product.of(last).left.is_tile:
         reason = (
             "its sum or its factor has another use in the loop, or its buffer has one slot, or the"
             " loop breaks, has a step, or has no other product"
@@ -150,7 +153,7 @@ class _Rotator(Rewriter):
         self.visit(trip.middle)
         if not is_first:
             self.visit([trip.last_wait, *trip.releases])
-            self.copies[body.arguments[1 + trip.carry]] = self[trip.last_wait.result]
+            self.copies[Loop.of(loop).carries[trip.carry]] = self[trip.last_wait.result]
         self.visit(trip.feeding)
         left, _, accumulator = trip.issue[-1].operands
         state = [self[value] for value in body.yielded]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from ....ir.core import Kernel
 from ... import buffers
-from ...targets import Options, Target
+from ..context import Context, Stages
 
 DEFAULT_TMA_STAGES = 6
 DEFAULT_COPY_STAGES = 3
 
 
-def stage_counts(kernel: Kernel, target: Target, options: Options) -> list[tuple[int, int]]:
-    """The slots for a fetch in a loop and for one outside, from the best to the smallest."""
+def stage_counts(kernel: Kernel, context: Context) -> list[Stages]:
+    """Those to try, from the best to the smallest."""
+    target, options = context.target, context.options
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))
     fetches = [op for op in kernel.find("fetch") if "late" not in op.attributes]
     most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
@@ -30,4 +31,5 @@ def stage_counts(kernel: Kernel, target: Target, options: Options) -> list[tuple
     def least_bytes(choice: tuple[int, int]) -> int:
         return sum(size * choice[op in outer] for op, size in sizes.items())
 
-    return [each for each in choices if least_bytes(each) <= target.shared_bytes] or [(1, 1)]
+    fitting = [Stages(*each) for each in choices if least_bytes(each) <= target.shared_bytes]
+    return fitting or [Stages(1, 1)]

@@ -8,20 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.control_ops import ends_early
+from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Kernel, Op, Region, Value, number_of
-from ....ir.kinds import KINDS, Effect
+from ....ir.effects import Effect
+from ....ir.kinds import KINDS
 from ....ir.rewrite import Rewriter
+from ..context import Context
 
 TRIPS = 32
 """How many trips the blocks' loads are spread over."""
 
 
-def stagger_late_loads(kernel: Kernel, stages: int) -> Kernel:
-    for roles in kernel.find("warp_specialise"):
-        (blocks,) = (op.regions[0] for op in roles.regions[0].ops if op.kind == "for")
+def stagger_late_loads(kernel: Kernel, context: Context) -> Kernel:
+    """Sends each block's loads for its epilogue during a different trip of the loop before."""
+    stages = context.stages.in_loops
+    for specialised in kernel.find("warp_specialise"):
+        (blocks,) = (op.regions[0] for op in specialised.regions[0].ops if op.kind == "for")
         loop = next((op for op in reversed(blocks.ops) if op.kind == "for"), None)
-        if loop and not (loop.results or ends_early(loop)) and number_of(loop.operands[2]) == 1:
+        if loop and not (loop.results or ends_early(loop)) and number_of(Loop.of(loop).step) == 1:
             late = blocks.ops[blocks.ops.index(loop) + 1 :]
             if late and all(map(_can_move, late)):
                 return _Stagger(kernel, loop, late, blocks.arguments[0], stages).run()

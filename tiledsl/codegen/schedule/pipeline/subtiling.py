@@ -13,9 +13,11 @@ from ....ir.memory_ops import Access
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType
 from ... import layouts
+from ..context import Context
 
 
-def subtile_epilogue(kernel: Kernel) -> Kernel:
+def subtile_epilogue(kernel: Kernel, context: Context) -> Kernel:
+    """Works out and stores an epilogue with a prefetched tile a few columns at a time."""
     return _Subtiler(kernel).run() if kernel.find("shared_load") else kernel
 
 

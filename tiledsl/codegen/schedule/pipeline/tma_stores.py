@@ -13,17 +13,20 @@ from ....ir.types import TileType, without_units
 from ... import buffers, layouts
 from ...journal import remark
 from ...targets import WARP
+from ..context import Context, Strategy
 
 
-def store_by_tma(kernel: Kernel) -> Kernel:
-    return _Storer(kernel).run() if kernel.find("mma") else kernel
+def store_by_tma(kernel: Kernel, context: Context) -> Kernel:
+    """Sends accumulators out by `stmatrix` and TMA."""
+    engines = context.target.tma_engines if context.strategy is not Strategy.PIECEWISE else ()
+    return _Storer(kernel, engines).run() if engines and kernel.find("mma") else kernel
 
 
 class _Storer(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, engines: tuple[str, ...]) -> None:
         super().__init__(kernel)
         self.warps = kernel.attributes["warps"]
-        self.fragments = [op.result for op in kernel.find("mma") if op["engine"] == "wgmma"]
+        self.fragments = [op.result for op in kernel.find("mma") if op["engine"] in engines]
         accesses = kernel.find(*ACCESSES)
         self.access_counts = Counter(parameter_behind(op.operands[0]) for op in accesses)
         # A load that is not read-only may be of the same memory under another name.

@@ -1,9 +1,9 @@
-"""Hopper's pipeline: a producer that runs TMA loads ahead, and consumers that wait for them.
+"""TMA's pipeline: a producer that runs TMA loads ahead, and consumers that wait for them.
 
 The body goes inside a loop over blocks, and is copied twice. In the producer a fetch becomes a
 load into a ring's next slot, every other effect is dropped, and pruning leaves just the address
 arithmetic. In the consumer it becomes a wait for that slot. Rings count on through all loops, so
-short and empty ones need no special case. Each wgmma is also given its wait here.
+short and empty ones need no special case. Asynchronous products get their waits here too.
 """
 
 from __future__ import annotations
@@ -14,11 +14,13 @@ from itertools import takewhile
 
 from ....ir.core import Constant, Kernel, Op, Region, Value
 from ....ir.dtypes import boolean, i32
-from ....ir.kinds import KINDS, Effect
+from ....ir.effects import Effect
+from ....ir.kinds import KINDS
 from ....ir.rewrite import Rewriter
-from ....ir.scheduled_ops import is_wgmma
+from ....ir.tile_ops import is_asynchronous
 from ....ir.types import RingType, TileType
 from ... import buffers
+from ..context import Context
 from ..grid import balanced, block_count, block_ids, is_uneven
 from .copies import ops_using
 from .multicast import paired_axis
@@ -27,8 +29,9 @@ _SLOT = TileType(i32)
 _TMA_DETAILS = "axes", "multicast", "rows"
 
 
-def specialise_warps(kernel: Kernel, stages: int, block_stages: int) -> Kernel:
-    return _Splitter(kernel, stages, block_stages).run()
+def specialise_warps(kernel: Kernel, context: Context) -> Kernel:
+    """Makes the kernel persistent, with a TMA producer and consumers; and waits for products."""
+    return _Specialiser(kernel, *context.stages).run()
 
 
 @dataclass(eq=False)
@@ -42,16 +45,16 @@ class _Stream:
     ring: Value
     allocations: list[Value]
     cover: Op | None
-    """For fetches that threads load from: the wgmma under which their slot is released."""
+    """For fetches that threads load from: the product under which their slot is released."""
 
 
-def _next_wgmma(region: Region, op: Op) -> Op | None:
-    """The first after `op`, unless a loop comes between."""
+def _next_product(region: Region, op: Op) -> Op | None:
+    """The first asynchronous one after `op`, unless a loop comes between."""
     later = region.ops[region.ops.index(op) + 1 :]
-    return next(filter(is_wgmma, takewhile(lambda each: each.kind != "for", later)), None)
+    return next(filter(is_asynchronous, takewhile(lambda each: each.kind != "for", later)), None)
 
 
-class _Splitter(Rewriter):
+class _Specialiser(Rewriter):
     def __init__(self, kernel: Kernel, stages: int, block_stages: int) -> None:
         super().__init__(kernel)
         self.stages, self.block_stages = stages, block_stages
@@ -59,7 +62,7 @@ class _Splitter(Rewriter):
         self.streams: list[_Stream] = []
         self.is_producer = False
         self.overlapped: set[Op] = set()
-        """The wgmmas, and their loop bodies' streams, that are waited for one trip late."""
+        """The products, and their loop bodies' streams, that are waited for one trip late."""
         self.late_streams: list[_Stream] = []
 
     def run(self) -> Kernel:
@@ -79,10 +82,10 @@ class _Splitter(Rewriter):
         workers = Value(TileType(i32), name="workers")
         build.scopes[0].region.arguments.append(workers)
         worker, extents = build.op("blocks", [workers], [_SLOT]).result, self.operands(blocks)
-        roles, count = [], block_count(build, extents)
+        regions, count = [], block_count(build, extents)
         needs_balance = is_uneven(self.kernel)
         for self.is_producer in (True, False):
-            with build.region() as role:
+            with build.region() as region:
                 with build.region(Value(_SLOT, name="block")) as trip:
                     (number,) = trip.arguments
                     if needs_balance:
@@ -93,8 +96,8 @@ class _Splitter(Rewriter):
                 build.location = blocks.location
                 build.op("for", [worker, count, workers], regions=[trip])
                 self.visit(drains)
-            roles.append(role)
-        build.op("warp_specialise", regions=roles)
+            regions.append(region)
+        build.op("warp_specialise", regions=regions)
         kernel = self.finish()
         kernel.attributes["grid"] = "persistent"
         return kernel
@@ -121,7 +124,7 @@ class _Splitter(Rewriter):
                 users = ops_using(region, fetches[0].results)
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
                 is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
-                cover = _next_wgmma(region, users[-1]) if is_loaded else None
+                cover = _next_product(region, users[-1]) if is_loaded else None
                 self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -157,7 +160,7 @@ class _Splitter(Rewriter):
         else:
             results = self.copy(op)
             self.release(stream for stream in self.streams if op is stream.cover)
-            if is_wgmma(op) and op not in self.overlapped:
+            if is_asynchronous(op) and op not in self.overlapped:
                 results = self.wait(results, pending=0)
         self.release(s for s in self.streams if op is s.users[-1] and s.cover is None)
         return results
@@ -172,9 +175,9 @@ class _Splitter(Rewriter):
         return self.builder.op("wait_mma", accumulators, types, pending=pending).results
 
     def overlappable(self, loop: Op) -> dict[Op, int]:
-        """The loop's wgmmas with their carries, if all only add to those and read only rings."""
+        """The loop's products with their carries, if all only add to those and read only rings."""
         (body,) = loop.regions
-        products = [op for op in body.walk() if is_wgmma(op)]
+        products = [op for op in body.walk() if is_asynchronous(op)]
         carries = {}
         for op in products:
             *factors, accumulator = op.operands
@@ -189,7 +192,7 @@ class _Splitter(Rewriter):
         return carries if self.stages > 1 else {}
 
     def overlap(self, loop: Op, products: dict[Op, int]) -> list[Value]:
-        """Keep one trip's wgmmas running while the next trip's are issued."""
+        """Keep one trip's products running while the next trip's are issued."""
         build, (body,) = self.builder, loop.regions
         streams = [stream for stream in self.streams if stream.region is body]
         self.overlapped.update(products)

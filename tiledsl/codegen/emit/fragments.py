@@ -1,0 +1,39 @@
+"""The registers of a tile in the tensor cores' layout, as their instructions list them."""
+
+from __future__ import annotations
+
+from ...ir.core import Constant, Value
+from ...ir.types import Layout, Shape
+from .. import layouts
+from ..layouts import COLUMN
+from . import shapes
+from .state import Emitter, Registers, constant
+from .transfers import packed
+
+STEP = 16
+"""The rows of one warp's part of a tensor-core instruction, and its depth in 16-bit elements."""
+
+
+def row_steps(accumulator: Layout) -> list[int]:
+    """The offsets of a warp's 16-row strips."""
+    return sorted({row for row, _ in layouts.register_places(accumulator, 2) if row % STEP == 0})
+
+
+def strip(layout: Layout, row: int, columns: range) -> list[int]:
+    """The registers of 16 rows of a fragment, in the order that the instructions list them."""
+    places = layouts.register_places(layout, 2)
+    return [places[row + r, column + c] for column in columns[::8] for r in (0, 8) for c in (0, 1)]
+
+
+def left_fragments(emitter: Emitter, tile: Value, k: int) -> dict[Shape, Registers]:
+    """The four words of each 16 by 16 piece of a left operand that is in registers."""
+    zero = constant(Constant(0, tile.dtype))
+    limits = shapes.limited(tile.layout, 2, COLUMN, k)
+    registers = shapes.filled(emitter, emitter[tile], tile.layout, limits, zero)
+    return {
+        (row, start): packed(
+            emitter, [registers[r] for r in strip(tile.layout, row, range(start, start + STEP))]
+        )
+        for row in row_steps(tile.layout)
+        for start in range(0, k, STEP)
+    }

@@ -1,0 +1,90 @@
+"""What `mma.sync` and wgmma share: their dtypes, and accumulators in fragments of 16 rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...ir.core import Op
+from ...ir.dtypes import DType
+from ...ir.tile_ops import Product
+from ...ir.types import Layout, Shape
+from .. import layouts
+from ..layouts import ceil_div, divisors, power_of_two, round_up
+from ..targets import WARP, Options, Target
+from .engine import Engine, Obstacle
+
+SMALLEST_PRODUCT = 16 * 16 * 8
+ACCUMULATORS_PER_THREAD = 128
+_DTYPES = {
+    *((name, "f32") for name in ("f16", "bf16", "tf32", "f8e4m3", "f8e5m2")),
+    *((name, "i32") for name in ("i8", "u8")),
+}
+_PTX_TYPES = {"i8": "s8", "i32": "s32", "f8e4m3": "e4m3", "f8e5m2": "e5m2"}
+
+
+def ptx_types(product: Op) -> tuple[str, str]:
+    """PTX's names for the dtypes of the accumulator and of the factors."""
+    left, _, accumulator = Product.of(product)
+    total, factor = (_PTX_TYPES.get(v.dtype.name, v.dtype.name) for v in (accumulator, left))
+    return total, factor
+
+
+def k_step(dtype: DType) -> int:
+    """An instruction takes 32 bytes of each row."""
+    return 32 // dtype.itemsize
+
+
+def least_warps(area: int) -> int:
+    return power_of_two(ceil_div(area, WARP * ACCUMULATORS_PER_THREAD), 8)
+
+
+class TensorCores(Engine):
+    uses_tensor_cores = True
+    warps_together = 1
+    """The warps that issue an instruction together, one above another."""
+
+    def obstacle(self, product: Op, target: Target, options: Options) -> Obstacle | None:
+        left, _, total = Product.of(product)
+        (rows, k), columns, dtype = left.shape, total.shape[1], left.dtype
+        if dtype.name == "f32":
+            reason = "f32 factors are multiplied as true f32"
+            wider = "tile.tf32, tile.bf16 or " * target.has_wide_mma
+            return Obstacle("tensor cores", reason, f"cast the factors to {wider}tile.f16")
+        if dtype.name in ("bf16", "tf32") and not target.has_wide_mma:
+            reason = f"those of {target.name} do not take {dtype}"
+            return Obstacle("tensor cores", reason, "use f16 factors")
+        if (dtype.name, total.dtype.name) not in _DTYPES or rows * columns * k < SMALLEST_PRODUCT:
+            reason = f"they take no {rows}x{columns}x{k} product of {dtype} in {total.dtype}"
+            remedy = "use tiles of 16x16x8 or more, of 8 or 16 bits, and sum in f32 or i32"
+            return Obstacle("tensor cores", reason, remedy)
+        return None
+
+    def attributes(self, shape: Shape, warps: int, is_chained: bool) -> dict[str, Any]:
+        """`warps` is the grid of warps that pads least, and then loads least."""
+
+        def cost(grid: tuple[int, int]) -> tuple[int, ...]:
+            rows, columns = (round_up(ceil_div(size, n), 16) for size, n in zip(shape, grid))
+            loads = grid[1] if is_chained or self.warps_together > 1 else rows + columns
+            return rows * columns, loads, math.prod(grid)
+
+        downs = (down for down in divisors(warps) if down % self.warps_together == 0)
+        grids = ((down, across) for down in downs for across in divisors(warps // down))
+        return {"warps": min(grids, key=cost)}
+
+    def padded_k(self, dtype: DType, k: int) -> int:
+        return round_up(k, k_step(dtype))
+
+    def transposes(self, dtype: DType) -> bool:
+        return dtype.bits == 16
+
+    def takes_left_in_registers(self, dtype: DType, is_invariant: bool) -> bool:
+        return dtype.bits == 16
+
+    def accumulator_layout(self, product: Op, threads: int) -> Layout:
+        return layouts.fragment(product.result.shape, threads, product["warps"])
+
+    def left_layout(self, product: Op, threads: int) -> Layout:
+        """Warps that share rows of the accumulator each hold all of those rows of the factor."""
+        shape = product.result.shape[0], product["k"]
+        return layouts.fragment(shape, threads, (product["warps"][0], 1))

@@ -1,0 +1,163 @@
+"""Inserts a barrier wherever two threads may touch the same bytes, and one of them writes.
+
+The analysis carries the accesses made since the last barrier. It covers shared memory by byte
+ranges, and global memory by array, so that a block's own accesses keep program order.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from ....ir.core import Kernel, Op, Region, Value, number_of
+from ....ir.effects import MemoryEffect
+from ....ir.indexed_ops import INDEXED
+from ....ir.kinds import memory_effects
+from ....ir.memory_ops import Access, accessed_tile, parameter_behind
+from ....ir.types import SharedType
+from ... import layouts
+from ...buffers import alloc_behind
+from ...scratch import bytes_needed
+from ...targets import WARP
+from ..specialise import memories
+from .fences import ring_allocations
+
+
+class _Touch(NamedTuple):
+    array: Value | None
+    """None for shared memory."""
+    start: int
+    stop: int
+    writes: bool
+    owners: Hashable = None
+    """Equal for accesses that give every address to the same one thread, or, if they are
+    realigned, to the same warp, which meets at the start of each."""
+
+    def races(self, other: _Touch) -> bool:
+        overlaps = self.array is other.array and self.start < other.stop and other.start < self.stop
+        same_threads = self.owners is not None and self.owners == other.owners
+        return overlaps and (self.writes or other.writes) and not same_threads
+
+
+Pending = frozenset[_Touch]
+
+
+def _joined(*groups: Iterable[_Touch]) -> Pending:
+    """Touches that differ only in their owners become one with none, which races as they do."""
+    owners: dict[_Touch, Hashable] = {}
+    for touch in itertools.chain(*groups):
+        place = touch._replace(owners=None)
+        owners[place] = touch.owners if owners.get(place, touch.owners) == touch.owners else None
+    return frozenset(place._replace(owners=each) for place, each in owners.items())
+
+
+def insert_barriers(kernel: Kernel) -> None:
+    _Inserter(kernel).region(kernel.body, frozenset())
+
+
+class _Inserter:
+    def __init__(self, kernel: Kernel) -> None:
+        self.threads = WARP * kernel.attributes["warps"]
+        self.memories, self.users = (
+            memories(kernel, kernel.attributes.get("aliases", ())),
+            kernel.users(),
+        )
+        self.in_rings = ring_allocations(kernel)
+        # Blocks never share what they write, so a persistent kernel's outer loop does not count.
+        outer = [
+            op for outer in kernel.find("warp_specialise") for r in outer.regions for op in r.ops
+        ]
+        self.varying = {
+            value
+            for loop in kernel.find("for")
+            if loop not in outer
+            for op in loop.regions[0].walk()
+            for value in (*op.results, *loop.regions[0].arguments)
+        }
+
+    def region(self, region: Region, pending: Pending) -> Pending:
+        ops = []
+        for op in region.ops:
+            checked, left = self.touches(op)
+            if any(new.races(old) for new in checked for old in pending):
+                ops.append(Op("barrier", location=op.location))
+                pending = frozenset()
+            ops.append(op)
+            if op.kind == "barrier" or self.has_scratch(op):
+                pending = frozenset()
+            pending = self.nested(op, _joined(pending, left) if left else pending)
+        region.ops = ops
+        return pending
+
+    def nested(self, op: Op, pending: Pending) -> Pending:
+        if op.kind == "for":
+            while (after := _joined(pending, self.region(op.regions[0], pending))) != pending:
+                pending = after
+        elif op.kind in ("if", "warp_specialise"):
+            return _joined(*(self.region(inner, pending) for inner in op.regions))
+        return pending
+
+    def has_scratch(self, op: Op) -> bool:
+        """Such an op writes its scratch, passes a barrier of its own, and reads."""
+        return "scratch" in op.attributes
+
+    def shared(self, op: Op, writes: bool) -> _Touch:
+        start = op["offset" if op.kind == "alloc" else "scratch"]
+        return _Touch(None, start, start + bytes_needed(op, self.threads), writes)
+
+    def touches(self, op: Op) -> tuple[list[_Touch], list[_Touch]]:
+        """The accesses that must not race with earlier ones, and those that later ones must not."""
+        if self.has_scratch(op):
+            return [self.shared(op, writes=True)], [self.shared(op, writes=False)]
+        if op.kind == "wait_copies":  # Others may look at what was copied only from now.
+            return [], [self.shared(alloc_behind(each), writes=True) for each in op.operands]
+        found = [(self.touch(op, *pair), pair[1]) for pair in memory_effects(op)]
+        return (
+            [touch for touch, _ in found if touch],
+            [touch for touch, effect in found if touch and not (effect.writes and effect.until)],
+        )
+
+    def touch(self, op: Op, memory: Value, effect: MemoryEffect) -> _Touch | None:
+        if isinstance(memory.type, SharedType):
+            if (allocation := alloc_behind(memory)) in self.in_rings:  # Mbarriers order those.
+                return None
+            touch = self.shared(allocation, effect.writes)
+            return touch._replace(owners=allocation) if effect.per_warp else touch
+        # Global memory is reached asynchronously only where no other access can conflict.
+        if effect.until or op.attributes.get("read_only"):
+            return None
+        return _Touch(self.memories[parameter_behind(memory)], 0, 1, effect.writes, self.owners(op))
+
+    def owners(self, op: Op) -> Hashable:
+        if op.kind in INDEXED:
+            # Updates that commute, and whose old values go unread, need no order among them.
+            commutes = op.kind == "atomic" and op["operation"] not in ("exchange", "cas")
+            return op["operation"] if commutes and op.result not in self.users else None
+        access, tile = Access.of(op), accessed_tile(op)
+        layout = tile.layout if tile.is_tile else layouts.single(self.threads)
+        if op.kind == "load" and layouts.is_replicated(layout):
+            return None
+        steady = all(map(self.keeps_alignment, access.origins, access.box(tile.shape)))
+        steady = steady and access.array not in self.varying
+        return (
+            (
+                access.array if access.array.op else None,
+                *access.origins,
+                access.axes,
+                tile.shape,
+                layout,
+                "warp_buffers" in op.attributes,
+            )
+            if steady
+            else None
+        )
+
+    def keeps_alignment(self, origin: Value, size: int) -> bool:
+        """Whether, from trip to trip, an origin moves only by whole tiles."""
+        if size == 1 or origin not in self.varying:
+            return True
+        if (op := origin.made_by("mul")) is not None:
+            return any(number_of(factor) == size for factor in op.operands)
+        op = origin.made_by("add", "cast")
+        return op is not None and all(self.keeps_alignment(part, size) for part in op.operands)

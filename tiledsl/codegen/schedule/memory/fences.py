@@ -1,0 +1,64 @@
+"""Inserts a proxy fence wherever a buffer passes from plain accesses to the async proxy.
+
+No barrier orders the two. The way back needs no fence, since completion is one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ....ir.core import Kernel, Op, Value
+from ....ir.effects import MemoryEffect, Proxy
+from ....ir.kinds import memory_effects, operands_named
+from ....ir.types import SharedType
+from ...buffers import alloc_behind
+
+
+def _shared_effects(op: Op) -> Iterator[tuple[Op, MemoryEffect]]:
+    """Each with the `alloc` that it touches."""
+    for memory, effect in memory_effects(op):
+        if isinstance(memory.type, SharedType):
+            yield alloc_behind(memory), effect
+
+
+def ring_allocations(kernel: Kernel) -> dict[Op, Value]:
+    """The ring through which each of those that a producer fills changes hands."""
+    return {
+        allocation: operands_named(op, "ring")[0]
+        for op in kernel.body.walk()
+        for allocation, effect in _shared_effects(op)
+        if effect.until == "acquire"
+    }
+
+
+def insert_fences(kernel: Kernel) -> None:
+    effects = [each for op in kernel.body.walk() for each in _shared_effects(op)]
+    crossing = {allocation for allocation, effect in effects if effect.proxy is Proxy.ASYNC}
+    rings = ring_allocations(kernel)
+    read_plainly = {rings.get(each) for each, effect in effects if effect.proxy is Proxy.GENERIC}
+
+    def around(op: Op) -> tuple[list[str], list[str]]:
+        if op.kind == "release" and op.operands[0] in read_plainly:
+            # One lane arrives for its warp, and an arrival can overtake a load.
+            return ["proxy_fence", "warp_barrier"], []
+        return [], ["proxy_fence"] * (not crossing.isdisjoint(_written_by(op)))
+
+    for region in kernel.regions() if crossing else ():
+        ops = []
+        for op in region.ops:
+            before, after = (
+                [Op(kind, location=op.location) for kind in side] for side in around(op)
+            )
+            ops += [*before, op, *after]
+        region.ops = ops
+
+
+def _written_by(op: Op) -> list[Op]:
+    """The allocations that plain writes have reached once `op` is done, and it has not fenced."""
+    if op.kind == "wait_copies":
+        return list(map(alloc_behind, op.operands))
+    return [
+        allocation
+        for allocation, effect in _shared_effects(op)
+        if effect.writes and not (effect.until or effect.per_warp)
+    ]

@@ -1,0 +1,67 @@
+"""The passes, in order. Each takes a kernel and a `Context`, and gives a kernel.
+
+A pass whose docstring says "in place" changes the kernel that it is given. The others copy it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...ir.core import Kernel
+from .context import Context
+from .grid import flatten_grid
+from .layout.assignment import assign_layouts
+from .layout.clusters import spread_over_cluster
+from .memory.allocation import allocate_shared_memory
+from .memory.synchronisation import synchronise
+from .pipeline.copies import pipeline_copies
+from .pipeline.multicast import multicast_loads
+from .pipeline.operands import share_operands
+from .pipeline.peeling import peel_edges
+from .pipeline.prefetch import prefetch_loads
+from .pipeline.rotation import rotate_products
+from .pipeline.stagger import stagger_late_loads
+from .pipeline.subtiling import subtile_epilogue
+from .pipeline.tma_stores import store_by_tma
+from .pipeline.warp_specialisation import specialise_warps
+from .specialise import specialise
+from .splitting import split_products
+from .warps import choose_warps
+
+Pass = Callable[[Kernel, Context], Kernel]
+
+PASSES: list[Pass] = [
+    # First, so that no other pass needs the launch.
+    specialise,
+    # Buffers and layouts depend on the engines and the number of threads.
+    choose_warps,
+    # If nothing below fits, scheduling starts again here with the next strategy.
+    split_products,
+    # Before layouts, since a factor that goes straight to a buffer needs none.
+    share_operands,
+    # It tries layouts for a whole cluster. The next pass keeps them if it succeeds.
+    spread_over_cluster,
+    assign_layouts,
+    # Only layouts show which stores are of accumulators.
+    store_by_tma,
+    # It spends the shared memory that factors and stores have left.
+    prefetch_loads,
+    # It cuts up the stores and the loads that the last two made.
+    subtile_epilogue,
+    # Every fetch is known by now, and the grid still has its axes.
+    multicast_loads,
+    flatten_grid,
+    # If the result does not fit, scheduling starts again here with fewer stages.
+    pipeline_copies,
+    # The fetches that are left are TMA's.
+    specialise_warps,
+    # These two reorder the producer's loop, and then the consumers'.
+    stagger_late_loads,
+    rotate_products,
+    # It copies loops, so it follows all that changes them.
+    peel_edges,
+    # Lifetimes are final. The check that the kernel fits comes after this.
+    allocate_shared_memory,
+    # Only offsets show which buffers share bytes.
+    synchronise,
+]
