@@ -5,11 +5,11 @@ import re
 import pytest
 
 import tiledsl as tile
+from tiledsl.codegen.access_facts import Geometry
 from tiledsl.codegen.driver import Compilation
+from tiledsl.codegen.facts import FactAnalysis
 from tiledsl.codegen.targets import TARGETS, Options
 from tiledsl.ir import parse
-from tiledsl.ir.access_facts import Geometry
-from tiledsl.ir.facts import Survey
 
 
 @tile.entry
@@ -25,10 +25,10 @@ def expected():
 
 def compilation_of(text, observer=None):
     kernel, arguments = parse(text), [Geometry((1024,), (1,), 0)] * 2
-    whole = Survey(kernel)
-    survey = Survey(whole.trimmed(whole.edges(arguments)))
-    facts, options = survey.facts(arguments, (4,), ()), Options(line_info=False)
-    return Compilation(text, kernel, survey, facts, TARGETS["sm_80"], options, observer)
+    whole = FactAnalysis(kernel)
+    analysis = FactAnalysis(whole.trimmed(whole.edges(arguments)))
+    facts, options = analysis.facts(arguments, (4,), ()), Options(line_info=False)
+    return Compilation(text, kernel, analysis, facts, TARGETS["sm_80"], options, observer)
 
 
 def test_it_reads_no_setting_and_writes_no_file(expected, tmp_path, monkeypatch):

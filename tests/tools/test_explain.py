@@ -111,9 +111,9 @@ def test_spills_are_a_missed_fast_path():
 
 
 def test_the_schedulers_remarks_are_shown(monkeypatch):
-    def remarking(survey, *rest, original=schedule.schedule):
-        journal.remark(survey.kernel.find("load")[0].location, "a path", "a reason", "a remedy")
-        return original(survey, *rest)
+    def remarking(analysis, *rest, original=schedule.schedule):
+        journal.remark(analysis.kernel.find("load")[0].location, "a path", "a reason", "a remedy")
+        return original(analysis, *rest)
 
     monkeypatch.setattr(schedule, "schedule", remarking)
     x = tile.spec(24, tile.f64)

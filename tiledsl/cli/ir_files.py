@@ -14,8 +14,8 @@ from ..frontend.parameters import Parameter, Role
 from ..frontend.tracing import Traced
 from ..ir import parse
 from ..ir.core import Value
-from ..ir.kinds import KINDS
-from ..ir.memory_ops import WRITES, parameter_behind
+from ..ir.ops.kinds import KINDS
+from ..ir.ops.memory import WRITES, parameter_behind
 from ..ir.types import TileType
 from ..runtime import devices, settings
 from ..runtime.arrays import Partitioned

@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import CompileError
 from ..ir.core import Kernel
-from ..ir.facts import Facts, Survey
 from . import toolchain
+from .facts import FactAnalysis, Facts
 from .journal import Journal, Remark, recording
 from .launch_info import LaunchInfo
 from .targets import Options, Target
@@ -46,7 +46,7 @@ class Scheduling(NamedTuple):
 class Compilation:
     """One kernel, for one set of facts and one target. Each stage is made when it is first read.
 
-    `kernel` is the tile IR, and `source` is the text that it was made from. `survey` is of that
+    `kernel` is the tile IR, and `source` is the text that it was made from. `analysis` is of that
     kernel without the edges that cannot be met, and `facts` is what it found for some arguments.
     """
 
@@ -54,13 +54,13 @@ class Compilation:
         self,
         source: str,
         kernel: Kernel,
-        survey: Survey,
+        analysis: FactAnalysis,
         facts: Facts,
         target: Target,
         options: Options,
         observer: Observer | None = None,
     ) -> None:
-        self.source, self.kernel, self.survey, self.facts = source, kernel, survey, facts
+        self.source, self.kernel, self.analysis, self.facts = source, kernel, analysis, facts
         self.target, self.options, self.observer = target, options, observer
         self._lock = threading.RLock()
 
@@ -80,9 +80,9 @@ class Compilation:
         if self.observer:
             journal.after_pass = lambda name, kernel: self._report(f"{name}.ir", str(kernel))
             self._report("traced.ir", self.ir)
-            journal.after_pass("trim_edges", self.survey.kernel)
+            journal.after_pass("trim_edges", self.analysis.kernel)
         with recording(journal):
-            kernel = schedule(self.survey, self.facts, self.target, self.options)
+            kernel = schedule(self.analysis, self.facts, self.target, self.options)
         return Scheduling(kernel, journal.remarks)
 
     @property
@@ -122,7 +122,7 @@ class Compilation:
         try:
             assembly = toolchain.assemble(ptx, self.target)
         except CompileError as error:
-            suspects = (op.location for op in self.survey.kernel.find("inline_ptx"))
+            suspects = (op.location for op in self.analysis.kernel.find("inline_ptx"))
             raise CompileError(error.message, next(suspects, None)) from None
         self._report("kernel.cubin", assembly.cubin)
         self._report("ptxas.txt", assembly.report)

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir.access_facts import VECTOR_BYTES
 from ..ir.core import Op, Value
 from ..ir.types import Layout, Shape, dense_strides
 from . import layouts
+from .access_facts import VECTOR_BYTES
 from .layouts import Table
 from .targets import KIB, WARP
 

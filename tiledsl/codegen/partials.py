@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..ir.access_facts import VECTOR_BYTES
 from ..ir.core import Op
 from ..ir.dtypes import DType
 from ..ir.types import Digit
 from . import layouts
+from .access_facts import VECTOR_BYTES
 from .targets import WARP
 
 Placed = tuple[int, Digit]

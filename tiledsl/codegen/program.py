@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from ..ir.core import Kernel, Op
-from ..ir.memory_ops import Access
+from ..ir.ops.memory import Access
 from ..ir.types import ArrayType, SharedType
 from .layouts import divisors, round_up
 from .targets import WARP, WARPGROUP

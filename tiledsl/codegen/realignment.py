@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import math
 
-from ..ir.access_facts import VECTOR_BYTES
 from ..ir.core import Op
-from ..ir.memory_ops import Access, accessed_tile
+from ..ir.ops.memory import Access, accessed_tile
 from ..ir.types import Layout
 from . import layouts
+from .access_facts import VECTOR_BYTES
 from .targets import WARP
 
 WIDEST_REALIGNED = 4

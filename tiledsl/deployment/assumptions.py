@@ -11,10 +11,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..ir.access_facts import AccessFacts
+from ..codegen.access_facts import AccessFacts
+from ..codegen.facts import Edges, FactAnalysis, Facts
 from ..ir.core import Kernel, Op
-from ..ir.facts import Edges, Facts, Survey
-from ..ir.memory_ops import parameter_behind
+from ..ir.ops.memory import parameter_behind
 
 Assumptions = dict[str, Any]
 
@@ -24,7 +24,7 @@ _HINTS = ("split_lines",)
 """Facts that change only the code's speed. A fact that is in no list has to be equal."""
 
 
-def state(generic: Survey, edges: Edges, trimmed: Survey, facts: Facts) -> Assumptions:
+def state(generic: FactAnalysis, edges: Edges, trimmed: FactAnalysis, facts: Facts) -> Assumptions:
     """`whole` and the `equal`s name ops of `generic`, and the others name ops of `trimmed`."""
     places = _places(generic.kernel) | _places(trimmed.kernel)
     overlaps, count = [places[op] for op in generic.overlaps], len(generic.overlaps)
@@ -46,8 +46,8 @@ def state(generic: Survey, edges: Edges, trimmed: Survey, facts: Facts) -> Assum
 
 def breaches(
     assumed: Assumptions,
-    generic: Survey,
-    trimmed: Survey,
+    generic: FactAnalysis,
+    trimmed: FactAnalysis,
     arguments: Sequence[Any],
     grid: Sequence[int],
     aliases: tuple[tuple[int, int], ...],
@@ -57,8 +57,8 @@ def breaches(
     twins = dict(zip(generic.overlaps, edges))
     if any(twins[ops[place]] is not None for place in assumed["whole"]):
         yield "sizes that its tiles divide"
-    spans = generic.spans(arguments)
-    extents = [[spans[ops[place].result].point for place in p] for p in assumed["equal_extents"]]
+    ranges = generic.ranges(arguments)
+    extents = [[ranges[ops[place].result].point for place in p] for p in assumed["equal_extents"]]
     if any(one is None or one != other for one, other in extents) or any(
         twins[ops[one]] != twins[ops[other]] for one, other in assumed["equal_overlaps"]
     ):

@@ -16,10 +16,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..codegen.facts import FactAnalysis
 from ..codegen.toolchain import find_ptxas
 from ..errors import TileError
 from ..frontend.parameters import Parameter, Role
-from ..ir.facts import Survey
 from ..runtime.compile.compiled import Compiled
 from ..runtime.compile.files import replace_file
 from ..runtime.compile.interface import Interface
@@ -83,14 +83,14 @@ class _Archive:
 
     def add(self, compiled: Compiled) -> None:
         compilation = compiled._compilation
-        edges, survey, facts = compilation.edges, compilation.survey, compilation.facts
+        edges, analysis, facts = compilation.edges, compilation.analysis, compilation.facts
         variant = {
             "made_for": compilation.made_for,
             "revision": recalls.REVISION,
             "target": compiled.target,
             "options": dataclasses.asdict(compilation.options),
-            "ir": self.member(str(survey.kernel), "ir"),
-            "assumes": assumptions.state(Survey(compilation.kernel), edges, survey, facts),
+            "ir": self.member(str(analysis.kernel), "ir"),
+            "assumes": assumptions.state(FactAnalysis(compilation.kernel), edges, analysis, facts),
             "program": compiled._launch_info.to_json(),
             "ptx": self.member(compiled.ptx, "ptx"),
             "cubin": self.member(compiled.cubin, "cubin") if find_ptxas() else None,

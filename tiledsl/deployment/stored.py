@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import ir
+from ..codegen.facts import FactAnalysis
 from ..codegen.launch_info import LaunchInfo
 from ..codegen.targets import Options, Target
 from ..errors import CompileError
 from ..frontend.dependencies import Dependencies
 from ..frontend.tracing import Traced
-from ..ir.facts import Survey
 from ..runtime import settings
 from ..runtime.compile.compiled import Compiled
 from ..runtime.compile.interface import Interface, show_call
@@ -68,7 +68,7 @@ class ExportedVariants(Variants):
     def __init__(self, trace: ExportedTrace, interface: Interface) -> None:
         traced = Traced(_parse(trace.ir), Dependencies(), trace.pieces_read)
         super().__init__(trace.source, traced, interface)
-        self._stored = {variant: Survey(_parse(variant.ir)) for variant in trace.variants}
+        self._stored = {variant: FactAnalysis(_parse(variant.ir)) for variant in trace.variants}
         self._loaded: dict[_Variant, Compiled] = {}
 
     def compiled(
@@ -87,7 +87,7 @@ class ExportedVariants(Variants):
         for variant in sorted(self._stored, key=rank, reverse=True):
             needs = variant.unmet_options(options) if variant.runs_on(target) else ["another GPU"]
             needs += assumptions.breaches(
-                variant.assumes, self.survey, self._stored[variant], arguments, grid, aliases
+                variant.assumes, self.analysis, self._stored[variant], arguments, grid, aliases
             )
             if not needs and not variant.fault:
                 return self._loaded.setdefault(variant, _Loaded(self, variant))

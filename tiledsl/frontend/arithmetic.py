@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean, f32, f64, i64, tf32, u64
-from ..ir.elementwise import ARITHMETIC
+from ..ir.ops.elementwise import ARITHMETIC
 from ..ir.types import TileType
 from . import gaps, integers, weak
 from . import promotion as rules

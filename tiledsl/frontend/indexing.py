@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import boolean, i64
-from ..ir.indexed_ops import has_atomic
+from ..ir.ops.indexed import has_atomic
 from ..ir.types import TileType
 from . import arithmetic, gaps, integers
 from . import promotion as rules

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..ir.dtypes import DType, i64, u64
-from ..ir.elementwise import ARITHMETIC
+from ..ir.ops.elementwise import ARITHMETIC
 from . import arithmetic
 from . import promotion as rules
 from .tiles import Tile

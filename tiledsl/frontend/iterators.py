@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..errors import CompileError
-from ..ir.effects import Effect
-from ..ir.kinds import KINDS
+from ..ir.ops.effects import Effect
+from ..ir.ops.kinds import KINDS
 from . import limits
 from .cells import Cell, undone
 from .context import NeedsTuples, builder, trace

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 
+from ..ir.analysis.ranges import RULES, Range
 from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import i64
-from ..ir.spans import RULES, Span
 from .context import builder, trace
 
-_ZERO, _POSITIVE = Span.exactly(0), Span(1, i64.limits[1], 1)
+_ZERO, _POSITIVE = Range.exactly(0), Range(1, i64.limits[1], 1)
 _DEPTH = 12
 _FROM_THE_END = (
     "this index is negative wherever the numbers in it are positive, and a view's indices do not"
@@ -34,11 +34,11 @@ def check(index: Value, *, starts_slice: bool) -> None:
     loops = {scope.region.arguments[0]: scope.bounds for scope in build.scopes[1:]}
 
     @functools.cache
-    def span(value: Value, is_first: bool, depth: int = _DEPTH) -> Span | None:
+    def span(value: Value, is_first: bool, depth: int = _DEPTH) -> Range | None:
         if not value.dtype.is_integer or not depth:
             return None
         if isinstance(value, Constant):
-            return Span.exactly(value.number)
+            return Range.exactly(value.number)
         if value in parameters or value.made_by("dim"):
             return _POSITIVE
         if value.made_by("blocks"):

@@ -12,7 +12,7 @@ from ..errors import CompileError
 from ..ir.builder import Builder
 from ..ir.core import Constant, Op, Region, Value
 from ..ir.dtypes import DType, boolean, f32, i32, tf32
-from ..ir.elementwise import ELEMENTWISE
+from ..ir.ops.elementwise import ELEMENTWISE
 from ..ir.types import TileType, resized
 from . import arithmetic, functions, gaps, shapes, weak
 from . import promotion as rules

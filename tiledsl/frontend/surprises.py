@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..ir.effects import Effect
-from ..ir.kinds import KINDS
-from ..ir.memory_ops import READS, WRITES
+from ..ir.ops.effects import Effect
+from ..ir.ops.kinds import KINDS
+from ..ir.ops.memory import READS, WRITES
 from .context import builder, trace
 from .host_values import is_traced, leaves
 from .iterators import Iterator as KernelIterator

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..codegen.buffers import alloc_behind
 from ..codegen.exchange import EXCHANGES
 from ..ir.core import Kernel, Op, Region, Value
-from ..ir.memory_ops import parameter_behind
+from ..ir.ops.memory import parameter_behind
 from ..ir.types import ArrayType, SharedType
 from .listings import Listing, short
 from .ptx import access_bytes, opcodes

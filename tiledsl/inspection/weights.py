@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..errors import Location
 from ..ir.core import Op
-from ..ir.memory_ops import parameter_behind
+from ..ir.ops.memory import parameter_behind
 from ..ir.types import ArrayType
 from .listings import frames
 from .ptx import opcodes

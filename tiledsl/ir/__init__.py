@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-# Importing these declares their ops.
-from . import control_ops, elementwise, indexed_ops, memory_ops, scheduled_ops, tile_ops  # noqa: F401
+from . import ops  # noqa: F401
 from .core import Kernel
+from .text.printer import print_kernel
 
 __all__ = ["Kernel", "parse"]
+
+Kernel.printer = print_kernel
 
 
 def parse(text: str, file: str = "<ir>") -> Kernel:
@@ -14,6 +16,6 @@ def parse(text: str, file: str = "<ir>") -> Kernel:
 
     Damaged text raises a `CompileError` that points into `file`.
     """
-    from .parser import parse_kernel  # lark is slow to import
+    from .text.parser import parse_kernel
 
     return parse_kernel(text, file)

@@ -14,10 +14,10 @@ from typing import Any
 from ..errors import Location
 from .core import Constant, Op, Region, Value
 from .dtypes import DType, boolean
-from .effects import Effect
-from .elementwise import ARITHMETIC
 from .folding import fold
-from .kinds import KINDS
+from .ops.effects import Effect
+from .ops.elementwise import ARITHMETIC
+from .ops.kinds import KINDS
 from .types import Shape, TileType, Type, resized
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -148,10 +148,11 @@ class Kernel:
     body: Region
     attributes: dict[str, Any] = field(default_factory=dict)
 
-    def __str__(self) -> str:
-        from .printer import print_kernel
+    printer: ClassVar[Callable[[Kernel], str]]
+    """The package sets it, since the text form is built on this module."""
 
-        return print_kernel(self)
+    def __str__(self) -> str:
+        return Kernel.printer(self)
 
     def find(self, *kinds: str) -> list[Op]:
         return [op for op in self.body.walk() if op.kind in kinds]

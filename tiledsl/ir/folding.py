@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .core import Constant, Op, Value, number_of
-from .elementwise import ELEMENTWISE
-from .kinds import KINDS
-from .memory_ops import Access
+from .ops.elementwise import ELEMENTWISE
+from .ops.kinds import KINDS
+from .ops.memory import Access
 from .types import TileType, unit_reshape_axes
 
 if TYPE_CHECKING:

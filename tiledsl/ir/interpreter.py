@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import CompileError
 from .core import Constant, Kernel, Op, Region, Value, slice_of
-from .kinds import KINDS
+from .ops.kinds import KINDS
 
 PtxRunner = Callable[[Op, Sequence[Any]], Any]
 

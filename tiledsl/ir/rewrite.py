@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .builder import Builder
-from .control_ops import ends_early
 from .core import Constant, Kernel, Op, Region, Value
-from .effects import Effect
-from .kinds import KINDS
+from .ops.control import ends_early
+from .ops.effects import Effect
+from .ops.kinds import KINDS
 from .types import Type
 
 

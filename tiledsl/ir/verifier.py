@@ -6,10 +6,10 @@ from collections import deque
 
 from ..errors import CompileError
 from .core import Constant, Kernel, Op, Region, Value
-from .effects import Effect
-from .kinds import KINDS
-from .scheduled_ops import KERNEL
-from .signatures import InvalidOp, expect
+from .ops.effects import Effect
+from .ops.kinds import KINDS
+from .ops.scheduled import KERNEL
+from .ops.signatures import InvalidOp, expect
 from .types import ArrayType
 
 

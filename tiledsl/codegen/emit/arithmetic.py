@@ -7,7 +7,7 @@ import re
 
 from ...ir.core import Constant, Op
 from ...ir.dtypes import DType, bf16, f32
-from ...ir.elementwise import ARITHMETIC
+from ...ir.ops.elementwise import ARITHMETIC
 from . import division
 from .casts import SUFFIXES, narrowed, once_each, widened
 from .state import Emitter, Registers, constant, llvm_type, lowers

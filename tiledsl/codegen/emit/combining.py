@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Op, Value
 from ...ir.types import Shape
 from .. import layouts, partials
+from ..access_facts import VECTOR_BYTES
 from ..partials import Placed, Trade
 from ..targets import WARP
 from . import shapes, transfers

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.control_ops import Loop, ends_early
 from ...ir.core import Op, Region, Value, number_of
 from ...ir.dtypes import i64
+from ...ir.ops.control import Loop, ends_early
 from ...ir.types import dense_strides
 from .. import program
 from . import transfers

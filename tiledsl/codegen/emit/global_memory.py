@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...ir.core import Op
 from ...ir.dtypes import i32
-from ...ir.memory_ops import Access, accessed_tile
+from ...ir.ops.memory import Access, accessed_tile
 from .. import buffers, layouts
 from ..layouts import COLUMN
 from . import realigned, shared_memory, transfers

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ...ir.core import Op
 from ...ir.dtypes import DType, bf16
-from ...ir.indexed_ops import Indexing
-from ...ir.memory_ops import accessed_tile
+from ...ir.ops.indexed import Indexing
+from ...ir.ops.memory import accessed_tile
 from . import arithmetic, transfers
 from .state import Emitter, Registers, llvm_type, lowers
 from .transfers import Address

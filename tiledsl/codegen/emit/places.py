@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir.core import Op, Value, number_of
-from ...ir.memory_ops import Access
+from ...ir.ops.memory import Access
 from ...ir.types import Layout, Shape
 from .ordinals import ordinal
 from .state import Array, Emitter

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Op
 from ...ir.dtypes import i32
-from ...ir.memory_ops import accessed_tile
+from ...ir.ops.memory import accessed_tile
 from ...ir.types import Shape, resized
 from .. import layouts
+from ..access_facts import VECTOR_BYTES
 from ..realignment import GRAIN, row_buffer_bytes
 from ..targets import WARP
 from . import transfers

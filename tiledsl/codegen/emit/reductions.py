@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32
-from ...ir.memory_ops import Access
+from ...ir.ops.memory import Access
 from ...ir.types import Shape, resized
 from .. import layouts
 from ..partials import Trade

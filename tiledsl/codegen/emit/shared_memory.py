@@ -6,10 +6,10 @@ import functools
 import math
 from typing import Any
 
-from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Constant, Op, Value
 from ...ir.types import Digit
 from .. import buffers
+from ..access_facts import VECTOR_BYTES
 from ..layouts import COLUMN
 from . import transfers
 from .state import Emitter, Registers, constant, lowers

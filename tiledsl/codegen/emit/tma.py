@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.core import Op, Value
-from ...ir.memory_ops import Access
+from ...ir.ops.memory import Access
 from ...ir.types import Digit
 from .. import buffers, layouts, program
 from ..layouts import COLUMN, ROW

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...ir.core import Op
-from ...ir.tile_ops import Product
+from ...ir.ops.tiles import Product
 from ..emit.state import Emitter, Registers, lowers
 from .engine import Engine
 from .fma import MultiplyAdds

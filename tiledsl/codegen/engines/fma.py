@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Op
 from ...ir.types import Digit, Layout, Shape
 from .. import buffers, layouts
+from ..access_facts import VECTOR_BYTES
 from ..emit import arithmetic, casts, transfers
 from ..emit.state import Emitter, Registers
 from ..emit.writer import Index, Register, literal

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...ir.core import Op
 from ...ir.dtypes import DType
-from ...ir.tile_ops import Product
+from ...ir.ops.tiles import Product
 from ...ir.types import Digit, Shape
 from .. import buffers
 from ..emit.fragments import STEP, left_fragments, row_steps, strip

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...ir.core import Op
 from ...ir.dtypes import DType
-from ...ir.tile_ops import Product
+from ...ir.ops.tiles import Product
 from ...ir.types import Layout, Shape
 from .. import layouts
 from ..layouts import ceil_div, divisors, power_of_two, round_up

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ...errors import CompileError
 from ...ir.core import Kernel
-from ...ir.facts import Facts, Survey
 from ...ir.verifier import verify
 from .. import program
+from ..facts import FactAnalysis, Facts
 from ..journal import after
 from ..targets import Options, Target
 from . import remarks
@@ -22,10 +22,10 @@ from .splitting import split_products
 from .warps import oversized_tile
 
 
-def schedule(survey: Survey, facts: Facts, target: Target, options: Options) -> Kernel:
+def schedule(analysis: FactAnalysis, facts: Facts, target: Target, options: Options) -> Kernel:
     """The last strategy fits whatever the facts are, so they never decide what compiles."""
-    context = Context(target, options, (survey, facts))
-    kernel = _run(survey.kernel, context, stop=split_products)
+    context = Context(target, options, (analysis, facts))
+    kernel = _run(analysis.kernel, context, stop=split_products)
     for strategy in [Strategy.PIECEWISE] if oversized_tile(kernel) else Strategy:
         attempt = _deepest_pipeline(kernel, replace(context, strategy=strategy))
         if _fits(attempt, target):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...ir.core import Kernel
-from ...ir.facts import Facts, Survey
+from ..facts import FactAnalysis, Facts
 from ..targets import WARP, WARPGROUP, Options, Target
 
 MOST_CONSUMERS = 4 * WARPGROUP
@@ -35,7 +35,7 @@ class Stages(NamedTuple):
 class Context:
     target: Target
     options: Options
-    launch: tuple[Survey, Facts] | None = None
+    launch: tuple[FactAnalysis, Facts] | None = None
     """Only `specialise` reads this. Without it, nothing is assumed."""
     strategy: Strategy = Strategy.FAST
     stages: Stages = Stages(1, 1)  # noqa: RUF009

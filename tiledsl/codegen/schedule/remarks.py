@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import math
 
-from ...ir.access_facts import VECTOR_BYTES
 from ...ir.core import Kernel, Op
-from ...ir.indexed_ops import INDEXED
-from ...ir.memory_ops import ACCESSES, accessed_tile, parameter_behind
+from ...ir.ops.indexed import INDEXED
+from ...ir.ops.memory import ACCESSES, accessed_tile, parameter_behind
+from ..access_facts import VECTOR_BYTES
 from ..journal import remark
 from ..targets import Options, Target
 from .memory.allocation import describe_usage

@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...ir.access_facts import AccessFacts
-from ...ir.control_ops import Loop
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32, i64
-from ...ir.facts import Facts, Survey
-from ...ir.indexed_ops import INDEXED
-from ...ir.memory_ops import READS, WRITES, Access, farthest_index, parameter_behind
+from ...ir.ops.control import Loop
+from ...ir.ops.indexed import INDEXED
+from ...ir.ops.memory import READS, WRITES, Access, farthest_index, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
+from ..access_facts import AccessFacts
+from ..facts import FactAnalysis, Facts
 from .context import Context
 
 
 def specialise(kernel: Kernel, context: Context) -> Kernel:
     """Writes the launch's facts into the kernel and its accesses, and narrows integers."""
-    survey, facts = context.launch or (Survey(kernel), None)
-    facts = facts or Facts((AccessFacts(),) * len(survey.accesses), frozenset(), False, ())
-    kernel = _Specialiser(survey, facts).run()
+    analysis, facts = context.launch or (FactAnalysis(kernel), None)
+    facts = facts or Facts((AccessFacts(),) * len(analysis.accesses), frozenset(), False, ())
+    kernel = _Specialiser(analysis, facts).run()
     noted = {
         "aliases": facts.aliases,
         "large_grid": not facts.small_grid,
@@ -41,13 +41,13 @@ def memories(kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> dict[Value, 
 
 
 class _Specialiser(Rewriter):
-    def __init__(self, survey: Survey, facts: Facts) -> None:
-        super().__init__(survey.kernel)
-        self.accesses = dict(zip(survey.accesses, facts.accesses))
-        self.narrow = {survey.narrowable[number] for number in facts.narrow}
-        self.memories = memories(survey.kernel, facts.aliases)
+    def __init__(self, analysis: FactAnalysis, facts: Facts) -> None:
+        super().__init__(analysis.kernel)
+        self.accesses = dict(zip(analysis.accesses, facts.accesses))
+        self.narrow = {analysis.narrowable[number] for number in facts.narrow}
+        self.memories = memories(analysis.kernel, facts.aliases)
         self.written = {
-            self.memories[parameter_behind(op.operands[0])] for op in survey.kernel.find(*WRITES)
+            self.memories[parameter_behind(op.operands[0])] for op in analysis.kernel.find(*WRITES)
         }
 
     def rewrite(self, op: Op) -> Sequence[Value]:

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from ...errors import CompileError
 from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import i32, i64
-from ...ir.elementwise import ELEMENTWISE
-from ...ir.memory_ops import Access
+from ...ir.ops.elementwise import ELEMENTWISE
+from ...ir.ops.memory import Access
+from ...ir.ops.tiles import Product
 from ...ir.rewrite import Rewriter
-from ...ir.tile_ops import Product
 from ...ir.types import Shape, TileType, unit_reshape_axes
 from .. import buffers, exchange
 from ..engines import engine_of

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import f16
+from ...ir.ops.tiles import Product
 from ...ir.rewrite import Rewriter
-from ...ir.tile_ops import Product
 from ..engines import ENGINES, engine_of
 from ..engines.engine import Engine, Obstacle
 from ..journal import remark

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from ...codegen import toolchain
 from ...codegen.driver import Compilation, Scheduling, stage
+from ...codegen.facts import Edges, FactAnalysis, Facts
 from ...codegen.launch_info import LaunchInfo
 from ...codegen.program import entry_name
 from ...codegen.targets import Options, Target
 from ...codegen.toolchain import Assembly
 from ...errors import CompileError
-from ...ir.facts import Edges, Facts, Survey
 from .. import settings
 from . import disk_cache
 from .dump import Dump
@@ -27,13 +27,13 @@ def check_jit(missing: str, made_for: str) -> None:
 
 
 class CachedCompilation(Compilation):
-    """`survey` is of the kernel trimmed for `edges`, and `made_for` describes a call."""
+    """`analysis` is of the kernel trimmed for `edges`, and `made_for` describes a call."""
 
     def __init__(
         self,
         variants: Variants,
         edges: Edges,
-        survey: Survey,
+        analysis: FactAnalysis,
         facts: Facts,
         target: Target,
         options: Options,
@@ -47,7 +47,7 @@ class CachedCompilation(Compilation):
         )
         dump = Dump.requested(f"{entry_name(kernel)[:80]}-{target.name}-{self._key:.12}")
         observer = dump.write if dump else None
-        super().__init__(variants.source, kernel, survey, facts, target, options, observer)
+        super().__init__(variants.source, kernel, analysis, facts, target, options, observer)
         if entry := self._recall(self._key):
             fields = json.loads(entry)
             vars(self).update(launch_info=LaunchInfo.from_json(fields["launch"]), ptx=fields["ptx"])

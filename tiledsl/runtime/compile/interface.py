@@ -8,9 +8,9 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...codegen.access_facts import VECTOR_BYTES, Geometry
 from ...codegen.targets import Options, Target
 from ...frontend.parameters import Parameter, Role
-from ...ir.access_facts import VECTOR_BYTES, Geometry
 from ...ir.core import Kernel
 from ..arrays.strided import Strided
 

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from ...codegen.facts import Edges, FactAnalysis, Facts
 from ...codegen.targets import Options, Target
 from ...errors import LaunchError
 from ...frontend.tracing import Traced
-from ...ir.facts import Edges, Facts, Survey
+from ...ir.analysis.ranges import is_integral
 from ...ir.interpreter import Preamble
-from ...ir.spans import is_integral
 from . import disk_cache
 from .cached import CachedCompilation
 from .compiled import Compiled
@@ -32,20 +32,20 @@ class Variants:
     def __init__(self, source: str, traced: Traced, interface: Interface | None = None) -> None:
         self.source, self.traced = source, traced
         self.interface = interface and interface.snapshot()
-        self.preamble, self.survey = Preamble(traced.kernel), Survey(traced.kernel)
+        self.preamble, self.analysis = Preamble(traced.kernel), FactAnalysis(traced.kernel)
         self.deciding_scalars = [
             place
             for place, parameter in enumerate(traced.kernel.body.arguments)
             if parameter.is_scalar
             and (
                 parameter in self.preamble.inputs
-                or (parameter in self.survey.inputs and is_integral(parameter))
+                or (parameter in self.analysis.inputs and is_integral(parameter))
             )
         ]
         """The scalars that the grid, the checks or the facts depend on."""
         self.plans: dict[Hashable, Any] = {}
         """For devices: what they have worked out for launches with certain sizes."""
-        self._trimmed: dict[Edges, Survey] = {}
+        self._trimmed: dict[Edges, FactAnalysis] = {}
         self._compiled: dict[tuple[Edges, Facts, Target, Options], Compiled] = {}
         self._lock = threading.Lock()
 
@@ -71,15 +71,15 @@ class Variants:
         options: Options,
     ) -> Compiled:
         with self._lock:
-            edges = self.survey.edges(arguments)
+            edges = self.analysis.edges(arguments)
             if edges not in self._trimmed:
-                self._trimmed[edges] = Survey(self.survey.trimmed(edges))
-            survey = self._trimmed[edges]
-            facts = survey.facts(arguments, grid, aliases)
+                self._trimmed[edges] = FactAnalysis(self.analysis.trimmed(edges))
+            analysis = self._trimmed[edges]
+            facts = analysis.facts(arguments, grid, aliases)
             key = edges, facts, target, options
             if key not in self._compiled:
                 kernel = self.traced.kernel
                 call = show_call(kernel, self.interface, arguments, aliases, target, options)
-                compilation = CachedCompilation(self, edges, survey, facts, target, options, call)
+                compilation = CachedCompilation(self, edges, analysis, facts, target, options, call)
                 self._compiled[key] = Compiled(compilation, self.interface)
             return self._compiled[key]

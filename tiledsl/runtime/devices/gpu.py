@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...codegen.access_facts import VECTOR_BYTES
 from ...codegen.program import TensorMap
 from ...codegen.targets import Target
 from ...errors import LaunchError
-from ...ir.access_facts import VECTOR_BYTES
 from ..arrays.strided import Strided
 from ..compile.compiled import Compiled
 from ..launch.arguments import ArrayArgument

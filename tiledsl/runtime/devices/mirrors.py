@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from ...ir.access_facts import VECTOR_BYTES
+from ...codegen.access_facts import VECTOR_BYTES
 from ..arrays.strided import Strided, may_overlap
 from ..launch.arguments import ArrayArgument
 

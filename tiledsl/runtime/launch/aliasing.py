@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import LaunchError
 from ...frontend.parameters import Role
 from ...ir import core as ir
-from ...ir.memory_ops import ACCESSES, WRITES
+from ...ir.ops.memory import ACCESSES, WRITES
 from ..arrays.strided import may_overlap
 from .arguments import ArrayArgument
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...codegen.access_facts import VECTOR_BYTES, Geometry
 from ...errors import LaunchError
 from ...frontend.parameters import Parameter, Role
-from ...ir.access_facts import VECTOR_BYTES, Geometry
 from ...ir.dtypes import convert
 from .. import driver
 from ..arrays import Array, Partitioned, Spec

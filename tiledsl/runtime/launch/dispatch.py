@@ -11,9 +11,9 @@ import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from ...codegen.access_facts import VECTOR_BYTES
 from ...frontend.fingerprints import fingerprint
 from ...frontend.parameters import Parameter, Role
-from ...ir.access_facts import VECTOR_BYTES
 from ...ir.dtypes import DType
 from ..arrays import Array, Partitioned
 from ..interop.libraries import is_cupy

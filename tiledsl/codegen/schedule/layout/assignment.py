@@ -14,16 +14,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ....ir.access_facts import VECTOR_BYTES
-from ....ir.control_ops import Loop
 from ....ir.core import Kernel, Op, Region, Value
-from ....ir.elementwise import ELEMENTWISE
-from ....ir.indexed_ops import INDEXED
-from ....ir.memory_ops import ACCESSES, READS, accessed_tile
+from ....ir.ops.control import Loop
+from ....ir.ops.elementwise import ELEMENTWISE
+from ....ir.ops.indexed import INDEXED
+from ....ir.ops.memory import ACCESSES, READS, accessed_tile
+from ....ir.ops.tiles import Product
 from ....ir.rewrite import Rewriter
-from ....ir.tile_ops import Product
 from ....ir.types import Digit, Layout, Shape, TileType, Type, unit_reshape_axes
 from ... import exchange, layouts, partials
+from ...access_facts import VECTOR_BYTES
 from ...engines import engine_of
 from ...layouts import ceil_div
 from ...realignment import layout_to_realign

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ....errors import Location
 from ....ir.core import Kernel, Op, Region
-from ....ir.memory_ops import ACCESSES, accessed_tile
+from ....ir.ops.memory import ACCESSES, accessed_tile
 from ....ir.types import RingType, SharedType
 from ... import buffers, partials, program
 from ...buffers import alloc_behind

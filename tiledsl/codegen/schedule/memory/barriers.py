@@ -11,10 +11,10 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from ....ir.core import Kernel, Op, Region, Value, number_of
-from ....ir.effects import MemoryEffect
-from ....ir.indexed_ops import INDEXED
-from ....ir.kinds import memory_effects
-from ....ir.memory_ops import Access, accessed_tile, parameter_behind
+from ....ir.ops.effects import MemoryEffect
+from ....ir.ops.indexed import INDEXED
+from ....ir.ops.kinds import memory_effects
+from ....ir.ops.memory import Access, accessed_tile, parameter_behind
 from ....ir.types import SharedType
 from ... import layouts
 from ...buffers import alloc_behind

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ....ir.core import Kernel, Op, Value
-from ....ir.effects import MemoryEffect, Proxy
-from ....ir.kinds import memory_effects, operands_named
+from ....ir.ops.effects import MemoryEffect, Proxy
+from ....ir.ops.kinds import memory_effects, operands_named
 from ....ir.types import SharedType
 from ...buffers import alloc_behind
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
 from ....ir.dtypes import i32, i64, u64
-from ....ir.effects import Effect
-from ....ir.kinds import KINDS
+from ....ir.ops.control import Loop, ends_early
+from ....ir.ops.effects import Effect
+from ....ir.ops.kinds import KINDS
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType
 from ...journal import remark

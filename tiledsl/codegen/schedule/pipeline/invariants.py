@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ....ir.control_ops import Loop
 from ....ir.core import Kernel, Op, Region, Value
-from ....ir.effects import Effect
-from ....ir.kinds import KINDS
-from ....ir.tile_ops import Product
+from ....ir.ops.control import Loop
+from ....ir.ops.effects import Effect
+from ....ir.ops.kinds import KINDS
+from ....ir.ops.tiles import Product
 
 
 def invariant_products(kernel: Kernel) -> set[Op]:

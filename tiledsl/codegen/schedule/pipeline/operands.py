@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from ....ir.core import Kernel, Op, Value
 from ....ir.dtypes import f32, tf32
-from ....ir.effects import Effect
-from ....ir.kinds import KINDS
-from ....ir.memory_ops import Access
+from ....ir.ops.effects import Effect
+from ....ir.ops.kinds import KINDS
+from ....ir.ops.memory import Access
 from ....ir.rewrite import Rewriter, needed_by
 from ....ir.types import SharedType, unit_reshape_axes
 from ... import buffers

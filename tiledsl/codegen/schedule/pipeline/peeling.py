@@ -12,9 +12,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Constant, Kernel, Op, Region, Value, number_of
 from ....ir.dtypes import boolean, i32, i64
+from ....ir.ops.control import Loop, ends_early
 from ....ir.rewrite import Rewriter
 from ...engines import uses_tensor_cores
 from ...journal import remark

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ....ir.core import Kernel, Op, Value
-from ....ir.memory_ops import Access
+from ....ir.ops.memory import Access
 from ....ir.rewrite import Rewriter
 from ....ir.types import SharedType, Type
 from ... import buffers

@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Kernel, Op, Region, Value, number_of
-from ....ir.effects import Effect
-from ....ir.kinds import KINDS
+from ....ir.ops.control import Loop, ends_early
+from ....ir.ops.effects import Effect
+from ....ir.ops.kinds import KINDS
+from ....ir.ops.tiles import Product, is_asynchronous
 from ....ir.rewrite import Rewriter
-from ....ir.tile_ops import Product, is_asynchronous
 from ....ir.types import RingType
 from ...journal import remark
 from ..context import Context

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.control_ops import Loop, ends_early
 from ....ir.core import Kernel, Op, Region, Value, number_of
-from ....ir.effects import Effect
-from ....ir.kinds import KINDS
+from ....ir.ops.control import Loop, ends_early
+from ....ir.ops.effects import Effect
+from ....ir.ops.kinds import KINDS
 from ....ir.rewrite import Rewriter
 from ..context import Context
 

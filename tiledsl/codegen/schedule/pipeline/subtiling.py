@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ....ir.core import Kernel, Op, Value, slice_of
-from ....ir.elementwise import ELEMENTWISE
-from ....ir.memory_ops import Access
+from ....ir.ops.elementwise import ELEMENTWISE
+from ....ir.ops.memory import Access
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType
 from ... import layouts

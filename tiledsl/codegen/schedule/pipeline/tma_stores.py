@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ....ir.core import Kernel, Op, Value
-from ....ir.memory_ops import ACCESSES, READS, Access, accessed_tile, parameter_behind
+from ....ir.ops.memory import ACCESSES, READS, Access, accessed_tile, parameter_behind
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType, without_units
 from ... import buffers, layouts

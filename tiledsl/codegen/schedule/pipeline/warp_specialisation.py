@@ -14,10 +14,10 @@ from itertools import takewhile
 
 from ....ir.core import Constant, Kernel, Op, Region, Value
 from ....ir.dtypes import boolean, i32
-from ....ir.effects import Effect
-from ....ir.kinds import KINDS
+from ....ir.ops.effects import Effect
+from ....ir.ops.kinds import KINDS
+from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
-from ....ir.tile_ops import is_asynchronous
 from ....ir.types import RingType, TileType
 from ... import buffers
 from ..context import Context

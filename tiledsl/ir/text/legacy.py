@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from .core import Kernel
+from ..core import Kernel
 
 _KINDS = {
     "stage": "shared_store",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..errors import DeviceError, LaunchError
-from .core import Op, Region, Value
-from .dtypes import boolean
+from ...errors import DeviceError, LaunchError
+from ..core import Op, Region, Value
+from ..dtypes import boolean
+from ..formatting import format_print
+from ..types import TileType
 from .effects import Effect
-from .formatting import format_print
 from .kinds import Machine, declare, expect_tiles, expect_types
 from .signatures import expect, optional
-from .types import TileType
 
 
 def _blocks_rule(op: Op) -> None:

@@ -6,8 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from .core import Constant, Kernel, Op, Region, Value
-from .types import ArrayType, Layout, RingType, SharedType, Type
+from ..core import Constant, Kernel, Op, Region, Value
+from ..types import ArrayType, Layout, RingType, SharedType, Type
 
 FORMAT_VERSION = 1
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .core import Constant, Kernel, Op, Value
-from .memory_ops import farthest_index
-from .types import TileType
+from ..core import Constant, Kernel, Op, Value
+from ..ops.memory import farthest_index
+from ..types import TileType
 
 
-class Span(NamedTuple):
+class Range(NamedTuple):
     """Every value lies in `low..high` and is a multiple of `multiple` (0: it is zero)."""
 
     low: int
@@ -19,8 +19,8 @@ class Span(NamedTuple):
     multiple: int
 
     @staticmethod
-    def exactly(number: int) -> Span:
-        return Span(number, number, abs(number))
+    def exactly(number: int) -> Range:
+        return Range(number, number, abs(number))
 
     @property
     def point(self) -> int | None:
@@ -31,51 +31,51 @@ class Span(NamedTuple):
         return self.low > -(1 << 31) and self.high < 1 << 31
 
 
-def _hull(*spans: Span) -> Span:
-    lows, highs, multiples = zip(*spans)
-    return Span(min(lows), max(highs), math.gcd(*multiples))
+def _hull(*ranges: Range) -> Range:
+    lows, highs, multiples = zip(*ranges)
+    return Range(min(lows), max(highs), math.gcd(*multiples))
 
 
-def _add(a: Span, b: Span) -> Span:
-    return Span(a.low + b.low, a.high + b.high, math.gcd(a.multiple, b.multiple))
+def _add(a: Range, b: Range) -> Range:
+    return Range(a.low + b.low, a.high + b.high, math.gcd(a.multiple, b.multiple))
 
 
-def _neg(a: Span) -> Span:
-    return Span(-a.high, -a.low, a.multiple)
+def _neg(a: Range) -> Range:
+    return Range(-a.high, -a.low, a.multiple)
 
 
-def _mul(a: Span, b: Span) -> Span:
+def _mul(a: Range, b: Range) -> Range:
     corners = a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high
-    return Span(min(corners), max(corners), a.multiple * b.multiple)
+    return Range(min(corners), max(corners), a.multiple * b.multiple)
 
 
-def _floordiv(a: Span, b: Span) -> Span | None:
+def _floordiv(a: Range, b: Range) -> Range | None:
     if b.low <= 0:
         return None
     corners = a.low // b.low, a.low // b.high, a.high // b.low, a.high // b.high
     divides = b.point is not None and a.multiple % b.low == 0
-    return Span(min(corners), max(corners), a.multiple // b.low if divides else 1)
+    return Range(min(corners), max(corners), a.multiple // b.low if divides else 1)
 
 
-def _mod(a: Span, b: Span) -> Span | None:
+def _mod(a: Range, b: Range) -> Range | None:
     if b.low <= 0:
         return None
     if a.point is not None and b.point is not None:
-        return Span.exactly(a.low % b.low)
-    return Span(0, b.high - 1, math.gcd(a.multiple, b.multiple))
+        return Range.exactly(a.low % b.low)
+    return Range(0, b.high - 1, math.gcd(a.multiple, b.multiple))
 
 
-def _extreme(pick: Callable[[int, int], int]) -> Callable[[Span, Span], Span]:
-    def rule(a: Span, b: Span) -> Span:
+def _extreme(pick: Callable[[int, int], int]) -> Callable[[Range, Range], Range]:
+    def rule(a: Range, b: Range) -> Range:
         if a.high <= b.low or b.high <= a.low:
             lesser, greater = (a, b) if a.high <= b.low else (b, a)
             return lesser if pick is min else greater
-        return Span(pick(a.low, b.low), pick(a.high, b.high), math.gcd(a.multiple, b.multiple))
+        return Range(pick(a.low, b.low), pick(a.high, b.high), math.gcd(a.multiple, b.multiple))
 
     return rule
 
 
-RULES: dict[str, Callable[..., Span | None]] = {
+RULES: dict[str, Callable[..., Range | None]] = {
     "add": _add,
     "sub": lambda a, b: _add(a, _neg(b)),
     "neg": _neg,
@@ -94,7 +94,7 @@ def is_integral(value: Value) -> bool:
 
 
 def tracked_ops(kernel: Kernel) -> list[Op]:
-    """The ops that `Spans` learns from, in program order."""
+    """The ops that `IntegerRanges` learns from, in program order."""
     return [
         op
         for op in kernel.body.walk()
@@ -103,21 +103,21 @@ def tracked_ops(kernel: Kernel) -> list[Op]:
     ]
 
 
-class Spans:
+class IntegerRanges:
     """Interval arithmetic. What is loaded, or carried round a loop, may be anything."""
 
     def __init__(
         self, ops: Sequence[Op], numbers: dict[Value, int], shapes: dict[Value, Sequence[int]]
     ) -> None:
-        self._spans = {value: Span.exactly(number) for value, number in numbers.items()}
+        self._ranges = {value: Range.exactly(number) for value, number in numbers.items()}
         for op in ops:
             inputs = [self[operand] for operand in op.operands if is_integral(operand)]
             if op.kind == "dim":
                 if op.operands[0] in shapes:
-                    self._learn(op.result, Span.exactly(shapes[op.operands[0]][op["axis"]]))
+                    self._learn(op.result, Range.exactly(shapes[op.operands[0]][op["axis"]]))
             elif op.kind == "blocks":
                 for index, extent in zip(op.results, inputs):
-                    self._learn(index, Span(0, max(extent.high - 1, 0), 1))
+                    self._learn(index, Range(0, max(extent.high - 1, 0), 1))
             elif op.kind == "for":
                 self._learn(op.regions[0].arguments[0], _loop_index(*inputs[:3]))
             elif op.kind == "overlap":
@@ -125,42 +125,44 @@ class Spans:
             elif op.kind == "tile_start":
                 self._learn(op.result, _tile_start(*inputs, size=op["size"]))
             elif op.kind == "iota":
-                self._learn(op.result, Span(0, op.result.shape[0] - 1, 1))
+                self._learn(op.result, Range(0, op.result.shape[0] - 1, 1))
             elif op.result.dtype.kind != "bool":
                 self._learn(op.result, RULES[op.kind](*inputs))
 
-    def __getitem__(self, value: Value) -> Span:
-        if (span := self._spans.get(value)) is not None:
-            return span
+    def __getitem__(self, value: Value) -> Range:
+        if (interval := self._ranges.get(value)) is not None:
+            return interval
         if isinstance(value, Constant):
-            return Span.exactly(int(value.number))
-        return Span(*value.dtype.limits, 1)
+            return Range.exactly(int(value.number))
+        return Range(*value.dtype.limits, 1)
 
-    def _learn(self, value: Value, span: Span | None) -> None:
-        if span is None:
+    def _learn(self, value: Value, interval: Range | None) -> None:
+        if interval is None:
             return
         least, greatest = value.dtype.limits
-        if span.low < least or span.high > greatest:
+        if interval.low < least or interval.high > greatest:
             # Wrapping keeps only the power-of-two part of a divisor.
-            span = Span(least, greatest, math.gcd(span.multiple, 1 << value.dtype.bits))
-        self._spans[value] = Span.exactly(span.low) if span.low == span.high else span
+            interval = Range(least, greatest, math.gcd(interval.multiple, 1 << value.dtype.bits))
+        self._ranges[value] = (
+            Range.exactly(interval.low) if interval.low == interval.high else interval
+        )
 
 
-def _loop_index(start: Span, stop: Span, step: Span) -> Span:
+def _loop_index(start: Range, stop: Range, step: Range) -> Range:
     multiple = math.gcd(start.multiple, step.multiple) or 1
     low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
     high = max(stop.high - 1, low) if step.low >= 0 else max(start.high, stop.high - 1, low)
-    return Span(low, max(high // multiple * multiple, low), multiple)
+    return Range(low, max(high // multiple * multiple, low), multiple)
 
 
-def _tile_start(index: Span, *, size: int) -> Span:
+def _tile_start(index: Range, *, size: int) -> Range:
     farthest = farthest_index(size)
     if index.low < -farthest or index.high > farthest:
         low, high = (min(max(end, -farthest), farthest) for end in index[:2])
-        index = Span(low, high, 1)
-    return _mul(index, Span.exactly(size))
+        index = Range(low, high, 1)
+    return _mul(index, Range.exactly(size))
 
 
-def _overlap(origin: Span, limit: Span, *, size: int) -> Span:
+def _overlap(origin: Range, limit: Range, *, size: int) -> Range:
     least = min(max(limit.low - origin.high, 0), size) if origin.low >= 0 else 0
-    return Span(least, size, math.gcd(origin.multiple, limit.multiple, size))
+    return Range(least, size, math.gcd(origin.multiple, limit.multiple, size))

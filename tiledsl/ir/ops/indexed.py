@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .core import Op, Value
-from .dtypes import DType, boolean, convert
+from ..core import Op, Value
+from ..dtypes import DType, boolean, convert
 from .effects import Effect, reads, writes
 from .kinds import Machine, declare, expect_tiles
-from .memory_ops import ACCESS_FACTS
+from .memory import ACCESS_FACTS
 from .signatures import expect, one_of, optional
 
 INDEXED = ("gather", "scatter", "atomic")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .core import Op, Value
-from .indexed_ops import INDEXED, Indexing
-from .memory_ops import Access, accessed_tile
-from .runs import Runs
-from .spans import Span, Spans
+from ..ir.analysis.contiguity import Contiguity
+from ..ir.analysis.ranges import IntegerRanges, Range
+from ..ir.core import Op, Value
+from ..ir.ops.indexed import INDEXED, Indexing
+from ..ir.ops.memory import Access, accessed_tile
 
 VECTOR_BYTES = 16
 LINE_BYTES = 128
@@ -38,8 +38,8 @@ class AccessFacts(NamedTuple):
     """It is no such box, but each of its rows is one, or else is wholly missing."""
 
 
-def access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessFacts:
-    alignment, strides = _memory_of(op.operands[0], arrays, spans)
+def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -> AccessFacts:
+    alignment, strides = _memory_of(op.operands[0], arrays, ranges)
     units = [axis for axis, stride in enumerate(strides) if stride.point == 1]
     shape = accessed_tile(op).shape
 
@@ -48,13 +48,13 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessF
         return math.gcd(alignment, shape[tile_axis], *others, *limits)
 
     if op.kind in INDEXED:
-        (_, mask, indices, _), runs = Indexing.of(op), Runs(spans)
+        (_, mask, indices, _), contiguity = Indexing.of(op), Contiguity(ranges)
         best = AccessFacts(max((axis for axis, size in enumerate(shape) if size > 1), default=None))
         for unit in units if op.kind != "atomic" else ():
             steady = mask, *indices[:unit], *indices[unit + 1 :]
             for axis in range(len(shape)):
-                constant = (runs.constant(value, axis) for value in steady)
-                length = vector(unit, axis, runs.counting(indices[unit], axis), *constant)
+                constant = (contiguity.constant(value, axis) for value in steady)
+                length = vector(unit, axis, contiguity.counting(indices[unit], axis), *constant)
                 best = AccessFacts(axis, length) if length > best.vector else best
         return best
 
@@ -63,14 +63,14 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], spans: Spans) -> AccessF
     if not contiguous:
         return AccessFacts()
     axis, unit = contiguous[-1], access.axes[contiguous[-1]]
-    masks = (Runs(spans).constant(mask, axis) for mask in access.rest[1:])
-    length = vector(unit, axis, spans[access.origins[unit]].multiple, *masks)
-    facts = AccessFacts(axis, length, spans[access.counts[unit]].multiple % length == 0)
+    masks = (Contiguity(ranges).constant(mask, axis) for mask in access.rest[1:])
+    length = vector(unit, axis, ranges[access.origins[unit]].multiple, *masks)
+    facts = AccessFacts(axis, length, ranges[access.counts[unit]].multiple % length == 0)
     geometry, itemsize = arrays.get(access.array), access.array.dtype.itemsize
     if length * itemsize < VECTOR_BYTES or not geometry or not _suits_tma(geometry, itemsize):
         return facts
     sides = zip(access.origins, access.counts, access.box(shape), geometry.shape)
-    clipped = [_is_clipped_by_array(*side, spans) for side in sides]
+    clipped = [_is_clipped_by_array(*side, ranges) for side in sides]
     # An axis of extent 1 may be broadcast, and then rows past its end are present.
     can_cut = all(is_box or extent > 1 for is_box, extent in zip(clipped, geometry.shape))
     row_boxed = op.kind == "load" and clipped[unit] and can_cut and not all(clipped)
@@ -92,19 +92,21 @@ def splits_lines(load: Op, arrays: dict[Value, Geometry]) -> bool:
     return pitch * itemsize % math.gcd(length * itemsize, LINE_BYTES) != 0
 
 
-def _memory_of(array: Value, arrays: dict[Value, Geometry], spans: Spans) -> tuple[int, list[Span]]:
+def _memory_of(
+    array: Value, arrays: dict[Value, Geometry], ranges: IntegerRanges
+) -> tuple[int, list[Range]]:
     """An array's alignment and its strides, in elements."""
     op = array.op
     if op is None:
         alignment = math.gcd(arrays[array].misalignment, VECTOR_BYTES) // array.dtype.itemsize
-        return alignment, [Span.exactly(stride) for stride in arrays[array].strides]
-    alignment, strides = _memory_of(op.operands[0], arrays, spans)
-    start, *sizes = (spans[operand] for operand in op.operands[1:])
+        return alignment, [Range.exactly(stride) for stride in arrays[array].strides]
+    alignment, strides = _memory_of(op.operands[0], arrays, ranges)
+    start, *sizes = (ranges[operand] for operand in op.operands[1:])
     if op.kind == "view":
         return math.gcd(alignment, start.multiple), sizes[array.rank :]
     stride = strides[op["axis"]]
     if sizes[0].low <= 1:  # The window may repeat, with a stride of zero.
-        strides[op["axis"]] = Span(min(stride.low, 0), max(stride.high, 0), stride.multiple)
+        strides[op["axis"]] = Range(min(stride.low, 0), max(stride.high, 0), stride.multiple)
     return math.gcd(alignment, start.multiple * stride.multiple), strides
 
 
@@ -115,11 +117,13 @@ def _suits_tma(geometry: Geometry, itemsize: int) -> bool:
     )
 
 
-def _is_clipped_by_array(origin: Value, count: Value, size: int, extent: int, spans: Spans) -> bool:
-    place = spans[origin]
+def _is_clipped_by_array(
+    origin: Value, count: Value, size: int, extent: int, ranges: IntegerRanges
+) -> bool:
+    place = ranges[origin]
     if place.low < 0 or place.high + size >= 1 << 31:
         return False
     if overlap := count.made_by("overlap"):
         start, limit = overlap.operands
-        return bool(start == origin and overlap["size"] == size and spans[limit].point == extent)
-    return spans[count].low >= size and place.high + size <= extent
+        return bool(start == origin and overlap["size"] == size and ranges[limit].point == extent)
+    return ranges[count].low >= size and place.high + size <= extent

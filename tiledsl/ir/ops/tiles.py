@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .core import Op, Value
-from .dtypes import convert
+from ..core import Op, Value
+from ..dtypes import convert
+from ..types import SharedType, resized
 from .effects import Effect, Proxy, reads
 from .elementwise import ELEMENTWISE
 from .kinds import Machine, declare, expect_tiles, expect_types
 from .signatures import expect, optional
-from .types import SharedType, resized
 
 
 def _source(op: Op) -> Value:

@@ -5,12 +5,12 @@ They have type rules but no NumPy meaning; the simulator checks the code that th
 
 from __future__ import annotations
 
-from .core import Op
+from ..core import Op
+from ..types import RingType, SharedType, TileType, Type
 from .effects import Effect, MemoryEffect, Proxy, reads, writes
 from .kinds import KINDS, OpKind, Rule, expect_types
-from .memory_ops import PLACE, expect_access
+from .memory import PLACE, expect_access
 from .signatures import Attribute, Signature, expect, optional
-from .types import RingType, SharedType, TileType, Type
 
 KERNEL = Signature(
     "",

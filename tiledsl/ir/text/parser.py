@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from lark import Lark, Token, Tree, UnexpectedInput
 
-from ..errors import CompileError, Location
-from .core import Constant, Kernel, Op, Region, Value
-from .dtypes import DTYPES, DType
+from ...errors import CompileError, Location
+from ..core import Constant, Kernel, Op, Region, Value
+from ..dtypes import DTYPES, DType
+from ..types import ArrayType, Digit, Layout, RingType, SharedType, TileType, Type
+from ..verifier import verify
 from .legacy import modern_names
 from .printer import FORMAT_VERSION
-from .types import ArrayType, Digit, Layout, RingType, SharedType, TileType, Type
-from .verifier import verify
 
 MAX_DEPTH = 100
 WORDS = {"true": True, "false": False, "none": None}

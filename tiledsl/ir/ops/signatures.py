@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .core import Op, Value
-from .types import ArrayType, RingType, SharedType, TileType
+from ..core import Op, Value
+from ..types import ArrayType, RingType, SharedType, TileType
 
 
 class InvalidOp(Exception):

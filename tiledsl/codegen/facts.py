@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..ir.analysis.ranges import IntegerRanges, Range, is_integral, tracked_ops
+from ..ir.core import Constant, Kernel, Op, Value, slice_of
+from ..ir.dtypes import i32, i64
+from ..ir.ops.memory import ACCESSES, accessed_tile
+from ..ir.rewrite import Rewriter
 from .access_facts import AccessFacts, Geometry, access_facts, splits_lines
-from .core import Constant, Kernel, Op, Value, slice_of
-from .dtypes import i32, i64
-from .memory_ops import ACCESSES, accessed_tile
-from .rewrite import Rewriter
-from .spans import Span, Spans, is_integral, tracked_ops
 
 MAX_GRID_YZ = 65535
 _COMPARISONS = ("eq", "ne", "lt", "le")
@@ -39,7 +39,7 @@ Edges = tuple[int | None, ...]
 Then, for each extent that clips a slice, the first of those extents that it equals."""
 
 
-class Survey:
+class FactAnalysis:
     """Answers questions about one kernel, for launch after launch."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -61,28 +61,28 @@ class Survey:
         self.inputs = slice_of(addressing + bounds + edges + kernel.find("blocks")[0].operands)
         """Scalar parameters outside this set change no fact."""
 
-    def spans(self, arguments: Sequence[Any]) -> Spans:
+    def ranges(self, arguments: Sequence[Any]) -> IntegerRanges:
         numbers, shapes = {}, {}
         for parameter, argument in zip(self.kernel.body.arguments, arguments):
             if isinstance(argument, Geometry):
                 shapes[parameter] = argument.shape
             elif parameter in self.inputs and is_integral(parameter):
                 numbers[parameter] = int(argument)
-        return Spans(self.tracked, numbers, dict(shapes))
+        return IntegerRanges(self.tracked, numbers, dict(shapes))
 
     def edges(self, arguments: Sequence[Any]) -> Edges:
-        spans = self.spans(arguments)
+        ranges = self.ranges(arguments)
         first: dict[object, int] = {}
         edges: list[int | None] = []
         for number, op in enumerate(self.overlaps):
             origin, limit = op.operands
-            if spans[op.result].low == op["size"]:
+            if ranges[op.result].low == op["size"]:
                 edges.append(None)
-            elif limit.made_by("dim") and spans[limit].point is not None:
-                edges.append(first.setdefault((origin, op["size"], spans[limit]), number))
+            elif limit.made_by("dim") and ranges[limit].point is not None:
+                edges.append(first.setdefault((origin, op["size"], ranges[limit]), number))
             else:
                 edges.append(number)
-        extents = [spans[op.result] for op in self.clips]
+        extents = [ranges[op.result] for op in self.clips]
         return *edges, *map(extents.index, extents)
 
     def trimmed(self, edges: Edges) -> Kernel:
@@ -92,11 +92,11 @@ class Survey:
     def facts(
         self, arguments: Sequence[Any], grid: Sequence[int], aliases: tuple[tuple[int, int], ...]
     ) -> Facts:
-        spans = self.spans(arguments)
+        ranges = self.ranges(arguments)
         arrays = dict(zip(self.kernel.body.arguments, arguments))
         return Facts(
-            tuple(access_facts(op, arrays, spans) for op in self.accesses),
-            frozenset(n for n, op in enumerate(self.narrowable) if _is_narrow(op, spans)),
+            tuple(access_facts(op, arrays, ranges) for op in self.accesses),
+            frozenset(n for n, op in enumerate(self.narrowable) if _is_narrow(op, ranges)),
             len(grid) <= 3 and all(extent <= MAX_GRID_YZ for extent in grid[:-1]),
             aliases,
             any(splits_lines(op, arrays) for op in self.product_loads),
@@ -104,14 +104,14 @@ class Survey:
 
 
 class _Trimmer(Rewriter):
-    def __init__(self, survey: Survey, edges: Edges) -> None:
-        super().__init__(survey.kernel)
+    def __init__(self, analysis: FactAnalysis, edges: Edges) -> None:
+        super().__init__(analysis.kernel)
         self.twins = {
-            op: None if twin is None else survey.overlaps[twin]
-            for op, twin in zip(survey.overlaps, edges)
+            op: None if twin is None else analysis.overlaps[twin]
+            for op, twin in zip(analysis.overlaps, edges)
         }
-        firsts = zip(survey.clips, edges[len(survey.overlaps) :])
-        self.equal_extents = {op: survey.clips[first or 0] for op, first in firsts}
+        firsts = zip(analysis.clips, edges[len(analysis.overlaps) :])
+        self.equal_extents = {op: analysis.clips[first or 0] for op, first in firsts}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "require":
@@ -145,9 +145,11 @@ def _integers(op: Op) -> list[Value]:
     return op.operands[:3] if op.kind == "for" else op.operands + op.results
 
 
-def _is_narrow(op: Op, spans: Spans) -> bool:
-    integers = [spans[value] for value in _integers(op)]
+def _is_narrow(op: Op, ranges: IntegerRanges) -> bool:
+    integers = [ranges[value] for value in _integers(op)]
     if op.kind == "for":  # The index takes one step past its end.
         start, stop, step = integers
-        integers.append(Span(min(start.low, stop.low) + min(step.low, 0), stop.high + step.high, 1))
-    return all(span.fits_i32 for span in integers)
+        integers.append(
+            Range(min(start.low, stop.low) + min(step.low, 0), stop.high + step.high, 1)
+        )
+    return all(interval.fits_i32 for interval in integers)

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import math
 
-from .core import Value
-from .elementwise import ELEMENTWISE
-from .spans import Spans
-from .types import unit_reshape_axes
+from ..core import Value
+from ..ops.elementwise import ELEMENTWISE
+from ..types import unit_reshape_axes
+from .ranges import IntegerRanges
 
 LONGEST = 16
 _MAX_DEPTH = 60
 
 
-class Runs:
-    def __init__(self, spans: Spans) -> None:
-        self._spans = spans
+class Contiguity:
+    def __init__(self, ranges: IntegerRanges) -> None:
+        self._ranges = ranges
         self._known: dict[tuple[Value, int], tuple[int, int]] = {}
 
     def constant(self, value: Value, axis: int) -> int:
@@ -56,7 +56,7 @@ class Runs:
         def aligned(counts: int, stays: int) -> int:
             """The runs over which one operand counts, and the other is a steady multiple."""
             return math.gcd(
-                runs[counts][1], runs[stays][0], self._spans[op.operands[stays]].multiple
+                runs[counts][1], runs[stays][0], self._ranges[op.operands[stays]].multiple
             )
 
         if op.kind == "cast" and value.dtype.is_integer:

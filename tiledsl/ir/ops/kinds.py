@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from .core import Op, Region, Value
+from ..core import Op, Region, Value
+from ..types import TileType
 from .effects import Effect, MemoryEffect
 from .signatures import Attribute, Signature, expect
-from .types import TileType
 
 
 class Machine(Protocol):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
-from .core import Op
+from ..core import Op
 
 
 class Effect(enum.Enum):

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DeviceError
-from .core import Op, Value
-from .dtypes import boolean, i32, i64
+from ...errors import DeviceError
+from ..core import Op, Value
+from ..dtypes import boolean, i32, i64
+from ..types import ArrayType, Shape, TileType
 from .effects import Effect, reads, writes
 from .kinds import Machine, declare, expect_tiles, expect_types
 from .signatures import expect, optional
-from .types import ArrayType, Shape, TileType
 
 READS, WRITES = ("load", "gather"), ("store", "scatter", "atomic")
 ACCESSES = READS + WRITES

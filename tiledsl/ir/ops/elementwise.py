@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .core import Op
-from .dtypes import boolean, convert, f64
+from ..core import Op
+from ..dtypes import boolean, convert, f64
 from .kinds import Machine, declare, expect_tiles
 from .signatures import expect
 
