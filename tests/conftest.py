@@ -6,6 +6,7 @@ import tempfile
 import pytest
 from support import ROOT
 
+from tiledsl.runtime import driver
 from tiledsl.testing.snapshots import IRSnapshot, PTXSnapshot, SourceSnapshot
 
 pytest_plugins = ["tiledsl.testing.plugin"]
@@ -28,6 +29,15 @@ def default_target(monkeypatch):
 @pytest.fixture
 def torch(gpu):
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """The GPU if there is one, and otherwise the simulator."""
+    name = "sim" if driver.why_no_gpu() else "cuda"
+    monkeypatch.setenv("TILEDSL_DEVICE", name)
+    monkeypatch.setenv("TILEDSL_TARGET", "")
+    return name
 
 
 class InSnapshotsFolder:

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from deployment_support import output_of
 from support import assert_equal, example, poison, whole
+from support.deployment import output_of
 
 import tiledsl as tile
 from tiledsl.codegen import toolchain

@@ -1,5 +1,5 @@
 from support import ROOT
-from test_docs import run
+from support.manual import run
 
 
 def test_the_pages_examples_run(compiling, monkeypatch, tmp_path):

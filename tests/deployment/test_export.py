@@ -5,9 +5,8 @@ import zipfile
 
 import numpy as np
 import pytest
-import sample_kernels
-from deployment_support import output_of
-from support import assert_equal, poison, whole
+from support import assert_equal, poison, sample_kernels, whole
+from support.deployment import output_of
 
 import tiledsl as tile
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import sample_kernels
-from support import assert_equal, poison, whole
+from support import assert_equal, poison, sample_kernels, whole
 
 import tiledsl as tile
 from tiledsl.cli import main

@@ -5,7 +5,7 @@ import math
 
 import pytest
 from support import ROOT, run_python
-from test_docs import run
+from support.manual import run
 
 import tiledsl as tile
 from tiledsl import kernels as K

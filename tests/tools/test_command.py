@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tool_kernels as kernels
 from support import ROOT, normal
+from support import tool_kernels as kernels
 
 import tiledsl as tile
 from tiledsl import cli

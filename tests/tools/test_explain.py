@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
-import tool_kernels as kernels
-from catalogue import CASES, compiled
+from support import tool_kernels as kernels
+from support.catalogue import CASES, compiled
 
 import tiledsl as tile
 from tiledsl.codegen import journal, schedule

@@ -7,7 +7,7 @@ import runpy
 import shutil
 
 import pytest
-import tool_kernels as kernels
+from support import tool_kernels as kernels
 
 import tiledsl as tile
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.util
 import itertools
+import re
 
 import pytest
 from support import ROOT, run_python
@@ -128,3 +129,12 @@ def test_importing_is_light():
     loaded = {name.split(".")[0] for name in run_python("-c", script).stdout.split()}
     heavy = {"pytest", "syrupy", "torch", "llvmlite", "lark", "pygments"}
     assert "numpy" in loaded and not heavy & loaded
+
+
+def test_tests_are_in_folders_and_import_no_other_test():
+    assert [path.name for path in (ROOT / "tests").glob("*.py")] == ["conftest.py"]
+    tests = list((ROOT / "tests").rglob("test_*.py"))
+    assert len({path.name for path in tests}) == len(tests), "pytest imports each by its name alone"
+    importing = re.compile(r"^\s*(from|import) [\w. ]*\b(test_\w+|conftest)\b", re.MULTILINE)
+    files = (ROOT / "tests").rglob("*.py")
+    assert [path for path in files if importing.search(path.read_text(encoding="utf-8"))] == []

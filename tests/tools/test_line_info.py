@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
-import tool_kernels as kernels
-from catalogue import CASES
 from support import ROOT
+from support import tool_kernels as kernels
+from support.catalogue import CASES
 
 import tiledsl as tile
 from tiledsl.inspection.ptx import located_lines, without_line_info
@@ -44,8 +44,9 @@ def test_instructions_name_their_lines():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_compute_sanitizer_names_the_line(gpu):
     script = (
-        f"import sys; sys.path[:0] = {[str(ROOT), str(ROOT / 'tests/tools')]};"
-        " import tiledsl as tile, tool_kernels; a = tile.device.zeros(128);"
+        f"import sys; sys.path[:0] = {[str(ROOT), str(ROOT / 'tests')]};"
+        " import tiledsl as tile; from support import tool_kernels;"
+        " a = tile.device.zeros(128);"
         " tool_kernels.fill.options(line_info=True)[2](a.ptr, 256); tile.device.synchronize()"
     )
     command = ["compute-sanitizer", "--print-limit", "1", sys.executable, "-c", script]

@@ -6,8 +6,8 @@ import time
 
 import numpy as np
 import pytest
-import tool_kernels as kernels
 from support import normal, poison, run_python
+from support import tool_kernels as kernels
 
 import tiledsl as tile
 from tiledsl.testing import assert_matches_interpreter, seconds_per_call

@@ -1,0 +1,53 @@
+"""The host's tests run on a fake driver too, so that CI takes the paths that a GPU takes."""
+
+import functools
+import gc
+
+import pytest
+
+from tiledsl.runtime import devices, driver
+from tiledsl.runtime.arrays import memory
+from tiledsl.runtime.compile.compiled import Compiled
+from tiledsl.runtime.queues import commands
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """The `cuda` device, with two GPUs, on a `FakeDriver`."""
+    module = pytest.importorskip("support.fake_driver")
+    fake_driver, elf = module.FakeDriver(), module.ELF
+    gc.collect(1)
+    gc.freeze()  # Neither driver may be asked to release what is the other's.
+    monkeypatch.setenv("TILEDSL_DEVICE", "cuda")
+    monkeypatch.setenv("TILEDSL_TARGET", "")
+    monkeypatch.setattr(driver, "api", lambda: fake_driver)
+    monkeypatch.setattr(driver, "version", lambda: fake_driver.version)
+    monkeypatch.setattr(driver, "native", functools.cache(driver.native.__wrapped__))
+    monkeypatch.setattr(devices, "named", functools.cache(devices.named.__wrapped__))
+    monkeypatch.setattr(driver, "contexts", {})
+    monkeypatch.setattr(commands, "captured", {})
+    monkeypatch.setattr(memory, "_LOANS", type(memory._LOANS)())
+    monkeypatch.setattr(Compiled, "cubin", property(lambda compiled: elf + compiled.ptx.encode()))
+    for name in ("arrays.memory", "lazy"):  # The streams of PyTorch and CuPy are real.
+        monkeypatch.setattr(f"tiledsl.runtime.{name}.current_streams", lambda _: [])
+    monkeypatch.setattr(commands, "torch_current_stream", lambda _: 0)
+    yield fake_driver
+    commands.captured.clear()
+    gc.collect()
+    memory._LOANS.clear()
+    gc.unfreeze()
+
+
+@pytest.fixture(params=["fake", "gpu"])
+def any_gpu(request):
+    request.getfixturevalue(request.param)
+    return request.param
+
+
+@pytest.fixture(params=["cpu", "sim", "fake", "gpu"])
+def anywhere(request, monkeypatch):
+    if request.param == "sim":
+        monkeypatch.setenv("TILEDSL_DEVICE", "sim")
+    else:
+        request.getfixturevalue(request.param)
+    return request.param

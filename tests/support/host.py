@@ -1,0 +1,45 @@
+"""Small kernels for the host's tests."""
+
+import contextlib
+from unittest import mock
+
+import tiledsl as tile
+from tiledsl.runtime import driver
+
+PIECE = (64,)
+
+
+@tile.entry
+def copy(out: tile.Out, x: tile.Tensor):
+    out.store(x.load_like(out))
+
+
+@tile.entry
+def add(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    z.store(x.load_like(z) + y.load_like(z))
+
+
+@tile.entry
+def increment(z: tile.Out, step: float = 1.0):
+    z.store(z.load() + step)
+
+
+@tile.entry
+def _dawdle(out: tile.Out, x: tile.Tensor, trips: int):
+    one = x.load_like(out).fill(0) * 0 + 1
+    for _ in range(trips):
+        one = tile.sqrt(one * one)
+    out.store(x.partition(out.shape).load((tile.block_id(0) + int(tile.max(one)) - 1,)))
+
+
+def copy_slowly(out, x, stream=None):
+    """On a real GPU, this waits some tens of milliseconds before it reads `x` for the copy."""
+    trips = 1 if type(driver.api()).__name__ == "FakeDriver" else 1_000_000
+    return _dawdle.options(stream=stream)(tile.partition(out, PIECE), x, trips)
+
+
+@contextlib.contextmanager
+def counting_long_launches():
+    launch = tile.Kernel._launch
+    with mock.patch.object(tile.Kernel, "_launch", autospec=True, side_effect=launch) as spy:
+        yield spy
