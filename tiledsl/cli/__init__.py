@@ -48,6 +48,14 @@ _RUN = """\
   tiledsl run add.py:add f32:4096@512 f32:4096 f32:4096
   TILEDSL_DEVICE=sim tiledsl run add.ir f32:4096 x.npy y.npy -o results.npz
 """
+_OPT = """\
+examples:
+  tiledsl opt --list
+  tiledsl opt --pass specialise --pass choose_warps add.ir
+  tiledsl opt --pass pipeline_copies --option stages=2 loop.ir
+
+TILEDSL_DUMP=folder makes any compile write its IR after each pass.
+"""
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -121,6 +129,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     run = on_kernel("run", "launch a kernel on random data, and print what it writes", _RUN)
     run.add_argument("-o", "--output", metavar="FILE.npz", help="save the written arrays instead")
     run.add_argument("--seed", type=int, default=0, help="for the random data (default: 0)")
+
+    opt = command("opt", "opt", "run scheduling passes on a file of IR, and print the result", _OPT)
+    opt.add_argument("file", metavar="FILE", nargs="?", help="tile IR, or scheduled IR")
+    opt.add_argument("--pass", dest="passes", metavar="NAME", action="append", default=[])
+    opt.add_argument("--list", action="store_true", help="list the passes, in their order")
+    opt.add_argument("--target", choices=list(TARGETS), help="default: the file's")
+    opt.add_argument("--strategy", choices=["fast", "frugal", "piecewise"], default="fast")
+    opt.add_argument("--option", metavar="NAME=VALUE", action="append", default=[])
     return root, dict(commands.choices)
 
 

@@ -26,12 +26,16 @@ from ..runtime.launch.calls import Call
 from .terminal import UsageError
 
 
+def read_text(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise CompileError(f"{path} is not text in UTF-8; save it as that") from None
+
+
 class IrFile:
     def __init__(self, path: str, options: Options, grid: tuple[int, ...]) -> None:
-        try:
-            self.text = Path(path).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise CompileError(f"{path} is not text in UTF-8; save it as that") from None
+        self.text = read_text(path)
         self.path, self.kernel = path, parse(self.text, path)
         self.options, self.grid = options, grid
 
