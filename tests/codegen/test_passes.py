@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-import catalogue
 import pytest
+from support import catalogue
 
 import tiledsl as tile
 from tiledsl import cli

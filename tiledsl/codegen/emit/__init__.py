@@ -17,7 +17,7 @@ from . import (  # noqa: F401
     scans,
     warp_specialisation,
 )
-from .state import Array, Emitter
+from .state import Emitter, GlobalView
 from .transfers import from_words
 from .writer import Register
 
@@ -54,7 +54,7 @@ def _receive(emitter: Emitter) -> list[Register]:
     """Declares a parameter for each slot, and makes the IR's parameters out of them."""
     arguments = emitter.kernel.body.arguments
     declared: list[Register] = []
-    arrays: dict[int, Array] = {}
+    arrays: dict[int, GlobalView] = {}
     for kind, number, axis in program.slots(emitter.kernel):
         if kind == "map":
             word = Register(_TENSOR_MAP, f"%map.{number}")
@@ -66,7 +66,9 @@ def _receive(emitter: Emitter) -> list[Register]:
             emitter.values[scalar] = from_words(emitter.writer, [word], scalar.dtype, 1)
         elif kind == "address":
             word = Register("i64", f"%p{number}")
-            emitter.values[arguments[number]] = arrays[number] = Array(emitter.index(word), [], [])
+            emitter.values[arguments[number]] = arrays[number] = GlobalView(
+                emitter.index(word), [], []
+            )
         else:
             word, array = Register("i64", f"%p{number}.{kind}{axis}"), arrays[number]
             (array.extents if kind == "extent" else array.strides).append(emitter.index(word))

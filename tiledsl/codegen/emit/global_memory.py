@@ -13,7 +13,7 @@ from .. import buffers, layouts
 from ..layouts import COLUMN
 from . import realigned, shared_memory, transfers
 from .places import Place
-from .state import Array, Emitter, Registers, lowers
+from .state import Emitter, GlobalView, Registers, lowers
 from .transfers import Address
 from .writer import TRUE, Index, Register, Writer, literal
 
@@ -26,21 +26,21 @@ def _dim(emitter: Emitter, op: Op) -> Registers:
 
 
 @lowers("window")
-def _window(emitter: Emitter, op: Op) -> Array:
+def _window(emitter: Emitter, op: Op) -> GlobalView:
     array, axis = emitter[op.operands[0]], op["axis"]
     start, size = (emitter.index(value).widened() for value in op.operands[1:])
     extents, strides = list(array.extents), list(array.strides)
     address = array.address + start * strides[axis] * op.result.dtype.itemsize
     stride = emitter.writer.select(size.compare("eq", 1), literal(0, "i64"), strides[axis].register)
     extents[axis], strides[axis] = size, emitter.index(stride)
-    return Array(address, extents, strides)
+    return GlobalView(address, extents, strides)
 
 
 @lowers("view")
-def _view(emitter: Emitter, op: Op) -> Array:
+def _view(emitter: Emitter, op: Op) -> GlobalView:
     (offset, *sizes), rank = map(emitter.index, op.operands[1:]), op.result.rank
     address = emitter[op.operands[0]].address + offset * op.result.dtype.itemsize
-    return Array(address, sizes[:rank], sizes[rank:])
+    return GlobalView(address, sizes[:rank], sizes[rank:])
 
 
 @lowers("overlap")

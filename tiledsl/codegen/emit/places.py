@@ -6,20 +6,20 @@ from ...ir.core import Op, Value, number_of
 from ...ir.ops.memory import Access
 from ...ir.types import Layout, Shape
 from .ordinals import ordinal
-from .state import Array, Emitter
+from .state import Emitter, GlobalView
 from .transfers import Address
 from .writer import Index, Register
 
 RELATED_ACCESSES = 64
 
 
-def array_of(emitter: Emitter, op: Op) -> Array:
+def array_of(emitter: Emitter, op: Op) -> GlobalView:
     """The array that an access reaches.
 
     LLVM's strength reduction takes quadratic time in addresses with one base and stride. So each
     later group of accesses sees those through moves of its own, which ptxas then removes.
     """
-    array: Array = emitter[op.operands[0]]
+    array: GlobalView = emitter[op.operands[0]]
     if not (group := ordinal(emitter, op) // RELATED_ACCESSES):
         return array
 

@@ -40,7 +40,7 @@ def constant(value: Constant) -> Register:
     return Register(type, ("false", "true")[bits]) if type == "i1" else literal(bits, type)
 
 
-class Array(NamedTuple):
+class GlobalView(NamedTuple):
     address: Index
     extents: list[Index]
     strides: list[Index]

@@ -14,6 +14,7 @@ from .layout.assignment import assign_layouts
 from .layout.clusters import spread_over_cluster
 from .memory.allocation import allocate_shared_memory
 from .memory.synchronisation import synchronise
+from .memory.waits import place_waits
 from .pipeline.copies import pipeline_copies
 from .pipeline.multicast import multicast_loads
 from .pipeline.operands import share_operands
@@ -55,6 +56,8 @@ PASSES: list[Pass] = [
     pipeline_copies,
     # The fetches that are left are TMA's.
     specialise_warps,
+    # What no pipeline waits for. Rotation moves these waits.
+    place_waits,
     # These two reorder the producer's loop, and then the consumers'.
     stagger_late_loads,
     rotate_products,

@@ -21,7 +21,7 @@ from ...buffers import alloc_behind
 from ...scratch import bytes_needed
 from ...targets import WARP
 from ..specialise import memories
-from .fences import ring_allocations
+from .effects import ring_allocations
 
 
 class _Touch(NamedTuple):

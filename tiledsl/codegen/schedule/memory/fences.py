@@ -5,34 +5,14 @@ No barrier orders the two. The way back needs no fence, since completion is one.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ....ir.core import Kernel, Op, Value
-from ....ir.ops.effects import MemoryEffect, Proxy
-from ....ir.ops.kinds import memory_effects, operands_named
-from ....ir.types import SharedType
+from ....ir.core import Kernel, Op
+from ....ir.ops.effects import Proxy
 from ...buffers import alloc_behind
-
-
-def _shared_effects(op: Op) -> Iterator[tuple[Op, MemoryEffect]]:
-    """Each with the `alloc` that it touches."""
-    for memory, effect in memory_effects(op):
-        if isinstance(memory.type, SharedType):
-            yield alloc_behind(memory), effect
-
-
-def ring_allocations(kernel: Kernel) -> dict[Op, Value]:
-    """The ring through which each of those that a producer fills changes hands."""
-    return {
-        allocation: operands_named(op, "ring")[0]
-        for op in kernel.body.walk()
-        for allocation, effect in _shared_effects(op)
-        if effect.until == "acquire"
-    }
+from .effects import ring_allocations, shared_effects
 
 
 def insert_fences(kernel: Kernel) -> None:
-    effects = [each for op in kernel.body.walk() for each in _shared_effects(op)]
+    effects = [each for op in kernel.body.walk() for each in shared_effects(op)]
     crossing = {allocation for allocation, effect in effects if effect.proxy is Proxy.ASYNC}
     rings = ring_allocations(kernel)
     read_plainly = {rings.get(each) for each, effect in effects if effect.proxy is Proxy.GENERIC}
@@ -59,6 +39,6 @@ def _written_by(op: Op) -> list[Op]:
         return list(map(alloc_behind, op.operands))
     return [
         allocation
-        for allocation, effect in _shared_effects(op)
+        for allocation, effect in shared_effects(op)
         if effect.writes and not (effect.until or effect.per_warp)
     ]

@@ -23,12 +23,6 @@ def pipeline_copies(kernel: Kernel, context: Context) -> Kernel:
     return _Copier(kernel, context.stages.in_loops).run()
 
 
-def ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
-    """The ops of `region` that read one of `values`, themselves or in their regions."""
-    wanted = set(values)
-    return [op for op in region.ops if any(wanted & set(inner.operands) for inner in op.walk())]
-
-
 def _is_copy(op: Op) -> bool:
     return op.kind == "fetch" and not op["tma"]
 
@@ -73,15 +67,9 @@ class _Copier(Rewriter):
         self.stages = stages
         self.ahead: dict[Op, Value] = {}
         """For each fetch that a loop runs ahead: the slot that holds this trip's tile."""
-        self.waits: dict[Op, list[Value]] = {}
-        for region in kernel.regions():
-            for fetch in filter(_is_copy, region.ops):
-                self.waits.setdefault(ops_using(region, fetch.results)[0], []).append(fetch.result)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         build = self.builder
-        if pending := [self[v] for v in self.waits.get(op, ()) if v.op not in self.ahead]:
-            build.op("wait_copies", pending, pending=0)
         if op in self.ahead:
             return [self.ahead[op]]
         if _is_copy(op):

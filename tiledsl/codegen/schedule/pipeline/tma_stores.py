@@ -32,13 +32,6 @@ class _Storer(Rewriter):
         # A load that is not read-only may be of the same memory under another name.
         self.may_alias = any(not op["read_only"] for op in kernel.find(*READS))
         self.repeated = kernel.repeated()
-        self.allocations: list[Value] = []
-
-    def run(self) -> Kernel:
-        self.visit(self.kernel.body.ops)
-        for allocation in self.allocations:
-            self.builder.op("drain_stores", [allocation])
-        return self.finish()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind != "store" or not accessed_tile(op).is_tile:
@@ -60,10 +53,10 @@ class _Storer(Rewriter):
         # Each warp has two buffers of 16 rows, and fills one while the other is on its way.
         columns = math.gcd(buffers.warp_columns(layout), 64)
         type = buffers.buffer_type(tile.dtype, 2 * 16 * self.warps, columns)
-        self.allocations.append(self.builder.op("alloc", [], [type], depth=0, slots=1).result)
+        allocation = self.builder.op("alloc", [], [type], depth=0, slots=1).result
         matrix = self.builder.value("reshape", [self[tile]], TileType(tile.dtype, shape, layout))
         place = [self[value] for value in access.place]
-        self.builder.op("tma_store", [*place, matrix, self.allocations[-1]], axes=axes)
+        self.builder.op("tma_store", [*place, matrix, allocation], axes=axes)
         return []
 
     def obstacle(self, op: Op, columns: int, fills_warps: bool) -> tuple[str, str] | None:

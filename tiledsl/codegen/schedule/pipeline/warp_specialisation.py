@@ -3,7 +3,7 @@
 The body goes inside a loop over blocks, and is copied twice. In the producer a fetch becomes a
 load into a ring's next slot, every other effect is dropped, and pruning leaves just the address
 arithmetic. In the consumer it becomes a wait for that slot. Rings count on through all loops, so
-short and empty ones need no special case. Asynchronous products get their waits here too.
+short and empty ones need no special case.
 """
 
 from __future__ import annotations
@@ -15,14 +15,13 @@ from itertools import takewhile
 from ....ir.core import Constant, Kernel, Op, Region, Value
 from ....ir.dtypes import boolean, i32
 from ....ir.ops.effects import Effect
-from ....ir.ops.kinds import KINDS
+from ....ir.ops.kinds import KINDS, operands_named
 from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
 from ....ir.types import RingType, TileType
 from ... import buffers
 from ..context import Context
 from ..grid import balanced, block_count, block_ids, is_uneven
-from .copies import ops_using
 from .multicast import paired_axis
 
 _SLOT = TileType(i32)
@@ -30,7 +29,7 @@ _TMA_DETAILS = "axes", "multicast", "rows"
 
 
 def specialise_warps(kernel: Kernel, context: Context) -> Kernel:
-    """Makes the kernel persistent, with a TMA producer and consumers; and waits for products."""
+    """Makes the kernel persistent, with a TMA producer and consumers."""
     return _Specialiser(kernel, *context.stages).run()
 
 
@@ -48,6 +47,12 @@ class _Stream:
     """For fetches that threads load from: the product under which their slot is released."""
 
 
+def _ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
+    """The ops of `region` that read one of `values`, themselves or in their regions."""
+    wanted = set(values)
+    return [op for op in region.ops if any(wanted & set(inner.operands) for inner in op.walk())]
+
+
 def _next_product(region: Region, op: Op) -> Op | None:
     """The first asynchronous one after `op`, unless a loop comes between."""
     later = region.ops[region.ops.index(op) + 1 :]
@@ -61,21 +66,19 @@ class _Specialiser(Rewriter):
         self.users = kernel.users()
         self.streams: list[_Stream] = []
         self.is_producer = False
-        self.overlapped: set[Op] = set()
-        """The products, and their loop bodies' streams, that are waited for one trip late."""
         self.late_streams: list[_Stream] = []
+        """Those of loops whose products are waited for one trip late."""
 
     def run(self) -> Kernel:
         if not self.kernel.find("fetch"):
-            return super().run()
+            return self.kernel
         build, body = self.builder, self.kernel.body
         (blocks,) = self.kernel.find("blocks")
         # What lasts for the whole launch stays outside the loop over blocks.
-        drains = self.kernel.find("drain_stores")
-        lasting = [op.operands[0].op for op in drains]
+        lasting = [operands_named(op, "buffer")[0].op for op in self.kernel.find("tma_store")]
         preamble = body.ops[: body.ops.index(blocks)]
         once = preamble + [op for op in body.ops if op in lasting and op not in preamble]
-        each_block = [op for op in body.ops if op not in (*once, blocks, *drains)]
+        each_block = [op for op in body.ops if op not in (*once, blocks)]
         self.visit(once)
         self.open_streams(self.operands(blocks))
 
@@ -95,7 +98,6 @@ class _Specialiser(Rewriter):
                     self.visit(each_block)
                 build.location = blocks.location
                 build.op("for", [worker, count, workers], regions=[trip])
-                self.visit(drains)
             regions.append(region)
         build.op("warp_specialise", regions=regions)
         kernel = self.finish()
@@ -121,7 +123,7 @@ class _Specialiser(Rewriter):
                     odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
                     pairs_up.append(build.elementwise("eq", odd, 0))
                 ring = build.value("ring", pairs_up, RingType(slots))
-                users = ops_using(region, fetches[0].results)
+                users = _ops_using(region, fetches[0].results)
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
                 is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
                 cover = _next_product(region, users[-1]) if is_loaded else None
@@ -160,8 +162,6 @@ class _Specialiser(Rewriter):
         else:
             results = self.copy(op)
             self.release(stream for stream in self.streams if op is stream.cover)
-            if is_asynchronous(op) and op not in self.overlapped:
-                results = self.wait(results, pending=0)
         self.release(s for s in self.streams if op is s.users[-1] and s.cover is None)
         return results
 
@@ -195,7 +195,6 @@ class _Specialiser(Rewriter):
         """Keep one trip's products running while the next trip's are issued."""
         build, (body,) = self.builder, loop.regions
         streams = [stream for stream in self.streams if stream.region is body]
-        self.overlapped.update(products)
         self.late_streams += streams
 
         def release_if(holds_slots: Value) -> None:
