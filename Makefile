@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
-# Installs PyTorch and transformers, which are large. Without them, the tests that need them skip.
+# Installs PyTorch, transformers and Playwright, which are large. Without them, the tests that need them skip.
 references: $(VENV)/.installed-references
 
 lint: $(VENV)/.installed-lint $(VENV)/.installed-test

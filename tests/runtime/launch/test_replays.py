@@ -163,7 +163,7 @@ def test_many_launches_on_changing_arrays_leak_nothing(gpu):
             add(empty(x.shape).partition(PIECE), x, x)
         tile.device.synchronize()
         gc.collect()
-        driver, pool = tile.runtime.driver, tile.runtime.memory._pool(x._context)
+        driver, pool = tile.runtime.driver, tile.runtime.arrays.memory._pool(x._context)
         used = driver.api().CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
         return sys.getallocatedblocks(), int(driver.call("cuMemPoolGetAttribute", pool, used))
 
