@@ -19,10 +19,11 @@ lint: $(VENV)/.installed-lint $(VENV)/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Rewrites the snapshots. Read `git diff snapshots` before you commit them.
+# Rewrites the snapshots and the reference of ops. Read `git diff` before you commit them.
 snapshots: $(VENV)/.installed-test
 	$(BIN)/python -m pytest --snapshot-update tests/codegen/test_snapshots.py tests/frontend/test_diagnostics.py \
 		tests/codegen/test_passes.py tests/kernels/test_library_snapshots.py
+	PYTHONPATH=tests $(BIN)/python -m support.op_reference
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

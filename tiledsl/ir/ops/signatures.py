@@ -53,7 +53,8 @@ class Attribute(NamedTuple):
         return type(value) in self.allowed or (not isinstance(value, int) and value in self.allowed)
 
     def __str__(self) -> str:
-        return " or ".join(getattr(each, "__name__", str(each).lower()) for each in self.allowed)
+        names = [getattr(each, "__name__", str(each).lower()) for each in self.allowed]
+        return f"one of {', '.join(names)}" if len(names) > 2 else " or ".join(names)
 
 
 def one_of(*allowed: Any) -> Attribute:
