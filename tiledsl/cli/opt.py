@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from ..codegen.schedule.context import Context, Stages, Strategy
+from ..codegen.schedule.context import PassContext, Stages, Strategy
 from ..codegen.schedule.passes import PASSES
 from ..codegen.schedule.pipeline.stages import stage_counts
 from ..codegen.targets import Options, find_target
@@ -32,13 +32,13 @@ def opt_command(request: argparse.Namespace) -> None:
     modernise(kernel)
     target = request.target or kernel.attributes.get("target") or settings.default_target()
     options = Options(**read_options(request.option))
-    context = Context(find_target(target), options, strategy=Strategy(request.strategy))
+    context = PassContext(find_target(target), options, strategy=Strategy(request.strategy))
     for name in request.passes:
         kernel = _run(name, kernel, context)
     print_code(str(kernel), "ir")
 
 
-def _run(name: str, kernel: Kernel, context: Context) -> Kernel:
+def _run(name: str, kernel: Kernel, context: PassContext) -> Kernel:
     try:
         best = stage_counts(kernel, context)[0]
         stages = Stages(context.options.stages or best.in_loops, best.outside)

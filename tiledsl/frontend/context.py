@@ -28,7 +28,7 @@ class NeedsTuples(Exception):
 
 
 @dataclass
-class Usage:
+class TraceUsage:
     """What `surprises.py` needs to know of a trace."""
 
     definitions: set[Definition] = field(default_factory=set)
@@ -76,7 +76,7 @@ class Trace:
     """The values that come out of a run-time branch or loop, by their ids."""
     widened: set[int] = field(default_factory=set)
     """The levels of the Python numbers that a branch or loop has merged with wider ones."""
-    usage: Usage = field(default_factory=Usage)
+    usage: TraceUsage = field(default_factory=TraceUsage)
     warnings: dict[tuple[str, str, int], Location] = field(default_factory=dict)
     """They are given once each, and only if the kernel compiles."""
 

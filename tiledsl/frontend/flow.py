@@ -22,7 +22,7 @@ from .expressions import Expressions
 from .host_values import leaves
 from .iterators import DONE, Items, Iterator, Lookahead, LoopRange, iterate
 from .limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, MAX_UNROLLED_TRIPS
-from .loops import Loop
+from .loops import LoopTracer
 from .merging import UNSET, Variables
 from .operators import negation, truth
 from .scopes import Unusable, settled
@@ -292,7 +292,8 @@ class Flow(Expressions):
 
         hidden = [GOES_ON] * ends_early + [RETURNED, RESULT] * returns
         shared = {c: settled(c.value) for c in assigned if type(c) is Cell and c.value is not EMPTY}
-        loop = Loop(bounds, self.frame.variables | shared | {GOES_ON: starts}, hidden + assigned)
+        variables = self.frame.variables | shared | {GOES_ON: starts}
+        loop = LoopTracer(bounds, variables, hidden + assigned)
         starts_value = rules.coerce(starts, boolean) if ends_early else None
         after = loop.run(trip, self.frame.assigned_at, starts_value)
         merging.note_chosen(tuple(map(after.get, assigned)))

@@ -101,7 +101,7 @@ class _Carry:
         return known == (form, set(self.later_gaps), self.occasional_gaps)
 
 
-class Loop:
+class LoopTracer:
     """Traces a loop's body again until the form and the gaps of all that it carries settle."""
 
     MAX_TRACES = 12

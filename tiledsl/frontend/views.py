@@ -22,7 +22,7 @@ Indices = Operand | tuple[Operand, ...]
 
 
 @dataclass(frozen=True)
-class Range:
+class AxisRange:
     """The part of one array axis that a view covers."""
 
     start: Value
@@ -46,10 +46,10 @@ class Range:
         in_array = build.value("overlap", [self.origin(offset), self.limit], count.type, size=size)
         return build.elementwise("minimum", count, in_array)
 
-    def indexed(self, index: Value) -> Range:
-        return Range(self.origin(index), Constant(1, i64), None, self.count(index, 1))
+    def indexed(self, index: Value) -> AxisRange:
+        return AxisRange(self.origin(index), Constant(1, i64), None, self.count(index, 1))
 
-    def sliced(self, start: Value | None, stop: Value | None) -> Range:
+    def sliced(self, start: Value | None, stop: Value | None) -> AxisRange:
         calculate = builder().elementwise
 
         def clipped(bound: Value, least: Value) -> Value:
@@ -57,7 +57,7 @@ class Range:
 
         first = ZERO if start is None else clipped(start, ZERO)
         last = self.size if stop is None else clipped(stop, first)
-        return Range(self.origin(first), calculate("sub", last, first), self.limit)
+        return AxisRange(self.origin(first), calculate("sub", last, first), self.limit)
 
 
 def _index(item: Any, *, starts_slice: bool = False) -> Value:
@@ -76,7 +76,7 @@ class Tensor:
 
     _name: str
     _array: Value
-    _ranges: tuple[Range, ...]
+    _ranges: tuple[AxisRange, ...]
     """One for each axis of the array."""
     _axes: tuple[int, ...]
     """The array axis behind each axis of the view."""
@@ -335,7 +335,7 @@ class Out(Tensor):
 def whole_view(kind: type[View], name: str, array: Value) -> View:
     assert isinstance(array.type, ArrayType)
     axes = tuple(range(array.rank))
-    return kind(name, array, tuple(Range(ZERO, dim(array, axis)) for axis in axes), axes)
+    return kind(name, array, tuple(AxisRange(ZERO, dim(array, axis)) for axis in axes), axes)
 
 
 def piece_view(name: str, array: Value, piece: Sequence[int | None]) -> Out:
@@ -343,10 +343,10 @@ def piece_view(name: str, array: Value, piece: Sequence[int | None]) -> Out:
     for axis, (size, block) in enumerate(zip(piece, trace().block_ids)):
         extent = dim(array, axis)
         if size is None:
-            ranges.append(Range(ZERO, extent))
+            ranges.append(AxisRange(ZERO, extent))
         else:
             start = builder().elementwise("mul", block, size)
-            ranges.append(Range(start, Constant(size, i64), extent))
+            ranges.append(AxisRange(start, Constant(size, i64), extent))
     form = tuple(ranges), tuple(range(array.rank))
     return Out(name, array, *form, _whole=form)
 

@@ -12,7 +12,7 @@ from ..facts import FactAnalysis, Facts
 from ..journal import after
 from ..targets import Options, Target
 from . import remarks
-from .context import Context, Strategy
+from .context import PassContext, Strategy
 from .memory.allocation import describe_usage
 from .memory.synchronisation import synchronise
 from .passes import PASSES, Pass
@@ -24,7 +24,7 @@ from .warps import oversized_tile
 
 def schedule(analysis: FactAnalysis, facts: Facts, target: Target, options: Options) -> Kernel:
     """The last strategy fits whatever the facts are, so they never decide what compiles."""
-    context = Context(target, options, (analysis, facts))
+    context = PassContext(target, options, (analysis, facts))
     kernel = _run(analysis.kernel, context, stop=split_products)
     for strategy in [Strategy.PIECEWISE] if oversized_tile(kernel) else Strategy:
         attempt = _deepest_pipeline(kernel, replace(context, strategy=strategy))
@@ -40,14 +40,14 @@ def schedule(analysis: FactAnalysis, facts: Facts, target: Target, options: Opti
 
 
 def _run(
-    kernel: Kernel, context: Context, start: Pass = PASSES[0], stop: Pass | None = None
+    kernel: Kernel, context: PassContext, start: Pass = PASSES[0], stop: Pass | None = None
 ) -> Kernel:
     for each in PASSES[PASSES.index(start) : PASSES.index(stop) if stop else None]:
         kernel = after(each.__name__, each(kernel, context))
     return kernel
 
 
-def _deepest_pipeline(kernel: Kernel, context: Context) -> Kernel:
+def _deepest_pipeline(kernel: Kernel, context: PassContext) -> Kernel:
     """Of those that fit shared memory, or else the shallowest."""
     kernel = _run(kernel, context, split_products, pipeline_copies)
     for stages in stage_counts(kernel, context):

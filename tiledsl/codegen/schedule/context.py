@@ -32,7 +32,7 @@ class Stages(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class PassContext:
     target: Target
     options: Options
     launch: tuple[FactAnalysis, Facts] | None = None

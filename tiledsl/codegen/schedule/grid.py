@@ -9,7 +9,7 @@ from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import i32, u32
 from ...ir.rewrite import Rewriter, needed_by
 from ...ir.types import TileType
-from .context import Context
+from .context import PassContext
 
 ROWS_PER_GROUP = 16
 
@@ -70,7 +70,7 @@ def balanced(build: Builder, turn: Value, count: Value, workers: Value) -> Value
     return calculate("sub", left, skipped)
 
 
-def flatten_grid(kernel: Kernel, context: Context) -> Kernel:
+def flatten_grid(kernel: Kernel, context: PassContext) -> Kernel:
     """Puts a grid that the hardware's three axes cannot hold on one. A persistent one is flat."""
     if "large_grid" not in kernel.attributes or any(op["tma"] for op in kernel.find("fetch")):
         return kernel

@@ -1,4 +1,4 @@
-"""The passes, in order. Each takes a kernel and a `Context`, and gives a kernel.
+"""The passes, in order. Each takes a kernel and a `PassContext`, and gives a kernel.
 
 A pass whose docstring says "in place" changes the kernel that it is given. The others copy it.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...ir.core import Kernel
-from .context import Context
+from .context import PassContext
 from .grid import flatten_grid
 from .layout.assignment import assign_layouts
 from .layout.clusters import spread_over_cluster
@@ -29,7 +29,7 @@ from .specialise import specialise
 from .splitting import split_products
 from .warps import choose_warps
 
-Pass = Callable[[Kernel, Context], Kernel]
+Pass = Callable[[Kernel, PassContext], Kernel]
 
 PASSES: list[Pass] = [
     # First, so that no other pass needs the launch.

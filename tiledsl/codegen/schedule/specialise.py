@@ -14,10 +14,10 @@ from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
 from ..access_facts import AccessFacts
 from ..facts import FactAnalysis, Facts
-from .context import Context
+from .context import PassContext
 
 
-def specialise(kernel: Kernel, context: Context) -> Kernel:
+def specialise(kernel: Kernel, context: PassContext) -> Kernel:
     """Writes the launch's facts into the kernel and its accesses, and narrows integers."""
     analysis, facts = context.launch or (FactAnalysis(kernel), None)
     facts = facts or Facts((AccessFacts(),) * len(analysis.accesses), frozenset(), False, ())

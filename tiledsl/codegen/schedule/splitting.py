@@ -23,7 +23,7 @@ from ..engines import engine_of
 from ..engines.tensor_cores import k_step
 from ..layouts import COLUMN, ROW, ceil_div, round_up
 from ..targets import KIB, WARP, Target
-from .context import Context, Strategy
+from .context import PassContext, Strategy
 from .warps import oversized_tile
 
 _SPARE_BYTES = exchange.ROUND_BYTES + 8 * KIB
@@ -37,7 +37,7 @@ Box = tuple[range, ...]
 """Some positions along each axis of a tile."""
 
 
-def split_products(kernel: Kernel, context: Context) -> Kernel:
+def split_products(kernel: Kernel, context: PassContext) -> Kernel:
     """As the last resort, cuts each mma into pieces whose operands fit shared memory."""
     if context.strategy is not Strategy.PIECEWISE:
         return kernel

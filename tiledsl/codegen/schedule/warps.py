@@ -14,14 +14,14 @@ from ..engines.engine import Engine, Obstacle
 from ..journal import remark
 from ..layouts import ceil_div, power_of_two
 from ..targets import WARP, Target
-from .context import Context
+from .context import PassContext
 from .pipeline.operands import fetchable_load
 
 ELEMENTS_PER_THREAD = 32
 MAX_ELEMENTS_PER_THREAD = 2048
 
 
-def choose_warps(kernel: Kernel, context: Context) -> Kernel:
+def choose_warps(kernel: Kernel, context: PassContext) -> Kernel:
     """Chooses the number of warps, and for each mma its engine and its grid of warps."""
     kernel = _Widener(kernel, context).run()
     products = kernel.find("mma")
@@ -49,7 +49,7 @@ def _is_chained(products: list[Op]) -> bool:
 class _Widener(Rewriter):
     """Multiplies fp8 as f16 where its engine does not take it."""
 
-    def __init__(self, kernel: Kernel, context: Context) -> None:
+    def __init__(self, kernel: Kernel, context: PassContext) -> None:
         super().__init__(kernel)
         self.context = context
 
@@ -62,7 +62,7 @@ class _Widener(Rewriter):
         return self.copy(op, [*(self.builder.cast(factor, f16) for factor in factors), total])
 
 
-def _fastest_engine(product: Op, context: Context) -> tuple[Engine, Obstacle | None]:
+def _fastest_engine(product: Op, context: PassContext) -> tuple[Engine, Obstacle | None]:
     """It comes with what stopped the next faster one. The slowest takes everything."""
     last = None
     for engine in map(ENGINES.__getitem__, context.target.engines):

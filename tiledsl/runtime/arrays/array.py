@@ -20,7 +20,7 @@ from ..interop.tracers import outside_dynamo, refuse_if_traced, tracer
 from ..queues import commands
 from ..queues.streams import LEGACY_STREAM, current_context, handle_of
 from . import dlpack, transfers
-from .foreign import Place, Unusable, is_foreign_array, locate
+from .foreign import BadArray, Placement, is_foreign_array, locate
 from .memory import BorrowedMemory, GpuMemory, HostMemory, OwnMemory
 from .specs import Partitioned, as_dtype, partition
 from .strided import Strided
@@ -68,10 +68,10 @@ class Array:
         assert isinstance(self._memory, HostMemory)
         return self._view.over(self._memory.data, self._view.address - self._memory.address)
 
-    def _place(self) -> Place:
+    def _place(self) -> Placement:
         if isinstance(self._memory, GpuMemory):
-            return Place(self._view, self._memory.context.ordinal, memory=self._memory)
-        return Place(self._view, on_host=self._on_host())
+            return Placement(self._view, self._memory.context.ordinal, memory=self._memory)
+        return Placement(self._view, on_host=self._on_host())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -271,7 +271,7 @@ def _as_it_is(values: Any) -> Any:
         return array
     try:
         view, gpu, on_host, memory = locate(values)
-    except Unusable as problem:
+    except BadArray as problem:
         raise LaunchError(f"this array {problem}") from None
     if gpu is None:
         return on_host

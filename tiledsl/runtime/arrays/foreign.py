@@ -19,11 +19,11 @@ from .memory import BorrowedMemory, GpuMemory
 from .strided import Strided, normalised
 
 
-class Unusable(Exception):
+class BadArray(Exception):
     """Says what is wrong with an array, in words that can follow its name."""
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     view: Strided
     gpu: int | None = None
     on_host: Any = None
@@ -43,38 +43,38 @@ def is_foreign_array(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "__cuda_array_interface__")
 
 
-def locate(value: Any, is_written: bool = False) -> Place:
+def locate(value: Any, is_written: bool = False) -> Placement:
     if is_torch(value):
         return _torch_tensor(value)
     if is_cupy(value):
         view = _in_elements(value.data.ptr, value.dtype, value.shape, value.strides)
-        return Place(view, value.device.id)
+        return Placement(view, value.device.id)
     if isinstance(value, np.ma.MaskedArray) or not is_foreign_array(value):
-        raise Unusable(
+        raise BadArray(
             "must be a NumPy array, a tile.Array, or an array that offers DLPack or the CUDA array"
             f" interface, not {type(value).__name__}"
         )
     if isinstance(value, np.ndarray):
         view = _in_elements(value.ctypes.data, value.dtype, value.shape, value.strides)
-        return Place(view, on_host=np.asarray(value))
+        return Placement(view, on_host=np.asarray(value))
     try:
         if hasattr(value, "__dlpack__"):
             return _by_dlpack(value, is_written)
         return _by_interface(value)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
-        raise Unusable(f"cannot be shared: {error}") from None
+        raise BadArray(f"cannot be shared: {error}") from None
 
 
 def _in_elements(address: int, numpy_dtype: Any, shape: Any, byte_strides: Any) -> Strided:
     dtype = FROM_NUMPY.get(numpy_dtype)
     if dtype is None:
-        raise Unusable(f"has dtype {numpy_dtype}, which kernels do not take")
+        raise BadArray(f"has dtype {numpy_dtype}, which kernels do not take")
     shape, size = tuple(shape), dtype.itemsize
     if byte_strides is None:
         byte_strides = [stride * size for stride in dense_strides(shape)]
     byte_strides = normalised(shape, tuple(byte_strides))
     if 0 not in shape and any(step % size for step in (address, *byte_strides)):
-        raise Unusable("is not aligned to its elements' size; pass a copy")
+        raise BadArray("is not aligned to its elements' size; pass a copy")
     return Strided(address, dtype, shape, tuple([stride // size for stride in byte_strides]))
 
 
@@ -84,60 +84,60 @@ def _torch_dtypes() -> dict[Any, DType]:
     return {getattr(torch, numpy.name, None): dtype for numpy, dtype in FROM_NUMPY.items()}
 
 
-def _torch_tensor(tensor: Any) -> Place:
+def _torch_tensor(tensor: Any) -> Placement:
     """PyTorch's DLPack refuses a tensor that requires grad, and its interface names no stream."""
     torch, dtype = sys.modules["torch"], _torch_dtypes().get(tensor.dtype)
     if dtype is None:
-        raise Unusable(f"has dtype {tensor.dtype}, which kernels do not take")
+        raise BadArray(f"has dtype {tensor.dtype}, which kernels do not take")
     is_plain = tensor.layout is torch.strided and not tensor.is_neg() and not tensor.is_nested
     if not is_plain or not (tensor.is_cuda or tensor.is_cpu):
-        raise Unusable("must be a plain strided tensor on a CUDA device or the CPU")
+        raise BadArray("must be a plain strided tensor on a CUDA device or the CPU")
     try:
         address = tensor.data_ptr()
     except RuntimeError:
         address = 0
     if not address and tensor.numel():
-        raise Unusable("has no memory; under torch.compile, call the kernel through tile.torch_op")
+        raise BadArray("has no memory; under torch.compile, call the kernel through tile.torch_op")
     shape = tuple(tensor.shape)
     view = Strided(address, dtype, shape, normalised(shape, tensor.stride()))
     if address % dtype.itemsize:
-        raise Unusable("is not aligned to its elements' size; pass a copy")
+        raise BadArray("is not aligned to its elements' size; pass a copy")
     if tensor.is_cuda:
-        return Place(view, tensor.get_device())
-    return Place(view, on_host=view.phantom(tensor.untyped_storage(), True).view(dtype.numpy))
+        return Placement(view, tensor.get_device())
+    return Placement(view, on_host=view.phantom(tensor.untyped_storage(), True).view(dtype.numpy))
 
 
-def _by_dlpack(array: Any, is_written: bool) -> Place:
+def _by_dlpack(array: Any, is_written: bool) -> Placement:
     kind, ordinal = array.__dlpack_device__()
     if kind not in dlpack.ON_HOST + dlpack.ON_GPU:
-        raise Unusable("is neither on a CUDA device nor on the host")
+        raise BadArray("is neither on a CUDA device nor on the host")
     context = driver.context(ordinal) if kind in dlpack.ON_GPU else None
     stream = commands.lasting_stream(context) if context else driver.DEFAULT_STREAM
     consumer = (stream or LEGACY_STREAM) if context else None
     view, is_writable, capsule = dlpack.borrow(array, consumer, is_written)
     if view.address % view.dtype.itemsize:
-        raise Unusable("is not aligned to its elements' size; pass a copy")
+        raise BadArray("is not aligned to its elements' size; pass a copy")
     is_writable &= not is_instance(array, "jax", "Array")  # Its capsules do not say so.
     if context is None:
-        return Place(view, on_host=view.phantom(capsule, is_writable).view(view.dtype.numpy))
+        return Placement(view, on_host=view.phantom(capsule, is_writable).view(view.dtype.numpy))
     memory = BorrowedMemory(
         context, view.address, capsule, is_writable=is_writable, ready_on=stream
     )
-    return Place(view, ordinal, memory=memory)
+    return Placement(view, ordinal, memory=memory)
 
 
-def _by_interface(array: Any) -> Place:
+def _by_interface(array: Any) -> Placement:
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
-        raise Unusable("has a mask, which kernels do not take")
+        raise BadArray("has a mask, which kernels do not take")
     (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
     view = _in_elements(address, dtype, interface["shape"], interface.get("strides"))
     if 0 in view.shape:
-        return Place(view, context.ordinal if (context := current_context()) else 0)
+        return Placement(view, context.ordinal if (context := current_context()) else 0)
     if (ordinal := driver.device_holding(address)) is None:
-        raise Unusable(f"is at {address:#x}, which is not in the memory of a GPU")
+        raise BadArray(f"is at {address:#x}, which is not in the memory of a GPU")
     stream = interface.get("stream")
     home = None if stream is None else functools.partial(handle_of, stream)
     context = driver.context(ordinal)
     memory = BorrowedMemory(context, address, array, is_writable=not is_read_only, home=home)
-    return Place(view, ordinal, memory=memory)
+    return Placement(view, ordinal, memory=memory)

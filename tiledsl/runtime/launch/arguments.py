@@ -12,7 +12,7 @@ from ...frontend.parameters import Parameter, Role
 from ...ir.dtypes import convert
 from .. import driver
 from ..arrays import Array, Partitioned, Spec
-from ..arrays.foreign import Place, Unusable, is_foreign_array, locate
+from ..arrays.foreign import BadArray, Placement, is_foreign_array, locate
 from ..arrays.memory import GpuMemory, host_memory_from
 from ..arrays.strided import Strided, may_repeat
 from ..lazy import DeviceOp
@@ -55,7 +55,7 @@ def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
         raise refuse(parameter, f"is a {parameter.role.value}, so pass {how}")
     try:
         place = (_locate if parameter.pointee is None else _locate_pointer)(parameter, value)
-    except Unusable as problem:
+    except BadArray as problem:
         raise refuse(parameter, str(problem)) from None
     argument = ArrayArgument(parameter, value, *place, piece)
     view = argument.view
@@ -69,39 +69,39 @@ def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
     return argument
 
 
-def _locate(parameter: Parameter, value: Any) -> Place:
+def _locate(parameter: Parameter, value: Any) -> Placement:
     if isinstance(value, Array):
         return value._place()
     if isinstance(value, Spec):
-        return Place(Strided.dense(0, value.dtype, value.shape))
+        return Placement(Strided.dense(0, value.dtype, value.shape))
     if isinstance(value, DeviceOp):
-        raise Unusable("is a tile.DeviceOp, which has not run; call kernel.lazy, or sync it first")
+        raise BadArray("is a tile.DeviceOp, which has not run; call kernel.lazy, or sync it first")
     return locate(value, is_written=parameter.role is not Role.TENSOR)
 
 
-def _locate_pointer(parameter: Parameter, value: Any) -> Place:
+def _locate_pointer(parameter: Parameter, value: Any) -> Placement:
     """A pointer is an array of one axis: the memory that is known to follow its address."""
     dtype = parameter.pointee
     assert dtype is not None
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         address = int(value)
         if not 0 < address < 1 << 63 or address % dtype.itemsize:
-            raise Unusable(f"is {address:#x}, which is not an address of {dtype}")
+            raise BadArray(f"is {address:#x}, which is not an address of {dtype}")
         if (data := host_memory_from(address)) is None:
             if (gpu := driver.device_holding(address)) is None:
-                raise Unusable(f"is {address:#x}, which is in no array on the device")
-            return Place(Strided(address, dtype, (0,), (1,)), gpu)
+                raise BadArray(f"is {address:#x}, which is in no array on the device")
+            return Placement(Strided(address, dtype, (0,), (1,)), gpu)
         flat = Strided(address, dtype, (len(data) // dtype.itemsize,), (1,))
-        return Place(flat, on_host=flat.over(data, 0))
+        return Placement(flat, on_host=flat.over(data, 0))
     view, gpu, on_host, memory = _locate(parameter, value)
     if view.dtype is not dtype:
-        raise Unusable(f"points to {dtype}, but the array is of {view.dtype}")
+        raise BadArray(f"points to {dtype}, but the array is of {view.dtype}")
     if view.reach[0] < 0:
-        raise Unusable("is a pointer, so the array cannot have negative strides")
+        raise BadArray("is a pointer, so the array cannot have negative strides")
     flat = Strided(view.address, dtype, (view.reach[1] // dtype.itemsize,), (1,))
     if on_host is not None:
         on_host = flat.phantom(on_host, on_host.flags.writeable).view(dtype.numpy)
-    return Place(flat, gpu, on_host, memory)
+    return Placement(flat, gpu, on_host, memory)
 
 
 def read_scalar(parameter: Parameter, value: Any) -> Any:

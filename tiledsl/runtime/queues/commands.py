@@ -45,21 +45,21 @@ class Command(NamedTuple):
     """Of the kernel."""
 
 
-class Scope(NamedTuple):
+class LaunchScope(NamedTuple):
     """What the code around a launch asks of it. It belongs to one thread or asyncio task."""
 
     stream: Stream | None = None
     recording: list[Command] | None = None
     """While `DeviceOp.graph` runs, work goes here and not to a stream."""
     streams_used: set[tuple[Context, int]] | None = None
-    outer: Scope | None = None
+    outer: LaunchScope | None = None
 
 
-SCOPE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
-_PLAIN = Scope()
+SCOPE: contextvars.ContextVar[LaunchScope | None] = contextvars.ContextVar("scope", default=None)
+_PLAIN = LaunchScope()
 
 
-def scope() -> Scope:
+def scope() -> LaunchScope:
     return SCOPE.get() or _PLAIN
 
 

@@ -28,7 +28,7 @@ from ...engines import engine_of
 from ...layouts import ceil_div
 from ...realignment import layout_to_realign
 from ...targets import WARP
-from ..context import Context, Strategy
+from ..context import PassContext, Strategy
 
 SECTOR_BYTES = 32
 MAX_STACKED = 16
@@ -37,7 +37,7 @@ POSITIONWISE = ELEMENTWISE | {"fill_edge", "scan", *INDEXED}
 Step = Callable[[Layout], Layout | None]
 
 
-def assign_layouts(kernel: Kernel, context: Context) -> Kernel:
+def assign_layouts(kernel: Kernel, context: PassContext) -> Kernel:
     """Gives each class of tiles a layout. Each conflict that is left becomes a `relayout`."""
     return kernel if "cluster" in kernel.attributes else with_layouts(kernel, context.strategy)
 

@@ -15,7 +15,7 @@ from ...journal import remark
 from ...layouts import ceil_div, power_of_two
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Options, Target
-from ..context import Context, Strategy
+from ..context import PassContext, Strategy
 from ..warps import largest_tile
 from .assignment import with_layouts
 
@@ -41,7 +41,7 @@ def largest_for_one_block(kernel: Kernel) -> int:
     return CROWDED_BLOCK * (1 if kernel.find("reduce") else 2)
 
 
-def spread_over_cluster(kernel: Kernel, context: Context) -> Kernel:
+def spread_over_cluster(kernel: Kernel, context: PassContext) -> Kernel:
     """Gives a kernel whose tiles would crowd one block layouts that span a cluster."""
     return _spread(kernel, context.target, context.options) or kernel
 

@@ -18,7 +18,7 @@ from ...layouts import round_up
 from ...realignment import warp_buffer_bytes
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Target
-from ..context import Context
+from ..context import PassContext
 
 UNSHARED_SCRATCH_BYTES = 4 * KIB
 """Small scratch areas are not reused up to this total, since reuse costs a barrier."""
@@ -79,7 +79,7 @@ def _contemporaries(lifetimes: list[_Lifetime]) -> dict[_Lifetime, list[_Lifetim
     return found
 
 
-def allocate_shared_memory(kernel: Kernel, context: Context) -> Kernel:
+def allocate_shared_memory(kernel: Kernel, context: PassContext) -> Kernel:
     """Gives every op that needs shared memory its offset, in place."""
     size = _place_warp_buffers(kernel, _place_in_arena(kernel), context.target)
     kernel.attributes["shared_bytes"] = _place_cluster_slots(kernel, size)

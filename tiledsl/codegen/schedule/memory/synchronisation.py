@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ....ir.core import Kernel, Op
-from ..context import Context
+from ..context import PassContext
 from .barriers import insert_barriers
 from .fences import insert_fences
 
 
-def synchronise(kernel: Kernel, context: Context) -> Kernel:
+def synchronise(kernel: Kernel, context: PassContext) -> Kernel:
     """Inserts, in place, the proxy fences and barriers that the ops' effects call for."""
     insert_fences(kernel)
     insert_barriers(kernel)

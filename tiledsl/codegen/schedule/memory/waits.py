@@ -11,11 +11,11 @@ from ....ir.core import Kernel, Op, Region, Value
 from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
 from ...buffers import alloc_behind
-from ..context import Context
+from ..context import PassContext
 from .effects import ring_allocations, shared_effects
 
 
-def place_waits(kernel: Kernel, context: Context) -> Kernel:
+def place_waits(kernel: Kernel, context: PassContext) -> Kernel:
     """Waits for a copy at its first reader, for a product at once, and for a store at the end."""
     return _Waiter(kernel).run() if kernel.find("mma") else kernel
 

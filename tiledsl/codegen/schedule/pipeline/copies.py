@@ -15,10 +15,10 @@ from ....ir.ops.kinds import KINDS
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType
 from ...journal import remark
-from ..context import Context
+from ..context import PassContext
 
 
-def pipeline_copies(kernel: Kernel, context: Context) -> Kernel:
+def pipeline_copies(kernel: Kernel, context: PassContext) -> Kernel:
     """Turns the fetches that are not TMA's into copies, some trips ahead in loops."""
     return _Copier(kernel, context.stages.in_loops).run()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from ....ir.core import Kernel
 from ....ir.rewrite import needed_by
-from ..context import Context
+from ..context import PassContext
 
 PAIR = 2
 
@@ -19,7 +19,7 @@ def paired_axis(rank: int) -> int:
     return max(rank - 2, 0)
 
 
-def multicast_loads(kernel: Kernel, context: Context) -> Kernel:
+def multicast_loads(kernel: Kernel, context: PassContext) -> Kernel:
     """Marks, in place, the fetches that are the same, trip for trip, in two blocks."""
     (blocks,) = kernel.find("blocks")
     if not blocks.results or "split_lines" not in kernel.attributes:

@@ -20,7 +20,7 @@ from ... import buffers
 from ...engines import engine_of
 from ...journal import remark
 from ...targets import WARP
-from ..context import Context, Strategy
+from ..context import PassContext, Strategy
 from ..remarks import report_no_tma, report_slow_factor
 from .invariants import invariant_products
 
@@ -82,7 +82,7 @@ class _Buffer(NamedTuple):
     """For a tile that is stored: whether it is transposed first."""
 
 
-def share_operands(kernel: Kernel, context: Context) -> Kernel:
+def share_operands(kernel: Kernel, context: PassContext) -> Kernel:
     """Puts the factors of each mma in buffers, by a `fetch` where they are loaded as they are."""
     if not kernel.find("mma"):
         return kernel

@@ -18,11 +18,11 @@ from ....ir.ops.control import Loop, ends_early
 from ....ir.rewrite import Rewriter
 from ...engines import uses_tensor_cores
 from ...journal import remark
-from ..context import Context
+from ..context import PassContext
 from .linear import Linear, Reader, total
 
 
-def peel_edges(kernel: Kernel, context: Context) -> Kernel:
+def peel_edges(kernel: Kernel, context: PassContext) -> Kernel:
     """Gives the trips that need no edge and no mask a loop of their own."""
     return _Peeler(kernel).run() if kernel.find("mma") else kernel
 

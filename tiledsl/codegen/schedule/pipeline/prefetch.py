@@ -17,7 +17,7 @@ from ... import buffers
 from ...engines import uses_tensor_cores
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Target
-from ..context import Context, Strategy
+from ..context import PassContext, Strategy
 from .operands import can_copy, fetch_details, one_thread_can_run, suits_tma
 
 SMALLEST_BYTES = KIB
@@ -26,7 +26,7 @@ _SLACK_BYTES = 2 * KIB
 """For barriers and alignment."""
 
 
-def prefetch_loads(kernel: Kernel, context: Context) -> Kernel:
+def prefetch_loads(kernel: Kernel, context: PassContext) -> Kernel:
     """Runs ahead a product's other loads, such as a factor to convert or a residual."""
     has_memory = context.strategy is not Strategy.PIECEWISE
     if not (has_memory and context.target.has_async_copies and kernel.find("mma")):

@@ -18,10 +18,10 @@ from ....ir.ops.tiles import Product, is_asynchronous
 from ....ir.rewrite import Rewriter
 from ....ir.types import RingType
 from ...journal import remark
-from ..context import Context
+from ..context import PassContext
 
 
-def rotate_products(kernel: Kernel, context: Context) -> Kernel:
+def rotate_products(kernel: Kernel, context: PassContext) -> Kernel:
     """Issues a loop's last asynchronous product one trip late, under the vector work."""
     return _Rotator(kernel).run() if kernel.find("warp_specialise") else kernel
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ....ir.core import Kernel
 from ... import buffers
-from ..context import Context, Stages
+from ..context import PassContext, Stages
 
 DEFAULT_TMA_STAGES = 6
 DEFAULT_COPY_STAGES = 3
 
 
-def stage_counts(kernel: Kernel, context: Context) -> list[Stages]:
+def stage_counts(kernel: Kernel, context: PassContext) -> list[Stages]:
     """Those to try, from the best to the smallest."""
     target, options = context.target, context.options
     uses_tma = any(op["tma"] for op in kernel.find("fetch"))

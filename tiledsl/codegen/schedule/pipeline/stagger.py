@@ -13,13 +13,13 @@ from ....ir.ops.control import Loop, ends_early
 from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS
 from ....ir.rewrite import Rewriter
-from ..context import Context
+from ..context import PassContext
 
 TRIPS = 32
 """How many trips the blocks' loads are spread over."""
 
 
-def stagger_late_loads(kernel: Kernel, context: Context) -> Kernel:
+def stagger_late_loads(kernel: Kernel, context: PassContext) -> Kernel:
     """Sends each block's loads for its epilogue during a different trip of the loop before."""
     stages = context.stages.in_loops
     for specialised in kernel.find("warp_specialise"):

@@ -13,10 +13,10 @@ from ....ir.ops.memory import Access
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType
 from ... import layouts
-from ..context import Context
+from ..context import PassContext
 
 
-def subtile_epilogue(kernel: Kernel, context: Context) -> Kernel:
+def subtile_epilogue(kernel: Kernel, context: PassContext) -> Kernel:
     """Works out and stores an epilogue with a prefetched tile a few columns at a time."""
     return _Subtiler(kernel).run() if kernel.find("shared_load") else kernel
 

@@ -13,10 +13,10 @@ from ....ir.types import TileType, without_units
 from ... import buffers, layouts
 from ...journal import remark
 from ...targets import WARP
-from ..context import Context, Strategy
+from ..context import PassContext, Strategy
 
 
-def store_by_tma(kernel: Kernel, context: Context) -> Kernel:
+def store_by_tma(kernel: Kernel, context: PassContext) -> Kernel:
     """Sends accumulators out by `stmatrix` and TMA."""
     engines = context.target.tma_engines if context.strategy is not Strategy.PIECEWISE else ()
     return _Storer(kernel, engines).run() if engines and kernel.find("mma") else kernel

@@ -20,7 +20,7 @@ from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
 from ....ir.types import RingType, TileType
 from ... import buffers
-from ..context import Context
+from ..context import PassContext
 from ..grid import balanced, block_count, block_ids, is_uneven
 from .multicast import paired_axis
 
@@ -28,9 +28,9 @@ _SLOT = TileType(i32)
 _TMA_DETAILS = "axes", "multicast", "rows"
 
 
-def specialise_warps(kernel: Kernel, context: Context) -> Kernel:
+def specialise_warps(kernel: Kernel, context: PassContext) -> Kernel:
     """Makes the kernel persistent, with a TMA producer and consumers."""
-    return _Specialiser(kernel, *context.stages).run()
+    return _WarpSpecialiser(kernel, *context.stages).run()
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ def _next_product(region: Region, op: Op) -> Op | None:
     return next(filter(is_asynchronous, takewhile(lambda each: each.kind != "for", later)), None)
 
 
-class _Specialiser(Rewriter):
+class _WarpSpecialiser(Rewriter):
     def __init__(self, kernel: Kernel, stages: int, block_stages: int) -> None:
         super().__init__(kernel)
         self.stages, self.block_stages = stages, block_stages
