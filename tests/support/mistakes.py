@@ -115,7 +115,7 @@ def store_of_floats_as_integers(out, x, ids, t, n):
 
 @mistake
 def numpy_on_a_tile(out, x, ids, t, n):
-    out.store(np.exp(t))
+    out.store(np.cbrt(t))
 
 
 @mistake
@@ -135,7 +135,7 @@ def max_for_maximum(out, x, ids, t, n):
 
 @mistake
 def method_for_function(out, x, ids, t, n):
-    out.store(t.sum())
+    out.store(t.exp())
 
 
 @mistake
@@ -163,7 +163,7 @@ def misspelt_function(out, x, ids, t, n):
 
 @mistake
 def name_from_elsewhere(out, x, ids, t, n):
-    out.store(tile.arange(8))
+    out.store(tile.program_id(0))
 
 
 @mistake
@@ -247,8 +247,8 @@ def cat_of_unlike_shapes(out, x, ids, t, n):
 
 
 @mistake
-def numpy_dtype(out, x, ids, t, n):
-    out.store(t.astype(np.float16))
+def string_dtype(out, x, ids, t, n):
+    out.store(t.astype("i8"))
 
 
 @mistake

@@ -13,6 +13,7 @@ BELOW = {
     "errors": set(),
     "ir": {"errors"},
     "frontend": {"errors", "ir"},
+    "array_api": {"errors", "ir", "frontend"},
     "codegen": {"errors", "ir"},
     "inspection": {"errors", "ir", "codegen"},
     "runtime.simulator": {"errors"},

@@ -154,9 +154,9 @@ def astype(operand: Any, dtype: DType) -> Tile:
 
 
 def bitcast(tile: Tile, dtype: DType) -> Tile:
-    if dtype is tf32:
+    if (dtype := rules.as_dtype(dtype)) is tf32:
         raise CompileError("not every bit pattern is a tf32; bitcast to f32, then use .astype")
-    if rules.as_dtype(dtype).bits != tile.dtype.bits:
+    if dtype.bits != tile.dtype.bits:
         raise CompileError(f"cannot bitcast {tile.dtype} to {dtype}, which has another width")
     return Tile(builder().elementwise("bitcast", tile._value, dtype=dtype), tile._gaps)
 

@@ -127,6 +127,10 @@ def builder() -> Builder:
     return trace().builder
 
 
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""The language's functions by name, through which a tile's methods and NumPy's find them."""
+
+
 def kernel_only(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function of the language, so that calling it on the host says what is wrong."""
 
@@ -136,4 +140,5 @@ def kernel_only(function: Callable[P, R]) -> Callable[P, R]:
             raise TileError(f"tile.{function.__name__} works only inside a @tile.entry kernel")
         return function(*args, **kwargs)
 
+    FUNCTIONS[function.__name__] = guarded
     return guarded

@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import CompileError, Location
 from ..ir.core import Constant
 from . import host_values, limits, surprises, text
-from .context import builder, trace
+from .context import FUNCTIONS, builder, trace
 from .fingerprints import MISSING
 from .host_values import as_constant
 from .iterators import DONE, Iterator, as_made, as_sequence, items_of, iterate
@@ -28,9 +28,6 @@ from .views import Partition, Tensor
 _USER_ERRORS = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
 # What other array libraries and kernel languages call things.
 _ELSEWHERE = {
-    "arange": "tile.iota",
-    "concatenate": "tile.cat",
-    "dot": "tile.mma or @",
     "load": "x.load_like(out) or x.partition(shape).load(index)",
     "program_id": "tile.block_id",
     "to": ".astype",
@@ -227,7 +224,7 @@ class Expressions:
         advice = f"; use {known}" if known else did_you_mean(name, dir(owner))
         if isinstance(owner, tuple) and hasattr(list, name):
             raise CompileError("a list cannot change inside a kernel; build a new one with +")
-        if isinstance(owner, Tile) and name in ("sum", "max", "min", "mean", "exp", "sqrt"):
+        if isinstance(owner, Tile) and name in FUNCTIONS:
             advice = f"; use tile.{name}(t)"
         raise CompileError(f"{describe(owner)} has no `{name}`{advice}")
 

@@ -17,45 +17,45 @@ from .promotion import dtype_of
 from .tiles import Operand, Tile
 
 
-def _unary(kind: str, summary: str) -> Callable[[Operand], Tile]:
+def unary_function(kind: str, summary: str, name: str = "") -> Callable[[Operand], Tile]:
     def function(x: Operand) -> Tile:
         return apply(kind, x)
 
-    function.__name__ = function.__qualname__ = kind
+    function.__name__ = function.__qualname__ = name or kind
     function.__doc__ = summary
     return kernel_only(function)
 
 
-def _binary(kind: str, summary: str) -> Callable[[Operand, Operand], Tile]:
+def binary_function(kind: str, summary: str, name: str = "") -> Callable[[Operand, Operand], Tile]:
     def function(a: Operand, b: Operand) -> Tile:
         return arithmetic.binary(kind, a, b)
 
-    function.__name__ = function.__qualname__ = kind
+    function.__name__ = function.__qualname__ = name or kind
     function.__doc__ = summary
     return kernel_only(function)
 
 
-abs = _unary("abs", "The absolute value.")
-sqrt = _unary("sqrt", "The square root, correctly rounded.")
-rsqrt = _unary("rsqrt", "1 / sqrt(x), by the hardware's approximation unless `precise`.")
-exp = _unary("exp", "e ** x, by the hardware's approximation unless `precise`.")
-exp2 = _unary("exp2", "2 ** x, by the hardware's approximation unless `precise`.")
-expm1 = _unary("expm1", "exp(x) - 1, accurate near zero.")
-log = _unary("log", "The natural logarithm.")
-log2 = _unary("log2", "The logarithm to base 2.")
-log1p = _unary("log1p", "log(1 + x), accurate near zero.")
-sin = _unary("sin", "The sine of an angle in radians.")
-cos = _unary("cos", "The cosine of an angle in radians.")
-tan = _unary("tan", "The tangent of an angle in radians.")
-sinh = _unary("sinh", "The hyperbolic sine.")
-cosh = _unary("cosh", "The hyperbolic cosine.")
-tanh = _unary("tanh", "The hyperbolic tangent.")
-erf = _unary("erf", "The error function.")
-minimum = _binary("minimum", "The lesser value at each position; NaN if either is.")
-maximum = _binary("maximum", "The greater value at each position; NaN if either is.")
-fmod = _binary("fmod", "The remainder with the sign of `a`, as in C. `%` has the sign of `b`.")
-pow = _binary("pow", "a ** b.")
-atan2 = _binary("atan2", "The angle of the point (b, a), in radians.")
+abs = unary_function("abs", "The absolute value.")
+sqrt = unary_function("sqrt", "The square root, correctly rounded.")
+rsqrt = unary_function("rsqrt", "1 / sqrt(x), by the hardware's approximation unless `precise`.")
+exp = unary_function("exp", "e ** x, by the hardware's approximation unless `precise`.")
+exp2 = unary_function("exp2", "2 ** x, by the hardware's approximation unless `precise`.")
+expm1 = unary_function("expm1", "exp(x) - 1, accurate near zero.")
+log = unary_function("log", "The natural logarithm.")
+log2 = unary_function("log2", "The logarithm to base 2.")
+log1p = unary_function("log1p", "log(1 + x), accurate near zero.")
+sin = unary_function("sin", "The sine of an angle in radians.")
+cos = unary_function("cos", "The cosine of an angle in radians.")
+tan = unary_function("tan", "The tangent of an angle in radians.")
+sinh = unary_function("sinh", "The hyperbolic sine.")
+cosh = unary_function("cosh", "The hyperbolic cosine.")
+tanh = unary_function("tanh", "The hyperbolic tangent.")
+erf = unary_function("erf", "The error function.")
+minimum = binary_function("minimum", "The lesser value at each position; NaN if either is.")
+maximum = binary_function("maximum", "The greater value at each position; NaN if either is.")
+fmod = binary_function("fmod", "The remainder with the sign of `a`, as in C; `%` has that of `b`.")
+pow = binary_function("pow", "a ** b.")
+atan2 = binary_function("atan2", "The angle of the point (b, a), in radians.")
 
 
 def _rounded(kind: str, x: Any) -> Tile:
@@ -95,7 +95,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tile:
 
 
 @kernel_only
-def clip(x: Operand, low: Operand | None, high: Operand | None) -> Tile:
+def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tile:
     """Limit `x` to `low..high`. A bound of None is no bound."""
     raised = maximum(x, x if low is None else low)
     return raised if high is None else minimum(raised, high)

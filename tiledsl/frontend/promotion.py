@@ -136,14 +136,13 @@ def as_view_index(index: Any) -> Value:
 
 
 def as_dtype(dtype: Any) -> DType:
-    if not isinstance(dtype, DType):
-        found = (
-            f"NumPy's {dtype.__name__}"
-            if isinstance(dtype, type) and issubclass(dtype, np.generic)
-            else describe(dtype)
-        )
-        raise CompileError(f"expected a dtype such as tile.f32, not {found}")
-    return dtype
+    """NumPy's, PyTorch's and Python's serve too. A string does not: NumPy's "i8" is our i64."""
+    if isinstance(dtype, DType):
+        return dtype
+    for ours in () if isinstance(dtype, str) else DTYPES.values():
+        if ours.__eq__(dtype):
+            return ours
+    raise CompileError(f"expected a dtype such as tile.f32, not {describe(dtype)}")
 
 
 def constant_ints(values: Any, role: str) -> tuple[int, ...]:

@@ -15,7 +15,8 @@ import numpy as np
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean
-from . import cells, limits, operators, surprises, text
+from . import arithmetic, cells, limits, numpy_calls, operators, surprises, text
+from . import promotion as rules
 from .context import builder, trace
 from .fingerprints import can_change
 from .flow import Flow
@@ -27,6 +28,8 @@ from .python_builtins import Partial, call_host
 from .scopes import Frame
 from .source import Definition, find_source
 from .tiles import describe
+
+_LANGUAGE = ["tiledsl", "frontend"], ["tiledsl", "array_api"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,19 +61,27 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         source = replace(outer.source, definition=function.definition)
         frame = Frame(outer.function, source, builder().location, outer)
         return _inline(frame, _bound(frame, function.signature, args, kwargs))
+    if isinstance(function, DType) or (
+        isinstance(function, type) and issubclass(function, np.generic)
+    ):
+        if len(args) != 1 or kwargs:
+            raise CompileError(f"{describe(function)} converts one value")
+        return arithmetic.astype(args[0], rules.as_dtype(function))
     package = (getattr(function, "__module__", None) or "").split(".")
     if package[0] == "numpy" or isinstance(function, np.ufunc):
-        if text.is_run_time(args):
-            name = function.__name__
-            raise CompileError(f"NumPy's {name} cannot take a tile; use tile.{name} or its like")
-    elif package[:2] == ["tiledsl", "frontend"] and isinstance(function, types.FunctionType):
+        ours = numpy_calls.name_of(function)
+        if text.is_run_time((*args, *kwargs.values())):
+            if ours is None:
+                raise CompileError(f"NumPy's {describe(function)} has no counterpart for tiles")
+            return _call_language(numpy_calls.as_numpy_has_it(ours), args, kwargs)
+        if ours and not isinstance(function, np.ufunc):
+            raise CompileError(f"with no tile, np.{ours} would make a host array; use tile.{ours}")
+    elif package[:2] in _LANGUAGE and isinstance(function, types.FunctionType):
         return _call_language(function, args, kwargs)
     elif package[:2] == ["tiledsl", "runtime"]:
         raise CompileError(f"{describe(function)} is for the host; a kernel cannot call it")
     elif isinstance(function, types.FunctionType):
         return _call_python(function, args, kwargs)
-    if isinstance(function, DType):
-        raise CompileError(f"a dtype cannot be called; use t.astype(tile.{function})")
     if not callable(function):
         raise CompileError(f"{describe(function)} is not a function")
     if isinstance(type(function).__call__, types.FunctionType):

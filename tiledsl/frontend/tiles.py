@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -9,6 +10,7 @@ from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType
 from .gaps import Gaps
+from .numpy_calls import as_numpy_has_it
 
 CONSTANT_ADVICE = "; use a tile.Const parameter, or loop over tile.static_range"
 
@@ -18,6 +20,10 @@ def _binary(kind: str, *, reflected: bool = False) -> Callable[[Tile, Operand], 
         return arithmetic.binary(kind, *((other, self) if reflected else (self, other)))
 
     return operator
+
+
+def _method(name: str) -> Callable[..., Tile]:
+    return as_numpy_has_it(name)
 
 
 class Tile:
@@ -55,6 +61,16 @@ class Tile:
         """The tile with its axes reversed."""
         return shapes.permute(self, range(self.ndim)[::-1])
 
+    @property
+    def mT(self) -> Tile:
+        """The tile with its last two axes exchanged."""
+        return self.swapaxes(-2, -1)
+
+    @property
+    def size(self) -> int:
+        """The number of positions, missing ones too."""
+        return math.prod(self.shape)
+
     def astype(self, dtype: DType) -> Tile:
         """Convert. Floats round to nearest even; to an integer they truncate and saturate."""
         return arithmetic.astype(self, dtype)
@@ -75,6 +91,32 @@ class Tile:
 
     def permute(self, axes: int | Sequence[int], *more: int) -> Tile:
         return shapes.permute(self, _spread(axes, more))
+
+    def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> Tile:
+        return self.T if axes is None else self.permute(axes, *more)
+
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    argsort = _method("argsort")
+    clip = _method("clip")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    dot = _method("dot")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    prod = _method("prod")
+    ravel = _method("ravel")
+    repeat = _method("repeat")
+    round = _method("round")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    sum = _method("sum")
+    swapaxes = _method("swapaxes")
+    var = _method("var")
+    flatten = ravel
 
     def __getitem__(self, key: Any) -> Tile:
         return shapes.subscript(self, key)

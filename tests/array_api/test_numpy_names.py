@@ -1,0 +1,206 @@
+"""Each expression gives in a kernel what it gives on the host, where `np` is NumPy itself."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import apply, assert_close, assert_equal, normal, softmax, whole, wide
+
+import tiledsl as tile
+
+ELEMENTWISE = {
+    "add": lambda a, b: np.subtract(np.add(a, b), np.multiply(a, np.square(b))),
+    "negative": lambda a, b: np.negative(a) + np.positive(b) * np.sign(a),
+    "floor_divide": lambda a, b: np.floor_divide(a, 3) + np.remainder(b, -3),
+    "divide": lambda a, b: np.trunc(np.divide(a, 2)) + np.reciprocal(np.copysign(2.0 + 0 * a, b)),
+    "equal": lambda a, b: np.equal(a, b) * 1 + np.not_equal(a, 1) * 2 + np.signbit(b) * 4,
+    "less": lambda a, b: np.less(a, b) * 1 + np.less_equal(a, b) * 2,
+    "greater": lambda a, b: np.greater(a, b) * 1 + np.greater_equal(a, b) * 2,
+    "logical": lambda a, b: np.logical_and(a, b) * 1 + np.logical_or(a, np.logical_not(b)) * 2,
+    "logical_xor": lambda a, b: np.logical_xor(a, b) * 1 + np.isfinite(a) * 2,
+    "bits": lambda a, b: np.bitwise_or(
+        np.bitwise_and(np.left_shift(a.astype(int), 2), np.invert(np.astype(b, np.int8))),
+        np.bitwise_xor(np.right_shift(b.astype(np.int16), 1), 5),
+    ),
+    "like": lambda a, b: np.zeros_like(a) + np.ones_like(b, np.int8) + np.full_like(a, 3) + a,
+    "triangles": lambda a, b: np.tril(a, -1) + 2 * np.triu(b, 2) + np.triu(a > 0),
+    "clip": lambda a, b: a.clip(-1, 2) + np.clip(b, None, 1) + b.round() + np.float32(2),
+}
+ALONG_AXES = {
+    "sum": lambda a, b: np.sum(a, axis=1) + b.sum(1) + a.max(1) - b.min(axis=-2),
+    "mean": lambda a, b: a.mean(axis=(0, 2), keepdims=True) + np.mean(b, (0, 2), keepdims=True),
+    "any": lambda a, b: a.all(0) * 1 + (b > 2).any(0) * 2 + np.count_nonzero(a, 0) + b.prod(0),
+    "argmax": lambda a, b: a.argmax(1) + 10 * np.argmin(b, axis=1),
+    "cumsum": lambda a, b: a.cumsum(2) + b.cumprod(0),
+    "var": lambda a, b: a.var(axis=2) + np.var(b, 2, ddof=1) + np.std(a, -1, correction=2),
+    "std": lambda a, b: a + b.std() + a.var(1, keepdims=True),
+    "matmul": lambda a, b: np.matmul(a, b.mT) + a @ np.matrix_transpose(a),
+    "vecdot": lambda a, b: np.vecdot(a, b[0], axis=-2),
+    "dot": lambda a, b: a[0].dot(b[1].T) + np.dot(a[1], b[0, 0]) + np.dot(a[0, :, :1], 2),
+    "dot of batches": lambda a, b: np.dot(a, b.mT),
+    "tensordot": lambda a, b: np.tensordot(a, b, ([2, 0], [2, 0])) + np.tensordot(a[0], b[1]),
+    "diff": lambda a, b: np.diff(a, 2) + np.diff(b > 0)[..., :-1],
+}
+MOVES = {
+    "ravel": lambda a, b: np.ravel(a) + b.flatten() + a.size,
+    "squeeze": lambda a, b: np.expand_dims(a, (0, -2)).squeeze(0) + b[:1, :1].squeeze(),
+    "transpose": lambda a, b: a.transpose(2, 0, 1) + np.permute_dims(b, (2, 0, 1)),
+    "reversed axes": lambda a, b: a.transpose() + np.transpose(b) + a.swapaxes(0, -1),
+    "moveaxis": lambda a, b: np.moveaxis(a, (0, 1), (-1, 0)),
+    "broadcast": lambda a, b: np.broadcast_to(a[0], b.shape) + np.broadcast_arrays(a[:, :1], b)[0],
+    "meshgrid": lambda a, b: np.stack(np.meshgrid(a[0, 0], b[0, :, 0], a[:, 0, 0])),
+    "meshgrid ij": lambda a, b: np.stack(np.meshgrid(a[0, 0], b[0, :, 0], indexing="ij")),
+    "concat": lambda a, b: np.concat([np.concatenate((a, b), 1), a[0]], axis=None),
+    "unstack": lambda a, b: np.stack(np.unstack(a, axis=1)[::-1]),
+    "roll": lambda a, b: np.roll(a, 7) + np.roll(b, (1, -2), (0, 2)) + np.roll(a, 6, (1, -1)),
+    "repeat": lambda a, b: np.concat([a.repeat(2, 1).ravel(), np.repeat(b, 3)]),
+    "tile": lambda a, b: np.tile(a[0], (2, 1, 3)) + np.tile(b, 3),
+    "pad": lambda a, b: np.pad(a[0], ((1, 0), (2, 3)), constant_values=7) + np.pad(b[0, 0], (2, 3)),
+    "outer": lambda a, b: np.outer(a[0], b[0, 0]),
+    "argsort": lambda a, b: (a * 8 + np.asarray([0, 1, 2, 3, a[0, 0, 0] * 0 + 4])).argsort(),
+}
+SHAPE = 2, 3, 5
+
+
+def check(function, dtype, tiles=None):
+    a, b = (whole(SHAPE, dtype, seed) for seed in (1, 2))
+    expected = function(a, b) if dtype.is_integer else function(wide(a), wide(b))
+    # With gaps, the result is larger than the array, and its piece has to cover it.
+    larger = function(*[np.ones(shape) for shape in tiles]).shape if tiles else None
+    found = apply(function, a, b, shape=expected.shape, dtype=tile.f64, piece=larger, tiles=tiles)
+    assert_close(found, expected, slack=1e-6)
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE | ALONG_AXES | MOVES)
+def test_an_expression_has_numpys_value(name, device):
+    check((ELEMENTWISE | ALONG_AXES | MOVES)[name], tile.f32)
+
+
+@pytest.mark.parametrize("dtype", [tile.f16, tile.f64, tile.i32, tile.i8])
+@pytest.mark.parametrize("name", ELEMENTWISE | ALONG_AXES | MOVES)
+def test_other_dtypes(name, dtype, cpu):
+    check((ELEMENTWISE | ALONG_AXES | MOVES)[name], dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ELEMENTWISE | ALONG_AXES)
+def test_gaps_have_no_effect(name, device):
+    check((ELEMENTWISE | ALONG_AXES)[name], tile.f32, tiles=[(3, 4, 8)] * 2)
+
+
+def test_gaps_move_with_their_positions(device):
+    def moved(t):
+        return tile.concat([tile.roll(t, 1), t.repeat(2), tile.tile(t, 2), tile.pad(t, 1)]).fill(-1)
+
+    row = np.array([5, 6, -1], np.float32)
+    expected = np.concat([np.roll(row, 1), row.repeat(2), np.tile(row, 2), np.pad(row, 1)])
+    assert_equal(apply(moved, row[:2], shape=expected.shape, tiles=[(3,)]), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("arange", (5,)),
+        ("arange", (9, -3, -4)),
+        ("arange", (0.1, 1, 0.25)),
+        ("arange", (1, 3.5)),
+        ("linspace", (-0.3, 0.7, 7)),
+        ("linspace", (0, 1, 4, False)),
+        ("linspace", (2, 3, 1)),
+        ("eye", (3,)),
+        ("eye", (3, 5, -1)),
+        ("asarray", (((1, 0.1), (True, -2)),)),
+    ],
+)
+def test_a_new_tile_has_numpys_value_in_f64(name, args, device):
+    expected, function = getattr(np, name)(*args), getattr(tile, name)
+    found = apply(lambda _: function(*args), np.zeros(1), shape=expected.shape)
+    assert_close(found, expected, slack=3e-16)
+
+
+def test_scalars_have_the_dtype_that_is_called(cpu):
+    def dtypes(t):
+        assert tile.f16(2).dtype == np.float16 and np.uint8(t).dtype == tile.u8
+        assert t.astype(float).dtype == tile.f64 and t.bitcast(np.int32).dtype == tile.i32
+        assert tile.arange(3, dtype=bool).dtype == tile.bool and tile.arange(1.5).dtype == tile.f32
+        return tile.zeros(1, ml_dtypes.bfloat16) + tile.f16(0.1)
+
+    assert apply(dtypes, np.zeros(1, np.float32))[0] == np.float16(0.1)
+
+
+IN_NUMPY = "acos asin atan acosh asinh atanh log10 hypot logaddexp sign"
+MATH = {name: getattr(np, name) for name in IN_NUMPY.split()} | {
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+}
+
+
+@pytest.mark.parametrize("dtype", [tile.f32, tile.f64])
+@pytest.mark.parametrize("name", MATH)
+def test_math_is_accurate_over_the_whole_range(name, dtype, device):
+    info = np.finfo(dtype.numpy)
+    near_one = 1 + np.outer([1, -1], np.geomspace(info.eps, 0.9, 40)).ravel()
+    sizes = [*np.geomspace(info.tiny * 4, info.max / 4, 150), *near_one, *range(20), np.inf, np.nan]
+    x = np.outer([1, -1], sizes).ravel().astype(dtype.numpy)
+    arrays = [x, np.roll(x, 252 if name == "hypot" else 3)][: 1 + (name in ("hypot", "logaddexp"))]
+    with np.errstate(all="ignore"):
+        expected = MATH[name](*(each.astype(np.longdouble) for each in arrays))
+        found = apply(getattr(tile, name), *arrays)
+        is_finite = np.isfinite(expected)
+        assert_equal(found[~is_finite], expected[~is_finite])
+        scale = abs(expected) + (name == "logaddexp")  # Its terms can cancel.
+        ulps = 8 + (1.25 * np.minimum(abs(x), 100) if name in ("softplus", "silu") else 0)
+        allowed = ulps * info.eps * scale + 100 * info.tiny * (name in ("softplus", "silu"))
+        assert x[is_finite & ~(abs(found - expected) <= allowed)].tolist() == []
+
+
+def test_powers_of_ten_have_whole_logarithms(device):
+    for dtype, count in (np.float32, 11), (np.float64, 23):
+        powers = np.array([10**n for n in range(count)], dtype)
+        assert_equal(apply(tile.log10, powers), np.arange(count))
+
+
+def test_math_keeps_narrow_floats_and_python_numbers(cpu):
+    def mixed(t):
+        assert tile.hypot(t, 2.0).dtype == tile.f16 and tile.atan(t.astype(int)).dtype == tile.f32
+        return tile.asin(tile.full(1, 0.1)).astype(tile.f64) + tile.acos(0.3)
+
+    found = apply(mixed, np.ones(1, np.float16), dtype=tile.f64)
+    assert found[0] == pytest.approx(math.asin(0.1) + math.acos(0.3), rel=1e-15)
+
+
+def test_softmax_and_logsumexp_skip_gaps_and_do_not_overflow(device):
+    x = normal((3, 5)) + np.float32(200)
+    x[0, 0] = -np.inf
+    assert_close(apply(tile.softmax, x, piece=(4, 8), tiles=[(4, 8)]), softmax(x))
+    x[1] = -np.inf
+    found = apply(lambda t: tile.logsumexp(t, 1), x, shape=(3,), piece=(4,), tiles=[(4, 8)])
+    np.testing.assert_allclose(found, np.logaddexp.reduce(wide(x), 1), rtol=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda t: np.sum(t, 0, np.float32), "give `keepdims` by name"),
+        (lambda t: t.cumsum(0, np.float32), "give `reverse` by name"),
+        (lambda t: np.sort(t, 0, "stable"), "give `descending` by name"),
+        (lambda t: np.broadcast(t, (2, 3)), "no counterpart"),
+        (lambda t: np.add.reduce(t), "cannot be called"),
+        (lambda t: np.zeros(3), "use tile.zeros"),
+        (lambda t: tile.arange(t[0, 0]), r"start \+ tile.arange"),
+        (lambda t: tile.arange(3, 3), "is empty"),
+        (lambda t: t.squeeze(0), "whose size is not 1"),
+        (lambda t: np.pad(t, 1, "edge"), "only the mode"),
+        (lambda t: np.pad(t, -1), "must be positive"),
+        (lambda t: np.tril(t[0]), "expected a matrix"),
+        (lambda t: np.vecdot(t, t[:, :1]), "vectors of 3 and 1"),
+        (lambda t: np.tensordot(t, t.T), "cannot sum over axes"),
+        (lambda t: np.diff(t, 3), "3 differences of 3"),
+        (lambda t: tile.acos(t.astype(tile.f8e4m3)), "no arithmetic"),
+    ],
+)
+def test_what_numpy_would_do_otherwise_is_refused(function, message, cpu):
+    with pytest.raises(tile.CompileError, match=message):
+        apply(function, np.ones((2, 3), np.float32))

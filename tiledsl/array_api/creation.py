@@ -1,0 +1,130 @@
+"""New tiles. They are whole, except where they take values from a tile with gaps."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..errors import CompileError
+from ..frontend import arithmetic, limits, shapes
+from ..frontend import promotion as rules
+from ..frontend.context import kernel_only
+from ..frontend.functions import where
+from ..frontend.tiles import Operand, Tile
+from ..ir.dtypes import DType, f32
+from .manipulation import broadcast_arrays, ravel
+
+
+def _converted(t: Tile, dtype: DType | None) -> Tile:
+    return t if dtype is None else t.astype(dtype)
+
+
+@kernel_only
+def asarray(values: Any, dtype: DType | None = None) -> Tile:
+    """A tile of a number, of a tile, or of nested tuples or lists of them."""
+    if not isinstance(values, tuple):
+        return rules.as_tile(values) if dtype is None else arithmetic.astype(values, dtype)
+    limits.spend(len(values))
+    return shapes.stack([asarray(each, dtype) for each in values])
+
+
+@kernel_only
+def astype(t: Operand, dtype: DType) -> Tile:
+    """`t.astype(dtype)`."""
+    return arithmetic.astype(t, dtype)
+
+
+@kernel_only
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: DType | None = None
+) -> Tile:
+    """From `start` by `step` up to `stop`, or with one argument from 0. All are constants."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    if any(isinstance(bound, Tile) for bound in (start, stop, step)):
+        raise CompileError(
+            "the bounds of arange must be constants, since they decide its length; for a"
+            " run-time start, write start + tile.arange(n)"
+        )
+    if (count := math.ceil((stop - start) / step)) <= 0:
+        raise CompileError(f"this range from {start} to {stop} is empty, and a tile cannot be")
+    first = float(start) if isinstance(stop, float) else start
+    return _converted(shapes.iota(count) * step + first, dtype)
+
+
+@kernel_only
+def linspace(
+    start: float, stop: float, num: int = 50, endpoint: bool = True, *, dtype: DType | None = None
+) -> Tile:
+    """`num` evenly spaced floats. `start` and `stop` may be run-time scalars."""
+    start, stop = (rules.as_scalar(end, "an end of linspace") for end in (start, stop))
+    places = shapes.iota(num)
+    values = places * ((stop - start) / max(num - endpoint, 1)) + start
+    if endpoint and num > 1:
+        values = where(places == num - 1, stop, values)
+    if dtype is not None and rules.as_dtype(dtype).is_integer:
+        raise CompileError("linspace gives floats; round them, and convert with .astype")
+    return _converted(values, dtype)
+
+
+@kernel_only
+def full_like(t: Operand, value: Operand, dtype: DType | None = None) -> Tile:
+    """A whole tile of `value`, with the shape and dtype of `t`."""
+    t = rules.as_tile(t)
+    return shapes.full(t.shape, value, t.dtype if dtype is None else dtype)
+
+
+@kernel_only
+def zeros_like(t: Operand, dtype: DType | None = None) -> Tile:
+    """A whole tile of zeros, with the shape and dtype of `t`."""
+    return full_like(t, 0, dtype)
+
+
+@kernel_only
+def ones_like(t: Operand, dtype: DType | None = None) -> Tile:
+    """A whole tile of ones, with the shape and dtype of `t`."""
+    return full_like(t, 1, dtype)
+
+
+def _diagonals(rows: int, columns: int) -> Tile:
+    """The diagonal that each position is on: 0 for the main one, and more above it."""
+    return shapes.iota(columns) - shapes.iota(rows)[:, None]
+
+
+def _matrices(t: Tile) -> Tile:
+    if (t := rules.as_tile(t)).ndim < 2:
+        raise CompileError(f"expected a matrix or a batch of them, not {t}")
+    return t
+
+
+@kernel_only
+def eye(rows: int, columns: int | None = None, k: int = 0, dtype: DType = f32) -> Tile:
+    """Ones on the diagonal `k`, and zeros elsewhere."""
+    return (_diagonals(rows, rows if columns is None else columns) == k).astype(dtype)
+
+
+@kernel_only
+def tril(t: Tile, k: int = 0) -> Tile:
+    """Zeros above the diagonal `k` of the last two axes. Gaps stay."""
+    return where(_diagonals(*_matrices(t).shape[-2:]) <= k, t, False)
+
+
+@kernel_only
+def triu(t: Tile, k: int = 0) -> Tile:
+    """Zeros below the diagonal `k` of the last two axes. Gaps stay."""
+    return where(_diagonals(*_matrices(t).shape[-2:]) >= k, t, False)
+
+
+@kernel_only
+def meshgrid(*rows: Tile, indexing: str = "xy") -> tuple[Tile, ...]:
+    """Each row spread along an axis of its own. With "xy", the first two swap axes."""
+    if indexing not in ("xy", "ij"):
+        raise CompileError(f'indexing is "xy" or "ij", not {indexing!r}')
+    axes = list(range(len(rows)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    return broadcast_arrays(
+        *(
+            ravel(row)[tuple(slice(None) if each == axis else None for each in range(len(rows)))]
+            for row, axis in zip(rows, axes)
+        )
+    )
