@@ -180,7 +180,7 @@ def exchanges(draw):
 
 
 def through_shared_memory(plan, registers):
-    """Carries out a staged plan, and checks that vectors stay whole and aligned."""
+    """Carries out a `ThroughShared` plan, and checks that vectors stay whole and aligned."""
     sides = [(side, *side.tables()) for side in (*plan.sources, plan.result)]
     result = np.full(sides[-1][1].shape, PADDING)
     for first in range(0, plan.size, plan.round_size):

@@ -1,4 +1,4 @@
-"""Loops of products are split, rotated, balanced and paired, and must still give exact results."""
+"""Loops of products are peeled, rotated, balanced and multicast, and must still be exact."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The kernels that samples/ was made from. None of them calls libdevice."""
+"""The kernels that tests/deployment/samples/ was made from. None of them calls libdevice."""
 
 import numpy as np
 

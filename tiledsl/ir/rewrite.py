@@ -1,4 +1,4 @@
-"""The base of every pass: copy a kernel op by op, and drop what nothing needs."""
+"""The base of most passes: copy a kernel op by op, and drop what nothing needs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lowers warp specialisation, and their rings of mbarriers."""
+"""Lowers warp specialisation, and its rings of mbarriers."""
 
 from __future__ import annotations
 

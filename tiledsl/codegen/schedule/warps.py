@@ -1,4 +1,4 @@
-"""Chooses the number of warps, and for each mma its instruction and its grid of warps."""
+"""Chooses the number of warps, and for each mma its engine and its grid of warps."""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 In a loop these are factors that have to be converted first. After it, they are tiles such as a
 residual, which the accumulator's layout would read from global memory in 16-byte scraps.
-Each becomes a `fetch`, which is pipelined like any other, and an `shared_load`.
+Each becomes a `fetch`, which is pipelined like any other, and a `shared_load`.
 """
 
 from __future__ import annotations
