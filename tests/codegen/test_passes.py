@@ -62,3 +62,9 @@ def test_the_ir_is_valid_after_every_pass(name, target):
     assert "synchronise" in texts.values()
     for text, after in texts.items():
         assert str(tile.ir.parse(text, after)) == text
+
+
+def test_opt_keeps_to_the_target_that_it_is_given(capsys):
+    words = "--target", "sm_75", "--option", "stages=3", INPUTS["pipeline_copies"]
+    text = opt(capsys, "--pass", "pipeline_copies", *words)
+    assert 'target="sm_75"' in text and set(re.findall(r"slots=(\d+)", text)) == {"1"}

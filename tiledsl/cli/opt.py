@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from ..codegen.schedule.context import PassContext, Stages, Strategy
+from ..codegen.schedule.context import PassContext, Strategy
 from ..codegen.schedule.passes import PASSES
 from ..codegen.schedule.pipeline.stages import stage_counts
 from ..codegen.targets import Options, find_target
@@ -33,6 +33,8 @@ def opt_command(request: argparse.Namespace) -> None:
     target = request.target or kernel.attributes.get("target") or settings.default_target()
     options = Options(**read_options(request.option))
     context = PassContext(find_target(target), options, strategy=Strategy(request.strategy))
+    if "target" in kernel.attributes:
+        kernel.attributes["target"] = target
     for name in request.passes:
         kernel = _run(name, kernel, context)
     print_code(str(kernel), "ir")
@@ -40,8 +42,9 @@ def opt_command(request: argparse.Namespace) -> None:
 
 def _run(name: str, kernel: Kernel, context: PassContext) -> Kernel:
     try:
-        best = stage_counts(kernel, context)[0]
-        stages = Stages(context.options.stages or best.in_loops, best.outside)
+        stages = stage_counts(kernel, context)[0]
+        if context.options.stages and not kernel.find("fetch"):  # The pipeline is built already.
+            stages = stages._replace(in_loops=context.options.stages)
         kernel = _PASSES[name](kernel, replace(context, stages=stages))
     except (LookupError, AssertionError, ValueError, TypeError) as error:
         raise CompileError(
