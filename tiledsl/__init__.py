@@ -8,10 +8,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from . import device
+from .array_api.contraction import einsum
 from .array_api.creation import (
     arange,
     asarray,
     astype,
+    diag,
     eye,
     full_like,
     linspace,
@@ -88,6 +90,7 @@ from .array_api.manipulation import (
 
 # Not in `__all__`, where a star import would replace the usual name of this module with it.
 from .array_api.manipulation import tile as tile
+from .array_api.searching import isin, searchsorted, take
 from .array_api.statistics import count_nonzero, diff, logsumexp, softmax, std, var
 from .deployment.export import export
 from .deployment.exported import load_exported
@@ -142,6 +145,7 @@ from .frontend.python_builtins import block_id, num_blocks, static_range
 from .frontend.randomness import rand, randint, randn
 from .frontend.reductions import all, any, cumprod, cumsum, max, mean, min, prod, reduce, scan, sum
 from .frontend.shapes import broadcast, cat, flip, full, iota, ones, permute, reshape, stack, zeros
+from .frontend.subscripts import take_along_axis
 from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
 from .ir.dtypes import DType
@@ -269,9 +273,11 @@ __all__ = [
     "cumprod",
     "cumsum",
     "device",
+    "diag",
     "diff",
     "divide",
     "dot",
+    "einsum",
     "entry",
     "equal",
     "erf",
@@ -303,6 +309,7 @@ __all__ = [
     "inline_ptx",
     "iota",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "join",
@@ -359,6 +366,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scan",
+    "searchsorted",
     "sigmoid",
     "sign",
     "signbit",
@@ -378,6 +386,8 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "take",
+    "take_along_axis",
     "tan",
     "tanh",
     "tensordot",

@@ -1,5 +1,7 @@
 """Each expression gives in a kernel what it gives on the host, where `np` is NumPy itself."""
 
+import functools
+import itertools
 import math
 
 import ml_dtypes
@@ -40,9 +42,25 @@ ALONG_AXES = {
     "dot": lambda a, b: a[0].dot(b[1].T) + np.dot(a[1], b[0, 0]) + np.dot(a[0, :, :1], 2),
     "dot of batches": lambda a, b: np.dot(a, b.mT),
     "tensordot": lambda a, b: np.tensordot(a, b, ([2, 0], [2, 0])) + np.tensordot(a[0], b[1]),
+    "einsum": lambda a, b: np.einsum("bik,bjk->jbi", a, b) + np.einsum("bik,bjk->bi", a, b),
+    "einsum implied": lambda a, b: np.einsum("...ji,...jk", a, b) + np.einsum("kj,ki", a[0], b[1]),
+    "einsum chain": lambda a, b: np.einsum("bik, jk, b -> ij", a, b[0], b[:, 0, 0]),
+    "einsum of one": lambda a, b: np.einsum("i...k->k...", a) + np.einsum("ijk,ijk", a, b),
+    "einsum outer": lambda a, b: np.einsum("i,jk->kij", a[0, 0], b[0]),
+    "isin": lambda a, b: np.isin(a, b[0, 0]) * 1 + np.isin(b, [0, 3], invert=True) * 2,
+    "searchsorted": lambda a, b: (
+        np.searchsorted(np.sort(b[0, 0]), a) + 10 * np.searchsorted((-1, 0, 2), a, side="right")
+    ),
+    "take_along_axis": lambda a, b: np.take_along_axis(a, b.astype(int) % 3, 1),
+    "sorted by another": lambda a, b: np.take_along_axis(a, np.argmax(b, 2, keepdims=True), 2),
+    "diag": lambda a, b: np.diag(a[0, 0]) + np.diag(a[0].T @ b[0]),
     "diff": lambda a, b: np.diff(a, 2) + np.diff(b > 0)[..., :-1],
 }
 MOVES = {
+    "tile index": lambda a, b: a[b[0].astype(int) % 2 - 1] + a[1, :, b[0].astype(int)][..., None],
+    "tile index inside": lambda a, b: a[:, None, b[0, :2].astype(int) % 3, 1],
+    "take": lambda a, b: np.take(a, b[0].astype(int) * 7) + a.take([1, -1, 0], 1)[0],
+    "diagonals": lambda a, b: np.diag(np.diag(a[0], 2), -1) + np.diag(np.diag(b[0], 1), 1),
     "ravel": lambda a, b: np.ravel(a) + b.flatten() + a.size,
     "squeeze": lambda a, b: np.expand_dims(a, (0, -2)).squeeze(0) + b[:1, :1].squeeze(),
     "transpose": lambda a, b: a.transpose(2, 0, 1) + np.permute_dims(b, (2, 0, 1)),
@@ -96,6 +114,21 @@ def test_gaps_move_with_their_positions(device):
     row = np.array([5, 6, -1], np.float32)
     expected = np.concat([np.roll(row, 1), row.repeat(2), np.tile(row, 2), np.pad(row, 1)])
     assert_equal(apply(moved, row[:2], shape=expected.shape, tiles=[(3,)]), expected)
+
+
+def test_an_index_outside_gives_zero_and_a_missing_one_a_gap(device):
+    t, index = np.array([5, -0.0, 7], np.float32), np.array([2, 1, 3, 4, -2, -5, 1 << 40, 0])
+    found = apply(lambda t, i: t[i].fill(-1), t, index, shape=(9,), tiles=[(4,), (9,)])
+    assert_equal(found, [7, 0, -1, 0, 7, 0, 0, 5, -1])
+    assert np.signbit(found[1])
+    far = np.array([(1 << 64) - 1, 0], np.uint64)
+    assert_equal(apply(lambda t, i: t[i], t, far, shape=(2,)), [0, 5])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_searchsorted_puts_nan_last(side, cpu):
+    row = np.array([-np.inf, 1, 1, np.inf, np.nan, np.nan])
+    assert_equal(apply(lambda t: np.searchsorted(t, t, side), row), np.searchsorted(row, row, side))
 
 
 @pytest.mark.parametrize(
@@ -197,6 +230,14 @@ def test_softmax_and_logsumexp_skip_gaps_and_do_not_overflow(device):
         (lambda t: np.tril(t[0]), "expected a matrix"),
         (lambda t: np.vecdot(t, t[:, :1]), "vectors of 3 and 1"),
         (lambda t: np.tensordot(t, t.T), "cannot sum over axes"),
+        (lambda t: t[t > 0], "use tile.where"),
+        (lambda t: t[tile.arange(2), tile.arange(2)], "index in two steps"),
+        (lambda t: np.take_along_axis(t, tile.arange(2), 0), "as many axes"),
+        (lambda t: np.einsum("ii", t[:, :2]), "repeats a letter"),
+        (lambda t: np.einsum("ij,jk", t, t), "`j` has sizes 3 and 2"),
+        (lambda t: np.einsum("...j->j", t), "does not name"),
+        (lambda t: np.einsum("ij->k", t), "no input has"),
+        (lambda t: np.einsum("ij,j", t), "a tile for each input"),
         (lambda t: np.diff(t, 3), "3 differences of 3"),
         (lambda t: tile.acos(t.astype(tile.f8e4m3)), "no arithmetic"),
     ],
@@ -204,3 +245,28 @@ def test_softmax_and_logsumexp_skip_gaps_and_do_not_overflow(device):
 def test_what_numpy_would_do_otherwise_is_refused(function, message, cpu):
     with pytest.raises(tile.CompileError, match=message):
         apply(function, np.ones((2, 3), np.float32))
+
+
+def test_a_tile_as_an_index_goes_where_numpy_puts_it(cpu):
+    a, picks = whole((2, 3, 4), limit=99), np.array([[1, -1, 0], [0, 0, -2]])
+    parts = [0, None, ..., slice(None), slice(1, None)]
+    for *others, place in itertools.product(parts, parts, range(3)):
+
+        def indexed(a, picks, others=tuple(others), place=place):
+            return a[(*others[:place], picks, *others[place:])]
+
+        if others != [..., ...] and (expected := indexed(a, picks)).size:
+            assert_equal(apply(indexed, a, picks, shape=expected.shape), expected)
+
+
+def test_random_einsums_skip_gaps(cpu):
+    rng, sizes = np.random.default_rng(0), {"i": 2, "j": 3, "k": 5, "l": 1}
+    for _ in range(40):
+        words = ["".join(rng.permutation([*sizes])[: rng.integers(1, 4)]) for _ in range(3)]
+        output = "".join(rng.permutation(sorted({*"".join(words)}))[: rng.integers(1, 4)])
+        text = f"{','.join(words)}->{output}"
+        arrays = [whole([sizes[c] for c in word], seed=n) for n, word in enumerate(words)]
+        *tiles, piece = (tuple(sizes[c] + 1 for c in word) for word in (*words, output))
+        expected, function = np.einsum(text, *arrays), functools.partial(np.einsum, text)
+        found = apply(function, *arrays, shape=expected.shape, piece=piece, tiles=tiles)
+        assert_equal(found, expected)

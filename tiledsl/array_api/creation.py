@@ -12,7 +12,7 @@ from ..frontend.context import kernel_only
 from ..frontend.functions import where
 from ..frontend.tiles import Operand, Tile
 from ..ir.dtypes import DType, f32
-from .manipulation import broadcast_arrays, ravel
+from .manipulation import broadcast_arrays, pad, ravel
 
 
 def _converted(t: Tile, dtype: DType | None) -> Tile:
@@ -128,3 +128,20 @@ def meshgrid(*rows: Tile, indexing: str = "xy") -> tuple[Tile, ...]:
             for row, axis in zip(rows, axes)
         )
     )
+
+
+@kernel_only
+def diag(t: Tile, k: int = 0) -> Tile:
+    """The diagonal `k` of a matrix; or the matrix that has a row as that diagonal.
+
+    A gap in the row takes its whole column with it.
+    """
+    t, (k,) = rules.as_tile(t), rules.constant_ints((k,), "a diagonal")
+    if t.ndim == 1:
+        side = len(t) + abs(k)
+        return where(_diagonals(side, side) == k, pad(t, (max(k, 0), max(-k, 0))), False)
+    if t.ndim != 2:
+        raise CompileError(f"expected a row or a matrix, not {t}")
+    corner = t[max(-k, 0) :, max(k, 0) :]
+    side = min(corner.shape)
+    return ravel(corner[:side, :side])[:: side + 1]

@@ -115,11 +115,12 @@ class Tile:
     std = _method("std")
     sum = _method("sum")
     swapaxes = _method("swapaxes")
+    take = _method("take")
     var = _method("var")
     flatten = ravel
 
     def __getitem__(self, key: Any) -> Tile:
-        return shapes.subscript(self, key)
+        return subscripts.subscript(self, key)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -206,4 +207,4 @@ def describe(thing: object) -> str:
 
 
 # These build on `Tile`, and its methods on them.
-from . import arithmetic, matrices, shapes  # noqa: E402
+from . import arithmetic, matrices, shapes, subscripts  # noqa: E402

@@ -10,7 +10,7 @@ from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import DType, i32, i64
 from ..ir.types import ArrayType, Shape, TileType
-from . import arithmetic, gaps, indexing, negative_indices, shapes
+from . import arithmetic, gaps, indexing, negative_indices, subscripts
 from . import promotion as rules
 from .context import builder, trace
 from .gaps import Gap
@@ -136,7 +136,7 @@ class Tensor:
 
     def _narrowed(self, key: Any) -> Self:
         ranges, axes = list(self._ranges), []
-        items = shapes.expand_key(key, self.ndim)
+        items = subscripts.expand_key(key, self.ndim)
         if len(items) > self.ndim:
             raise CompileError("a view cannot get new axes; load a tile and index that with None")
         for axis, item in zip(self._axes, items):
