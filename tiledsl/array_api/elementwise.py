@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import CompileError
 from ..frontend import arithmetic, weak
 from ..frontend import functions as fn
 from ..frontend import promotion as rules
@@ -130,9 +129,7 @@ def _in_floats(function: Callable[..., Tile]) -> Callable[..., Tile]:
 
     @functools.wraps(function)
     def worked(*operands: Operand) -> Any:
-        dtype = rules.promote(operands)
-        if dtype.is_fp8:
-            raise CompileError(f"{dtype} has no arithmetic; convert it with .astype first")
+        rules.expect_arithmetic(dtype := rules.promote(operands))
         are_numbers = all(map(rules.is_number, operands))
         working = f64 if are_numbers or dtype is f64 else f32
         result = function(*(arithmetic.astype(operand, working) for operand in operands))

@@ -34,8 +34,7 @@ def apply(kind: str, *operands: Any) -> Tile:
     row, dtype = ARITHMETIC[kind], rules.promote(operands)
     numbers = all(map(rules.is_number, operands))
     for operand in operands:
-        if rules.dtype_of(operand).is_fp8:
-            raise CompileError(f"{operand.dtype} has no arithmetic; convert it with .astype first")
+        rules.expect_arithmetic(rules.dtype_of(operand))
     if dtype is tf32:
         dtype = f32
     elif row.kinds == ("float",) and not dtype.is_float:

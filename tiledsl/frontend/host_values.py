@@ -56,6 +56,11 @@ def is_traced(value: Any) -> bool:
     return type(value).__module__.startswith("tiledsl.frontend.") and not isinstance(value, tuple)
 
 
+def is_stand_in(value: Any) -> bool:
+    """Whether it is traced in place of one of Python's objects, whose type it `stands_for`."""
+    return is_traced(value) and hasattr(value, "stands_for")
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """`value` and all that lies in it, but for numbers, strings and the built-in collections."""
     kind = type(value)

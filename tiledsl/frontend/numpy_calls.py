@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import CompileError
 from .context import FUNCTIONS
+
+if TYPE_CHECKING:
+    from .tiles import Tile
 
 _UNRELATED = {"broadcast"}
 _OURS_ALONE = {"keepdims", "reverse", "descending"}
@@ -27,7 +30,7 @@ def name_of(function: Any) -> str | None:
     return _names().get(id(function))
 
 
-def as_numpy_has_it(name: str) -> Callable[..., Any]:
+def as_numpy_has_it(name: str) -> Callable[..., Tile]:
     """The function `name`, for callers who have NumPy's order of parameters in mind."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

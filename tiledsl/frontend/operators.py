@@ -14,7 +14,7 @@ from ..ir.dtypes import boolean
 from . import limits, merging, text
 from . import promotion as rules
 from .context import builder, trace
-from .host_values import is_traced, leaves, observe
+from .host_values import is_stand_in, leaves, observe
 from .iterators import DONE, Iterator, Lookahead, LoopRange, as_sequence, items_of, iterate
 from .lists import FrozenList, ListOrTuple
 from .tiles import Tile, describe, number
@@ -190,9 +190,10 @@ def python_types(value: Any) -> set[type]:
         return {kinds[level] for level in (*narrower, widest) if level <= widest}
     if isinstance(value, ListOrTuple):
         return {list, tuple}
-    is_stand_in = is_traced(value) and hasattr(value, "stands_for")
+    if is_stand_in(value):
+        return {value.stands_for}
     stand_ins = {FrozenList: list, text.Text: str, LoopRange: range}
-    return {stand_ins.get(type(value)) or (value.stands_for if is_stand_in else type(value))}
+    return {stand_ins.get(type(value), type(value))}
 
 
 def _comes_from_a_choice(value: Tile) -> bool:

@@ -89,6 +89,11 @@ def coerce(operand: Any, dtype: DType) -> Value:
     return Constant(operand, dtype)
 
 
+def expect_arithmetic(dtype: DType) -> None:
+    if dtype.is_fp8:
+        raise CompileError(f"{dtype} has no arithmetic; convert it with .astype first")
+
+
 def expect_convertible(operand: Any, dtype: DType, action: str) -> None:
     """Refuse conversions that lose a value's kind: they have to be written out."""
     if level(dtype_of(operand)) > level(dtype):
@@ -119,6 +124,10 @@ def as_scalar(operand: Any, role: str) -> Any:
 def as_index(operand: Any, role: str) -> Value:
     if not dtype_of(as_scalar(operand, role)).is_integer:
         raise CompileError(f"{role} must be an integer, not {describe(operand)}; use // or int()")
+    return index_value(operand)
+
+
+def index_value(operand: Any) -> Value:
     if dtype_of(operand) is u64:  # Past 2^63 it must stay far, and not turn negative.
         operand = Tile(builder().elementwise("minimum", operand._value, i64.limits[1]))
     return coerce(operand, i64)

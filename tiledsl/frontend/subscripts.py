@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
-from ..ir.dtypes import boolean, i64, u64
+from ..ir.dtypes import boolean
 from ..ir.types import resized
 from . import arithmetic, gaps, weak
 from . import promotion as rules
@@ -15,6 +15,13 @@ from .context import builder, kernel_only
 from .lists import FrozenList
 from .shapes import iota, permute, reshape, stack, take
 from .tiles import Tile
+
+
+def _chosen(t: Tile, axis: int, index: Tile) -> Tile:
+    """True at the place along `axis` that `index` names. A negative one counts from the end."""
+    size = t.shape[axis]
+    place = arithmetic.select(index < 0, index + size, index)
+    return iota(size).reshape(resized((1,) * t.ndim, axis, size)) == place
 
 
 def _picked(value: Value, chosen: Tile, axis: int) -> Value:
@@ -36,10 +43,7 @@ def _picked_mask(gap: gaps.Gap, t: Tile, chosen: Tile, axis: int) -> Value:
 @weak.preserved
 def _pick(t: Tile, axis: int, index: Tile) -> Tile:
     """The slice of size 1 at a run-time index, which counts from the end if it is negative."""
-    size = t.shape[axis]
-    position = Tile(rules.as_index(index, "a tile's index"), is_number=True)
-    position = arithmetic.select(position < 0, position + size, position)
-    chosen = iota(size).reshape(resized((1,) * t.ndim, axis, size)) == position
+    chosen = _chosen(t, axis, Tile(rules.as_index(index, "a tile's index"), is_number=True))
     missing = []
     for gap in t._gaps:
         if axis in gap.axes:
@@ -65,16 +69,11 @@ def take_along_axis(t: Tile, indices: Tile, axis: int = -1) -> Tile:
         )
     if indices.ndim != t.ndim:
         raise CompileError(f"{indices} needs as many axes as {t}; add them with None")
-    size, gap_free = t.shape[axis], Tile(indices._value)
-    if indices.dtype is u64:  # Past 2^63 it must stay far, and not turn negative.
-        gap_free = arithmetic.binary("minimum", gap_free, size)
-    places = gap_free.astype(i64)
-    places = arithmetic.select(places < 0, places + size, places)
 
     # The indices keep `axis`, and the places of `t` get a new axis after it.
     before = (slice(None),) * axis
-    source, places = t[(*before, None)], places[(*before, slice(None), None)]
-    chosen = iota(size).reshape(resized((1,) * source.ndim, axis + 1, size)) == places
+    source, places = t[(*before, None)], Tile(rules.index_value(indices))
+    chosen = _chosen(source, axis + 1, places[(*before, slice(None), None)])
     missing = []
     for gap in source._gaps:
         if axis + 1 in gap.axes:

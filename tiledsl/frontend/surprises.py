@@ -11,7 +11,7 @@ from ..ir.ops.effects import Effect
 from ..ir.ops.kinds import KINDS
 from ..ir.ops.memory import READS, WRITES
 from .context import builder, trace
-from .host_values import is_traced, leaves
+from .host_values import is_stand_in, leaves
 from .iterators import Iterator as KernelIterator
 from .scopes import Frame
 from .tiles import Tile
@@ -108,14 +108,10 @@ def _kind_of_result(node: ast.expr, value: Any) -> str | None:
     """The warning for throwing `value` away, if it is something that a kernel computes."""
     if isinstance(value, KernelIterator):
         return "nothing goes over this iterator, so its code never runs; write a `for` statement"
-    if isinstance(node, ast.Attribute | ast.Name) and (callable(value) or _is_function(value)):
+    if isinstance(node, ast.Attribute | ast.Name) and (callable(value) or is_stand_in(value)):
         return f"`{ast.unparse(node)}` is not called; write {ast.unparse(node)}(...)"
     if not any(isinstance(leaf, Tile | Tensor | Partition) for leaf in leaves(value)):
         return None
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq):
         return "the result of this comparison is not used; assign with =, or check it with `assert`"
     return "the result of this is not used, and tiles never change in place; assign it, or store it"
-
-
-def _is_function(value: Any) -> bool:
-    return is_traced(value) and hasattr(value, "stands_for")

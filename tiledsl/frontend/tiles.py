@@ -22,10 +22,6 @@ def _binary(kind: str, *, reflected: bool = False) -> Callable[[Tile, Operand], 
     return operator
 
 
-def _method(name: str) -> Callable[..., Tile]:
-    return as_numpy_has_it(name)
-
-
 class Tile:
     """An immutable array of constant shape, held by one block. A scalar has shape `()`.
 
@@ -95,28 +91,28 @@ class Tile:
     def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> Tile:
         return self.T if axes is None else self.permute(axes, *more)
 
-    all = _method("all")
-    any = _method("any")
-    argmax = _method("argmax")
-    argmin = _method("argmin")
-    argsort = _method("argsort")
-    clip = _method("clip")
-    cumprod = _method("cumprod")
-    cumsum = _method("cumsum")
-    dot = _method("dot")
-    max = _method("max")
-    mean = _method("mean")
-    min = _method("min")
-    prod = _method("prod")
-    ravel = _method("ravel")
-    repeat = _method("repeat")
-    round = _method("round")
-    squeeze = _method("squeeze")
-    std = _method("std")
-    sum = _method("sum")
-    swapaxes = _method("swapaxes")
-    take = _method("take")
-    var = _method("var")
+    all = as_numpy_has_it("all")
+    any = as_numpy_has_it("any")
+    argmax = as_numpy_has_it("argmax")
+    argmin = as_numpy_has_it("argmin")
+    argsort = as_numpy_has_it("argsort")
+    clip = as_numpy_has_it("clip")
+    cumprod = as_numpy_has_it("cumprod")
+    cumsum = as_numpy_has_it("cumsum")
+    dot = as_numpy_has_it("dot")
+    max = as_numpy_has_it("max")
+    mean = as_numpy_has_it("mean")
+    min = as_numpy_has_it("min")
+    prod = as_numpy_has_it("prod")
+    ravel = as_numpy_has_it("ravel")
+    repeat = as_numpy_has_it("repeat")
+    round = as_numpy_has_it("round")
+    squeeze = as_numpy_has_it("squeeze")
+    std = as_numpy_has_it("std")
+    sum = as_numpy_has_it("sum")
+    swapaxes = as_numpy_has_it("swapaxes")
+    take = as_numpy_has_it("take")
+    var = as_numpy_has_it("var")
     flatten = ravel
 
     def __getitem__(self, key: Any) -> Tile:

@@ -8,6 +8,7 @@ from ..codegen.journal import Remark
 from ..codegen.layouts import round_up
 from ..codegen.targets import KIB, WARP, Target
 from ..codegen.toolchain import Assembly, find_ptxas
+from ..ir.ops.tiles import is_asynchronous
 
 _WARPS_AND_BLOCKS = {"sm_75": (32, 16), "sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
 _QUARTER_REGISTERS = 16384
@@ -81,7 +82,7 @@ def remarks(compiled: Compilation) -> list[Remark]:
         remedy = "use smaller tiles or more warps, or keep fewer tiles alive at once"
         found.append(Remark(None, "keeping every tile in registers", reason, remedy))
     if assembly and assembly.serialises_wgmma:
-        products = [op for op in compiled.scheduled.find("mma") if "asynchronous" in op.attributes]
+        products = [op for op in compiled.scheduled.find("mma") if is_asynchronous(op)]
         reason = "ptxas waits after each one, since registers ran short or were touched in between"
         remedy = "use a smaller accumulator"
         found.append(Remark(products[0].location, "overlapping wgmmas", reason, remedy))

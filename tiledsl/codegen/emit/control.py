@@ -10,7 +10,6 @@ from ...ir.ops.control import Loop, ends_early
 from ...ir.types import dense_strides
 from .. import program
 from . import transfers
-from .ordinals import ordinal
 from .state import Emitter, Registers, lowers
 from .transfers import Address, packed
 from .writer import Index, Register, Writer, literal
@@ -132,7 +131,7 @@ def _print(emitter: Emitter, op: Op) -> None:
     emitter.barrier()
     start = emitter.index(transfers.load(writer, "shared", scratch, i64, 1)[0])
     with writer.when(start.compare("slt", program.LOG_BYTES)):
-        record, number = log + start + 8, ordinal(emitter, op)
+        record, number = log + start + 8, emitter.ordinals[op]
         transfers.store(writer, "global", Address(record), [literal(number, "i64")], is_first)
         for value, offset in zip(op.operands, offsets):
             layout, shape = emitter.layout(value), value.shape

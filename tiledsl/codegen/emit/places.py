@@ -5,7 +5,6 @@ from __future__ import annotations
 from ...ir.core import Op, Value, number_of
 from ...ir.ops.memory import Access
 from ...ir.types import Layout, Shape
-from .ordinals import ordinal
 from .state import Emitter, GlobalView
 from .transfers import Address
 from .writer import Index, Register
@@ -20,7 +19,7 @@ def array_of(emitter: Emitter, op: Op) -> GlobalView:
     later group of accesses sees those through moves of its own, which ptxas then removes.
     """
     array: GlobalView = emitter[op.operands[0]]
-    if not (group := ordinal(emitter, op) // RELATED_ACCESSES):
+    if not (group := emitter.ordinals[op] // RELATED_ACCESSES):
         return array
 
     def moved(index: Index) -> Index:

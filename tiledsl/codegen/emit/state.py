@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ...ir.core import Constant, Kernel, Op, Region, Value
@@ -71,6 +74,12 @@ class Emitter:
         has_groups = kernel.find("wait_mma", "warp_specialise")
         self.group_start = self.first_of(WARPGROUP) if has_groups else self.thread
         self.shared = self.index(Register("i32", "ptrtoint (ptr addrspace(3) @__shared to i32)"))
+
+    @functools.cached_property
+    def ordinals(self) -> dict[Op, int]:
+        """The place of each op among those of its kind."""
+        counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+        return {op: next(counters[op.kind]) for op in self.kernel.body.walk()}
 
     def __getitem__(self, value: Value) -> Any:
         return [constant(value)] if isinstance(value, Constant) else self.values[value]

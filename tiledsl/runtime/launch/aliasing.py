@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import LaunchError
 from ...frontend.parameters import Role
 from ...ir import core as ir
-from ...ir.ops.memory import ACCESSES, WRITES
+from ...ir.ops.memory import ACCESSES, WRITES, parameter_behind
 from ..arrays.strided import may_overlap
 from .arguments import ArrayArgument
 
@@ -77,8 +77,5 @@ def check_inputs_kept(arguments: Sequence[Any], aliases: Aliases, kernel: ir.Ker
 
 def _accesses(kernel: ir.Kernel, place: int) -> set[ir.Op]:
     """Of one parameter, and of the windows on it."""
-    arrays = {kernel.body.arguments[place]}
-    for window in kernel.find("window"):
-        if window.operands[0] in arrays:
-            arrays.add(window.result)
-    return {op for op in kernel.find(*ACCESSES) if op.operands[0] in arrays}
+    parameter = kernel.body.arguments[place]
+    return {op for op in kernel.find(*ACCESSES) if parameter_behind(op.operands[0]) is parameter}

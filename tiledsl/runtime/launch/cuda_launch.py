@@ -11,10 +11,9 @@ from typing import Any
 
 from ...codegen.launch_info import LaunchInfo
 from ...codegen.layouts import round_up
+from ...codegen.program import TENSOR_MAP_BYTES
 from .. import driver
 from ..driver import Context, call
-
-_TENSOR_MAP_BYTES = 128
 
 
 class Module(driver.Resource):
@@ -107,8 +106,8 @@ def encode_tensor_map(
     )
     wide, narrow = ctypes.c_uint64 * len(extents), ctypes.c_uint32 * len(extents)
     # The driver wants the result aligned, and the buffer that cuda-python would give it is not.
-    buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
-    aligned = round_up(ctypes.addressof(buffer), _TENSOR_MAP_BYTES)
+    buffer = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+    aligned = round_up(ctypes.addressof(buffer), TENSOR_MAP_BYTES)
     context.call_native(
         "cuTensorMapEncodeTiled",
         ctypes.c_void_p(aligned),
@@ -121,4 +120,4 @@ def encode_tensor_map(
         narrow(*[1] * len(box)),
         *map(int, manner),
     )
-    return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
+    return ctypes.string_at(aligned, TENSOR_MAP_BYTES)

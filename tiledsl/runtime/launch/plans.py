@@ -34,7 +34,7 @@ class Plan(NamedTuple):
             array = arguments[self.info.tensor_maps[number].parameter]
             return self.encoders[number](array.view.address)
         if kind == "scalar":
-            return bytes(arguments[number].tobytes().ljust(8, b"\0"))
+            return bytes(arguments[number].tobytes().ljust(slot.size, b"\0"))
         if kind in ("workers", "log"):
             return _WORD.pack(log if kind == "log" else self.shape[0])
         view = arguments[number].view
