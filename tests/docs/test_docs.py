@@ -15,7 +15,9 @@ from tiledsl import cli
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "testing"]
-REFERENCE = [p for p in PAGES if Path(p).stem in ("language", "host", "deployment", "pytorch")]
+REFERENCE = [
+    f"docs/{name}.md" for name in ("language", "views", "tiles", "host", "deployment", "pytorch")
+]
 
 
 @pytest.mark.parametrize(
