@@ -317,6 +317,8 @@ class Out(Tensor):
     """A writable view of this block's own piece of `tile.partition(array, shape)`."""
 
     _whole: tuple[object, ...] | None = None
+    _segment: tuple[Value, ...] = ()
+    """If the partition is ragged: the segment's number, its start and its stop."""
 
     def _form(self) -> tuple[object, ...]:
         return self._ranges, self._axes
@@ -330,6 +332,23 @@ class Out(Tensor):
     def origin(self) -> tuple[int, ...]:
         """Where this piece starts in the whole array."""
         return tuple(number(self._ranges[axis].start) for axis in self._axes)
+
+    @property
+    def segment(self) -> int:
+        """Which segment of a ragged partition this piece is in."""
+        return self._of_segment()[0]
+
+    @property
+    def segment_range(self) -> tuple[int, ...]:
+        """Where that segment starts and stops along the array's first axis."""
+        return self._of_segment()[1:]
+
+    def _of_segment(self) -> tuple[int, ...]:
+        if not self._segment:
+            raise CompileError(
+                f"{self} has no segments; pass tile.partition(array, shape, offsets=offsets)"
+            )
+        return tuple(map(number, self._segment))
 
 
 def whole_view(kind: type[View], name: str, array: Value) -> View:
