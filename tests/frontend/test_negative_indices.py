@@ -36,6 +36,8 @@ def from_the_second_trip(x, i, n):
 SHIFTS = [
     lambda x, i, n: x[i - 1 :],
     lambda x, i, n: x[i - n : i + n],
+    lambda x, i, n: x[i - 1 : i + 3].partition((2,)),
+    lambda x, i, n: x[i - 1 : i + 3][0],
     lambda x, i, n: x[i - n // 2 :],
     lambda x, i, n: x[i - (n - 1) :],
     lambda x, i, n: x[(tile.block_id(0) - 1) * n :],
@@ -57,6 +59,7 @@ MEANT = [
     lambda x, i, n: x[1 - n :],
     lambda x, i, n: x[i - int(x[0]) :],
     lambda x, i, n: x[: i - 1],
+    lambda x, i, n: x[i - 1 : i + 3].load(),
     lambda x, i, n: x[i - 1],
     lambda x, i, n: x.partition((2,)).load((i - 1,)),
     guarded,
@@ -93,10 +96,10 @@ def test_no_warning(cpu, function):
 
 def test_the_shifted_halo_keeps_its_result_and_the_advice_gives_the_stencil(device):
     @tile.entry
-    def stencil(out: tile.Out, x: tile.Tensor, by_gather: tile.Const[bool]):
+    def stencil(out: tile.Out, x: tile.Tensor, by_window: tile.Const[bool]):
         start = out.origin[0] - 1
-        if by_gather:
-            h = x.gather(start + tile.iota(6), pad=0)
+        if by_window:
+            h = x[start : start + 6].load(pad=0)
         else:
             h = x[start:].partition((6,)).load((0,), pad=0)
         out.store(h[:-2] + h[1:-1] + h[2:])
@@ -105,6 +108,6 @@ def test_the_shifted_halo_keeps_its_result_and_the_advice_gives_the_stencil(devi
     with warnings.catch_warnings():
         warnings.simplefilter("error", tile.CompileWarning)
         assert_equal(stencil(tile.partition(poison(8), (4,)), X, True), expected)
-    with pytest.warns(tile.CompileWarning, match=r"v\.gather\(start \+ tile\.iota\(n\), pad=0\)"):
+    with pytest.warns(tile.CompileWarning, match=r"v\[start : start \+ 64\]\.load\(pad=0\)"):
         shifted = stencil(tile.partition(poison(8), (4,)), X, False)
     assert_equal(shifted, [*expected[1:5], *expected[4:]])

@@ -9,11 +9,13 @@ from ..ir.analysis.contiguity import Contiguity
 from ..ir.analysis.ranges import IntegerRanges, Range
 from ..ir.core import Op, Value
 from ..ir.ops.indexed import INDEXED, Indexing
-from ..ir.ops.memory import Access, accessed_tile
+from ..ir.ops.memory import Access, accessed_tile, is_signed
 
 VECTOR_BYTES = 16
 LINE_BYTES = 128
 MAX_BOX_RANK = 5
+FARTHEST_BOX = (1 << 31) - (1 << 21)
+"""A window that starts farther from 0 than this is moved here, to fit TMA's 32-bit coordinates."""
 
 
 class Geometry(NamedTuple):
@@ -64,13 +66,14 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
         return AccessFacts()
     axis, unit = contiguous[-1], access.axes[contiguous[-1]]
     masks = (Contiguity(ranges).constant(mask, axis) for mask in access.rest[1:])
-    length = vector(unit, axis, ranges[access.origins[unit]].multiple, *masks)
+    starts = access.origins[unit], access.skips.get(unit, access.origins[unit])
+    length = vector(unit, axis, *(ranges[start].multiple for start in starts), *masks)
     facts = AccessFacts(axis, length, ranges[access.counts[unit]].multiple % length == 0)
     geometry, itemsize = arrays.get(access.array), access.array.dtype.itemsize
     if length * itemsize < VECTOR_BYTES or not geometry or not _suits_tma(geometry, itemsize):
         return facts
-    sides = zip(access.origins, access.counts, access.box(shape), geometry.shape)
-    clipped = [_is_clipped_by_array(*side, ranges) for side in sides]
+    sides = enumerate(zip(access.box(shape), geometry.shape))
+    clipped = [_is_clipped_by_array(access, axis, *side, ranges) for axis, side in sides]
     # An axis of extent 1 may be broadcast, and then rows past its end are present.
     can_cut = all(is_box or extent > 1 for is_box, extent in zip(clipped, geometry.shape))
     row_boxed = op.kind == "load" and clipped[unit] and can_cut and not all(clipped)
@@ -118,12 +121,17 @@ def _suits_tma(geometry: Geometry, itemsize: int) -> bool:
 
 
 def _is_clipped_by_array(
-    origin: Value, count: Value, size: int, extent: int, ranges: IntegerRanges
+    access: Access, axis: int, size: int, extent: int, ranges: IntegerRanges
 ) -> bool:
-    place = ranges[origin]
-    if place.low < 0 or place.high + size >= 1 << 31:
+    origin, count, skip = access.origins[axis], access.counts[axis], access.skips.get(axis)
+    place, overlap = ranges[origin], count.made_by("overlap")
+    overhang = skip.made_by("overhang") if skip else None
+    if not (overhang and overhang.operands == [origin] if skip else place.low >= 0):
         return False
-    if overlap := count.made_by("overlap"):
+    is_near = place.low >= -FARTHEST_BOX and place.high + size < 1 << 31
+    if not is_near and not (overlap and is_signed(overlap) and extent <= FARTHEST_BOX):
+        return False
+    if overlap:
         start, limit = overlap.operands
         return bool(start == origin and overlap["size"] == size and ranges[limit].point == extent)
     return ranges[count].low >= size and place.high + size <= extent

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from ..ir.analysis.ranges import IntegerRanges, Range, is_integral, tracked_ops
 from ..ir.core import Constant, Kernel, Op, Value, slice_of
-from ..ir.dtypes import i32, i64
-from ..ir.ops.memory import ACCESSES, accessed_tile
+from ..ir.dtypes import boolean, i32, i64
+from ..ir.folding import is_zero, repeated_scalar
+from ..ir.ops.memory import ACCESSES, Access, accessed_tile, is_signed
 from ..ir.rewrite import Rewriter
 from .access_facts import AccessFacts, Geometry, access_facts, splits_lines
 
@@ -35,7 +36,7 @@ class Facts(NamedTuple):
 
 
 Edges = tuple[int | None, ...]
-"""For each `overlap`: None if its tiles are whole, else the first overlap that it equals.
+"""For each `overlap` and `overhang`: None if its tiles are whole, else the first that it equals.
 Then, for each extent that clips a slice, the first of those extents that it equals."""
 
 
@@ -45,8 +46,8 @@ class FactAnalysis:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.tracked = tracked_ops(kernel)
-        self.overlaps = kernel.find("overlap")
-        limits = [op.operands[1] for op in self.overlaps]
+        self.overlaps = kernel.find("overlap", "overhang")
+        limits = [op.operands[1] for op in kernel.find("overlap")]
         clipped = slice_of([limit for limit in limits if not limit.made_by("dim")])
         self.clips = [
             op for op in kernel.find("dim") if op.result in clipped and op.operands[0].op is None
@@ -75,11 +76,12 @@ class FactAnalysis:
         first: dict[object, int] = {}
         edges: list[int | None] = []
         for number, op in enumerate(self.overlaps):
-            origin, limit = op.operands
-            if ranges[op.result].low == op["size"]:
+            origin, limit = op.operands[0], op.operands[-1]
+            if ranges[op.result].point == _when_whole(op):
                 edges.append(None)
-            elif limit.made_by("dim") and ranges[limit].point is not None:
-                edges.append(first.setdefault((origin, op["size"], ranges[limit]), number))
+            elif op.kind == "overlap" and limit.made_by("dim") and ranges[limit].point is not None:
+                key = origin, op["size"], ranges[limit], is_signed(op) and ranges[origin].low < 0
+                edges.append(first.setdefault(key, number))
             else:
                 edges.append(number)
         extents = [ranges[op.result] for op in self.clips]
@@ -116,14 +118,29 @@ class _Trimmer(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "require":
             return []
-        if op.kind != "overlap":
+        if op.kind in ("load", "store"):
+            return self.trim_access(op)
+        if op not in self.twins:
             return self.copy(self.equal_extents.get(op, op))
         twin = self.twins[op]
         if twin is None:
-            return [Constant(op["size"], i32)]
+            return [Constant(_when_whole(op), i32)]
         # A twin in a branch that was dropped has no copy to share.
-        usable = twin.operands[1] in self.copies
-        return self.copy(op, self.operands(twin if usable else op))
+        return self.copy(twin if twin.operands[-1] in self.copies else op)
+
+    def trim_access(self, op: Op) -> Sequence[Value]:
+        """Drops the skips and the mask that leave nothing out."""
+        access = Access.of(op)
+        skips = {axis: skip for axis, skip in access.skips.items() if not is_zero(self[skip])}
+        masks = [m for m in access.rest[1:] if repeated_scalar(self[m]) != Constant(True, boolean)]
+        access = access._replace(skips=skips)
+        operands = [self[value] for value in (*access.place, *access.rest[:1], *masks)]
+        types = [result.type for result in op.results]
+        return self.builder.op(op.kind, operands, types, **access.attributes).results
+
+
+def _when_whole(edge: Op) -> int:
+    return int(edge["size"]) if edge.kind == "overlap" else 0
 
 
 def _addressing(op: Op) -> list[Value]:
@@ -132,7 +149,7 @@ def _addressing(op: Op) -> list[Value]:
 
 
 def _narrowable(kernel: Kernel, tracked: list[Op]) -> list[Op]:
-    candidates = {op for op in tracked if op.kind not in ("dim", "overlap", "cast")}
+    candidates = {op for op in tracked if op.kind not in ("dim", "overlap", "overhang", "cast")}
     return [
         op
         for op in kernel.body.walk()

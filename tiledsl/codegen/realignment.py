@@ -28,7 +28,8 @@ shares a sector with the next."""
 def _is_narrow(op: Op, run: int) -> bool:
     if op.kind not in ("load", "store") or op["contiguous"] is None:
         return False
-    is_masked = len(Access.of(op).rest) > 1
+    access = Access.of(op)
+    is_masked = len(access.rest) > 1 or access.axes[op["contiguous"]] in access.skips
     return not is_masked and run * accessed_tile(op).dtype.itemsize <= WIDEST_REALIGNED
 
 

@@ -12,7 +12,7 @@ from ..ir.ops.indexed import has_atomic
 from ..ir.types import TileType
 from . import arithmetic, gaps, integers
 from . import promotion as rules
-from .context import builder, trace
+from .context import builder
 from .gaps import Gap
 from .tiles import Tile, describe
 
@@ -45,7 +45,7 @@ class _Places:
 
         self.indices, self.is_inside = [], []
         along = dict(zip(view._axes, listed))
-        for axis, extent in enumerate(view._ranges):
+        for axis, extent in enumerate(view._clipped()._ranges):
             if extent.fixed_count is not None:
                 self.indices.append(extent.start)
                 self.is_inside.append(Gap((), build.elementwise("ne", extent.fixed_count, 0)))
@@ -59,7 +59,7 @@ class _Places:
             self.indices.append(build.broadcast(origin, self.shape) if origin.shape else origin)
         self.gaps = gaps.union(missing)
         self.array = view._array
-        trace().pieces_read.setdefault(view._name, set()).add(view._piece_of)
+        view._note_read()
 
     def widened(self, missing: gaps.Gaps, operand: Any) -> gaps.Gaps:
         return gaps.widened(missing, len(rules.shape_of(operand)), len(self.shape))

@@ -19,17 +19,33 @@ _FROM_THE_END = (
     "this index is negative wherever the numbers in it are positive, and a view's indices do not"
     " count from the end; write `v.shape[axis] - n` in place of `-n`"
 )
-_SHIFTS = (
+SHIFTS = (
     "this slice starts below 0 in the first block or trip. A negative bound means 0, so the data"
-    " shifts there. For a halo, write `v.gather(start + tile.iota(n), pad=0)`; if the slice is to"
-    " be cut short, write `max(start, 0)`"
+    " shifts there. For a halo, load a window, as in `v[start : start + 64].load(pad=0)`; if the"
+    " slice is to be cut short, write `max(start, 0)`"
 )
 
 
-def check(index: Value, *, starts_slice: bool) -> None:
+def check(index: Value) -> None:
+    anywhere, _ = _ranges(index)
+    if anywhere and anywhere.high < 0:
+        trace().warn(_FROM_THE_END)
+
+
+def starts_below_zero(start: Value) -> bool:
+    if isinstance(start, Constant):
+        return bool(start.number < 0)
+    anywhere, at_first = _ranges(start)
+    if at_first is None or at_first == anywhere or (anywhere and anywhere.high < 0):
+        return False
+    return at_first.low < 0 and at_first.high <= 0
+
+
+def _ranges(index: Value) -> tuple[Range | None, Range | None]:
+    """What is known of an index anywhere, and in the first block and trip if they get here."""
     build = builder()
     if isinstance(index, Constant) or not all(scope.bounds for scope in build.scopes[1:]):
-        return
+        return None, None
     parameters = build.scopes[0].region.arguments
     loops = {scope.region.arguments[0]: scope.bounds for scope in build.scopes[1:]}
 
@@ -57,10 +73,5 @@ def check(index: Value, *, starts_slice: bool) -> None:
         low, high = span(start, True), span(stop, True)
         return bool((number_of(step) or 0) > 0 and low and high and high.high <= low.low)
 
-    anywhere, at_first = span(index, False), span(index, True)
-    if anywhere and anywhere.high < 0:
-        trace().warn(_FROM_THE_END)
-    elif starts_slice and at_first and at_first != anywhere:
-        is_negative = at_first.low < 0 and at_first.high <= 0
-        if is_negative and not any(is_skipped(*bounds) for bounds in loops.values()):
-            trace().warn(_SHIFTS)
+    gets_here = not any(is_skipped(*bounds) for bounds in loops.values())
+    return span(index, False), span(index, True) if gets_here else None

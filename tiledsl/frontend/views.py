@@ -7,63 +7,20 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, TypeVar
 
 from ..errors import CompileError
-from ..ir.core import Constant, Value, number_of
-from ..ir.dtypes import DType, i32, i64
+from ..ir.core import Constant, Value
+from ..ir.dtypes import DType, i64
 from ..ir.types import ArrayType, Shape, TileType
-from . import arithmetic, gaps, indexing, negative_indices, subscripts
+from . import boxes, indexing, subscripts
 from . import promotion as rules
+from .axis_ranges import ZERO, AxisRange, Span, as_index
+from .boxes import Box
 from .context import builder, trace
-from .gaps import Gap
 from .tiles import Operand, Tile, describe, number
 
-ZERO = Constant(0, i64)
+__all__ = ["ZERO", "AxisRange", "Mut", "Out", "Partition", "Tensor"]
+
 View = TypeVar("View", bound="Tensor")
 Indices = Operand | tuple[Operand, ...]
-
-
-@dataclass(frozen=True)
-class AxisRange:
-    """The part of one array axis that a view covers."""
-
-    start: Value
-    size: Value
-    limit: Value | None = None
-    """Where the array ends, if the range may hang over that, as a piece does."""
-    fixed_count: Value | None = None
-    """Once an index has removed the axis: 1 if that index is inside the view, else 0."""
-
-    def origin(self, offset: Value) -> Value:
-        return builder().elementwise("add", self.start, offset)
-
-    def count(self, offset: Value, size: int) -> Value:
-        """How many of `size` positions from `offset` are inside."""
-        if self.fixed_count is not None:
-            return self.fixed_count
-        build = builder()
-        count = build.value("overlap", [offset, self.size], TileType(i32), size=size)
-        if self.limit is None:
-            return count
-        in_array = build.value("overlap", [self.origin(offset), self.limit], count.type, size=size)
-        return build.elementwise("minimum", count, in_array)
-
-    def indexed(self, index: Value) -> AxisRange:
-        return AxisRange(self.origin(index), Constant(1, i64), None, self.count(index, 1))
-
-    def sliced(self, start: Value | None, stop: Value | None) -> AxisRange:
-        calculate = builder().elementwise
-
-        def clipped(bound: Value, least: Value) -> Value:
-            return calculate("minimum", calculate("maximum", bound, least), self.size)
-
-        first = ZERO if start is None else clipped(start, ZERO)
-        last = self.size if stop is None else clipped(stop, first)
-        return AxisRange(self.origin(first), calculate("sub", last, first), self.limit)
-
-
-def _index(item: Any, *, starts_slice: bool = False) -> Value:
-    index = rules.as_view_index(item)
-    negative_indices.check(index, starts_slice=starts_slice)
-    return index
 
 
 def dim(array: Value, axis: int) -> Value:
@@ -98,7 +55,7 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         """Run-time sizes, except that a piece's own sizes are constants."""
-        return tuple(number(self._ranges[axis].size) for axis in self._axes)
+        return tuple(number(self._ranges[axis].clipped().size) for axis in self._axes)
 
     @property
     def T(self) -> Self:
@@ -123,7 +80,7 @@ class Tensor:
         view = self._narrowed(key)
         if view.ndim:
             return view
-        scalar = view._load((), (), None)
+        scalar = view._load(view._box(), None)
         # Offsets made from a loaded integer must not overflow, so it widens to a Python number.
         widens = scalar.dtype.is_integer and scalar.dtype.name != "u64"
         return number(builder().cast(scalar._value, i64)) if widens else scalar
@@ -132,7 +89,7 @@ class Tensor:
         view = self._narrowed(key)
         if view.ndim:
             raise CompileError("assignment stores one scalar; store tiles with .store")
-        view._store((), (), value)
+        view._store(view._box(), value)
 
     def _narrowed(self, key: Any) -> Self:
         ranges, axes = list(self._ranges), []
@@ -140,15 +97,11 @@ class Tensor:
         if len(items) > self.ndim:
             raise CompileError("a view cannot get new axes; load a tile and index that with None")
         for axis, item in zip(self._axes, items):
-            if not isinstance(item, slice):
-                ranges[axis] = ranges[axis].indexed(_index(item))
-                continue
-            if item.step is not None and (isinstance(item.step, Tile) or item.step != 1):
-                raise CompileError("a view's slice has no step; pass a strided array instead")
-            start = None if item.start is None else _index(item.start, starts_slice=True)
-            stop = None if item.stop is None else _index(item.stop)
-            ranges[axis] = ranges[axis].sliced(start, stop)
-            axes.append(axis)
+            if isinstance(item, slice):
+                ranges[axis] = ranges[axis].sliced(item)
+                axes.append(axis)
+            else:
+                ranges[axis] = ranges[axis].indexed(item)
         return replace(self, _ranges=tuple(ranges), _axes=tuple(axes))
 
     def partition(self, shape: Sequence[int]) -> Partition:
@@ -158,7 +111,7 @@ class Tensor:
             raise CompileError(
                 f"{self} has {self.ndim} axes, so tiles need as many sizes, not {sizes}"
             )
-        return Partition(self, sizes)
+        return Partition(self._clipped(), sizes)
 
     def view_like(self, out: Out) -> Tensor:
         """The part of this view that lies where `out`'s piece lies, broadcast as in NumPy."""
@@ -169,7 +122,7 @@ class Tensor:
         build, array, ranges = builder(), self._array, list(self._ranges)
         for own_axis, axis in enumerate(self._axes):
             out_axis = own_axis + out.ndim - self.ndim
-            own, extent = ranges[axis], dim(out._array, out_axis)
+            own, extent = ranges[axis].clipped(), dim(out._array, out_axis)
             if own.limit is not None:
                 raise CompileError(f"{self} is already a piece, so it has no whole to broadcast")
             fits = [build.elementwise("eq", own.size, other) for other in (extent, 1)]
@@ -194,13 +147,13 @@ class Tensor:
         return part.load(pad)
 
     def load(self, pad: Operand | None = None) -> Tile:
-        """The whole of a view of constant shape, such as a piece."""
-        return self._load([ZERO] * self.ndim, self._constant_shape(), pad)
+        """The whole of a view that has a window or a constant size on each axis, as a piece has."""
+        return self._load(self._box(), pad)
 
     def store(self, t: Operand) -> None:
-        """Write the whole of a view of constant shape, such as a piece. `t` broadcasts."""
+        """Write the whole of a view that `load` could read. `t` broadcasts."""
         self._expect_writable()
-        self._store([ZERO] * self.ndim, self._constant_shape(), t)
+        self._store(self._box(), t)
 
     def gather(
         self, indices: Indices, mask: Operand | None = None, pad: Operand | None = None
@@ -249,63 +202,34 @@ class Tensor:
         """Write `t` over the elements that have the bits of `expected`; gives the old values."""
         return indexing.atomic(self, "cas", indices, mask, t, expected)
 
-    def _constant_shape(self) -> Shape:
-        if any(isinstance(size, Tile) for size in self.shape):
+    def _clipped(self) -> Self:
+        return replace(self, _ranges=tuple(each.clipped() for each in self._ranges))
+
+    def _box(self) -> Box:
+        """All of the view, as one tile."""
+        lengths = [self._ranges[axis].length for axis in self._axes]
+        if None in lengths:
             raise CompileError(
-                f"the shape of {self} is known only at run time;"
-                " take tiles of it with .partition(shape)"
+                f"the size of axis {lengths.index(None)} of {self} is known only at run time; slice"
+                " it to a constant length, as in [i : i + 64], or take tiles with .partition(shape)"
             )
-        return rules.as_shape(self.shape)
+        rules.as_shape(lengths)
+        return [each.whole() for each in self._ranges]
 
     def _expect_writable(self) -> None:
         if not isinstance(self, Out | Mut):
             raise CompileError(f"{self} is read-only; annotate it tile.Out or tile.Mut to write it")
 
-    def _place(self, offsets: Sequence[Value], shape: Shape) -> tuple[list[Value], list[Value]]:
-        tile = dict(zip(self._axes, zip(offsets, shape)))
-        spans = [(r, *tile.get(axis, (ZERO, 1))) for axis, r in enumerate(self._ranges)]
-        origins = [r.origin(offset) for r, offset, _ in spans]
-        return origins, [r.count(offset, size) for r, offset, size in spans]
-
-    def _load(self, offsets: Sequence[Value], shape: Shape, pad: Operand | None) -> Tile:
-        build, (origins, counts) = builder(), self._place(offsets, shape)
+    def _note_read(self) -> None:
         trace().pieces_read.setdefault(self._name, set()).add(self._piece_of)
-        operands, type = [self._array, *origins, *counts], TileType(self.dtype, shape)
-        value = build.value("load", operands, type, axes=self._axes)
-        long_axes = {self._axes[axis]: axis for axis, size in enumerate(shape) if size > 1}
-        edges = tuple(
-            Gap((axis,), counts[array_axis], build.location)
-            for array_axis, axis in long_axes.items()
-            if number_of(counts[array_axis]) != shape[axis]
-        )
-        if pad is None:
-            return Tile(value, edges)
-        # Being outside along an axis of size 1 leaves no gap, but does read `pad`.
-        thin = [count for axis, count in enumerate(counts) if axis not in long_axes]
-        outside = [Gap((), build.elementwise("ne", count, 0)) for count in thin]
-        return Tile(gaps.filled(value, [*edges, *outside], arithmetic.filler(pad, self.dtype)))
 
-    def _store(self, offsets: Sequence[Value], shape: Shape, t: Any) -> None:
+    def _load(self, box: Box, pad: Operand | None) -> Tile:
+        self._note_read()
+        return boxes.load(self, box, pad)
+
+    def _store(self, box: Box, t: Any) -> None:
         self._expect_writable()
-        rules.expect_convertible(t, self.dtype, "store")
-        tile = arithmetic.astype(t, self.dtype)
-        surplus = max(tile.ndim - len(shape), 0)
-        if set(tile.shape[:surplus]) <= {1}:
-            tile = tile.reshape(tile.shape[surplus:])
-        try:
-            tile = tile.broadcast(shape)
-        except CompileError:
-            raise CompileError(
-                f"cannot store {describe(t)} to a piece of shape {shape}; reshape or permute it"
-            ) from None
-        build, (origins, counts) = builder(), self._place(offsets, shape)
-        for gap in tile._gaps:
-            if gap.is_edge:
-                axis = self._axes[gap.axes[0]]
-                counts[axis] = build.elementwise("minimum", counts[axis], gap.value)
-        others = [gap for gap in tile._gaps if not gap.is_edge]
-        mask = [gaps.present(others, shape)] if others else []
-        build.op("store", [self._array, *origins, *counts, tile._value, *mask], axes=self._axes)
+        boxes.store(self, box, t)
 
 
 class Mut(Tensor):
@@ -396,19 +320,20 @@ class Partition:
 
     def load(self, index: Any, pad: Operand | None = None) -> Tile:
         """The tile at `index` in the grid. With `pad`, that value fills its gaps."""
-        return self._view._load(self._offsets(index), self._shape, pad)
+        return self._view._load(self._box(index), pad)
 
     def store(self, index: Any, t: Operand) -> None:
         """Write the tile at `index` in the grid. `t` broadcasts."""
-        self._view._store(self._offsets(index), self._shape, t)
+        self._view._store(self._box(index), t)
 
-    def _offsets(self, index: Any) -> list[Value]:
+    def _box(self, index: Any) -> Box:
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) != len(self._shape):
             raise CompileError(
                 f"{self} needs {len(self._shape)} indices, one for each axis, not {len(indices)}"
             )
-        return [
-            builder().value("tile_start", [_index(i)], TileType(i64), size=size)
-            for i, size in zip(indices, self._shape)
-        ]
+        tiles = {
+            axis: (builder().value("tile_start", [as_index(i)], TileType(i64), size=size), size)
+            for axis, i, size in zip(self._view._axes, indices, self._shape)
+        }
+        return [Span(r, *tiles.get(axis, (ZERO, 1))) for axis, r in enumerate(self._view._ranges)]

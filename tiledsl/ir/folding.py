@@ -26,7 +26,7 @@ def fold(builder: Builder, op: Op) -> Value | None:
         return _fold_shape(builder, op)
     if op.kind == "fill_edge":
         return _fold_fill_edge(op)
-    if op.kind == "overlap":
+    if op.kind in ("overlap", "overhang"):
         return _evaluate(op)
     if op.kind == "tile_start":
         return _evaluate(op) or _fold_tile_start(builder, op)
@@ -79,7 +79,7 @@ def _apply_identity(builder: Builder, op: Op) -> Value | None:
     if op.kind == "select":
         if isinstance(first, Constant):
             return op.operands[1 if first.number else 2]
-        return last if op.operands[1] == last else None
+        return op.operands[1] if op.operands[1] == last or _zeroes_skipped(op) else None
     if first.dtype.is_float or len(op.operands) != 2:
         return None
     if first == last and op.kind in ("minimum", "maximum", "and", "or"):
@@ -146,12 +146,32 @@ def _fold_fill_edge(op: Op) -> Value | None:
     axis = op["axis"]
     if (number_of(count) or 0) >= tile.shape[axis]:
         return tile
-    # A load has already put zeros past its own counts.
-    source = tile
-    while is_zero(value) and (maker := source.op) is not None:
+    if is_zero(value) and (load := _load_behind(tile, axis)):
+        access, array_axis = load
+        return tile if access.counts[array_axis] == count else None
+    return None
+
+
+def _zeroes_skipped(select: Op) -> bool:
+    """Whether it puts zeros just where a load has skipped."""
+    mask, tile, value = select.operands
+    if not (is_zero(value) and tile.is_tile and mask.is_tile):
+        return False
+    while spread := mask.made_by("broadcast"):
+        mask = spread.operands[0]
+    long = [axis for axis, size in enumerate(mask.shape) if size > 1]
+    test = (reshape.operands[0] if (reshape := mask.made_by("reshape")) else mask).made_by("le")
+    if len(long) != 1 or test is None or not test.operands[1].made_by("iota"):
+        return False
+    load = _load_behind(tile, long[0])
+    return load is not None and load[0].skips.get(load[1]) == test.operands[0]
+
+
+def _load_behind(source: Value, axis: int | None) -> tuple[Access, int] | None:
+    """The load whose zeros a tile still has, and the array axis behind the tile's `axis`."""
+    while axis is not None and (maker := source.op) is not None:
         if maker.kind == "load":
-            access = Access.of(maker)
-            return tile if access.counts[access.axes[axis]] == count else None
+            return Access.of(maker), maker["axes"][axis]
         if maker.kind == "permute":
             axis = maker["axes"][axis]
         elif maker.kind == "reshape":
@@ -159,8 +179,6 @@ def _fold_fill_edge(op: Op) -> Value | None:
         elif maker.kind != "cast" and not (
             maker.kind == "fill_edge" and is_zero(maker.operands[2])
         ):
-            break
-        if axis is None:
             break
         source = maker.operands[0]
     return None

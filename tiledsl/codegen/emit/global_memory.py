@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...ir.core import Op
 from ...ir.dtypes import i32
-from ...ir.ops.memory import Access, accessed_tile
+from ...ir.ops.memory import Access, accessed_tile, is_signed
 from .. import buffers, layouts
 from ..layouts import COLUMN
 from . import realigned, shared_memory, transfers
@@ -49,11 +49,27 @@ def _overlap(emitter: Emitter, op: Op) -> Registers:
     if origin.register.type != limit.register.type:
         origin, limit = origin.widened(), limit.widened()
     type = origin.register.type
+    if is_signed(op):
+        return _counted(emitter, limit, origin, op["size"])
     remaining = writer.call(
         type, f"llvm.smin.{type}", (limit - origin).register, literal(op["size"], type)
     )
     overlaps = writer.both(origin.compare("sge", 0), origin.compare("slt", limit))
     return [writer.select(overlaps, writer.convert("trunc", remaining, "i32"), literal(0))]
+
+
+@lowers("overhang")
+def _overhang(emitter: Emitter, op: Op) -> Registers:
+    origin = emitter.index(op.operands[0])
+    return _counted(emitter, emitter.index(literal(0, origin.register.type)), origin, op["size"])
+
+
+def _counted(emitter: Emitter, limit: Index, origin: Index, size: int) -> Registers:
+    """`limit - origin`, kept within `0..size`."""
+    writer, type = emitter.writer, origin.register.type
+    distance = writer.call(type, f"llvm.ssub.sat.{type}", limit.register, origin.register)
+    count = emitter.index(distance).at_least(0).at_most(size)
+    return [writer.convert("trunc", count.register, "i32")]
 
 
 def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, int], Registers]) -> Registers:

@@ -30,7 +30,7 @@ def array_of(emitter: Emitter, op: Op) -> GlobalView:
 
 
 class Place:
-    """Where a thread's part of an access lies, and which of it is inside the counts."""
+    """Where a thread's part of an access lies, and which of it is inside the counts and skips."""
 
     def __init__(
         self,
@@ -38,9 +38,9 @@ class Place:
         op: Op,
         layout: Layout,
         contiguous: int | None,
-        skipped: Index | None = None,
+        shift: Index | None = None,
     ) -> None:
-        """The tile starts `skipped` elements along the contiguous axis from the op's origin."""
+        """The tile starts `shift` elements along the contiguous axis from the op's origin."""
         self.emitter, self.contiguous = emitter, contiguous
         access, array = Access.of(op), array_of(emitter, op)
         self.itemsize = access.array.dtype.itemsize
@@ -56,9 +56,17 @@ class Place:
         self.rows: dict[Shape, Index] = {}
 
         self.counts = [self.count(access.counts[axis]) for axis in access.axes]
-        if skipped is not None and contiguous is not None:
-            self.start += skipped.widened() * self.itemsize
-            self.counts[contiguous] = emitter.index(self.counts[contiguous]) - skipped
+        self.skips = {
+            axis: emitter.index(access.skips[array_axis]) - self.position[axis]
+            for axis, array_axis in enumerate(access.axes)
+            if array_axis in access.skips
+        }
+        """From this thread's first element."""
+        if shift is not None and contiguous is not None:
+            self.start += shift.widened() * self.itemsize
+            self.counts[contiguous] = emitter.index(self.counts[contiguous]) - shift
+            if contiguous in self.skips:
+                self.skips[contiguous] -= shift
         thin = [self.count(c) for axis, c in enumerate(access.counts) if axis not in access.axes]
         tests = [emitter.index(count).compare("sgt", 0) for count in thin if count != 1]
         self.reaches, self.bounds = emitter.writer.both(*tests), emitter.bounds(layout, self.counts)
@@ -68,7 +76,8 @@ class Place:
         return self.emitter.index(value) if number is None else int(number)
 
     def is_inside(self, offsets: Shape) -> Register:
-        return self.emitter.writer.both(self.reaches, self.bounds(offsets))
+        past = (skip.compare("sle", offsets[axis]) for axis, skip in self.skips.items())
+        return self.emitter.writer.both(self.reaches, self.bounds(offsets), *past)
 
     def address(self, offsets: Shape) -> Address:
         row = tuple(0 if axis == self.contiguous else o for axis, o in enumerate(offsets))

@@ -88,17 +88,22 @@ class _Loader:
         rows = counts[access.axes[ROW]].register
         return self.emitter.index(self.writer.select(self.writer.both(*thin), rows, literal(0)))
 
-    def cut_short(self, count: Index) -> Registers:
-        """In groups of rows, but for the one that the end falls in, which goes row by row."""
+    def cut_short(self, count: Index, skip: Index | None) -> Registers:
+        """In groups of rows, but for those that an edge falls in, which go row by row."""
         writer, (group, _) = self.writer, program.EDGE_BOX_ROWS
 
         def send_from(row: Index, rows: int) -> Registers:
-            self.send(_Boxes(self.emitter, self.op, rows), [row], row.compare("slt", count))
+            is_inside = writer.both(
+                row.compare("slt", count), row.compare("sge", skip) if skip else TRUE
+            )
+            self.send(_Boxes(self.emitter, self.op, rows), [row], is_inside)
             return [(row + rows).register]
 
         def step(state: Registers) -> Registers:
             row = self.emitter.index(state[0])
             is_cut = (row // group).compare("eq", count // group)
+            if skip:
+                is_cut = writer.binary("or", is_cut, (row // group).compare("eq", skip // group))
             return writer.branch(is_cut, [lambda: send_from(row, 1), lambda: send_from(row, group)])
 
         writer.loop([literal(0)], lambda s: writer.binary("icmp slt", s[0], self.height), step)
@@ -112,9 +117,10 @@ def _tma_load(emitter: Emitter, op: Op) -> None:
         is_paired = emitter[Access.of(op).rest[1]].is_paired
         writer.branch(is_paired, [loader.half_for_both, loader.whole])
     elif "rows" in op.attributes:
-        count = loader.rows_present()
-        arms = [loader.whole, lambda: loader.cut_short(count)]
-        writer.branch(count.compare("eq", op["rows"]), arms)
+        count, skipped = loader.rows_present(), Access.of(op).skips.get(op["axes"][ROW])
+        skip = emitter.index(skipped) if skipped else None
+        arms = [loader.whole, lambda: loader.cut_short(count, skip)]
+        writer.branch((count - (skip or 0)).compare("eq", op["rows"]), arms)
     else:
         loader.whole()
 

@@ -9,10 +9,10 @@ from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32, i64
 from ...ir.ops.control import Loop
 from ...ir.ops.indexed import INDEXED
-from ...ir.ops.memory import READS, WRITES, Access, farthest_index, parameter_behind
+from ...ir.ops.memory import READS, WRITES, Access, farthest_index, is_signed, parameter_behind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
-from ..access_facts import AccessFacts
+from ..access_facts import FARTHEST_BOX, AccessFacts
 from ..facts import FactAnalysis, Facts
 from .context import PassContext
 
@@ -54,12 +54,12 @@ class _Specialiser(Rewriter):
         if op in self.accesses:
             operands, array = self.operands(op), op.operands[0]
             if op.kind not in INDEXED:
-                operands[1 : 1 + array.rank] = map(self.index, Access.of(op).origins)
+                operands[1 : 1 + array.rank] = self.origins(op)
             details = self.accesses[op]._asdict()
             if op.kind in READS:
                 details["read_only"] = self.memories[parameter_behind(array)] not in self.written
             return self.copy(op, operands, **details)
-        if op.kind == "overlap":
+        if op.kind in ("overlap", "overhang"):
             return self.copy(op, [self.index(operand) for operand in op.operands])
         if op.kind == "tile_start":
             return [self.tile_start(op)]
@@ -68,6 +68,16 @@ class _Specialiser(Rewriter):
         if op in self.narrow or op.kind == "blocks":  # A launch has fewer than 2^31 blocks.
             return self.narrow_op(op)
         return self.copy(op)
+
+    def origins(self, op: Op) -> list[Value]:
+        access, facts, calculate = Access.of(op), self.accesses[op], self.builder.elementwise
+        origins = list(map(self.index, access.origins))
+        for axis, count in enumerate(access.counts if facts.boxed or facts.row_boxed else ()):
+            overlap = count.made_by("overlap")
+            if overlap and is_signed(overlap) and origins[axis].dtype is i64:
+                raised = calculate("maximum", origins[axis], -FARTHEST_BOX)
+                origins[axis] = calculate("minimum", raised, FARTHEST_BOX)
+        return origins
 
     def index(self, value: Value) -> Value:
         """The copy of an index, without a cast that only widens it."""

@@ -172,14 +172,18 @@ class _Splitter(Rewriter):
         build, access = self.builder, Access.of(op)
         build.location = op.location
         origins, counts = ([self[v] for v in each] for each in (access.origins, access.counts))
+        skips = {axis: self[skip] for axis, skip in access.skips.items()}
         for axis, size, positions in zip(access.axes, op.result.shape, box):
             if len(positions) < size:
                 origin = build.cast(origins[axis], i64)
                 origins[axis] = build.elementwise("add", origin, positions.start)
                 counts[axis] = self.count(counts[axis], positions)
+                if axis in skips:
+                    skips[axis] = self.count(skips[axis], positions)
         details = op.attributes | {"boxed": False, "row_boxed": False}
         if (axis := op["contiguous"]) is not None:
             details["vector"] = math.gcd(op["vector"], box[axis].start, len(box[axis]))
             details["contiguous"] = axis if len(box[axis]) > 1 else None
         type = TileType(op.result.dtype, _shape(box))
-        return build.value("load", [self[access.array], *origins, *counts], type, **details)
+        operands = [self[access.array], *origins, *counts, *skips.values()]
+        return build.value("load", operands, type, **details)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..core import Constant, Kernel, Op, Value
-from ..ops.memory import farthest_index
+from ..ops.memory import farthest_index, is_signed
 from ..types import TileType
 
 
@@ -98,7 +98,7 @@ def tracked_ops(kernel: Kernel) -> list[Op]:
     return [
         op
         for op in kernel.body.walk()
-        if op.kind in ("dim", "blocks", "for", "overlap", "tile_start", "iota")
+        if op.kind in ("dim", "blocks", "for", "overlap", "overhang", "tile_start", "iota")
         or (op.kind in RULES and all(map(is_integral, op.operands + op.results)))
     ]
 
@@ -121,7 +121,9 @@ class IntegerRanges:
             elif op.kind == "for":
                 self._learn(op.regions[0].arguments[0], _loop_index(*inputs[:3]))
             elif op.kind == "overlap":
-                self._learn(op.result, _overlap(*inputs, size=op["size"]))
+                self._learn(op.result, _overlap(*inputs, size=op["size"], signed=is_signed(op)))
+            elif op.kind == "overhang":
+                self._learn(op.result, _overhang(*inputs, size=op["size"]))
             elif op.kind == "tile_start":
                 self._learn(op.result, _tile_start(*inputs, size=op["size"]))
             elif op.kind == "iota":
@@ -163,6 +165,10 @@ def _tile_start(index: Range, *, size: int) -> Range:
     return _mul(index, Range.exactly(size))
 
 
-def _overlap(origin: Range, limit: Range, *, size: int) -> Range:
-    least = min(max(limit.low - origin.high, 0), size) if origin.low >= 0 else 0
+def _overlap(origin: Range, limit: Range, *, size: int, signed: bool) -> Range:
+    least = min(max(limit.low - origin.high, 0), size) if signed or origin.low >= 0 else 0
     return Range(least, size, math.gcd(origin.multiple, limit.multiple, size))
+
+
+def _overhang(origin: Range, *, size: int) -> Range:
+    return Range(0, min(max(-origin.low, 0), size), math.gcd(origin.multiple, size))

@@ -9,7 +9,7 @@ from ..core import Op
 from ..types import RingType, SharedType, TileType, Type
 from .effects import Effect, MemoryEffect, Proxy, reads, writes
 from .kinds import KINDS, OpKind, Rule, expect_types
-from .memory import PLACE, expect_access
+from .memory import PLACE, PLACED, expect_access
 from .signatures import Attribute, Signature, expect, optional
 
 KERNEL = Signature(
@@ -120,7 +120,7 @@ _declare(
     _transfer(SharedType),
     Effect.READS,
     reads("array"),
-    axes=tuple,
+    **PLACED,
     vector=int,
     whole_vectors=bool,
     tma=bool,
@@ -136,7 +136,7 @@ _declare(
     Effect.WRITES,
     reads("array", until="wait_copies"),
     writes("buffer", until="wait_copies"),
-    axes=tuple,
+    **PLACED,
     vector=int,
     whole_vectors=bool,
 )
@@ -156,7 +156,7 @@ _declare(
     Effect.WRITES,
     reads("array", proxy=Proxy.ASYNC, until="acquire"),
     writes("buffer", proxy=Proxy.ASYNC, until="acquire"),
-    axes=tuple,
+    **PLACED,
     rows=optional(int),
     multicast=optional(bool),
 )
@@ -169,7 +169,7 @@ _declare(
     writes("buffer", per_warp=True),
     reads("buffer", proxy=Proxy.ASYNC, until="drain_stores", per_warp=True),
     writes("array", proxy=Proxy.ASYNC, until="drain_stores"),
-    axes=tuple,
+    **PLACED,
 )
 _declare("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer")
 

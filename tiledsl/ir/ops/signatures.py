@@ -41,7 +41,8 @@ class Operand(NamedTuple):
     name: str
     type: str
     repeats: str
-    """Nothing for one; `?`; `*`; or one for each of the first operand's `[axes]` or `[results]`."""
+    """Nothing for one; `?`; `*`; or one for each of the first operand's `[axes]`, of the
+    `[results]`, or of the items of an attribute."""
 
 
 class Attribute(NamedTuple):
@@ -81,9 +82,10 @@ class Signature:
         for name, type, repeats in self.operands:
             if repeats in ("?", "*"):
                 count = len(rest) if repeats == "*" else min(len(rest), 1)
+            elif repeats in ("[axes]", "[results]"):
+                count = op.operands[0].rank if repeats == "[axes]" else len(op.results)
             else:
-                count = op.operands[0].rank if repeats == "[axes]" else 1
-                count = len(op.results) if repeats == "[results]" else count
+                count = len(op.attributes.get(repeats[1:-1], ())) if repeats else 1
             bound[name], rest = rest[:count], rest[count:]
             words, accepts = OPERAND_TYPES[type]
             if len(bound[name]) < count or not all(map(accepts, bound[name])):

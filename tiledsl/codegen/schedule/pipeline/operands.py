@@ -67,7 +67,8 @@ def suits_tma(load: Op, buffer: SharedType) -> bool:
 
 
 def fetch_details(load: Op, axes: tuple[int, ...], tma: bool) -> dict[str, Any]:
-    details = {"axes": axes, "vector": load["vector"], "whole_vectors": load["whole_vectors"]}
+    details = Access.of(load)._replace(axes=axes).attributes
+    details |= {"vector": load["vector"], "whole_vectors": load["whole_vectors"]}
     if tma and not load["boxed"]:
         details["rows"] = load.result.shape[load["axes"].index(axes[0])]
     return details | {"tma": tma}

@@ -83,6 +83,9 @@ def _making(condition: Value, wanted: bool, reader: Reader, depth: int = 8) -> I
     if op.kind in ("and" if wanted else "or", "not", "broadcast", "reshape", "permute"):
         for operand in op.operands:
             yield from _making(operand, wanted != (op.kind == "not"), reader, depth - 1)
+    elif op.kind == "le" and (overhang := op.operands[0].made_by("overhang")):
+        if wanted and op.operands[1].made_by("iota") and (at := reader.read(overhang.operands[0])):
+            yield _Outcome(overhang, Constant(0, i32), at * -1)
     elif op.kind in ("lt", "le"):
         left, right = map(reader.read, op.operands[:: 1 if wanted else -1])
         if left and right:

@@ -64,7 +64,7 @@ class _Storer(Rewriter):
         access = Access.of(op)
         if access.array.dtype.itemsize != 2:
             return "stmatrix takes only 16-bit elements", "store f16 or bf16"
-        if len(access.rest) > 1:
+        if len(access.rest) > 1 or access.skips:
             return "some positions inside the tile may be missing", "fill the tile first"
         if not (op["boxed"] and op["whole_vectors"]) or access.axes[op["contiguous"]] != columns:
             reason = "the rows are not whole, aligned 16-byte pieces that end with the array"

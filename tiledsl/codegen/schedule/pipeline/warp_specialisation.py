@@ -25,7 +25,7 @@ from ..grid import balanced, block_count, block_ids, is_uneven
 from .multicast import paired_axis
 
 _SLOT = TileType(i32)
-_TMA_DETAILS = "axes", "multicast", "rows"
+_TMA_DETAILS = "axes", "skipping", "multicast", "rows"
 
 
 def specialise_warps(kernel: Kernel, context: PassContext) -> Kernel:
