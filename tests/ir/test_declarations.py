@@ -24,7 +24,11 @@ def test_the_text_is_valid():
     ("old", "new", "message"),
     [
         ('"fma"', '"banana"', "needs `engine` to be one of wgmma, mma_sync, fma"),
-        ("vector=4", "vectors=4", "`load` has no attribute `vectors`; it has axes, contiguous"),
+        (
+            "vector=4",
+            "vectors=4",
+            "`load` has no attribute `vectors`; it has axes, skipping, contiguous",
+        ),
         ("vector=4", "vector=true", "needs `vector` to be int"),
         ("axes=(0), ", "", "needs `axes` to be tuple"),
         ("reshape(%t)", "reshape(%t, axis=0)", "has no attribute `axis`"),
