@@ -19,6 +19,8 @@ PICKS = [
     lambda t: t[[0, 1]],
     lambda t: t[ROWS],
     lambda t: t[[1]],
+    lambda t: t[[0, 1], [1, 0]],
+    lambda t: t[[[0], [1]], :, [3, -1, 0]],
     lambda t: t[:, [2, 0, -1, 2]],
     lambda t: t[..., (3, 1)],
     lambda t: t[None, 1, [2, 0], 1:],
@@ -55,9 +57,8 @@ def store_to_a_list(x, t):
 
 REFUSED = {
     "a mask": lambda x, t: t[[True, False]],
-    "two lists": lambda x, t: t[[0, 1], [1, 0]],
     "an empty list": lambda x, t: t[[]],
-    "nested lists": lambda x, t: t[[[0], [1]]],
+    "ragged lists": lambda x, t: t[[[0], [1, 0]]],
     "a list of slices": lambda x, t: t[[slice(1), 0]],
     "a list of floats": lambda x, t: t[[0.0, 1.0]],
     "a bool": lambda x, t: t[True],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import CompileError
@@ -10,28 +11,27 @@ from ..frontend import arithmetic, limits, shapes
 from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
 from ..frontend.functions import where
+from ..frontend.reductions import converted
 from ..frontend.tiles import Operand, Tile
 from ..ir.dtypes import DType, f32
 from .manipulation import broadcast_arrays, pad, ravel
 
 
-def _converted(t: Tile, dtype: DType | None) -> Tile:
-    return t if dtype is None else t.astype(dtype)
-
-
 @kernel_only
 def asarray(values: Any, dtype: DType | None = None) -> Tile:
     """A tile of a number, of a tile, or of nested tuples or lists of them."""
-    if not isinstance(values, tuple):
+    if not isinstance(values, tuple | range):
         return rules.as_tile(values) if dtype is None else arithmetic.astype(values, dtype)
     limits.spend(len(values))
     return shapes.stack([asarray(each, dtype) for each in values])
 
 
 @kernel_only
-def astype(t: Operand, dtype: DType) -> Tile:
+def astype(t: Operand, dtype: DType, *, random: Tile | None = None) -> Tile:
     """`t.astype(dtype)`."""
-    return arithmetic.astype(t, dtype)
+    if random is None:
+        return arithmetic.astype(t, dtype)
+    return arithmetic.astype(t, rules.dtype_of(t)).astype(dtype, random=random)
 
 
 @kernel_only
@@ -48,7 +48,7 @@ def arange(
     if (count := math.ceil((stop - start) / step)) <= 0:
         raise CompileError(f"this range from {start} to {stop} is empty, and a tile cannot be")
     first = float(start) if isinstance(stop, float) else start
-    return _converted(shapes.iota(count) * step + first, dtype)
+    return converted(shapes.iota(count) * step + first, dtype)
 
 
 @kernel_only
@@ -63,7 +63,7 @@ def linspace(
         values = where(places == num - 1, stop, values)
     if dtype is not None and rules.as_dtype(dtype).is_integer:
         raise CompileError("linspace gives floats; round them, and convert with .astype")
-    return _converted(values, dtype)
+    return converted(values, dtype)
 
 
 @kernel_only
@@ -83,6 +83,18 @@ def zeros_like(t: Operand, dtype: DType | None = None) -> Tile:
 def ones_like(t: Operand, dtype: DType | None = None) -> Tile:
     """A whole tile of ones, with the shape and dtype of `t`."""
     return full_like(t, 1, dtype)
+
+
+@kernel_only
+def empty(shape: int | Sequence[int], dtype: DType = f32) -> Tile:
+    """A tile of zeros, which cost no more than unset values would."""
+    return shapes.zeros(shape, dtype)
+
+
+@kernel_only
+def empty_like(t: Operand, dtype: DType | None = None) -> Tile:
+    """`zeros_like`."""
+    return zeros_like(t, dtype)
 
 
 def _diagonals(rows: int, columns: int) -> Tile:
@@ -142,6 +154,12 @@ def diag(t: Tile, k: int = 0) -> Tile:
         return where(_diagonals(side, side) == k, pad(t, (max(k, 0), max(-k, 0))), False)
     if t.ndim != 2:
         raise CompileError(f"expected a row or a matrix, not {t}")
-    corner = t[max(-k, 0) :, max(k, 0) :]
-    side = min(corner.shape)
-    return ravel(corner[:side, :side])[:: side + 1]
+    return diagonals(t, k)
+
+
+def diagonals(t: Tile, k: int) -> Tile:
+    """The diagonal `k` of the last two axes."""
+    (k,) = rules.constant_ints((k,), "a diagonal")
+    corner = t[..., max(-k, 0) :, max(k, 0) :]
+    side = min(corner.shape[-2:])
+    return corner[..., :side, :side].reshape(*t.shape[:-2], -1)[..., :: side + 1]

@@ -82,6 +82,18 @@ def positive(x: Operand) -> Operand:
 
 
 @kernel_only
+def real(x: Operand) -> Operand:
+    """`x` itself, since there are no complex dtypes."""
+    return positive(x)
+
+
+@kernel_only
+def conj(x: Operand) -> Operand:
+    """`x` itself, since there are no complex dtypes."""
+    return positive(x)
+
+
+@kernel_only
 def square(x: Operand) -> Tile:
     """x * x."""
     return multiply(x, x)

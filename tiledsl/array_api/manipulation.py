@@ -11,8 +11,9 @@ from ..errors import CompileError
 from ..frontend import limits, shapes
 from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
+from ..frontend.numpy_calls import anywhere
 from ..frontend.tiles import Operand, Tile
-from ..ir.types import resized
+from ..ir.types import Shape, resized
 
 Axes = int | Sequence[int]
 
@@ -34,6 +35,12 @@ def broadcast_arrays(*tiles: Operand) -> tuple[Tile, ...]:
     """Each tile, broadcast to the shape that they make together."""
     shape = rules.broadcast_shapes(*map(rules.shape_of, tiles))
     return tuple(shapes.broadcast(each, shape) for each in tiles)
+
+
+@anywhere
+def broadcast_shapes(*shapes: Axes) -> Shape:
+    """The shape that tiles of these shapes make together."""
+    return rules.broadcast_shapes(*(rules.constant_ints(shape, "a shape") for shape in shapes))
 
 
 @kernel_only
@@ -103,11 +110,15 @@ def moveaxis(t: Tile, source: Axes, destination: Axes) -> Tile:
 
 
 @kernel_only
-def roll(t: Tile, shift: Axes, axis: Axes | None = None) -> Tile:
-    """Move each position on by a constant, and those that leave the tile to its start."""
+def roll(t: Tile, shift: Axes | Tile, axis: Axes | None = None) -> Tile:
+    """Move each position on by `shift`, and those that leave the tile to its start."""
     t = rules.as_tile(t)
     if axis is None:
         return roll(ravel(t), shift, 0).reshape(t.shape)
+    if isinstance(shift, Tile):
+        size = t.shape[axis := rules.as_axis(axis, t.ndim)]
+        shift = Tile(rules.as_index(shift, "a shift")) % size
+        return t[(*[slice(None)] * axis, shapes.iota(size) - shift)]
     shifts, axes = rules.constant_ints(shift, "a shift"), rules.constant_ints(axis, "an axis")
     for places, each in zip(*(side.tolist() for side in np.broadcast_arrays(shifts, axes))):
         each = rules.as_axis(each, t.ndim)
@@ -127,11 +138,20 @@ def _repeated(t: Tile, axis: int, count: int, *, is_whole: bool) -> Tile:
 
 
 @kernel_only
-def repeat(t: Operand, repeats: int, axis: int | None = None) -> Tile:
+def repeat(t: Operand, repeats: Axes, axis: int | None = None) -> Tile:
     """Each position a constant number of times, along an axis or in the flattened tile."""
     t = ravel(t) if axis is None else rules.as_tile(t)
-    (count,) = rules.constant_ints((repeats,), "the number of repeats")
-    return _repeated(t, rules.as_axis(axis or 0, t.ndim), count, is_whole=False)
+    counts = rules.constant_ints(repeats, "the number of repeats")
+    axis = rules.as_axis(axis or 0, t.ndim)
+    if len(counts) == 1:
+        return _repeated(t, axis, counts[0], is_whole=False)
+    if len(counts) != t.shape[axis]:
+        raise CompileError(
+            f"{len(counts)} numbers of repeats cannot serve {t.shape[axis]} positions"
+        )
+    limits.spend(len(counts))
+    parts = [(shapes.take(t, axis, range(n, n + 1)), count) for n, count in enumerate(counts)]
+    return shapes.cat([repeat(part, count, axis) for part, count in parts if count], axis)
 
 
 @kernel_only

@@ -152,14 +152,6 @@ def astype(operand: Any, dtype: DType) -> Tile:
     return Tile(rules.coerce(operand, rules.as_dtype(dtype)), rules.gaps_of(operand))
 
 
-def bitcast(tile: Tile, dtype: DType) -> Tile:
-    if (dtype := rules.as_dtype(dtype)) is tf32:
-        raise CompileError("not every bit pattern is a tf32; bitcast to f32, then use .astype")
-    if dtype.bits != tile.dtype.bits:
-        raise CompileError(f"cannot bitcast {tile.dtype} to {dtype}, which has another width")
-    return Tile(builder().elementwise("bitcast", tile._value, dtype=dtype), tile._gaps)
-
-
 def filler(value: Any, dtype: DType) -> Value:
     """The scalar that stands in gaps of a tile of `dtype`."""
     rules.as_scalar(value, "the value for missing positions")

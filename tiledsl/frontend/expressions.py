@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import math
 import re
 import types
@@ -12,8 +13,8 @@ from typing import Any
 
 from ..errors import CompileError, Location
 from ..ir.core import Constant
-from . import host_values, limits, surprises, text
-from .context import FUNCTIONS, builder, trace
+from . import host_values, limits, numpy_calls, surprises, text
+from .context import builder, trace
 from .fingerprints import MISSING
 from .host_values import as_constant
 from .iterators import DONE, Iterator, as_made, as_sequence, items_of, iterate
@@ -220,12 +221,12 @@ class Expressions:
         owner, name = self.evaluate(node.value), node.attr
         if (value := host_values.attribute(owner, name)) is not MISSING:
             return as_constant(value, lambda: ast.unparse(node))
-        known = _ELSEWHERE.get(name, "")
-        advice = f"; use {known}" if known else did_you_mean(name, dir(owner))
         if isinstance(owner, tuple) and hasattr(list, name):
             raise CompileError("a list cannot change inside a kernel; build a new one with +")
-        if isinstance(owner, Tile) and name in FUNCTIONS:
-            advice = f"; use tile.{name}(t)"
+        advice = f"; use {_ELSEWHERE[name]}" if name in _ELSEWHERE else None
+        if isinstance(owner, Tile) or (inspect.ismodule(owner) and owner.__name__ == "tiledsl"):
+            advice = advice or numpy_calls.advice_for(name)
+        advice = did_you_mean(name, dir(owner)) if advice is None else advice
         raise CompileError(f"{describe(owner)} has no `{name}`{advice}")
 
     def _BinOp(self, node: ast.BinOp) -> Any:

@@ -22,6 +22,7 @@ _ATOMS = {int, float, bool, complex, str, bytes, range, DType, types.NoneType, t
 _COLLECTIONS = {tuple, FrozenList, ListOrTuple, list, dict, set, frozenset, slice}
 _CLOSED = enum.Enum, np.dtype, np.generic, type, types.ModuleType, types.FunctionType
 _SHORT = 16
+_TRACING = "tiledsl.frontend.", "tiledsl.array_api."
 _FIXED_MODULES = ("tiledsl", "math", "numpy", "operator")
 _OF_ANY_RECORD = {"__new__", "__repr__", "__getnewargs__", "__replace__", "__annotate__"}
 
@@ -53,7 +54,7 @@ def _frozen(value: Sequence[Any], name: str | Callable[[], str]) -> Sequence[Any
 
 def is_traced(value: Any) -> bool:
     """Whether this exists only while a kernel is traced, as a tile or a view does."""
-    return type(value).__module__.startswith("tiledsl.frontend.") and not isinstance(value, tuple)
+    return type(value).__module__.startswith(_TRACING) and not isinstance(value, tuple)
 
 
 def is_stand_in(value: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
-from ..ir.dtypes import DTYPES, DType, boolean, f32, f64, i32, i64, u64
+from ..ir.dtypes import DTYPES, FROM_NUMPY, DType, boolean, f32, f64, i32, i64, u64
 from ..ir.types import Shape
 from .context import builder
 from .gaps import Gaps
@@ -145,11 +145,11 @@ def as_view_index(index: Any) -> Value:
 
 
 def as_dtype(dtype: Any) -> DType:
-    """NumPy's, PyTorch's and Python's serve too. A string does not: NumPy's "i8" is our i64."""
+    """NumPy's, PyTorch's and Python's serve too, and "int8". Not "i8": in NumPy it is our i64."""
     if isinstance(dtype, DType):
         return dtype
-    for ours in () if isinstance(dtype, str) else DTYPES.values():
-        if ours.__eq__(dtype):
+    for ours in FROM_NUMPY.values():
+        if dtype == ours.numpy.name if isinstance(dtype, str) else ours.__eq__(dtype):
             return ours
     raise CompileError(f"expected a dtype such as tile.f32, not {describe(dtype)}")
 

@@ -133,9 +133,23 @@ def scan(
     return combination.pack([Tile(value, combination.gaps) for value in values])
 
 
-def _widened(t: Operand) -> Tile:
-    tile = rules.as_tile(t)
+def _widened(t: Operand, dtype: DType | None = None) -> Tile:
+    tile = rules.as_tile(t) if dtype is None else arithmetic.astype(t, dtype)
     return tile.astype(rules.accumulator_dtype(tile.dtype))
+
+
+def converted(t: Tile, dtype: DType | None) -> Tile:
+    return t if dtype is None else t.astype(dtype)
+
+
+def as_floats(t: Operand, dtype: DType | None = None) -> Tile:
+    """`t` in f32 or f64, by way of `dtype`."""
+    if dtype is not None and not rules.as_dtype(dtype).is_float:
+        raise CompileError(
+            f"this is worked in floats, not {dtype}; convert its result with .astype"
+        )
+    tile = rules.as_tile(t) if dtype is None else arithmetic.astype(t, dtype)
+    return _widened(tile) if tile.dtype.is_float else tile.astype(f32)
 
 
 def _reduced(t: Tile, axis: Axes, identity: Operand, fn: Any, keepdims: bool) -> Tile:
@@ -145,23 +159,29 @@ def _reduced(t: Tile, axis: Axes, identity: Operand, fn: Any, keepdims: bool) ->
 
 @kernel_only
 @weak.preserved
-def sum(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
+def sum(
+    t: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DType | None = None
+) -> Tile:
     """The sum. Types under 32 bits accumulate in, and give, f32 or i32."""
-    return _reduced(_widened(t), axis, 0, operator.add, keepdims)
+    return converted(_reduced(_widened(t, dtype), axis, 0, operator.add, keepdims), dtype)
 
 
 @kernel_only
 @weak.preserved
-def prod(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
+def prod(
+    t: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DType | None = None
+) -> Tile:
     """The product. Types under 32 bits accumulate in, and give, f32 or i32."""
-    return _reduced(_widened(t), axis, 1, operator.mul, keepdims)
+    return converted(_reduced(_widened(t, dtype), axis, 1, operator.mul, keepdims), dtype)
 
 
 @kernel_only
 @weak.preserved
-def mean(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
+def mean(
+    t: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: DType | None = None
+) -> Tile:
     """The sum divided by the number of positions present, as a float."""
-    tile = _widened(t) if rules.dtype_of(t).is_float else rules.as_tile(t).astype(f32)
+    tile = as_floats(t, dtype)
     axes = _axes(axis, tile.ndim)
     skipped = gaps.crossing(tile._gaps, axes)
     count: Any = 1
@@ -173,7 +193,7 @@ def mean(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
             count = count * along
     else:
         count = sum(Tile(shapes.ones(tile.shape, i32)._value, skipped), axes, keepdims)
-    return sum(tile, axes, keepdims) / count  # type: ignore[no-any-return]
+    return converted(sum(tile, axes, keepdims) / count, dtype)
 
 
 @weak.preserved
@@ -209,17 +229,26 @@ def all(t: Operand, axis: Axes = None, keepdims: bool = False) -> Tile:
     return min(arithmetic.astype(t, boolean), axis, keepdims)
 
 
+def _running(t: Tile, axis: int | None, identity: Operand, fn: Any, reverse: bool) -> Tile:
+    """With no axis, it runs through the flattened tile."""
+    t, axis = (t.reshape(-1), 0) if axis is None else (t, axis)
+    result: Tile = scan(t, axis, identity, fn, reverse)
+    return result
+
+
 @kernel_only
 @weak.preserved
-def cumsum(t: Operand, axis: int, reverse: bool = False) -> Tile:
+def cumsum(
+    t: Operand, axis: int | None = None, reverse: bool = False, *, dtype: DType | None = None
+) -> Tile:
     """The running sum. Types under 32 bits accumulate in, and give, f32 or i32."""
-    result: Tile = scan(_widened(t), axis, 0, operator.add, reverse)
-    return result
+    return converted(_running(_widened(t, dtype), axis, 0, operator.add, reverse), dtype)
 
 
 @kernel_only
 @weak.preserved
-def cumprod(t: Operand, axis: int, reverse: bool = False) -> Tile:
+def cumprod(
+    t: Operand, axis: int | None = None, reverse: bool = False, *, dtype: DType | None = None
+) -> Tile:
     """The running product. Types under 32 bits accumulate in, and give, f32 or i32."""
-    result: Tile = scan(_widened(t), axis, 1, operator.mul, reverse)
-    return result
+    return converted(_running(_widened(t, dtype), axis, 1, operator.mul, reverse), dtype)

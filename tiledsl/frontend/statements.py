@@ -20,7 +20,7 @@ from . import promotion as rules
 from .context import builder, trace
 from .fingerprints import can_change
 from .flow import Flow
-from .host_values import as_constant
+from .host_values import as_constant, is_traced, leaves, observe
 from .iterators import drained
 from .lists import current
 from .merging import quoted
@@ -68,19 +68,13 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise CompileError(f"{describe(function)} converts one value")
         return arithmetic.astype(args[0], rules.as_dtype(function))
     package = (getattr(function, "__module__", None) or "").split(".")
-    if package[0] == "numpy" or isinstance(function, np.ufunc):
-        ours = numpy_calls.name_of(function)
-        if text.is_run_time((*args, *kwargs.values())):
-            if ours is None:
-                raise CompileError(f"NumPy's {describe(function)} has no counterpart for tiles")
-            return _call_language(numpy_calls.as_numpy_has_it(ours), args, kwargs)
-        if ours and not isinstance(function, np.ufunc):
-            raise CompileError(f"with no tile, np.{ours} would make a host array; use tile.{ours}")
-    elif package[:2] in _LANGUAGE and isinstance(function, types.FunctionType):
+    if numpy_calls.is_numpys(function):
+        return _call_numpy(function, args, kwargs)
+    if package[:2] in _LANGUAGE and isinstance(function, types.FunctionType):
         return _call_language(function, args, kwargs)
-    elif package[:2] == ["tiledsl", "runtime"]:
+    if package[:2] == ["tiledsl", "runtime"]:
         raise CompileError(f"{describe(function)} is for the host; a kernel cannot call it")
-    elif isinstance(function, types.FunctionType):
+    if isinstance(function, types.FunctionType):
         return _call_python(function, args, kwargs)
     if not callable(function):
         raise CompileError(f"{describe(function)} is not a function")
@@ -98,7 +92,32 @@ def _watch_partial(function: functools.partial[Any]) -> None:
         watch(f"@[{name!r}]", function.keywords)
 
 
+def _call_numpy(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Of constants, NumPy works out the result itself, and an array becomes a tile."""
+    name, given = numpy_calls.name_of(function), (*args, *kwargs.values())
+    is_ours = any(map(is_traced, leaves(given))) or any(type(each) is DType for each in given)
+    if name is None:
+        if is_ours:
+            raise CompileError(numpy_calls.refusal(function))
+        return call_host(function, list(args), kwargs)
+    if is_ours or name in numpy_calls.MAKERS:
+        return _call_language(numpy_calls.counterpart(name), args, kwargs)
+    limits.spend_on_items(limits.size_of(given))
+    return _from_numpy(observe(function, *args, **kwargs), name)
+
+
+def _from_numpy(result: Any, name: str) -> Any:
+    if type(result) in (tuple, list):
+        return tuple(_from_numpy(each, name) for each in result)
+    if not isinstance(result, np.ndarray):
+        return as_constant(result, name)
+    limits.spend(result.size)
+    dtype = None if result.dtype == float else result.dtype
+    return numpy_calls.counterpart("asarray")(as_constant(result.tolist(), name), dtype)
+
+
 def _call_language(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    kwargs = numpy_calls.our_keywords(function.__name__, kwargs)
     args, kwargs = list(map(drained, args)), {name: drained(v) for name, v in kwargs.items()}
     with cells.undone() as written:
         result = function(*args, **kwargs)

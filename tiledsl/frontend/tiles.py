@@ -9,8 +9,9 @@ from typing import Any, NoReturn, TypeAlias
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType
+from . import advice
 from .gaps import Gaps
-from .numpy_calls import as_numpy_has_it
+from .numpy_calls import MEMBERS, method
 
 CONSTANT_ADVICE = "; use a tile.Const parameter, or loop over tile.static_range"
 
@@ -67,13 +68,30 @@ class Tile:
         """The number of positions, missing ones too."""
         return math.prod(self.shape)
 
-    def astype(self, dtype: DType) -> Tile:
-        """Convert. Floats round to nearest even; to an integer they truncate and saturate."""
-        return arithmetic.astype(self, dtype)
+    @property
+    def real(self) -> Tile:
+        """The tile itself, since there are no complex dtypes."""
+        return self
+
+    @property
+    def at(self) -> Any:
+        """`t.at[index].set(value)` and `.add(value)` give a changed copy."""
+        return MEMBERS["at"](self)
+
+    def astype(self, dtype: DType, *, random: Tile | None = None) -> Tile:
+        """Convert. Floats round to nearest even; to an integer they truncate and saturate.
+
+        With `random`, a tile of uniform u32, both round up or down so as to be right on average.
+        """
+        if random is None:
+            return arithmetic.astype(self, dtype)
+        rounded: Tile = MEMBERS["astype"](self, dtype, random)
+        return rounded
 
     def bitcast(self, dtype: DType) -> Tile:
-        """The same bits, read as another dtype of the same width."""
-        return arithmetic.bitcast(self, dtype)
+        """The same bits, read as another dtype. One of another width scales the last axis."""
+        reread: Tile = MEMBERS["bitcast"](self, dtype)
+        return reread
 
     def fill(self, value: Operand) -> Tile:
         """A full tile, with `value` wherever this one is missing."""
@@ -91,29 +109,34 @@ class Tile:
     def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> Tile:
         return self.T if axes is None else self.permute(axes, *more)
 
-    all = as_numpy_has_it("all")
-    any = as_numpy_has_it("any")
-    argmax = as_numpy_has_it("argmax")
-    argmin = as_numpy_has_it("argmin")
-    argsort = as_numpy_has_it("argsort")
-    clip = as_numpy_has_it("clip")
-    cumprod = as_numpy_has_it("cumprod")
-    cumsum = as_numpy_has_it("cumsum")
-    dot = as_numpy_has_it("dot")
-    max = as_numpy_has_it("max")
-    mean = as_numpy_has_it("mean")
-    min = as_numpy_has_it("min")
-    prod = as_numpy_has_it("prod")
-    ravel = as_numpy_has_it("ravel")
-    repeat = as_numpy_has_it("repeat")
-    round = as_numpy_has_it("round")
-    squeeze = as_numpy_has_it("squeeze")
-    std = as_numpy_has_it("std")
-    sum = as_numpy_has_it("sum")
-    swapaxes = as_numpy_has_it("swapaxes")
-    take = as_numpy_has_it("take")
-    var = as_numpy_has_it("var")
-    flatten = ravel
+    all = method("all")
+    any = method("any")
+    argmax = method("argmax")
+    argmin = method("argmin")
+    argsort = method("argsort")
+    clip = method("clip")
+    conj = method("conj")
+    copy = method("copy")
+    cumprod = method("cumprod")
+    cumsum = method("cumsum")
+    diagonal = method("diagonal")
+    dot = method("dot")
+    max = method("max")
+    mean = method("mean")
+    min = method("min")
+    prod = method("prod")
+    ravel = method("ravel")
+    repeat = method("repeat")
+    round = method("round")
+    searchsorted = method("searchsorted")
+    squeeze = method("squeeze")
+    std = method("std")
+    sum = method("sum")
+    swapaxes = method("swapaxes")
+    take = method("take")
+    trace = method("trace")
+    var = method("var")
+    conjugate, flatten, view = conj, ravel, bitcast
 
     def __getitem__(self, key: Any) -> Tile:
         return subscripts.subscript(self, key)
@@ -174,7 +197,7 @@ class Tile:
         raise CompileError(f"cannot unpack or loop over {self}; index it, or reduce it")
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise CompileError("tiles are immutable; build a new one with tile.where or tile.cat")
+        raise CompileError(advice.IMMUTABLE)
 
 
 Operand: TypeAlias = Tile | int | float | bool

@@ -45,12 +45,14 @@ def with_twin(result: Tile, operands: Sequence[Any], again: Callable[..., Tile])
 
 
 def preserved(function: Callable[P, Tile]) -> Callable[P, Tile]:
-    """The result is weak if the first argument is, which is an operand or a tuple of them."""
+    """The result is weak if the first argument is, an operand or a tuple, and no dtype is given."""
     name = next(iter(inspect.signature(function).parameters))
 
     @functools.wraps(function)
     def preserving(*args: Any, **kwargs: Any) -> Tile:
         result, first = function(*args, **kwargs), args[0] if args else kwargs.pop(name)
+        if kwargs.get("dtype") is not None:
+            return result
         is_tuple = isinstance(first, tuple | list)
 
         def again(*wide: Tile) -> Tile:

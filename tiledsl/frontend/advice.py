@@ -1,0 +1,47 @@
+"""What to write in place of what a kernel lacks. The tests run the code that is in backticks."""
+
+from __future__ import annotations
+
+_CONSTANT = "its shape would depend on the values, and a tile's is constant"
+MASKS = (
+    f"{_CONSTANT}. Keep the shape with `tile.where(mask, t, 0)`, reduce with `t.sum(where=mask)`,"
+    " change positions with `t.at[mask].set(value)`, or bring the chosen ones to the front with"
+    " `t.ravel()[tile.argsort(~mask.ravel())]`"
+)
+SLICES = "; from a run-time start, write `t[start + tile.arange(n)]`"
+IMMUTABLE = (
+    "tiles are immutable; make a changed copy with `t = t.at[index].set(value)`, or for += with"
+    " `t = t.at[index].add(value)`"
+)
+NONZERO = (
+    f"{_CONSTANT}. `tile.argsort(t.ravel() == 0)` starts with the flat positions that are not"
+    " zero, and `tile.count_nonzero(t)` says how many they are"
+)
+_UNIQUE = (
+    f"{_CONSTANT}. Count small integers with `tile.bincount(t, minlength=n)`; or sort, and mark"
+    " the first of each run: `s = tile.sort(t.ravel());"
+    " first = (s != tile.roll(s, 1).fill(0)) | (tile.arange(s.size) == 0)`"
+)
+
+_BY_NAMES = {
+    "unique unique_all unique_counts unique_inverse unique_values": _UNIQUE,
+    "nonzero flatnonzero argwhere": NONZERO,
+    "extract compress": MASKS,
+    "put putmask place put_along_axis fill_diagonal copyto add.at": IMMUTABLE,
+    "imag": "no dtype is complex; write `tile.zeros_like(t)`",
+    "cummax maximum.accumulate": "for floats, write `tile.scan(t, axis, -tile.inf, tile.maximum)`",
+    "cummin minimum.accumulate": "for floats, write `tile.scan(t, axis, tile.inf, tile.minimum)`",
+    "log_softmax": "write `t - tile.logsumexp(t, axis, keepdims=True)`",
+    "gelu": "write `t * (1 + tile.erf(t * 0.5**0.5)) / 2`",
+    "erfc": "write `1 - tile.erf(t)`, which loses digits as t grows",
+    "nansum": "write `t.sum(axis, where=~tile.isnan(t))`",
+    "nanmean": "write `t.mean(axis, where=~tile.isnan(t))`",
+    "nanmax": "write `t.max(axis, where=~tile.isnan(t), initial=-tile.inf)`",
+    "nanmin": "write `t.min(axis, where=~tile.isnan(t), initial=tile.inf)`",
+}
+INSTEAD = {name: text for names, text in _BY_NAMES.items() for name in names.split()}
+"""For the functions that other array libraries have."""
+
+
+def instead_of(name: str) -> str:
+    return f": {INSTEAD[name]}" if name in INSTEAD else ""
