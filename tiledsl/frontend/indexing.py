@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .views import Tensor
 
 
-class _Places:
+class Places:
     """The positions that index tiles name in a view, and the values that go there."""
 
     def __init__(self, view: Tensor, indices: Any, mask: Any, values: Sequence[Any] = ()) -> None:
@@ -77,7 +77,7 @@ class _Places:
 
 
 def gather(view: Tensor, indices: Any, mask: Any, pad: Any) -> Tile:
-    places = _Places(view, indices, mask)
+    places = Places(view, indices, mask)
     value = builder().value("gather", places.operands(), TileType(view.dtype, places.shape))
     if pad is None:
         return Tile(value, places.gaps)
@@ -87,7 +87,7 @@ def gather(view: Tensor, indices: Any, mask: Any, pad: Any) -> Tile:
 
 def scatter(view: Tensor, indices: Any, t: Any, mask: Any) -> None:
     view._expect_writable()
-    builder().op("scatter", _Places(view, indices, mask, [t]).operands())
+    builder().op("scatter", Places(view, indices, mask, [t]).operands())
 
 
 def atomic(view: Tensor, operation: str, indices: Any, mask: Any, *values: Any) -> Tile:
@@ -97,7 +97,7 @@ def atomic(view: Tensor, operation: str, indices: Any, mask: Any, *values: Any) 
         raise CompileError(f"atomic_{operation} takes {kinds} of 16 bits or more, not {view.dtype}")
     if operation in ("max", "min"):
         values = (integers.saturated(values[0], view.dtype),)
-    build, places = builder(), _Places(view, indices, mask, values)
+    build, places = builder(), Places(view, indices, mask, values)
     # Every thread holds a scalar, but only one may update it, so it becomes a tile of one element.
     places.values = [build.broadcast(value, places.shape or (1,)) for value in places.values]
     old = build.op("atomic", places.operands(), [places.values[0].type], operation=operation)

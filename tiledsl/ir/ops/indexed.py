@@ -18,7 +18,7 @@ from .memory import ACCESS_FACTS
 from .signatures import expect, one_of, optional
 
 INDEXED = ("gather", "scatter", "atomic")
-_INDEXING = "array: array, mask: tile, indices: tile[axes]"
+INDEXING = "array: array, mask: tile, indices: tile[axes]"
 
 
 def _swap_if_equal(old: Any, new: Any, expected: Any) -> Any:
@@ -71,7 +71,7 @@ def _indexed_rule(op: Op) -> None:
         expect(is_known and op.result.shape, f"cannot {operation} {array.dtype} like this")
 
 
-def _chosen(array: Any, shape: tuple[int, ...], mask: Any, indices: Any) -> tuple[Any, Any]:
+def chosen(array: Any, shape: tuple[int, ...], mask: Any, indices: Any) -> tuple[Any, Any]:
     """The mask, and the indices of its true positions. An axis of extent 1 repeats."""
     mask = np.broadcast_to(mask, shape)
     places = [np.broadcast_to(i, shape)[mask] * (n != 1) for i, n in zip(indices, array.shape)]
@@ -80,7 +80,7 @@ def _chosen(array: Any, shape: tuple[int, ...], mask: Any, indices: Any) -> tupl
 
 @declare(
     "gather",
-    _INDEXING,
+    INDEXING,
     _indexed_rule,
     Effect.READS,
     reads("array"),
@@ -90,14 +90,14 @@ def _chosen(array: Any, shape: tuple[int, ...], mask: Any, indices: Any) -> tupl
 def _gather(_: Machine, op: Op, array: Any, mask: Any, *indices: Any) -> Any:
     """The elements at the indices, and zero where the mask is false."""
     tile = np.zeros(op.result.shape, array.dtype)
-    mask, places = _chosen(array, tile.shape, mask, indices)
+    mask, places = chosen(array, tile.shape, mask, indices)
     tile[mask] = array[places]
     return tile
 
 
 @declare(
     "scatter",
-    f"{_INDEXING}, values: tile",
+    f"{INDEXING}, values: tile",
     _indexed_rule,
     Effect.WRITES,
     writes("array"),
@@ -106,14 +106,14 @@ def _gather(_: Machine, op: Op, array: Any, mask: Any, *indices: Any) -> Any:
 def _scatter(_: Machine, op: Op, array: Any, mask: Any, *operands: Any) -> Any:
     """Writes the elements at the indices, where the mask is true."""
     tile = np.asarray(operands[-1])
-    mask, places = _chosen(array, tile.shape, mask, operands[:-1])
+    mask, places = chosen(array, tile.shape, mask, operands[:-1])
     array[places] = tile[mask]
     return []
 
 
 @declare(
     "atomic",
-    f"{_INDEXING}, values: tile, expected: tile?",
+    f"{INDEXING}, values: tile, expected: tile?",
     _indexed_rule,
     Effect.WRITES,
     writes("array"),
@@ -122,7 +122,7 @@ def _scatter(_: Machine, op: Op, array: Any, mask: Any, *operands: Any) -> Any:
 )
 def _atomic(_: Machine, op: Op, array: Any, mask: Any, *operands: Any) -> Any:
     """Gives the old values. Updates of one element happen here in row-major order."""
-    mask, places = _chosen(array, op.result.shape, mask, operands[: array.ndim])
+    mask, places = chosen(array, op.result.shape, mask, operands[: array.ndim])
     values = [tile[mask] for tile in operands[array.ndim :]]
     old, waiting = np.zeros_like(values[0]), np.arange(len(values[0]))
     elements = np.ravel_multi_index(places, array.shape) if len(waiting) else waiting

@@ -101,7 +101,7 @@ def _transfer_rule(op: Op) -> None:
         expect(mask.dtype is boolean and mask.shape in ((), tile.shape), "has a bad mask")
 
 
-def _touched(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[Any, Any]:
+def touched(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[Any, Any]:
     """The touched part of the array and of the tile, both in the array's axis order."""
     access, rank = Access.of(op), array.ndim
     skips = dict(zip(access.skips, indices[2 * rank :]))
@@ -134,7 +134,7 @@ def _touched(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[A
 def _load(_: Machine, op: Op, array: Any, *indices: Any) -> Any:
     """A tile of an array, with zeros past the counts and before the skips."""
     tile = np.zeros(op.result.shape, array.dtype)
-    source, target = _touched(op, array, indices, tile)
+    source, target = touched(op, array, indices, tile)
     if target.size:
         target[...] = source
     return tile
@@ -154,8 +154,8 @@ def _store(_: Machine, op: Op, array: Any, *operands: Any) -> Any:
     """Writes a tile from the skips to the counts, where the mask is true."""
     placed = len(Access.of(op).place) - 1
     indices, (tile, *mask) = operands[:placed], operands[placed:]
-    target, source = _touched(op, array, indices, np.asarray(tile))
-    where = _touched(op, array, indices, np.broadcast_to(mask[0], tile.shape))[1] if mask else True
+    target, source = touched(op, array, indices, np.asarray(tile))
+    where = touched(op, array, indices, np.broadcast_to(mask[0], tile.shape))[1] if mask else True
     if source.size:
         np.copyto(target, source, where=where)
     return []
