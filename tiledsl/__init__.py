@@ -145,6 +145,7 @@ from .frontend.python_builtins import block_id, num_blocks, static_range
 from .frontend.randomness import rand, randint, randn
 from .frontend.reductions import all, any, cumprod, cumsum, max, mean, min, prod, reduce, scan, sum
 from .frontend.shapes import broadcast, cat, flip, full, iota, ones, permute, reshape, stack, zeros
+from .frontend.static import static
 from .frontend.subscripts import take_along_axis
 from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
@@ -381,6 +382,7 @@ __all__ = [
     "square",
     "squeeze",
     "stack",
+    "static",
     "static_range",
     "std",
     "subtract",

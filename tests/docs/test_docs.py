@@ -16,7 +16,8 @@ from tiledsl import cli
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "testing"]
 REFERENCE = [
-    f"docs/{name}.md" for name in ("language", "views", "tiles", "host", "deployment", "pytorch")
+    f"docs/{name}.md"
+    for name in ("language", "parameters", "views", "tiles", "host", "deployment", "pytorch")
 ]
 
 

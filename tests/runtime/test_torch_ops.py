@@ -5,6 +5,7 @@ import functools
 import pytest
 from support.host import PIECE, add, increment
 from support.manual import FENCE, read
+from support.parameter_kernels import Line, add_segment, descend, on_line
 
 import tiledsl as tile
 
@@ -46,7 +47,8 @@ def place(request):
 def test_the_schema_says_what_is_written():
     assert str(mixed_op.op._schema) == (
         "tests::mixed(Tensor(a0!) out, int[] out__piece, Tensor x, Tensor(a2!)? counts,"
-        " float scale, int shift, SymInt[]? launch__grid) -> ()"
+        " float scale, int shift, SymInt[]? launch__grid, Tensor? launch__offsets=None,"
+        " Tensor? scale__array=None) -> ()"
     )
 
 
@@ -135,3 +137,40 @@ def test_a_graph_holds_tensors_and_refuses_their_arithmetic(place):
     with pytest.raises(tile.LaunchError, match="cannot record PyTorch's `mul`"):
         increment.lazy(tile.partition(x[0], PIECE)).then(lambda z: z * 2).graph()
     assert (x == 2).all()
+
+
+line_op = tile.torch_op(on_line, "tests::on_line")
+descend_op = tile.torch_op(descend, "tests::descend")
+segment_op = tile.torch_op(add_segment, "tests::add_segment")
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_tuples_lists_offsets_and_scalars_on_the_device(place, request, is_compiled):
+    def step(x, slope, offsets):
+        up, down, out = (torch.empty_like(x) for _ in range(3))
+        line_op((tile.partition(up, (4,)), tile.partition(down, (4,))), x, Line(slope, x))
+        descend_op[2]([up, down], [x, x], 1.0)
+        return segment_op(tile.partition(out, (4,), offsets=offsets), up), down
+
+    where = "cuda" if "gpu" in request.node.callspec.id else "cpu"
+    x, slope, offsets = (torch.tensor(v, device=where) for v in ([1.0] * 6, 2.0, [0, 5, 6]))
+    run = torch.compile(step, fullgraph=True, backend="aot_eager") if is_compiled else step
+    out, down = run(x, slope, offsets)
+    assert out.tolist() == [2] * 5 + [3] and down.tolist() == [-4] * 6
+
+
+def test_a_tuple_of_no_fixed_length_is_refused():
+    @tile.entry
+    def kernel(xs: tuple[tile.Tensor, ...]):
+        pass
+
+    with pytest.raises(tile.LaunchError, match="`xs` has none"):
+        tile.torch_op(kernel, "tests::repeats")
+
+
+def test_forward_mode_is_refused_and_not_given_zeros(cpu):
+    def function(x):
+        return mixed_op(tile.partition(torch.empty(1, 8), (1, None)), x, None, 2.0)
+
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(function, (torch.ones(1, 8),), (torch.ones(1, 8),))

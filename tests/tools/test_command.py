@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, normal
+from support import ROOT, normal, parameter_kernels
 from support import tool_kernels as kernels
 
 import tiledsl as tile
@@ -268,3 +268,15 @@ def test_a_closed_pipe_ends_it_quietly():
     done = subprocess.run(command, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE, timeout=300)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_lists_tuples_and_offsets_as_arguments(cpu, tiledsl):
+    shutil.copy(parameter_kernels.__file__, "p.py")
+    np.save("ones.npy", np.ones(1, np.float32))
+    assert "outs.1 = [-2.5]" in tiledsl("run p.py:on_line (f32:1@1,f32:1@1) ones.npy (2.5,None,1)")
+    printed = tiledsl("run p.py:add_segment f32:3@2@[0,1,3] ones.npy")
+    assert printed == "out = [1. 2. 2.]\n"
+    call = "[f32:2,f32:3] [f32:2,f32:3] 0.5"
+    printed = tiledsl(f"run p.py:descend {call} --grid 2")
+    tiledsl(f"compile p.py:descend {call} --grid 2 -o p.ir")
+    assert "params[1] = " in printed and tiledsl(f"run p.ir {call} --grid 2") == printed

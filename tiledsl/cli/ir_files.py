@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from ..ir.ops.kinds import KINDS
 from ..ir.ops.memory import WRITES, parameter_behind
 from ..ir.types import TileType
 from ..runtime import devices, settings
-from ..runtime.arrays import Partitioned
+from ..runtime.arrays import Partitioned, Ragged
 from ..runtime.compile.compiled import Compiled
 from ..runtime.compile.variants import Variants
 from ..runtime.launch.arguments import ArrayArgument, read_array, read_scalar, refuse
+from ..runtime.launch.array_lists import read_list
 from ..runtime.launch.calls import Call
 from .terminal import UsageError
 
@@ -88,12 +90,17 @@ class IrFile:
     def _argument(self, declared: Value, name: str, value: Any) -> Any:
         if declared.is_scalar:
             return read_scalar(Parameter(name, Role.SCALAR, declared.dtype), value)
+        written = (parameter_behind(op.operands[0]) for op in self.kernel.find(*WRITES))
+        parameter = Parameter(name, Role.MUT if declared in written else Role.TENSOR)
         if any(op.operands[0] is declared for op in self.kernel.find("view")):
             parameter = Parameter(name, Role.POINTER, pointee=declared.dtype)
-        else:
-            written = (parameter_behind(op.operands[0]) for op in self.kernel.find(*WRITES))
-            parameter = Parameter(name, Role.MUT if declared in written else Role.TENSOR)
-        if isinstance(value, Partitioned):
+        for item in (op.result for op in self.kernel.find("item") if op.operands[0] is declared):
+            arrays = read_list(replace(parameter, is_list=True), value)
+            first = arrays.views[0]
+            if (first.dtype, max(len(first.shape), 1)) != (item.dtype, item.rank):
+                raise refuse(parameter, f"must hold arrays of {item.dtype}, of rank {item.rank}")
+            return arrays
+        if isinstance(value, Partitioned | Ragged):
             raise refuse(parameter, "takes no @piece, since the IR has the pieces' sizes in it")
         array: ArrayArgument = read_array(parameter, value)
         if (array.view.dtype, len(array.view.shape)) != (declared.dtype, declared.rank):

@@ -17,9 +17,10 @@ from ..codegen.toolchain import find_ptxas
 from ..deployment.export import export
 from ..frontend.parameters import Role
 from ..inspection import explorer_page
-from ..runtime.arrays import Partitioned
+from ..runtime.arrays import Partitioned, Ragged
 from ..runtime.compile.compiled import Compiled
 from ..runtime.kernel import Kernel
+from ..runtime.launch.spreading import arrays_in
 from .ir_files import IrFile
 from .python_files import find_kernel
 from .terminal import UsageError, print_code
@@ -57,7 +58,11 @@ def _bound(kernel: Kernel, args: list[Any], kwargs: dict[str, Any]) -> Any:
         raise UsageError(f"{error}; `{kernel.name}` takes {listed}") from None
     for parameter in definition.parameters:
         value = bound.arguments.get(parameter.name)
-        if parameter.role is Role.OUT and value is not None and not isinstance(value, Partitioned):
+        if (
+            parameter.role is Role.OUT
+            and value is not None
+            and not isinstance(value, Partitioned | Ragged)
+        ):
             raise UsageError(f"`{parameter.name}` is a tile.Out, so give its pieces: f32:4096@512")
     return bound
 
@@ -138,11 +143,7 @@ def run_command(request: argparse.Namespace) -> None:
 def _launch(kernel: Kernel | IrFile, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     if isinstance(kernel, IrFile):
         return kernel.launch(args, kwargs)
-    given = _bound(kernel, args, kwargs).arguments
+    _bound(kernel, args, kwargs)
     kernel(*args, **kwargs)
-    return {
-        parameter.name: value.array if isinstance(value, Partitioned) else value
-        for parameter in kernel._definition.parameters
-        if parameter.role in (Role.OUT, Role.MUT, Role.POINTER)
-        and isinstance(value := given.get(parameter.name), Partitioned | np.ndarray)
-    }
+    arrays = arrays_in(kernel._definition.parameters, kernel._definition.bind(args, kwargs))
+    return {p.name: array for p, array in arrays if p.is_written and isinstance(array, np.ndarray)}

@@ -14,7 +14,10 @@ from ..ir.dtypes import DTYPES, convert
 from ..runtime.arrays import Spec, partition, spec
 from .terminal import UsageError
 
-_ARRAY = re.compile(r"(?:(?P<file>.+\.npy)|(?P<dtype>\w+):(?P<shape>[^@]*))(?:@(?P<piece>\w*))?")
+_ARRAY = re.compile(
+    r"(?:(?P<file>.+\.npy)|(?P<dtype>\w+):(?P<shape>[^@]*))(?:@(?P<piece>\w*)(?:@(?P<offsets>.+))?)?"
+)
+_HAS_ARRAYS = re.compile(r"[^'\"]*(\w:|\.npy)[^'\"]*")
 _KEYWORD = re.compile(r"([^\W\d][\w.]*)=(.*)", re.DOTALL)
 _NUMBERS = ("inf", "-inf", "nan")
 
@@ -55,6 +58,8 @@ def read_options(words: Sequence[str]) -> dict[str, Any]:
 
 
 def _read_value(text: str, fill: Callable[[Spec], Any]) -> Any:
+    if text[:1] + text[-1:] in ("()", "[]") and _HAS_ARRAYS.fullmatch(text):
+        return tuple(_read_value(item, fill) for item in _items(text[1:-1]))
     if (match := _ARRAY.fullmatch(text)) is None:
         return read_constant(text)
     if match["file"]:
@@ -67,8 +72,23 @@ def _read_value(text: str, fill: Callable[[Spec], Any]) -> Any:
         array = fill(spec(read_sizes(match["shape"]), DTYPES[match["dtype"]]))
     else:
         raise UsageError(f"`{match['dtype']}` is not a dtype; there are {', '.join(DTYPES)}")
-    piece = match["piece"]
-    return array if piece is None else partition(array, read_sizes(piece, whole_axes=True))
+    if match["piece"] is None:
+        return array
+    offsets = match["offsets"] and _read_value(match["offsets"], fill)
+    offsets = np.array(offsets) if type(offsets) in (list, tuple) else offsets
+    return partition(array, read_sizes(match["piece"], whole_axes=True), offsets=offsets)
+
+
+def _items(text: str) -> list[str]:
+    """Splits at the commas that no bracket encloses."""
+    items, depth = [""], 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item.strip() for item in items if item.strip()]
 
 
 def read_arguments(

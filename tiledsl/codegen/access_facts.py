@@ -18,6 +18,14 @@ FARTHEST_BOX = (1 << 31) - (1 << 21)
 """A window that starts farther from 0 than this is moved here, to fit TMA's 32-bit coordinates."""
 
 
+class Items(NamedTuple):
+    """What all the arrays of a list have in common. Strides and the alignment count elements."""
+
+    extents: tuple[Range, ...]
+    strides: tuple[Range, ...]
+    alignment: int
+
+
 class Geometry(NamedTuple):
     """An array without its data. Strides count elements, and are 0 on axes of extent 1."""
 
@@ -25,6 +33,8 @@ class Geometry(NamedTuple):
     strides: tuple[int, ...]
     misalignment: int
     """The address, modulo `VECTOR_BYTES`."""
+    items: Items | None = None
+    """If it is the table of a list."""
 
 
 class AccessFacts(NamedTuple):
@@ -103,6 +113,10 @@ def _memory_of(
     if op is None:
         alignment = math.gcd(arrays[array].misalignment, VECTOR_BYTES) // array.dtype.itemsize
         return alignment, [Range.exactly(stride) for stride in arrays[array].strides]
+    if op.kind == "item":
+        items = arrays[op.operands[0]].items
+        assert items is not None
+        return items.alignment, list(items.strides)
     alignment, strides = _memory_of(op.operands[0], arrays, ranges)
     start, *sizes = (ranges[operand] for operand in op.operands[1:])
     if op.kind == "view":

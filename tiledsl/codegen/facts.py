@@ -63,13 +63,15 @@ class FactAnalysis:
         """Scalar parameters outside this set change no fact."""
 
     def ranges(self, arguments: Sequence[Any]) -> IntegerRanges:
-        numbers, shapes = {}, {}
+        numbers, shapes, item_extents = {}, {}, {}
         for parameter, argument in zip(self.kernel.body.arguments, arguments):
             if isinstance(argument, Geometry):
                 shapes[parameter] = argument.shape
+                if argument.items:
+                    item_extents[parameter] = argument.items.extents
             elif parameter in self.inputs and is_integral(parameter):
                 numbers[parameter] = int(argument)
-        return IntegerRanges(self.tracked, numbers, dict(shapes))
+        return IntegerRanges(self.tracked, numbers, dict(shapes), item_extents)
 
     def edges(self, arguments: Sequence[Any]) -> Edges:
         ranges = self.ranges(arguments)

@@ -9,7 +9,7 @@ from typing import Any
 from ..codegen.targets import OPTION_NAMES, Options
 from ..errors import CompileError, LaunchError
 from ..frontend.parameters import Parameter, Role
-from ..runtime.arrays import Partitioned, partition
+from ..runtime.arrays import Partitioned, Ragged, partition
 from ..runtime.launch.arguments import refuse
 from .constants import encode, spelling
 
@@ -51,10 +51,20 @@ class Candidate:
                 self.constants[parameter.name] if parameter.name in self.constants else next(rest)
             )
             piece = self.pieces.get(parameter.name)
-            if piece is not None and type(value) is Partitioned:
-                raise refuse(parameter, "has tuned pieces, so pass the array without a partition")
-            values.append(value if piece is None or value is None else partition(value, piece))
+            if piece is not None and value is not None:
+                value = _with_piece(parameter, value, piece)
+            values.append(value)
         return values
+
+
+def _with_piece(parameter: Parameter, value: Any, piece: Any) -> Any:
+    if type(value) is Partitioned:
+        raise refuse(parameter, "has tuned pieces, so pass the array without a partition")
+    if type(value) is not Ragged:
+        return partition(value, piece)
+    if value.piece is not None:
+        raise refuse(parameter, "has tuned pieces, so pass tile.partition(array, offsets=offsets)")
+    return value._replace(piece=piece)
 
 
 def read_space(space: Space, parameters: Sequence[Parameter]) -> dict[str, Candidate]:

@@ -1,7 +1,8 @@
 """Writes exported files: a zip of `manifest.json` and the IR, PTX and cubins that it names.
 
-The manifest lists kernels. A kernel has a trace for each choice of dtypes, ranks, pieces and
-constants, and a trace has variants. Each variant says what it assumes and how it is launched.
+The manifest lists kernels. A kernel has a trace for each choice of dtypes, ranks, pieces,
+constants and static values, and a trace has variants. Each variant says what it assumes and how it
+is launched.
 """
 
 from __future__ import annotations
@@ -12,14 +13,16 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..codegen.facts import FactAnalysis
 from ..codegen.toolchain import find_ptxas
 from ..errors import TileError
+from ..frontend.entry import CallForm
 from ..frontend.parameters import Parameter, Role
+from ..ir.interpreter import Preamble
 from ..runtime.compile.compiled import Compiled
 from ..runtime.compile.files import replace_file
 from ..runtime.compile.interface import Interface
@@ -56,10 +59,10 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
         raise TileError(f"cannot write {path}: {error.strerror}") from None
 
 
-def encode_forms(parameters: Sequence[Parameter], forms: Sequence[Any]) -> dict[str, Any]:
+def encode_call(call: CallForm) -> dict[str, Any]:
     """What picks a trace: each constant, and each array's dtype, rank and piece."""
     encoded = {}
-    for parameter, form in zip(parameters, forms):
+    for parameter, form in zip(call.leaves, call.forms):
         if parameter.role is Role.CONST:
             try:
                 encoded[parameter.name] = encode(form)
@@ -67,7 +70,7 @@ def encode_forms(parameters: Sequence[Parameter], forms: Sequence[Any]) -> dict[
                 raise TileError(f"constant `{parameter.name}`: {error}") from None
         elif parameter.dtype is None:
             encoded[parameter.name] = form and [form.dtype.name, form.rank, form.piece]
-    return encoded
+    return {"forms": encoded, "grid_rank": call.grid_rank}
 
 
 class _Archive:
@@ -104,14 +107,12 @@ class _Archive:
         kernel = self.kernels.setdefault(name, {"parameters": parameters, "traces": []})
         if spelling(kernel["parameters"]) != spelling(parameters):
             raise TileError(f"two different kernels are called `{name}`; rename one")
-        call = {
-            "forms": encode_forms(interface.parameters, interface.forms),
-            "grid_rank": interface.grid_rank,
-        }
+        call = encode_call(interface.call)
+        statics = Preamble(compiled._compilation.kernel).statics
         ir = self.member(compiled.ir, "ir")
         traces: list[dict[str, Any]] = kernel["traces"]
         for trace in traces:
-            if spelling(trace["call"]) == spelling(call):
+            if spelling(trace["call"]) == spelling(call) and trace.get("statics", []) == statics:
                 if trace["ir"] != ir:
                     raise TileError(
                         f"two variants of `{name}` take the same arguments but differ in meaning:"
@@ -121,6 +122,7 @@ class _Archive:
                 return trace
         trace = {
             "call": call,
+            **({"statics": statics} if statics else {}),
             "source": compiled.source,
             "ir": ir,
             "pieces_read": {
@@ -147,16 +149,25 @@ class _Archive:
 def _encode_parameters(interface: Interface) -> list[dict[str, Any]]:
     encoded = []
     for parameter, declared in zip(interface.parameters, interface.signature.parameters.values()):
-        fields = {
-            "name": parameter.name,
-            "kind": declared.kind.name.lower(),
-            "role": parameter.role.name.lower(),
-            "dtype": parameter.dtype and parameter.dtype.name,
-            "pointee": parameter.pointee and parameter.pointee.name,
-            "optional": parameter.optional,
-        }
+        fields = _encode_parameter(parameter) | {"kind": declared.kind.name.lower()}
         if declared.default is not declared.empty:
             with contextlib.suppress(TypeError):  # Then the caller has to pass it.
                 fields["default"] = encode(declared.default)
         encoded.append(fields)
     return encoded
+
+
+def _encode_parameter(parameter: Parameter) -> dict[str, Any]:
+    nesting = {
+        "is_list": parameter.is_list,
+        "members": list(map(_encode_parameter, parameter.members)),
+        "repeats": parameter.repeats,
+        "fields": parameter.fields,
+    }
+    return {
+        "name": parameter.name,
+        "role": parameter.role.name.lower(),
+        "dtype": parameter.dtype and parameter.dtype.name,
+        "pointee": parameter.pointee and parameter.pointee.name,
+        "optional": parameter.optional,
+    } | {name: value for name, value in nesting.items() if value}

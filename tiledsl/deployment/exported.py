@@ -7,10 +7,11 @@ import json
 import os
 import threading
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..errors import LaunchError, TileError
+from ..frontend.entry import CallForm
 from ..frontend.parameters import Parameter, Role
 from ..ir.dtypes import DTYPES
 from ..runtime.compile.interface import Interface
@@ -18,7 +19,7 @@ from ..runtime.compile.variants import Variants
 from ..runtime.kernel import Kernel
 from ..runtime.launch.definitions import Definition
 from .constants import decode, spelling
-from .export import FORMAT, MANIFEST, VERSION, encode_forms
+from .export import FORMAT, MANIFEST, VERSION, encode_call
 from .stored import ExportedTrace, ExportedVariants, Members
 
 _DAMAGE = zlib.error, EOFError, RuntimeError
@@ -66,19 +67,10 @@ class _Exported(Definition):
             for each in fields["parameters"]
         ]
         super().__init__(name, inspect.Signature(declared))
-        self._parameters = [
-            Parameter(
-                each["name"],
-                Role[each["role"].upper()],
-                each["dtype"] and DTYPES[each["dtype"]],
-                each["pointee"] and DTYPES[each["pointee"]],
-                each["optional"],
-            )
-            for each in fields["parameters"]
-        ]
-        self._traces = {
-            spelling(each["call"]): ExportedTrace(each, members) for each in fields["traces"]
-        }
+        self._parameters = list(map(_decode_parameter, fields["parameters"]))
+        self._traces: dict[str, list[ExportedTrace]] = {}
+        for each in fields["traces"]:
+            self._traces.setdefault(spelling(each["call"]), []).append(ExportedTrace(each, members))
         self._opened: dict[ExportedTrace, Variants] = {}
         self._lock = threading.Lock()
 
@@ -86,34 +78,67 @@ class _Exported(Definition):
     def parameters(self) -> list[Parameter]:
         return self._parameters
 
-    def variants(self, key: Hashable, forms: list[Any], grid_rank: int) -> Variants:
-        for parameter, form in zip(self.parameters, forms):
-            if _has_function(form):  # Its name says nothing of whether its code is the same.
-                raise LaunchError(f"argument `{parameter.name}`: pass a function's name, as text")
-        call = {"forms": encode_forms(self.parameters, forms), "grid_rank": grid_rank}
-        if (trace := self._traces.get(spelling(call))) is None:
+    def variants(self, key: Hashable, form: CallForm, arguments: Sequence[Any]) -> Variants:
+        for leaf, value in zip(form.leaves, form.forms):
+            if _has_function(value):  # Its name says nothing of whether its code is the same.
+                raise LaunchError(f"argument `{leaf.name}`: pass a function's name, as text")
+        call = encode_call(form)
+        if (traces := self._traces.get(spelling(call))) is None:
             known = "".join(f"\n  {self._show(json.loads(each))}" for each in self._traces)
             raise LaunchError(f"{self._show(call)} was not exported. The file has:{known}")
         with self._lock:
-            if trace not in self._opened:
-                interface = Interface(
-                    self.signature, self.parameters, forms, grid_rank, trace.pieces_read
-                )
-                self._opened[trace] = ExportedVariants(trace, interface)
-            return self._opened[trace]
+            for trace in traces:
+                if trace not in self._opened:
+                    interface = Interface(self.signature, self.parameters, form, trace.pieces_read)
+                    self._opened[trace] = ExportedVariants(trace, interface)
+                if self._opened[trace].preamble.fits(arguments):
+                    return self._opened[trace]
+        known = "; ".join(", ".join(map(str, trace.statics)) for trace in traces)
+        raise LaunchError(
+            f"{self._show(call)} was exported only for other values of tile.static: {known}"
+        )
 
     def _show(self, call: dict[str, Any]) -> str:
         shown = []
-        for parameter in (each for each in self.parameters if each.name in call["forms"]):
-            form = call["forms"][parameter.name]
-            if parameter.role is Role.CONST or form is None:
-                shown.append(f"{parameter.name}={decode(form)!r}")
-            else:
-                dtype, rank, piece = form
-                pieces = "" if piece is None else f" in pieces of {tuple(piece)}"
-                shown.append(f"{parameter.name}={dtype}[{', '.join(':' * rank)}]{pieces}")
+        for parameter in self.parameters:
+            for name, form in call["forms"].items():
+                if name.partition(".")[0] == parameter.name:
+                    shown.append(f"{name}={_show_form(form, _is_constant(parameter, name))}")
         grid = f"[{', '.join(':' * call['grid_rank'])}]" if call["grid_rank"] else ""
         return f"{self.name}{grid}({', '.join(shown)})"
+
+
+def _decode_parameter(fields: dict[str, Any]) -> Parameter:
+    return Parameter(
+        fields["name"],
+        Role[fields["role"].upper()],
+        fields["dtype"] and DTYPES[fields["dtype"]],
+        fields["pointee"] and DTYPES[fields["pointee"]],
+        fields["optional"],
+        is_list=fields.get("is_list", False),
+        members=tuple(map(_decode_parameter, fields.get("members", ()))),
+        repeats=fields.get("repeats", False),
+        fields=tuple(fields.get("fields", ())),
+    )
+
+
+def _is_constant(parameter: Parameter, leaf: str) -> bool:
+    """Of a leaf that comes from `parameter`. A tuple's own name stands for its length."""
+    for step in leaf.split(".")[1:]:
+        if parameter.role is not Role.TUPLE:
+            return False
+        parameter = parameter.member(
+            parameter.fields.index(step) if parameter.fields else int(step)
+        )
+    return parameter.role in (Role.CONST, Role.TUPLE)
+
+
+def _show_form(form: Any, is_constant: bool) -> str:
+    if is_constant or form is None:
+        return repr(decode(form))
+    dtype, rank, piece = form
+    pieces = "" if piece is None else f" in pieces of {tuple(piece)}"
+    return f"{dtype}[{', '.join(':' * rank)}]{pieces}"
 
 
 def _has_function(value: Any) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from ..frontend.parameters import Role
 from ..runtime.kernel import Kernel
 from ..runtime.launch.arguments import ArrayArgument
+from ..runtime.launch.calls import Call
+from ..runtime.launch.spreading import spread
 from .candidates import Candidate
 from .constants import encode
 
@@ -15,15 +18,19 @@ _ALIGNED_BYTES = 16
 
 
 def describe_call(
-    kernel: Kernel, candidate: Candidate, values: Sequence[Any], arrays: Sequence[ArrayArgument]
+    kernel: Kernel, candidate: Candidate, values: Sequence[Any], call: Call
 ) -> dict[str, Any]:
     """All but what `candidate` sets, and the run-time scalars."""
-    by_name = {array.parameter.name: array for array in arrays}
+    by_name = {array.parameter.name: array for array in call.arrays}
+    lists = {each.parameter.name: each.views for each in call.lists}
     described: dict[str, Any] = {}
-    for parameter, value in zip(kernel._definition.parameters, values):
+    for parameter, value in zip(*spread(kernel._definition.parameters, values)):
         name = parameter.name
         if name in by_name:
             described[name] = _describe_array(by_name[name], name in candidate.pieces)
+        elif views := lists.get(name):
+            count, elements = _rounded([len(views), sum(math.prod(view.shape) for view in views)])
+            described[name] = f"{count} of {views[0].dtype}, with {elements} elements"
         elif parameter.role is Role.CONST and name not in candidate.constants:
             try:
                 described[name] = encode(value)

@@ -16,12 +16,12 @@ import numpy as np
 
 from ..errors import CompileError, LaunchError, OutOfMemoryError, TileError
 from ..runtime import devices, settings
-from ..runtime.arrays import Partitioned
 from ..runtime.devices.cuda import Gpu
 from ..runtime.devices.gpu import GpuBase
 from ..runtime.kernel import Kernel
 from ..runtime.launch.calls import Call
 from ..runtime.launch.definitions import Binder, Definition
+from ..runtime.launch.spreading import replace_arrays
 from ..runtime.notices import say_once
 from ..runtime.queues.streams import is_capturing
 from .candidates import Candidate, Space, read_space
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
         return self.kernel._definition.launch(self.kernel, self.values)
 
     def check(self) -> Call:
-        call = self.kernel._prepare_launch(self.values)
+        call = self.kernel._prepare_launch(self.kernel._definition.parameters, self.values)
         call.grid()
         return call
 
@@ -63,16 +63,14 @@ class Entry(NamedTuple):
         self.compile()
 
     def bound_to(self, scratch: Scratch) -> Callable[[], Any]:
-        values = {}
-        for parameter, value in zip(self.kernel._definition.parameters, self.values):
-            if (stand_in := scratch.stand_ins.get(parameter.name)) is not None:
-                value = (
-                    stand_in.partition(value.piece) if isinstance(value, Partitioned) else stand_in
-                )
-            values[parameter.name] = value
-        bound = self.kernel._definition.signature.bind_partial()
-        bound.arguments.update(values)
-        return self.kernel.bind(*bound.args, **bound.kwargs)
+        definition = self.kernel._definition
+        values = replace_arrays(
+            definition.parameters,
+            self.values,
+            lambda p, array: scratch.stand_ins.get(p.name, array),
+        )
+        args, kwargs = definition.unbind(values)
+        return self.kernel.bind(*args, **kwargs)
 
 
 def timed_device(call: Call) -> str | None:
@@ -103,7 +101,7 @@ class Search:
         problem = {
             "kernel": self._name,
             "device": timed_device(call),
-            "arguments": describe_call(sample.kernel, sample.candidate, sample.values, call.arrays),
+            "arguments": describe_call(sample.kernel, sample.candidate, sample.values, call),
             "among": self._among,
         }
         records = self._file or CachedRecords(call.variants.source)

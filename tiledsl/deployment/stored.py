@@ -33,6 +33,7 @@ def _parse(text: str) -> ir.Kernel:
 class ExportedTrace:
     def __init__(self, fields: dict[str, Any], members: Members) -> None:
         self.source, self.ir = fields["source"], members[fields["ir"]].decode()
+        self.statics: list[int] = fields.get("statics", [])
         self.pieces_read = {name: set(outs) for name, outs in fields["pieces_read"].items()}
         self.variants = [_Variant(each, members) for each in fields["variants"]]
 

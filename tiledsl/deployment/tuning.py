@@ -11,12 +11,13 @@ from typing import Any, overload
 
 from ..errors import CompileError, LaunchError, TileError
 from ..frontend.fingerprints import fingerprint
-from ..frontend.parameters import Role
-from ..runtime.arrays import Partitioned
+from ..frontend.parameters import Parameter, Role
+from ..runtime.arrays import Partitioned, Ragged
 from ..runtime.interop.libraries import is_torch
 from ..runtime.interop.tracers import is_under_dynamo
 from ..runtime.kernel import Kernel
 from ..runtime.launch.plans import MAX_PLANS
+from ..runtime.launch.spreading import members_of
 from .candidates import Candidate, Space
 from .search import Entry, Search
 
@@ -107,13 +108,20 @@ class TunedKernel:
         key = [self._kernel._settings, os.environ.get("TILEDSL_DEVICE")]
         if self._grid is not None:
             key.append(fingerprint(self._grid_for(self._search.first)))
-        for parameter, value in zip(self._search.parameters, given):
-            if parameter.role is Role.CONST:
-                key.append(fingerprint(value))
-            elif parameter.dtype is None:
-                array, piece = value if type(value) is Partitioned else (value, None)
-                key += piece, _metadata(array)
-        return tuple(key)
+        return *key, *map(_glance_at, self._search.parameters, given)
+
+
+def _glance_at(parameter: Parameter, value: Any) -> Hashable:
+    if parameter.role is Role.CONST:
+        return fingerprint(value)
+    if parameter.dtype is not None or value is None:
+        return None
+    if parameter.role is Role.TUPLE or parameter.is_list:
+        return tuple([_glance_at(*member) for member in members_of(parameter, value)])
+    if type(value) is Ragged:
+        return value.piece, _metadata(value.array), _metadata(value.offsets)
+    array, piece = value if type(value) is Partitioned else (value, None)
+    return piece, _metadata(array)
 
 
 def _metadata(array: Any) -> Hashable:

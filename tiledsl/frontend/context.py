@@ -52,6 +52,8 @@ class Trace:
     """Calls any function as the kernel would, inlining it."""
     tuples: dict[Location | None, bool]
     """Where an iterator is made a tuple, and whether that departs from what Python would do."""
+    arguments: Sequence[Any] = ()
+    """For `tile.static`: this launch's scalar, or something with a `shape`, for each parameter."""
     block_ids: Sequence[Value] = ()
     grid: Sequence[Value] = ()
     dependencies: Dependencies = field(default_factory=Dependencies)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import inspect
 import re
 import types
 import typing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from ..errors import CompileError
@@ -27,6 +28,7 @@ class Role(enum.Enum):
     CONST = "tile.Const"
     NUMBER = "a Python number"
     SCALAR = "a scalar of a dtype"
+    TUPLE = "a tuple"
 
 
 T = TypeVar("T")
@@ -37,14 +39,62 @@ _VIEWS: dict[Any, Role] = {Tensor: Role.TENSOR, Out: Role.OUT, Mut: Role.MUT}
 _NUMBERS: dict[Any, DType] = {int: i64, float: f64, bool: boolean}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Parameter:
+    """Those that are made from it are made once, since launches tell them apart by identity."""
+
     name: str
     role: Role
     dtype: DType | None = None
     """Of a scalar."""
     pointee: DType | None = None
     optional: bool = False
+    is_list: bool = False
+    """Whether it is a list of arrays that have this role."""
+    members: tuple[Parameter, ...] = ()
+    """Of a tuple. If that `repeats`, its one member stands for any number."""
+    repeats: bool = False
+    fields: tuple[str, ...] = ()
+    annotation: Any = None
+    """The class of a `NamedTuple`, or the `T` of `Const[T]`."""
+    stands_for: Parameter | None = None
+    """Of an array that is not declared: the scalar that it holds, or the `Out` that it cuts."""
+    _placed: dict[int, Parameter] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def is_written(self) -> bool:
+        return self.role in (Role.OUT, Role.MUT, Role.POINTER)
+
+    @property
+    def has_fixed_length(self) -> bool:
+        return not (self.repeats or self.is_list)
+
+    def member(self, place: int) -> Parameter:
+        """Of a tuple or a list."""
+        if (known := self._placed.get(place)) is not None:
+            return known
+        if self.is_list:
+            return self._placed.setdefault(place, Parameter(f"{self.name}[{place}]", self.role))
+        name = f"{self.name}.{self.fields[place] if self.fields else place}"
+        member = replace(self.members[0 if self.repeats else place], name=name)
+        return self._placed.setdefault(place, member)
+
+    @functools.cached_property
+    def length(self) -> Parameter:
+        """The constant that says how many members a tuple was given, or that it is None."""
+        return Parameter(self.name, Role.CONST)
+
+    @functools.cached_property
+    def as_array(self) -> Parameter:
+        return Parameter(self.name, Role.TENSOR, stands_for=self)
+
+    @functools.cached_property
+    def offsets(self) -> Parameter:
+        return Parameter(f"{self.name}.offsets", Role.TENSOR, stands_for=self)
+
+    @property
+    def is_offsets(self) -> bool:
+        return self.stands_for is not None and self.stands_for.role is Role.OUT
 
 
 def annotation_scope(function: types.FunctionType) -> dict[str, Any]:
@@ -79,7 +129,7 @@ def read_parameters(
             for _ in range(2):  # One that is postponed may be in quotes as well.
                 if isinstance(annotation, str):
                     annotation = _resolved(annotation, function, source, scope)
-            parameters.append(_parameter(name, annotation))
+            parameters.append(_parameter(name, annotation, scope))
         except CompileError as error:
             raise CompileError(error.message, source.locate(nodes[name], None)) from None
     return parameters
@@ -101,17 +151,41 @@ def _resolved(
         raise CompileError(f"cannot read the annotation `{text}`: {error}") from None
 
 
-def _parameter(name: str, annotation: Any) -> Parameter:
+def _record(name: str, record: Any, scope: dict[str, Any]) -> Parameter:
+    try:
+        hints = typing.get_type_hints(record, localns=scope, include_extras=True)
+    except Exception as error:
+        raise CompileError(f"cannot read the annotations of `{record.__name__}`: {error}") from None
+    members = [_parameter(f"{name}.{each}", hints.get(each), scope) for each in record._fields]
+    return Parameter(
+        name, Role.TUPLE, members=tuple(members), fields=record._fields, annotation=record
+    )
+
+
+def _parameter(name: str, annotation: Any, scope: dict[str, Any]) -> Parameter:
     choices = typing.get_args(annotation)
     if typing.get_origin(annotation) is Annotated and Role.CONST in choices[1:]:
-        return Parameter(name, Role.CONST)
+        return Parameter(name, Role.CONST, annotation=choices[0])
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         others = [choice for choice in choices if choice is not types.NoneType]
-        if len(others) == 1 and (inner := _parameter(name, others[0])).dtype is None:
+        if len(others) == 1 and (inner := _parameter(name, others[0], scope)).dtype is None:
             return replace(inner, optional=True)
     elif typing.get_origin(annotation) is Pointer and isinstance(choices[0], DType):
         if choices[0] is not tf32:
             return Parameter(name, Role.POINTER, pointee=choices[0])
+    elif typing.get_origin(annotation) is list:
+        if choices not in ((Tensor,), (Mut,)):
+            raise CompileError(
+                f"a list holds tile.Tensor or tile.Mut; for others, annotate `{name}` tuple[X, ...]"
+            )
+        return Parameter(name, _VIEWS[choices[0]], is_list=True)
+    elif typing.get_origin(annotation) is tuple:
+        repeats = choices[1:] == (...,)
+        listed = enumerate(choices[:1] if repeats else choices)
+        members = tuple(_parameter(f"{name}[{place}]", each, scope) for place, each in listed)
+        return Parameter(name, Role.TUPLE, members=members, repeats=repeats)
+    elif isinstance(annotation, type) and hasattr(annotation, "_fields"):
+        return _record(name, annotation, scope)
     elif isinstance(annotation, DType):
         return Parameter(name, Role.SCALAR, annotation)
     elif isinstance(annotation, type) and annotation in _VIEWS:
@@ -120,5 +194,5 @@ def _parameter(name: str, annotation: Any) -> Parameter:
         return Parameter(name, Role.NUMBER, _NUMBERS[annotation])
     raise CompileError(
         f"annotate `{name}` as tile.Tensor, tile.Out, tile.Mut, tile.Pointer[dtype],"
-        " tile.Const[...], int, float, bool or a dtype"
+        " tile.Const[...], int, float, bool, a dtype, a list of views, or a tuple of these"
     )

@@ -16,6 +16,7 @@ from ..ir.core import Value
 from ..ir.dtypes import DType, boolean, f64, i64
 from . import functions, limits, merging, operators, text
 from . import promotion as rules
+from .array_lists import ViewList
 from .context import kernel_only, trace
 from .host_values import as_constant, observe
 from .iterators import (
@@ -113,7 +114,7 @@ def _sum(values: Any, start: Any = 0) -> Any:
 
 def _length(sized: Any) -> Any:
     sized = as_sequence(sized)
-    return sized.__len__() if isinstance(sized, Tensor | tuple) else observe(len, sized)
+    return sized.__len__() if isinstance(sized, Tensor | ViewList | tuple) else observe(len, sized)
 
 
 def _reversed(items: Any) -> Iterator:

@@ -12,6 +12,9 @@ from .ops.scheduled import KERNEL
 from .ops.signatures import InvalidOp, expect
 from .types import ArrayType
 
+_ON_DEVICE = ("inline_ptx", "item")
+"""They are pure, but the host cannot run them."""
+
 
 def verify(kernel: Kernel) -> None:
     for parameter in kernel.body.arguments:
@@ -45,7 +48,7 @@ def is_launch_constant(body: Region, values: list[Value], known: set[Value] | No
         if (op := value.op) is None:
             if value not in body.arguments:
                 return False
-        elif KINDS[op.kind].effect is not Effect.PURE or op.regions or op.kind == "inline_ptx":
+        elif KINDS[op.kind].effect is not Effect.PURE or op.regions or op.kind in _ON_DEVICE:
             return False
         else:
             pending += (operand for operand in op.operands if operand not in seen)

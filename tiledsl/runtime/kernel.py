@@ -14,7 +14,7 @@ import numpy as np
 
 from ..codegen.targets import OPTION_NAMES, Options, find_target
 from ..errors import CompileError, LaunchError, TileError
-from ..frontend.parameters import Role
+from ..frontend.parameters import Parameter, Role
 from . import devices, settings
 from .arrays import Spec
 from .arrays.array import may_be_a_tensors
@@ -25,6 +25,7 @@ from .launch.aliasing import check_inputs_kept
 from .launch.calls import Call, check_call
 from .launch.definitions import Definition, Function
 from .launch.dispatch import Dispatcher
+from .launch.spreading import arrays_in, replace_arrays, spread
 from .lazy import DeviceOp
 from .queues import commands
 from .queues.streams import Stream, as_stream
@@ -120,14 +121,20 @@ class Kernel:
     @outside_dynamo
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """Check and compile a launch now. Each call of the result makes it, at the least cost."""
+        definition = self._definition
         try:
-            call = self._prepare_launch(self._definition.bind(args, kwargs))
+            # A list is copied, so that a later change to it changes no launch.
+            values = replace_arrays(
+                definition.parameters, definition.bind(args, kwargs), lambda _, array: array
+            )
+            call = self._prepare_launch(definition.parameters, values)
             device = devices.device_for(call.arrays, call.stream)
             device.plan(call)
         except TileError as error:
             raise _without_frames(error) from None
+        args, kwargs = definition.unbind(values)
         in_full = functools.partial(self, *args, **kwargs)
-        writer = isinstance(device, Gpu) and device.replay_writer(self._definition.parameters, call)
+        writer = isinstance(device, Gpu) and device.replay_writer(call)
         return writer.bound(in_full) if writer else in_full
 
     def lazy(self, /, *args: Any, **kwargs: Any) -> DeviceOp[Any]:
@@ -135,11 +142,12 @@ class Kernel:
         self._definition.bind(args, kwargs)
         return DeviceOp(self, *args, **kwargs)
 
-    def _launch(
-        self, values: Sequence[Any], dispatcher: Dispatcher | None = None, key: Hashable = None
-    ) -> Any:
-        """A launch with every check. It leaves a replay with `dispatcher`, if it can."""
-        call, definition = self._prepare_launch(values), self._definition
+    def _launch(self, dispatcher: Dispatcher, values: Sequence[Any], key: Hashable) -> Any:
+        """A launch with every check. It leaves a replay with `dispatcher` at `key`, if it can."""
+        definition, (leaves, values) = self._definition, spread(dispatcher.parameters, values)
+        if leaves != dispatcher.parameters:
+            return definition.launch_leaves(self, leaves, values)
+        call = self._prepare_launch(leaves, values)
         device = devices.device_for(call.arrays, call.stream)
         if isinstance(device, Gpu):
             device.launch(call)
@@ -150,23 +158,22 @@ class Kernel:
             commands.submit(
                 commands.Command(None, lambda _: device.launch(call), written_tensors=tensors)
             )
-        if dispatcher is None or not isinstance(device, Gpu) or commands.is_recording():
+        if key is None or not isinstance(device, Gpu) or commands.is_recording():
             return call.result
-        if writer := device.replay_writer(definition.parameters, call):
+        if writer := device.replay_writer(call):
             if writer.deciding <= dispatcher.deciding:
                 dispatcher.remember(key, writer.replay())
             else:
-                deciding = writer.deciding | dispatcher.deciding
-                definition.launch = Dispatcher(definition.parameters, deciding).launch
+                definition.new_dispatcher(leaves, writer.deciding | dispatcher.deciding)
         return call.result
 
-    def _prepare_launch(self, values: Sequence[Any]) -> Call:
+    def _prepare_launch(self, parameters: Sequence[Parameter], values: Sequence[Any]) -> Call:
         if tracer():
-            for parameter, value in zip(self._definition.parameters, values):
+            for parameter, value in arrays_in(parameters, values):
                 is_address = parameter.pointee and isinstance(value, int | np.integer)
                 if is_address or may_be_a_tensors(value):
                     refuse_if_traced(f"the launch of `{self.name}`")
-        call = self._prepare(values, self._grid)
+        call = self._prepare(parameters, values, self._grid)
         for array in call.arrays:
             if isinstance(array.source, Spec):
                 raise array.refuse("is a tile.spec, which only `compile` takes")
@@ -180,15 +187,20 @@ class Kernel:
         Arrays may be real or `tile.spec`s. `target` defaults to `TILEDSL_TARGET`, or to sm_90a.
         """
         try:
-            has_outs = any(p.role is Role.OUT for p in self._definition.parameters)
+            leaves, values = spread(
+                self._definition.parameters, self._definition.bind(args, kwargs)
+            )
+            has_outs = any(leaf.role is Role.OUT for leaf in leaves)
             grid = _ANY_GRID if self._grid is None and not has_outs else self._grid
-            call = self._prepare(self._definition.bind(args, kwargs), grid)
+            call = self._prepare(leaves, values, grid)
             return call.compiled(call.grid(), find_target(target or settings.default_target()))
         except TileError as error:
             raise _without_frames(error) from None
 
-    def _prepare(self, values: Sequence[Any], grid: tuple[int, ...] | None) -> Call:
-        call = check_call(self._definition, values, grid, self._options, self._stream)
+    def _prepare(
+        self, parameters: Sequence[Parameter], values: Sequence[Any], grid: tuple[int, ...] | None
+    ) -> Call:
+        call = check_call(self._definition, parameters, values, grid, self._options, self._stream)
         if self._keeps_inputs:
             check_inputs_kept(call.arguments, call.aliases, call.variants.traced.kernel)
         return call

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from ..errors import LaunchError
 from . import driver
-from .arrays import Partitioned, partition
+from .arrays import partition
 from .arrays.array import as_numpy
 from .arrays.foreign import is_foreign_array
 from .interop.libraries import current_streams
@@ -23,17 +23,18 @@ Events = dict[tuple[driver.Context, int], driver.Event]
 
 
 def _replaced(value: Any, kind: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
-    """Changes each thing of some kind, in tuples, lists, dicts and partitions too."""
+    """Changes each thing of some kind, in lists, dicts and tuples too, such as a partition."""
     if kind(value):
         return change(value)
-    if type(value) is Partitioned:
-        return Partitioned(_replaced(value.array, kind, change), value.piece)
-    if type(value) not in (tuple, list, dict):
+    is_record = isinstance(value, tuple) and hasattr(value, "_make")
+    if not is_record and type(value) not in (tuple, list, dict):
         return value
     items = list(value.values() if type(value) is dict else value)
     changed = [_replaced(item, kind, change) for item in items]
     if all(map(operator.is_, items, changed)):
         return value  # The caller may be watching this very list.
+    if is_record:
+        return value._make(changed)
     return dict(zip(value, changed)) if type(value) is dict else type(value)(changed)
 
 
@@ -83,9 +84,9 @@ class DeviceOp(Generic[T]):
         """`function(result)`, called once this op's launches are queued. It may return ops."""
         return DeviceOp(function, self)
 
-    def partition(self, shape: Sequence[int | None]) -> DeviceOp[Any]:
-        """`tile.partition(result, shape)`."""
-        return DeviceOp(_same, partition(self, shape))
+    def partition(self, shape: Sequence[int | None], offsets: Any = None) -> DeviceOp[Any]:
+        """`tile.partition(result, shape, offsets=offsets)`."""
+        return DeviceOp(_same, partition(self, shape, offsets=offsets))
 
     def __getitem__(self, key: Any) -> DeviceOp[Any]:
         """`result[key]`: one of several results, or a view of an array."""

@@ -10,13 +10,13 @@ import ml_dtypes
 import numpy as np
 
 from .. import device
-from ..frontend.parameters import Role
-from ..runtime.arrays import Array, Partitioned
+from ..frontend.parameters import Parameter
+from ..runtime.arrays import Array
 from ..runtime.interop.libraries import is_torch
 from ..runtime.kernel import Kernel
 from ..runtime.launch.arguments import refuse
+from ..runtime.launch.spreading import replace_arrays
 
-_WRITTEN = (Role.OUT, Role.MUT, Role.POINTER)
 _LEAST_TOLERANCES = {4: 1e-5, 8: 1e-12}
 """By a float's bytes. Sums in another order, and the hardware's `exp`, stay within these."""
 
@@ -38,27 +38,25 @@ def assert_matches_interpreter(
     __tracebackhide__ = True
     if not isinstance(kernel, Kernel):
         raise TypeError(f"expected a function marked @tile.entry, not {kernel!r}")
-    parameters, values = kernel._definition.parameters, kernel._definition.bind(args, kwargs)
+    definition, written = kernel._definition, []
     copies: dict[int, Any] = {}  # An array that is passed twice stays one array.
-    twins, written = {}, []
-    for parameter, value in zip(parameters, values):
-        twins[parameter.name] = value
-        if parameter.role in (Role.TENSOR, *_WRITTEN) and value is not None:
-            array = value.array if isinstance(value, Partitioned) else value
-            if not hasattr(array, "shape"):
-                raise refuse(parameter, f"must be an array to be copied, not {array!r}")
-            copy = copies.setdefault(id(array), _on_host(array))
-            twins[parameter.name] = copy if array is value else Partitioned(copy, value.piece)
-            written += [(parameter.name, array, copy)] * (parameter.role in _WRITTEN)
 
+    def twin(parameter: Parameter, array: Any) -> Any:
+        if not hasattr(array, "shape"):
+            raise refuse(parameter, f"must be an array to be copied, not {array!r}")
+        copy = copies.setdefault(id(array), _on_host(array))
+        if parameter.is_written:
+            written.append((parameter.name, array, copy))
+        return copy
+
+    twins = replace_arrays(definition.parameters, definition.bind(args, kwargs), twin)
     tested = "sim" if device.name() == "cpu" else device.name()
     with mock.patch.dict(os.environ, TILEDSL_DEVICE=tested):
         result = kernel(*args, **kwargs)
         device.synchronize()
     with mock.patch.dict(os.environ, TILEDSL_DEVICE="cpu"):
-        bound = kernel._definition.signature.bind_partial()
-        bound.arguments.update(twins)
-        kernel(*bound.args, **bound.kwargs)
+        args, kwargs = definition.unbind(twins)
+        kernel(*args, **kwargs)
     for name, array, expected in written:
         if problem := _difference(_on_host(array), expected, rtol, atol):
             raise AssertionError(f"{kernel.name} on `{tested}`: `{name}` {problem}")

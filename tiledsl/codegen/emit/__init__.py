@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     control,
     global_memory,
     indexed,
+    lists,
     reductions,
     scans,
     warp_specialisation,

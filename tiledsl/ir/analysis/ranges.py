@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..core import Constant, Kernel, Op, Value
@@ -107,14 +107,21 @@ class IntegerRanges:
     """Interval arithmetic. What is loaded, or carried round a loop, may be anything."""
 
     def __init__(
-        self, ops: Sequence[Op], numbers: dict[Value, int], shapes: dict[Value, Sequence[int]]
+        self,
+        ops: Sequence[Op],
+        numbers: dict[Value, int],
+        shapes: dict[Value, Sequence[int]],
+        item_extents: Mapping[Value, Sequence[Range]] = {},
     ) -> None:
+        """`item_extents` says, for each list, what the extents of its arrays have in common."""
         self._ranges = {value: Range.exactly(number) for value, number in numbers.items()}
         for op in ops:
             inputs = [self[operand] for operand in op.operands if is_integral(operand)]
             if op.kind == "dim":
                 if op.operands[0] in shapes:
                     self._learn(op.result, Range.exactly(shapes[op.operands[0]][op["axis"]]))
+                elif (item := op.operands[0].made_by("item")) and item.operands[0] in item_extents:
+                    self._learn(op.result, item_extents[item.operands[0]][op["axis"]])
             elif op.kind == "blocks":
                 for index, extent in zip(op.results, inputs):
                     self._learn(index, Range(0, max(extent.high - 1, 0), 1))

@@ -115,9 +115,19 @@ def check_message(op: Op, values: tuple[Any, ...]) -> str:
     return f"{op['text'][0]}{shown}{where}"
 
 
-@declare("require", "condition: bool, shown: scalar*", _check_rule, Effect.WRITES, text=tuple)
+@declare(
+    "require",
+    "condition: bool, shown: scalar*",
+    _check_rule,
+    Effect.WRITES,
+    text=tuple,
+    static=optional(int, bool),
+)
 def _require(_: Machine, op: Op, condition: Any, *values: Any) -> Any:
-    """A check on the host, before any block runs."""
+    """A check on the host, before any block runs.
+
+    With `static`, it says that the kernel was traced for that value of what it shows.
+    """
     if not condition:
         raise LaunchError(check_message(op, values))
     return []

@@ -22,7 +22,7 @@ from ..queues.streams import LEGACY_STREAM, current_context, handle_of
 from . import dlpack, transfers
 from .foreign import BadArray, Placement, is_foreign_array, locate
 from .memory import BorrowedMemory, GpuMemory, HostMemory, OwnMemory
-from .specs import Partitioned, as_dtype, partition
+from .specs import Partitioned, Ragged, as_dtype, partition
 from .strided import Strided
 
 _NO_VALUES = "to test the values of a tile.Array, copy them to the host with .numpy()"
@@ -184,9 +184,11 @@ class Array:
         copy[...] = self
         return copy
 
-    def partition(self, shape: Sequence[int | None]) -> Partitioned[Array]:
-        """The same as `tile.partition(self, shape)`."""
-        return partition(self, shape)
+    def partition(
+        self, shape: Sequence[int | None], offsets: Any = None
+    ) -> Partitioned[Array] | Ragged[Array]:
+        """The same as `tile.partition(self, shape, offsets=offsets)`."""
+        return partition(self, shape, offsets=offsets)
 
     def _lent(self, stream: int | None) -> Strided:
         """Makes the borrower's stream wait for ours. It has no 0 strides unless they matter."""
@@ -250,7 +252,6 @@ class Array:
 
 def may_be_a_tensors(values: Any) -> bool:
     """Whether PyTorch may be using this memory. Other work is a constant to its tracers."""
-    values = values.array if isinstance(values, Partitioned) else values
     if isinstance(values, Array):
         return values._memory.is_exposed or isinstance(values._memory, BorrowedMemory)
     while isinstance(values, np.ndarray):

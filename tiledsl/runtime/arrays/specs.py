@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 import numpy as np
 
@@ -24,11 +24,29 @@ class Partitioned(NamedTuple, Generic[A]):
     piece: tuple[int | None, ...]
 
 
-def partition(array: A, shape: Sequence[int | None]) -> Partitioned[A]:
+class Ragged(NamedTuple, Generic[A]):
+    """An array whose first axis is cut into segments, and each of those into pieces."""
+
+    array: A
+    piece: tuple[int | None, ...] | None
+    """None if tuning is to choose it."""
+    offsets: Any
+
+
+@overload
+def partition(array: A, shape: Sequence[int | None]) -> Partitioned[A]: ...
+@overload
+def partition(
+    array: A, shape: Sequence[int | None] | None = None, *, offsets: Any
+) -> Partitioned[A] | Ragged[A]: ...
+def partition(array: A, shape: Any = None, offsets: Any = None) -> Partitioned[A] | Ragged[A]:
     """Cut `array` into pieces of `shape` for a `tile.Out` parameter; this makes the grid.
 
-    A size of None gives each block the whole axis.
+    A size of None gives each block the whole axis. With `offsets`, an integer array, the first axis
+    is first cut into the segments `offsets[g] : offsets[g + 1]`, which no piece crosses.
     """
+    if offsets is not None:
+        return Ragged(array, None if shape is None else partition(array, shape).piece, offsets)
     if type(shape) is tuple:  # This is part of every launch, so the usual case is quick.
         for size in shape:
             if size is not None and (type(size) is not int or size <= 0):
@@ -70,8 +88,10 @@ class Spec(NamedTuple):
     shape: Shape
     dtype: DType
 
-    def partition(self, shape: Sequence[int | None]) -> Partitioned[Spec]:
-        return partition(self, shape)
+    def partition(
+        self, shape: Sequence[int | None], offsets: Any = None
+    ) -> Partitioned[Spec] | Ragged[Spec]:
+        return partition(self, shape, offsets=offsets)
 
 
 def spec(shape: int | Sequence[int], dtype: DType) -> Spec:

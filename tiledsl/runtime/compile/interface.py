@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...codegen.access_facts import VECTOR_BYTES, Geometry
 from ...codegen.targets import Options, Target
+from ...frontend.entry import CallForm
 from ...frontend.parameters import Parameter, Role
 from ...ir.core import Kernel
 from ..arrays.strided import Strided
@@ -18,14 +19,12 @@ from ..arrays.strided import Strided
 class Interface(NamedTuple):
     signature: inspect.Signature
     parameters: Sequence[Parameter]
-    forms: Sequence[Any]
-    """For each parameter: an `ArrayForm`, a constant's value, or None."""
-    grid_rank: int
+    call: CallForm
     pieces_read: dict[str, set[str | None]]
 
     def snapshot(self) -> Interface:
         """The caller may go on to change a list that it passed as a constant."""
-        return self._replace(forms=_copied(list(self.forms), depth=8))
+        return self._replace(call=self.call._replace(forms=_copied(list(self.call.forms), depth=8)))
 
 
 def _copied(value: Any, depth: int) -> Any:
@@ -51,9 +50,14 @@ def show_call(
         )
     for read, written in aliases:
         shown[parameters[read].name] = parameters[written].name
-    for declared, form in zip(interface.parameters, interface.forms) if interface else ():
+    for declared, form in zip(interface.call.leaves, interface.call.forms) if interface else ():
         if declared.role is Role.CONST or declared.name not in shown:
             shown[declared.name] = getattr(form, "__name__", None) or reprlib.repr(form)
+        elif declared.is_list:
+            length = next(
+                a for p, a in zip(parameters, arguments) if p.name == declared.name
+            ).shape[0]
+            shown[declared.name] = f"{length} of {form.dtype}[{', '.join(':' * form.rank)}]"
         elif declared.role is Role.OUT:
             shown[declared.name] += f" in pieces of {form.piece}"
     listed = ", ".join(f"{name}={text}" for name, text in shown.items())

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...codegen.targets import DEFAULT_TARGET, Target
 from ...ir.core import Op
 from ...ir.interpreter import interpret
+from ...ir.ops.lists import ArrayList
 from ..launch.arguments import ArrayArgument
+from ..launch.array_lists import ListArgument
 from ..launch.calls import Call
 from . import named
 from .inline_ptx import run_inline_ptx
@@ -22,8 +26,16 @@ class Interpreter:
         call.grid()
 
     def launch(self, call: Call) -> None:
-        arguments = [a.on_host if isinstance(a, ArrayArgument) else a for a in call.arguments]
+        call.check_offsets()
+        arguments = list(map(_on_host, call.arguments))
         interpret(call.variants.traced.kernel, arguments, call.grid(), _run_ptx)
+
+
+def _on_host(argument: Any) -> Any:
+    if isinstance(argument, ListArgument):
+        arrays = [np.atleast_1d(member.on_host) for member in argument.members]
+        return ArrayList(argument.geometry.shape, arrays)
+    return argument.on_host if isinstance(argument, ArrayArgument) else argument
 
 
 def _run_ptx(op: Op, operands: Sequence[Any]) -> Any:

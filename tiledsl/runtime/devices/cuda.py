@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ...codegen.targets import TARGETS, Target
 from ...errors import DeviceError
-from ...frontend.parameters import Parameter
 from .. import driver
 from ..arrays.memory import GpuMemory, OwnMemory, tidy
 from ..compile.compiled import Compiled
@@ -23,6 +25,7 @@ from ..queues import commands
 from .gpu import GpuBase
 from .mirrors import Memory
 
+MOST_TABLES = 64
 _TEGRA = {(8, 7), (8, 8), (10, 1), (11, 0)}
 """The capabilities of Jetson's GPUs and their like, which load no other GPU's cubins."""
 
@@ -63,6 +66,7 @@ class Gpu(GpuBase):
     def __init__(self, context: driver.Context, target: Target | None) -> None:
         self.context, self.target = context, _choose_target(context, target)
         self.modules: weakref.WeakKeyDictionary[Compiled, Module] = weakref.WeakKeyDictionary()
+        self._tables = functools.lru_cache(MOST_TABLES)(self._upload)
 
     def compiled(self, call: Call, grid: Sequence[int]) -> Compiled:
         """TILEDSL_TARGET may allow more shared memory than the card has. What fits is kept."""
@@ -72,14 +76,27 @@ class Gpu(GpuBase):
         _ = compiled.ptx  # This caches it, so that a run with TILEDSL_JIT=off gets as far.
         return call.compiled(grid, dataclasses.replace(self.target, shared_bytes=most))
 
-    def replay_writer(self, parameters: Sequence[Parameter], call: Call) -> ReplayWriter | None:
+    def replay_writer(self, call: Call) -> ReplayWriter | None:
         """None for a launch that cannot be replayed."""
         if not can_replay(call) or (plan := self.plan(call)) is None or plan.info.prints:
             return None
-        return ReplayWriter(parameters, call, self.context, plan)
+        return ReplayWriter(self.with_tables(call), self.context, plan)
 
     def allocate(self, nbytes: int, name: str) -> Memory:
         return OwnMemory(self.context, nbytes)
+
+    def table(self, content: bytes) -> Memory:
+        return self._tables(content)
+
+    def _upload(self, content: bytes) -> Memory:
+        memory = OwnMemory(self.context, len(content), self._upload_stream)
+        memory.write(0, np.frombuffer(content, np.uint8), self._upload_stream)
+        return memory
+
+    @functools.cached_property
+    def _upload_stream(self) -> int:
+        """One of its own, so that waiting for a copy is not waiting for earlier kernels."""
+        return self.context.take_stream()
 
     def load(self, compiled: Compiled) -> Module:
         if compiled not in self.modules:
@@ -115,6 +132,7 @@ class Gpu(GpuBase):
         module, arrays = plan.executable, call.arrays
         uses = [(array.memory, array.is_written) for array in arrays if array.memory]
         uses += [(memory, True) for memory in memories if isinstance(memory, GpuMemory)]
+        uses += [(each.table, False) for each in call.lists]
         launch = commands.Command(
             self.context,
             Launch(module, plan.shape, parameters).start,

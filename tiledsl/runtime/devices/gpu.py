@@ -15,6 +15,7 @@ from ...errors import LaunchError
 from ..arrays.strided import Strided
 from ..compile.compiled import Compiled
 from ..launch.arguments import ArrayArgument
+from ..launch.array_lists import ListArgument
 from ..launch.calls import Call
 from ..launch.plans import MAX_PLANS, Plan
 from ..queues.streams import is_capturing
@@ -44,12 +45,25 @@ class GpuBase(abc.ABC):
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None: ...
 
+    @abc.abstractmethod
+    def table(self, content: bytes) -> Memory:
+        """Memory that holds `content` by the time that this returns, and is only ever read."""
+
+    def with_tables(self, call: Call) -> Call:
+        arguments = [
+            a._replace(table=self.table(a.table_bytes())) if isinstance(a, ListArgument) else a
+            for a in call.arguments
+        ]
+        return call._replace(arguments=arguments)
+
     def launch(self, call: Call) -> None:
+        call.check_offsets()
         call = call._replace(arguments=call.arguments.copy())
         mirrors = mirror_host_arrays(call.arguments, self.allocate)
         plan = self.plan(call)
         if plan is None:
             return
+        call = self.with_tables(call)
         memories, info = [mirror.memory for mirror in mirrors], plan.info
         if (mirrors or info.prints) and is_capturing(call.stream_used()):
             raise LaunchError("a launch in a graph cannot print, or use an array on the host")
@@ -66,7 +80,7 @@ class GpuBase(abc.ABC):
         """None for an empty grid."""
         variants, arguments = call.variants, call.arguments
         scalars = [arguments[place].tobytes() for place in variants.deciding_scalars]
-        geometries = [a.geometry for a in arguments if isinstance(a, ArrayArgument)]
+        geometries = [a.geometry for a in arguments if isinstance(a, ArrayArgument | ListArgument)]
         key = (self, call.options, call.aliases, *geometries, *scalars)
         plan: Plan | None = variants.plans.get(key)
         if plan is None:

@@ -43,7 +43,7 @@ def run_inline_ptx(op: Op, operands: Sequence[Any], simulator: Device) -> Any:
         row[:] = np.broadcast_to(operand.view(f"u{operand.itemsize}"), out.shape).reshape(-1)
     arguments = partition(out.reshape(-1), (1024,)), rows, op["text"], dtypes
     try:
-        simulator.launch(check_call(_APPLY, arguments, None, Options(), None))
+        simulator.launch(check_call(_APPLY, _APPLY.parameters, arguments, None, Options(), None))
     except DeviceError as error:
         where = op.location.excerpt() if op.location else ""
         raise DeviceError(f"the simulator cannot run this PTX:\n{where}\n{error}") from None

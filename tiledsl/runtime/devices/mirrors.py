@@ -10,6 +10,7 @@ import numpy as np
 from ...codegen.access_facts import VECTOR_BYTES
 from ..arrays.strided import Strided, may_overlap
 from ..launch.arguments import ArrayArgument
+from ..launch.array_lists import ListArgument
 
 T = TypeVar("T")
 SPARSEST = 4
@@ -70,10 +71,13 @@ def mirror_host_arrays(
     arguments: list[Any], allocate: Callable[[int, str], Memory]
 ) -> list[Mirror]:
     """Replaces each host array among `arguments` by one that has its copy's address."""
-    places = [n for n, a in enumerate(arguments) if isinstance(a, ArrayArgument) and a.gpu is None]
-    groups = connected(places, lambda m, n: _belong_together(arguments[m], arguments[n]))
-    mirrors = [Mirror([arguments[place] for place in group], allocate) for group in groups]
-    for group, mirror in zip(groups, mirrors):
-        for place, view in zip(group, mirror.views):
-            arguments[place] = arguments[place]._replace(view=view)
+    listed = (a.members if isinstance(a, ListArgument) else [a] for a in arguments)
+    on_host = [a for each in listed for a in each if isinstance(a, ArrayArgument) and a.gpu is None]
+    mirrors = [Mirror(group, allocate) for group in connected(on_host, _belong_together)]
+    copies = {id(a): a._replace(view=v) for m in mirrors for a, v in zip(m.arrays, m.views)}
+    for place, argument in enumerate(arguments) if copies else ():
+        if isinstance(argument, ListArgument):
+            arguments[place] = argument.with_members(copies.get(id(m), m) for m in argument.members)
+        else:
+            arguments[place] = copies.get(id(argument), argument)
     return mirrors

@@ -76,6 +76,11 @@ class SimulatedGpu(GpuBase):
     def allocate(self, nbytes: int, name: str) -> Memory:
         return _HostMemory(nbytes, name)
 
+    def table(self, content: bytes) -> Memory:
+        memory = _HostMemory(len(content), "a list's table")
+        memory.write(0, np.frombuffer(content, np.uint8))
+        return memory
+
     def load(self, compiled: Compiled) -> simulator.Program:
         if compiled not in self.programs:
             self.programs[compiled] = simulator.Program(compiled.ptx)
@@ -90,6 +95,7 @@ class SimulatedGpu(GpuBase):
     def start(
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None:
+        memories = [*memories, *(each.table for each in call.lists)]
         plan.executable.launch(
             grid=plan.shape[:3],
             threads=plan.shape[3],

@@ -11,6 +11,7 @@ from ...ir import core as ir
 from ...ir.ops.memory import ACCESSES, WRITES, parameter_behind
 from ..arrays.strided import may_overlap
 from .arguments import ArrayArgument
+from .array_lists import ListArgument
 
 Aliases = tuple[tuple[int, int], ...]
 
@@ -33,6 +34,8 @@ def find_aliases(arguments: Sequence[Any], pieces_read: dict[str, set[str | None
         for place, argument in enumerate(arguments)
         if isinstance(argument, ArrayArgument) and argument.view.address
     ]
+    if members := [m for a in arguments if isinstance(a, ListArgument) for m in a.members]:
+        _check_members(members, [array for _, array in arrays])
     aliases = []
     for written_place, written in arrays:
         for place, other in arrays if written.is_written else ():
@@ -59,6 +62,25 @@ def find_aliases(arguments: Sequence[Any], pieces_read: dict[str, set[str | None
                 )
             aliases.append((place, written_place))
     return tuple(aliases)
+
+
+def _check_members(members: list[ArrayArgument], others: list[ArrayArgument]) -> None:
+    """Lists are long, so this goes up through memory, and compares only arrays whose spans meet."""
+    arrays = [array for array in members + others if array.view.address]
+    ordinary, open_spans = set(map(id, others)), list[tuple[int, ArrayArgument]]()
+    for array in sorted(arrays, key=lambda each: each.view.address + each.view.reach[0]):
+        start, end = (array.view.address + each for each in array.view.reach)
+        open_spans = [span for span in open_spans if span[0] > start]
+        for _, earlier in open_spans:
+            written, other = (array, earlier) if array.is_written else (earlier, array)
+            is_judged = written.is_written and not {id(array), id(earlier)} <= ordinary
+            if is_judged and other.gpu == written.gpu and may_overlap(written.view, other.view):
+                raise OverlapError(
+                    f"argument `{written.parameter.name}` is written, but shares memory with"
+                    f" `{other.parameter.name}`; pass a copy",
+                    None if other.is_written else other.parameter.name,
+                )
+        open_spans.append((end, array))
 
 
 def check_inputs_kept(arguments: Sequence[Any], aliases: Aliases, kernel: ir.Kernel) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 from ...codegen.access_facts import VECTOR_BYTES, Geometry
 from ...errors import LaunchError
 from ...frontend.parameters import Parameter, Role
-from ...ir.dtypes import convert
+from ...ir.dtypes import DType, convert
 from .. import driver
-from ..arrays import Array, Partitioned, Spec
+from ..arrays import Array, Partitioned, Ragged, Spec
 from ..arrays.foreign import BadArray, Placement, is_foreign_array, locate
 from ..arrays.memory import GpuMemory, host_memory_from
 from ..arrays.strided import Strided, may_repeat
@@ -35,7 +35,7 @@ class ArrayArgument(NamedTuple):
 
     @property
     def is_written(self) -> bool:
-        return self.parameter.role is not Role.TENSOR
+        return self.parameter.is_written
 
     @property
     def geometry(self) -> Geometry:
@@ -50,8 +50,8 @@ def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
     piece = None
     if isinstance(value, Partitioned):
         value, piece = value
-    if (piece is None) == (parameter.role is Role.OUT):
-        how = "tile.partition(array, shape)" if piece is None else "the array without a partition"
+    if (piece is None) == (is_out := parameter.role is Role.OUT) or type(value) is Ragged:
+        how = "tile.partition(array, shape)" if is_out else "the array without a partition"
         raise refuse(parameter, f"is a {parameter.role.value}, so pass {how}")
     try:
         place = (_locate if parameter.pointee is None else _locate_pointer)(parameter, value)
@@ -61,12 +61,40 @@ def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
     view = argument.view
     if piece is not None and len(piece) != len(view.shape):
         raise refuse(parameter, f"has shape {view.shape}, so pieces of shape {piece} do not fit")
+    if parameter.stands_for is not None:
+        _check_stand_in(argument, parameter.stands_for.dtype)
     if argument.is_written:
         if not place.is_writable:
             raise refuse(parameter, "is read-only, but the kernel may write it")
         if may_repeat(view.shape, view.strides):
             raise refuse(parameter, "is written, but its strides repeat elements")
     return argument
+
+
+def _check_stand_in(array: ArrayArgument, scalar: DType | None) -> None:
+    """An array that holds a scalar, or else the offsets of a ragged partition."""
+    _, dtype, shape, _ = array.view
+    if scalar is None:
+        if not dtype.is_integer or len(shape) != 1:
+            raise array.refuse(f"must be integers along one axis, not {dtype} of shape {shape}")
+    elif shape:
+        raise array.refuse(f"must be a number, or an array of no axes, not one of shape {shape}")
+    elif not scalar.is_float and (
+        dtype.is_float or dtype.limits[0] < scalar.limits[0] or dtype.limits[1] > scalar.limits[1]
+    ):
+        raise array.refuse(f"is an array of {dtype}, whose value may not fit {scalar}; cast it")
+
+
+def check_offsets(offsets: ArrayArgument, rows: int) -> None:
+    """Where the host can read them. A GPU clips them instead."""
+    values = offsets.on_host
+    if values is None or not len(values):
+        return
+    if len(falls := np.flatnonzero(values[1:] < values[:-1])):
+        at = falls[0]
+        raise offsets.refuse(f"must not fall, but has {values[at]} and then {values[at + 1]}")
+    if values[0] < 0 or values[-1] > rows:
+        raise offsets.refuse(f"runs from {values[0]} to {values[-1]}, outside the {rows} rows")
 
 
 def _locate(parameter: Parameter, value: Any) -> Placement:
@@ -121,7 +149,7 @@ def read_scalar(parameter: Parameter, value: Any) -> Any:
 
 
 def check_constant(parameter: Parameter, value: Any) -> None:
-    if isinstance(value, Array | Partitioned | Spec) or is_foreign_array(value):
+    if isinstance(value, Array | Partitioned | Ragged | Spec) or is_foreign_array(value):
         raise refuse(parameter, "is a tile.Const, so it cannot be an array")
     elif isinstance(value, tuple | list):
         for item in value:

@@ -12,12 +12,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ...errors import CompileError, LaunchError
-from ...frontend.parameters import Parameter, annotation_scope, read_parameters
+from ...frontend.entry import CallForm
+from ...frontend.parameters import Parameter, Role, annotation_scope, read_parameters
 from ...frontend.source import Source, find_source, read_lines
 from ...frontend.tracing import trace_kernel
 from ..compile.interface import Interface
 from ..compile.variants import Variants
 from .dispatch import Dispatcher
+from .spreading import Leaves, spread
 
 
 class Binder:
@@ -42,6 +44,12 @@ class Binder:
             rest = self._bindings[pattern] = [(each.name, each.default) for each in declared]
         return (*args, *[kwargs.get(*each) for each in rest]) if rest else args
 
+    def unbind(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of a call that gives each parameter its value."""
+        bound = self.signature.bind_partial()
+        bound.arguments.update(zip(self.signature.parameters, values))
+        return bound.args, bound.kwargs
+
 
 class Definition(Binder, abc.ABC):
     """What all the copies of a kernel with other options or grids share."""
@@ -55,16 +63,33 @@ class Definition(Binder, abc.ABC):
     def parameters(self) -> list[Parameter]: ...
 
     @abc.abstractmethod
-    def variants(self, key: Hashable, forms: list[Any], grid_rank: int) -> Variants:
-        """`key` is equal for calls whose `forms` and `grid_rank` compile alike."""
+    def variants(self, key: Hashable, form: CallForm, arguments: Sequence[Any]) -> Variants:
+        """`key` is equal for calls whose forms compile alike. `arguments` give static values."""
 
     def forget_replays(self) -> None:
-        self.launch: Callable[[Any, Sequence[Any]], Any] = self.start_replays
+        self.dispatchers: dict[Leaves, Dispatcher] = {}
+        self.launch: Callable[[Any, Sequence[Any]], Any] = self._first_launch
         """Takes a `Kernel`, and a value for each parameter."""
 
-    def start_replays(self, kernel: Any, values: Sequence[Any]) -> Any:
-        self.launch = Dispatcher(self.parameters, frozenset()).launch
+    def _first_launch(self, kernel: Any, values: Sequence[Any]) -> Any:
+        if any(parameter.role is Role.TUPLE for parameter in self.parameters):
+            self.launch = self.launch_spread
+        else:
+            self.new_dispatcher(tuple(self.parameters), frozenset())
         return self.launch(kernel, values)
+
+    def launch_spread(self, kernel: Any, values: Sequence[Any]) -> Any:
+        return self.launch_leaves(kernel, *spread(self.parameters, values))
+
+    def launch_leaves(self, kernel: Any, leaves: Leaves, values: Sequence[Any]) -> Any:
+        dispatcher = self.dispatchers.get(leaves) or self.new_dispatcher(leaves, frozenset())
+        return dispatcher.launch(kernel, values)
+
+    def new_dispatcher(self, leaves: Leaves, deciding: frozenset[int]) -> Dispatcher:
+        dispatcher = self.dispatchers[leaves] = Dispatcher(leaves, deciding)
+        if leaves == tuple(self.parameters):
+            self.launch = dispatcher.launch
+        return dispatcher
 
 
 class Function(Definition):
@@ -75,7 +100,8 @@ class Function(Definition):
         self.function, self.declared = function, inspect.unwrap(function)
         self.lines = read_lines(self.declared)  # Now, before an edit can change the file.
         self.code, self.scope = self.declared.__code__, annotation_scope(self.declared)
-        self.traces: dict[Hashable, Variants] = {}
+        self.traces: dict[Hashable, list[Variants]] = {}
+        """For each key, one for each choice of static values."""
         self.lock = threading.RLock()
 
     @functools.cached_property
@@ -86,21 +112,26 @@ class Function(Definition):
     def parameters(self) -> list[Parameter]:
         return read_parameters(self.declared, self.source, self.scope)
 
-    def variants(self, key: Hashable, forms: list[Any], grid_rank: int) -> Variants:
-        known = self.traces.get(key)
+    def variants(self, key: Hashable, form: CallForm, arguments: Sequence[Any]) -> Variants:
+        def find() -> Variants | None:
+            return next(
+                (each for each in self.traces.get(key, ()) if each.preamble.fits(arguments)), None
+            )
+
+        known = find()
         if known is not None and known.traced.dependencies.hold():
             return known
         with self.lock:
-            if self.traces.get(key) is known:
-                self._follow_code()
-                traced = trace_kernel(self.function, self.source, self.parameters, forms, grid_rank)
-                interface = Interface(
-                    self.signature, self.parameters, forms, grid_rank, traced.pieces_read
-                )
-                self.traces[key] = Variants(self.source.text, traced, interface)
-                if known is not None:
-                    self.forget_replays()  # They would keep the old code loaded.
-            return self.traces[key]
+            if (newest := find()) is not None and newest is not known:
+                return newest
+            self._follow_code()
+            traced = trace_kernel(self.function, self.source, self.parameters, form, arguments)
+            interface = Interface(self.signature, self.parameters, form, traced.pieces_read)
+            variants = Variants(self.source.text, traced, interface)
+            self.traces[key] = [variants, *(v for v in self.traces.get(key, ()) if v is not known)]
+            if known is not None:
+                self.forget_replays()  # They would keep the old code loaded.
+            return variants
 
     def _follow_code(self) -> None:
         """A function can be given new code in place, as by IPython's %autoreload."""

@@ -6,23 +6,28 @@ Like a replay, the lookup is written out for the kernel's own parameters. Parame
 
 from __future__ import annotations
 
+import operator
 import os
+import sys
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from ...codegen.access_facts import VECTOR_BYTES
 from ...frontend.fingerprints import fingerprint
-from ...frontend.parameters import Parameter, Role
+from ...frontend.parameters import Role
 from ...ir.dtypes import DType
 from ..arrays import Array, Partitioned
 from ..interop.libraries import is_cupy
 from .calls import as_result
 from .plans import MAX_PLANS
 from .replay import FORMATS, TENSOR_TYPES, Replay, argument_names, function_of, is_array, listed
+from .spreading import Leaves
 
 MOST_ALIASINGS = 4
 """Launches with one key may still differ in how their arrays overlap."""
+MOST_LIST_PLANS = 32
+"""A key has the address of each array in a list, and its replay keeps a table on the GPU."""
 
 _LOOKUP = """\
 def launch(kernel, values):
@@ -31,11 +36,11 @@ def launch(kernel, values):
         {read}
         key = (kernel._settings, setting(DEVICE), setting(TARGET), {key})
     except RuntimeError:  # A tensor is sparse or nested.
-        return kernel._launch(values)
+        return kernel._launch(dispatcher, values, None)
     for replay in replays.get(key, ()):
         if replay(kernel._stream, {arguments}):
             return {outs}
-    return kernel._launch(values, dispatcher, key)
+    return kernel._launch(dispatcher, values, key)
 """
 _READ_OUT = "a{n}, piece{n} = v{n} if type(v{n}) is Partitioned else (v{n}, None)"
 _READ_ARRAY = """\
@@ -46,6 +51,7 @@ else:
     w{n}, kind{n} = a{n}._glance if type(a{n}) is Array else glance(a{n})
     gpu{n} = shape{n} = strides{n} = None"""
 _ARRAY_KEY = f"kind{{n}}, gpu{{n}}, shape{{n}}, strides{{n}}, w{{n}} & {VECTOR_BYTES - 1}"
+_dtype_of = operator.attrgetter("dtype")
 
 
 def _glance(value: Any) -> tuple[int, Any]:
@@ -55,14 +61,29 @@ def _glance(value: Any) -> tuple[int, Any]:
     return 0, type(value)
 
 
+def _glance_at_list(value: Any) -> Hashable:
+    if type(value) not in (list, tuple):
+        return None
+    if not value or not TENSOR_TYPES.issuperset(map(type, value)):
+        return tuple([each._glance if type(each) is Array else _glance(each) for each in value])
+    tensor = sys.modules["torch"].Tensor
+    readers = tensor.data_ptr, tensor.get_device, tensor.size, tensor.stride, _dtype_of
+    return tuple([tuple(map(read, value)) for read in readers])
+
+
 class Dispatcher:
     """`deciding` numbers the scalars that choose among plans, and so are part of the key."""
 
-    def __init__(self, parameters: Sequence[Parameter], deciding: frozenset[int]) -> None:
-        self.deciding = deciding
+    def __init__(self, parameters: Leaves, deciding: frozenset[int]) -> None:
+        self.parameters, self.deciding = parameters, deciding
+        self._most = MOST_LIST_PLANS if any(each.is_list for each in parameters) else MAX_PLANS
         self._replays: dict[Hashable, tuple[Replay, ...]] = {}
         read, key = ["pass"], []
         for n, parameter in enumerate(parameters):
+            if parameter.is_list:
+                read.append(f"w{n}, a{n} = None, v{n}")
+                key.append(f"glance_at_list(v{n})")
+                continue
             if is_array(parameter):
                 is_out = parameter.role is Role.OUT
                 read.append((_READ_OUT if is_out else "a{n} = v{n}").format(n=n))
@@ -93,6 +114,7 @@ class Dispatcher:
             "Array": Array,
             "Partitioned": Partitioned,
             "glance": _glance,
+            "glance_at_list": _glance_at_list,
             "fingerprint": fingerprint,
             "as_result": as_result,
             "replays": self._replays,
@@ -101,6 +123,6 @@ class Dispatcher:
         self.launch = function_of(source, names)
 
     def remember(self, key: Hashable, replay: Replay) -> None:
-        if len(self._replays) >= MAX_PLANS:
+        if len(self._replays) >= self._most:
             self._replays.clear()
         self._replays[key] = (replay, *self._replays.get(key, ()))[:MOST_ALIASINGS]

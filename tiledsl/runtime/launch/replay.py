@@ -28,6 +28,7 @@ from ..interop.libraries import autograd_notifier, is_cupy, is_torch
 from ..queues import commands
 from ..queues.streams import Stream
 from .arguments import ArrayArgument
+from .array_lists import Spans
 from .calls import Call
 from .cuda_launch import Launch
 from .plans import Plan
@@ -109,20 +110,27 @@ def _can_repeat(array: ArrayArgument) -> bool:
 
 def can_replay(call: Call) -> bool:
     arrays = call.arrays
-    return bool(arrays) and all(map(_can_repeat, arrays)) and len(call.libraries) <= 1
+    if not arrays or not all(map(_can_repeat, arrays)) or len(call.libraries) > 1:
+        return False
+    return all(len({m.memory is None for m in each.members}) == 1 for each in call.lists)
 
 
 class ReplayWriter:
     """Writes the functions that repeat one call."""
 
-    def __init__(
-        self, parameters: Sequence[Parameter], call: Call, context: driver.Context, plan: Plan
-    ) -> None:
+    def __init__(self, call: Call, context: driver.Context, plan: Plan) -> None:
+        assert call.variants.interface is not None
+        parameters = call.variants.interface.call.leaves
         self.parameters, self.call, self.context, self.plan = parameters, call, context, plan
-        given = {array.parameter.name: array for array in call.arrays}
-        self.arrays = {n: given[p.name] for n, p in enumerate(parameters) if p.name in given}
+        given = {a.parameter: a for a in call.arguments if isinstance(a, ArrayArgument)}
+        self.arrays = {n: given[p] for n, p in enumerate(parameters) if p in given}
         self.tensors = {n: array for n, array in self.arrays.items() if is_torch(array.source)}
-        self.numbers = [n for n, p in enumerate(parameters) if p.dtype or n in self.arrays]
+        self.lists = {parameters.index(each.parameter): each for each in call.lists}
+        """The key has all their addresses, so their tables never change."""
+        self.tensor_lists = {n: e for n, e in self.lists.items() if is_torch(e.members[0].source)}
+        self.numbers = [
+            n for n, p in enumerate(parameters) if p.dtype or n in self.arrays or n in self.lists
+        ]
         """The parameter of each of the call's arguments, but for an explicit grid's."""
 
     @property
@@ -150,15 +158,24 @@ class ReplayWriter:
 
     def bound(self, in_full: Callable[[], Any]) -> Callable[[], Any]:
         """It launches on these very arrays, unless PyTorch has given a tensor other memory."""
-        names = {"chosen": self.call.stream, "in_full": in_full, "result": self.call.result}
+        names: dict[str, Any] = {
+            "chosen": self.call.stream,
+            "in_full": in_full,
+            "result": self.call.result,
+        }
         names |= {f"a{n}": array.source for n, array in self.arrays.items()}
         names |= {f"w{n}": array.view.address for n, array in self.tensors.items()}
+        moved = [f"a{n}.data_ptr() != w{n}" for n in self.tensors]
+        for n, each in self.lists.items():
+            names[f"a{n}"] = [member.source for member in each.members]
+            names[f"w{n}"] = [view.address for view in each.views]
+        moved += [f"[each.data_ptr() for each in a{n}] != w{n}" for n in self.tensor_lists]
         return self._function(
             names,
             [],
             is_bound=True,
             arguments="",
-            is_unlike=" or ".join(f"a{n}.data_ptr() != w{n}" for n in self.tensors) or "False",
+            is_unlike=" or ".join(moved) or "False",
             pack="",
             accept="result",
             decline="in_full()",
@@ -173,7 +190,8 @@ class ReplayWriter:
                 yield position, "128s", f"encode{number}(w{n})"
             elif kind in ("address", "scalar") and number < len(self.numbers):
                 dtype = self.parameters[n := self.numbers[number]].dtype
-                if code := FORMATS.get(dtype.name) if dtype else "Q":
+                code = FORMATS.get(dtype.name) if dtype else "Q"
+                if code and n not in self.lists:
                     yield position, code, f"w{n}"
 
     def _overlap_tests(self, names: dict[str, Any]) -> Iterator[str]:
@@ -190,6 +208,10 @@ class ReplayWriter:
                 names[f"low{pair}"], names[f"high{pair}"] = a_first - b_end, a_end - b_first
                 names[f"known{pair}"] = b.view.address - a.view.address
                 yield f"low{pair} < {distance} < high{pair} and {distance} != known{pair}"
+        members = [member for each in self.lists.values() for member in each.members]
+        for n, array in self.arrays.items() if members else ():
+            names[f"spans{n}"] = Spans(m.view for m in members if m.is_written or array.is_written)
+            yield f"spans{n}.meet(w{n} + {array.view.reach[0]}, w{n} + {array.view.reach[1]})"
 
     def _tensor_tests(self) -> Iterator[str]:
         for n, tensor in self.tensors.items():
@@ -198,6 +220,9 @@ class ReplayWriter:
             # Only the imaginary part of a conjugate is negated lazily, and it has no unit stride.
             if 1 not in tensor.view.strides or tensor.parameter.pointee:
                 yield f"a{n}.is_neg()"
+        for n, each in self.tensor_lists.items():
+            if any(1 not in view.strides for view in each.views):
+                yield f"any([each.is_neg() for each in a{n}])"
 
     def _function(
         self, names: dict[str, Any], leading: list[int], *, is_bound: bool, **text: str
@@ -205,18 +230,23 @@ class ReplayWriter:
         context, module, libraries = self.context, self.plan.executable, self.call.libraries
         launch = Launch(module, self.plan.shape, self.plan.parameters(self.call), leading)
         own = {n: array.is_written for n, array in self.arrays.items() if array.memory}
+        own_lists = {n: each.members for n, each in self.lists.items() if each.members[0].memory}
+        are_written = [*own.values(), *(m.is_written for each in own_lists.values() for m in each)]
         written = listed(f"a{n}" for n, tensor in self.tensors.items() if tensor.is_written)
+        written += listed(f"*a{n}" for n in self.tensor_lists if self.parameters[n].is_written)
+        tables = [(each.table, False) for each in self.lists.values()]
 
         def submit(chosen: Stream | None, arrays: list[Any], tensors: list[Any]) -> bool:
             if commands.is_recording():  # The buffer will have changed by the time that it runs.
                 return False
-            uses = [(array._memory, writes) for array, writes in zip(arrays, own.values())]
+            uses = [(array._memory, writes) for array, writes in zip(arrays, are_written)] + tables
             commands.submit(
                 commands.Command(context, launch.start, uses, module, libraries, tensors), chosen
             )
             return True
 
         free = [f"a{n}._memory.{'writes' if w else 'reads'}_freely" for n, w in own.items()]
+        must_wait = f"stream or not ({' and '.join(free)})" if free else "False"
         dependencies = self.call.variants.traced.dependencies
         is_current, watched = dependencies.quick_test()
         # `Kernel.__call__` has already left torch.compile, but a bound launch has not.
@@ -225,8 +255,8 @@ class ReplayWriter:
             is_traced=is_traced,
             is_current=is_current,
             current_stream="current_stream(ordinal)" if libraries else _CAPTURED_STREAM,
-            must_wait=f"stream or not ({' and '.join(free)})" if free else "False",
-            own=listed(f"a{n}" for n in own),
+            must_wait="True" if tables else must_wait,
+            own=listed([*(f"a{n}" for n in own), *(f"*a{n}" for n in own_lists)]),
             written=written,
             tell_autograd=written and f"tell_autograd(({written}))",
             **text,
