@@ -60,16 +60,38 @@ def experts(y: tile.Out, x: tile.Tensor, w: tile.Tensor):
     y.store(acc)
 
 
-def test_experts(device):
-    offsets = np.array([0, 3, 3, 140, 150])
-    x, w = whole((160, 128), tile.bf16), whole((4, 128, 64), tile.bf16, seed=1)
-    expected = poison((160, 64))
+@pytest.mark.parametrize("dtype", [tile.f32, tile.bf16])
+def test_experts(device, dtype):
+    offsets = np.array([1, 4, 4, 4, 132, 149, 281, 282])
+    x, w = whole((290, 64), tile.bf16, limit=2), whole((7, 64, 136), tile.bf16, seed=1, limit=1)
+    expected = poison((290, 136))
     for g, (a, b) in enumerate(itertools.pairwise(offsets)):
         expected[a:b] = x[a:b].astype(np.float32) @ w[g].astype(np.float32)
-    out = tile.partition(poison((160, 64)), (64, 64), offsets=offsets)
+    out = tile.partition(poison((290, 136), dtype), (64, 64), offsets=offsets)
     assert_equal(experts(out, x, w), expected)
     with pytest.raises(tile.LaunchError, match="assert"):  # The host still checks it.
-        experts(out, x[:, :64], w)
+        experts(out, x[:, :32], w)
+
+
+def test_experts_take_the_fast_paths():
+    y, x, w = (tile.spec(s, tile.bf16) for s in [(999, 512), (999, 256), (8, 256, 512)])
+    report = experts.compile(y.partition((128, 256), tile.spec(9, tile.i32)), x, w).explain()
+    assert "Fast paths not taken\n  none" in report and "wgmma" in report
+
+
+def test_many_experts_under_load(torch):
+    """Persistent blocks walk the offsets in both directions, and neighbours share no row."""
+    for groups, piece in (3, (128, 256)), (300, (128, 128)), (2000, (64, 64)):
+        cuts = torch.randint(20_000, (groups + 1,)).sort().values
+        x, w = (
+            torch.randint(-1, 2, s).cuda().bfloat16() for s in [(20_000, 128), (groups, 128, 520)]
+        )
+        expected = torch.full((20_000, 520), 999.0).cuda().bfloat16()
+        for g, (a, b) in enumerate(itertools.pairwise(cuts.tolist())):
+            expected[a:b] = x[a:b] @ w[g]
+        for _ in range(10):
+            y = tile.partition(torch.full_like(expected, 999), piece, offsets=cuts.cuda())
+            assert torch.equal(experts(y, x, w), expected)
 
 
 @pytest.mark.parametrize(

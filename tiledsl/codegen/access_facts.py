@@ -86,7 +86,7 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
     clipped = [_is_clipped_by_array(access, axis, *side, ranges) for axis, side in sides]
     # An axis of extent 1 may be broadcast, and then rows past its end are present.
     can_cut = all(is_box or extent > 1 for is_box, extent in zip(clipped, geometry.shape))
-    row_boxed = op.kind == "load" and clipped[unit] and can_cut and not all(clipped)
+    row_boxed = clipped[unit] and can_cut and not all(clipped)
     return facts._replace(boxed=all(clipped), row_boxed=row_boxed)
 
 

@@ -44,6 +44,14 @@ class _Boxes:
         return [self.address, (self.origin[0] + column).register, top, *others]
 
 
+def _rows_present(emitter: Emitter, op: Op) -> Index:
+    access, writer = Access.of(op), emitter.writer
+    counts = list(map(emitter.index, access.counts))
+    thin = (c.compare("sgt", 0) for axis, c in enumerate(counts) if axis not in access.axes)
+    rows = counts[access.axes[ROW]].register
+    return emitter.index(writer.select(writer.both(*thin), rows, literal(0)))
+
+
 class _Loader:
     def __init__(self, emitter: Emitter, op: Op) -> None:
         self.emitter, self.writer, self.op = emitter, emitter.writer, op
@@ -81,13 +89,6 @@ class _Loader:
         first = self.emitter.index(self.writer.special("cluster.ctarank")) * half
         return self.send(boxes, [first + row for row in range(0, half, boxes.rows)], to_both=True)
 
-    def rows_present(self) -> Index:
-        access = Access.of(self.op)
-        counts = list(map(self.emitter.index, access.counts))
-        thin = (c.compare("sgt", 0) for axis, c in enumerate(counts) if axis not in access.axes)
-        rows = counts[access.axes[ROW]].register
-        return self.emitter.index(self.writer.select(self.writer.both(*thin), rows, literal(0)))
-
     def cut_short(self, count: Index, skip: Index | None) -> Registers:
         """In groups of rows, but for those that an edge falls in, which go row by row."""
         writer, (group, _) = self.writer, program.EDGE_BOX_ROWS
@@ -117,12 +118,40 @@ def _tma_load(emitter: Emitter, op: Op) -> None:
         is_paired = emitter[Access.of(op).rest[1]].is_paired
         writer.branch(is_paired, [loader.half_for_both, loader.whole])
     elif "rows" in op.attributes:
-        count, skipped = loader.rows_present(), Access.of(op).skips.get(op["axes"][ROW])
+        count, skipped = _rows_present(emitter, op), Access.of(op).skips.get(op["axes"][ROW])
         skip = emitter.index(skipped) if skipped else None
         arms = [loader.whole, lambda: loader.cut_short(count, skip)]
         writer.branch((count - (skip or 0)).compare("eq", op["rows"]), arms)
     else:
         loader.whole()
+
+
+def _send_strip(
+    emitter: Emitter, op: Op, boxes: _Boxes, top: Index, left: Index, source: Index
+) -> None:
+    """A strip that the count cuts short goes row by row."""
+    writer, pitch = emitter.writer, boxes.map.swizzle
+
+    def send(box: _Boxes, row: Index | int) -> Registers:
+        instruction = f"cp.async.bulk.tensor.{box.rank}d.global.shared::cta.bulk_group"
+        operands = *box.at(top + row, left), (source + row * pitch).register
+        writer.asm(f"{instruction} {box.text}, [#{box.rank + 1}];", *operands)
+        return []
+
+    if "rows" not in op.attributes:
+        send(boxes, 0)
+        return
+    count = _rows_present(emitter, op) - top
+
+    def step(state: Registers) -> Registers:
+        send(_Boxes(emitter, op, 1), row := emitter.index(state[0]))
+        return [(row + 1).register]
+
+    def row_by_row() -> Registers:
+        writer.loop([literal(0)], lambda state: count.compare("sgt", emitter.index(state[0])), step)
+        return []
+
+    writer.branch(count.compare("sge", STEP), [lambda: send(boxes, 0), row_by_row])
 
 
 @lowers("tma_store")
@@ -156,9 +185,7 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
         emitter.fence_proxy()
         emitter.sync_warp()
         with writer.when(is_leader):
-            instruction = f"cp.async.bulk.tensor.{boxes.rank}d.global.shared::cta.bulk_group"
-            operands = *boxes.at(top + row, left + column), (own + half * type.swizzle).register
-            writer.asm(f"{instruction} {boxes.text}, [#{boxes.rank + 1}];", *operands)
+            _send_strip(emitter, op, boxes, top + row, left + column, own + half * type.swizzle)
             writer.asm("cp.async.bulk.commit_group;")
 
 

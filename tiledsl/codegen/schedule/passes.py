@@ -25,6 +25,7 @@ from .pipeline.stagger import stagger_late_loads
 from .pipeline.subtiling import subtile_epilogue
 from .pipeline.tma_stores import store_by_tma
 from .pipeline.warp_specialisation import specialise_warps
+from .ragged import find_pieces
 from .specialise import specialise
 from .splitting import split_products
 from .warps import choose_warps
@@ -61,6 +62,8 @@ PASSES: list[Pass] = [
     # These two reorder the producer's loop, and then the consumers'.
     stagger_late_loads,
     rotate_products,
+    # Only now is it known whether the kernel is persistent.
+    find_pieces,
     # It copies loops, so it follows all that changes them.
     peel_edges,
     # Lifetimes are final. The check that the kernel fits comes after this.

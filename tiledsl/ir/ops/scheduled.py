@@ -162,7 +162,8 @@ _declare(
 )
 _declare(
     "tma_store",
-    "Stores an accumulator through a buffer, each warp sending its own rows.",
+    "Stores an accumulator through a buffer, each warp sending its own rows. With `rows`, the"
+    " count may end inside those of the array.",
     f"{PLACE}, tile: tile, buffer: buffer",
     _transfer(),
     Effect.WRITES,
@@ -170,6 +171,7 @@ _declare(
     reads("buffer", proxy=Proxy.ASYNC, until="drain_stores", per_warp=True),
     writes("array", proxy=Proxy.ASYNC, until="drain_stores"),
     **PLACED,
+    rows=optional(int),
 )
 _declare("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer")
 

@@ -46,27 +46,33 @@ class _Storer(Rewriter):
         assert layout is not None
         axes = tuple(axis for axis, size in zip(access.axes, tile.shape) if size > 1)
         is_exact = layout.register_count * self.warps * WARP == math.prod(shape)
-        if obstacle := self.obstacle(op, axes[1], is_exact and not layouts.is_replicated(layout)):
+        columns = math.gcd(buffers.warp_columns(layout), 64)
+        fills_warps = is_exact and not layouts.is_replicated(layout)
+        # A single row can be sent only from a multiple of 128 bytes.
+        is_box = op["boxed"] or (op["row_boxed"] and columns == 64)
+        if obstacle := self.obstacle(op, axes[1], is_box, fills_warps):
             remark(op.location, "a store by TMA", *obstacle)
             return self.copy(op)
 
         # Each warp has two buffers of 16 rows, and fills one while the other is on its way.
-        columns = math.gcd(buffers.warp_columns(layout), 64)
         type = buffers.buffer_type(tile.dtype, 2 * 16 * self.warps, columns)
         allocation = self.builder.op("alloc", [], [type], depth=0, slots=1).result
         matrix = self.builder.value("reshape", [self[tile]], TileType(tile.dtype, shape, layout))
         place = [self[value] for value in access.place]
-        self.builder.op("tma_store", [*place, matrix, allocation], axes=axes)
+        cut = {} if op["boxed"] else {"rows": shape[0]}
+        self.builder.op("tma_store", [*place, matrix, allocation], axes=axes, **cut)
         return []
 
-    def obstacle(self, op: Op, columns: int, fills_warps: bool) -> tuple[str, str] | None:
+    def obstacle(
+        self, op: Op, columns: int, is_box: bool, fills_warps: bool
+    ) -> tuple[str, str] | None:
         """TMA writes whole 16-byte pieces, and keeps no order with other accesses or trips."""
         access = Access.of(op)
         if access.array.dtype.itemsize != 2:
             return "stmatrix takes only 16-bit elements", "store f16 or bf16"
         if len(access.rest) > 1 or access.skips:
             return "some positions inside the tile may be missing", "fill the tile first"
-        if not (op["boxed"] and op["whole_vectors"]) or access.axes[op["contiguous"]] != columns:
+        if not (is_box and op["whole_vectors"]) or access.axes[op["contiguous"]] != columns:
             reason = "the rows are not whole, aligned 16-byte pieces that end with the array"
             return reason, "store to a contiguous array whose rows are a multiple of 8 long"
         if self.access_counts[access.array] > 1 or self.may_alias or op in self.repeated:

@@ -86,7 +86,8 @@ class _WarpSpecialiser(Rewriter):
         build.scopes[0].region.arguments.append(workers)
         worker, extents = build.op("blocks", [workers], [_SLOT]).result, self.operands(blocks)
         regions, count = [], block_count(build, extents)
-        needs_balance = is_uneven(self.kernel)
+        # The work of ragged pieces does not grow along the grid, and they are found going forward.
+        needs_balance = is_uneven(self.kernel) and not self.kernel.find("find_piece")
         for self.is_producer in (True, False):
             with build.region() as region:
                 with build.region(Value(_SLOT, name="block")) as trip:
