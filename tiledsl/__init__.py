@@ -5,15 +5,19 @@ The names listed here, `tiledsl.device`, `tiledsl.ir.parse`, `tiledsl.kernels` a
 """
 
 import importlib
+from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
 from . import device
+from .array_api.bits import nextafter
 from .array_api.contraction import einsum
 from .array_api.creation import (
     arange,
     asarray,
     astype,
     diag,
+    empty,
+    empty_like,
     eye,
     full_like,
     linspace,
@@ -23,6 +27,7 @@ from .array_api.creation import (
     triu,
     zeros_like,
 )
+from .array_api.data_types import can_cast, finfo, iinfo, isdtype, result_type
 from .array_api.elementwise import (
     acos,
     acosh,
@@ -37,6 +42,7 @@ from .array_api.elementwise import (
     bitwise_or,
     bitwise_right_shift,
     bitwise_xor,
+    conj,
     copysign,
     divide,
     equal,
@@ -57,6 +63,7 @@ from .array_api.elementwise import (
     negative,
     not_equal,
     positive,
+    real,
     reciprocal,
     relu,
     remainder,
@@ -71,6 +78,7 @@ from .array_api.elementwise import (
 from .array_api.linalg import dot, matmul, outer, tensordot, vecdot
 from .array_api.manipulation import (
     broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     concat,
     concatenate,
@@ -90,8 +98,17 @@ from .array_api.manipulation import (
 
 # Not in `__all__`, where a star import would replace the usual name of this module with it.
 from .array_api.manipulation import tile as tile
-from .array_api.searching import isin, searchsorted, take
-from .array_api.statistics import count_nonzero, diff, logsumexp, softmax, std, var
+from .array_api.searching import bincount, isin, searchsorted, take
+from .array_api.statistics import (
+    count_nonzero,
+    cumulative_prod,
+    cumulative_sum,
+    diff,
+    logsumexp,
+    softmax,
+    std,
+    var,
+)
 from .deployment.export import export
 from .deployment.exported import load_exported
 from .deployment.tuning import TunedKernel, autotune
@@ -207,6 +224,11 @@ else:
         return [*__all__, "__version__", "ir", "kernels", "testing", "tile"]
 
 
+# The array API standard's spellings.
+int8, int16, int32, int64, uint8, uint16, uint32, uint64 = i8, i16, i32, i64, u8, u16, u32, u64
+float16, bfloat16, float32, float64 = f16, bf16, f32, f64
+newaxis = None
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -250,6 +272,8 @@ __all__ = [
     "atanh",
     "autotune",
     "bf16",
+    "bfloat16",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -260,25 +284,33 @@ __all__ = [
     "bool",
     "broadcast",
     "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "cat",
     "cdiv",
     "ceil",
     "clip",
     "concat",
     "concatenate",
+    "conj",
     "copysign",
     "cos",
     "cosh",
     "count_nonzero",
     "cumprod",
     "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
     "device",
     "diag",
     "diff",
     "divide",
     "dot",
+    "e",
     "einsum",
+    "empty",
+    "empty_like",
     "entry",
     "equal",
     "erf",
@@ -293,7 +325,11 @@ __all__ = [
     "f16",
     "f32",
     "f64",
+    "finfo",
     "flip",
+    "float16",
+    "float32",
+    "float64",
     "floor",
     "floor_divide",
     "fma",
@@ -307,8 +343,15 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "iinfo",
+    "inf",
     "inline_ptx",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
     "iota",
+    "isdtype",
     "isfinite",
     "isin",
     "isinf",
@@ -340,7 +383,10 @@ __all__ = [
     "mma",
     "moveaxis",
     "multiply",
+    "nan",
     "negative",
+    "newaxis",
+    "nextafter",
     "not_equal",
     "num_blocks",
     "ones",
@@ -350,6 +396,7 @@ __all__ = [
     "partition",
     "permute",
     "permute_dims",
+    "pi",
     "positive",
     "pow",
     "prod",
@@ -357,12 +404,14 @@ __all__ = [
     "randint",
     "randn",
     "ravel",
+    "real",
     "reciprocal",
     "reduce",
     "relu",
     "remainder",
     "repeat",
     "reshape",
+    "result_type",
     "roll",
     "round",
     "rsqrt",
@@ -404,6 +453,10 @@ __all__ = [
     "u16",
     "u32",
     "u64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
     "unstack",
     "var",
     "vecdot",

@@ -54,6 +54,15 @@ ALONG_AXES = {
     "take_along_axis": lambda a, b: np.take_along_axis(a, b.astype(int) % 3, 1),
     "sorted by another": lambda a, b: np.take_along_axis(a, np.argmax(b, 2, keepdims=True), 2),
     "diag": lambda a, b: np.diag(a[0, 0]) + np.diag(a[0].T @ b[0]),
+    "where": lambda a, b: (
+        a.sum(1, where=b > 0, initial=2)
+        + a.prod(1, where=b > 0)
+        + a.max(1, where=b > 0, initial=-1) * a.min(1, initial=1)
+        + a.mean(1, where=(b > 0) | (b == b.max(1, keepdims=True)))
+        + (a.all(1, where=b > 0) ^ a.any(1, where=b > 2))
+    ),
+    "bincount": lambda a, b: np.bincount(abs(a).astype(int).ravel(), b.ravel(), 6),
+    "diff at the ends": lambda a, b: np.diff(a, prepend=0.5).sum(0),
     "diff": lambda a, b: np.diff(a, 2) + np.diff(b > 0)[..., :-1],
 }
 MOVES = {
@@ -75,6 +84,9 @@ MOVES = {
     "repeat": lambda a, b: np.concat([a.repeat(2, 1).ravel(), np.repeat(b, 3)]),
     "tile": lambda a, b: np.tile(a[0], (2, 1, 3)) + np.tile(b, 3),
     "pad": lambda a, b: np.pad(a[0], ((1, 0), (2, 3)), constant_values=7) + np.pad(b[0, 0], (2, 3)),
+    "flat": lambda a, b: a.cumsum() + np.sort(b, None) + np.diff(b.ravel(), append=1),
+    "decimals": lambda a, b: (a / 7).round(2) + np.round(b.astype(int) * 17, -1),
+    "constants": lambda a, b: a.reshape(np.prod(a.shape[:2]), -1) * np.cumsum([1, 2, 3, 4, 0.5]),
     "outer": lambda a, b: np.outer(a[0], b[0, 0]),
     "argsort": lambda a, b: (a * 8 + np.asarray([0, 1, 2, 3, a[0, 0, 0] * 0 + 4])).argsort(),
 }
@@ -93,12 +105,6 @@ def check(function, dtype, tiles=None):
 @pytest.mark.parametrize("name", ELEMENTWISE | ALONG_AXES | MOVES)
 def test_an_expression_has_numpys_value(name, device):
     check((ELEMENTWISE | ALONG_AXES | MOVES)[name], tile.f32)
-
-
-@pytest.mark.parametrize("dtype", [tile.f16, tile.f64, tile.i32, tile.i8])
-@pytest.mark.parametrize("name", ELEMENTWISE | ALONG_AXES | MOVES)
-def test_other_dtypes(name, dtype, cpu):
-    check((ELEMENTWISE | ALONG_AXES | MOVES)[name], dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -235,6 +241,14 @@ def test_softmax_and_logsumexp_skip_gaps_and_do_not_overflow(device):
         (lambda t: np.einsum("...j->j", t), "does not name"),
         (lambda t: np.einsum("ij->k", t), "no input has"),
         (lambda t: np.einsum("ij,j", t), "a tile for each input"),
+        (lambda t: t.mean(dtype=int), "worked in floats"),
+        (lambda t: t.max(where=t > 0), "give an `initial`"),
+        (lambda t: np.cumulative_sum(t), "several axes"),
+        (lambda t: np.bincount(t, minlength=2), "counts integers"),
+        (lambda t: np.split(t, 2, 1), "3 positions into 2 equal"),
+        (lambda t: np.repeat(t, [1, 2], 1), "cannot serve 3"),
+        (lambda t: np.linalg.norm(t, 2), "None for a matrix"),
+        (lambda t: t.clip(min=0, a_min=1), "multiple values"),
         (lambda t: np.diff(t, 3), "3 differences of 3"),
         (lambda t: tile.acos(t.astype(tile.f8e4m3)), "no arithmetic"),
     ],

@@ -90,5 +90,5 @@ def test_kernels_pass_a_type_checker_and_a_wrong_type_does_not(tmp_path):
 
 
 def test_every_public_name_has_a_docstring():
-    objects = {name: getattr(tile, name) for name in tile.__all__}
+    objects = {name: getattr(tile, name) for name in tile.__all__ if name != "newaxis"}
     assert [name for name, thing in objects.items() if not thing.__doc__] == []
