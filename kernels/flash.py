@@ -54,46 +54,28 @@ def attention(
         lse.store(log_sum)
 
 
-def _find_queries(offsets: tile.Tensor, rows: int, block: int) -> tuple[int, int]:
-    """The sequence of a block, and its first query. A spare block's query lies past the sequence.
-
-    The blocks of sequence `s` start at `offsets[s] // rows + s`, which a binary search can find
-    among thousands. That leaves each sequence enough blocks, and at most one to spare.
-    """
-    s, beyond = 0, offsets.shape[0] - 1
-    while beyond - s > 1:
-        middle = (s + beyond) // 2
-        s, beyond = (middle, beyond) if offsets[middle] // rows + middle <= block else (s, middle)
-    earlier = block - s - offsets[s] // rows
-    return s, offsets[s] + earlier * rows if earlier >= 0 else offsets[s + 1]
-
-
 @tile.entry
 def varlen_attention(
-    out: tile.Mut,
+    out: tile.Out,
     q: tile.Tensor,
     k: tile.Tensor,
     v: tile.Tensor,
-    offsets: tile.Tensor,
     key_offsets: tile.Tensor,
     scale: float,
     causal: tile.Const[bool],
-    piece: tile.Const[tuple[int, int]],
     BN: tile.Const[int] = 128,
 ) -> None:
     """For sequences laid end to end, in arrays of shape (tokens, heads, depth).
 
-    The grid is (heads, tokens // piece[0] + sequences). Queries are the last of their sequence.
+    `out` has a segment for each sequence. Queries are the last of their sequence.
     """
     assert scale > 0
-    head, h = tile.block_id(0), tile.block_id(0) // (q.shape[1] // k.shape[1])
-    s, row = _find_queries(offsets, piece[0], tile.block_id(1))
-    end, low, high = offsets[s + 1], key_offsets[s], key_offsets[s + 1]
-    if row < end:
-        tq = q[row:end, head].partition(piece).load((0, 0))
-        first = (high - low) - (end - row) if causal else None
-        y, _ = _attend(tq, k[low:high, h], v[low:high, h], scale, first, BN)
-        out[row:end, head].partition(piece).store((0, 0), y)
+    (BM, _, D), h = out.shape, tile.block_id(1) // (q.shape[1] // k.shape[1])
+    low, high = key_offsets[out.segment], key_offsets[out.segment + 1]
+    first = (high - low) - (out.segment_range[1] - out.origin[0]) if causal else None
+    tq = q.load_like(out).reshape((BM, D))
+    y, _ = _attend(tq, k[low:high, h], v[low:high, h], scale, first, BN)
+    out.store(y[:, None])
 
 
 @tile.entry

@@ -138,37 +138,11 @@ def merge_products(
     _finish(z, acc, scale, bias, activation)
 
 
-def _find_rows(offsets: tile.Tensor, rows: int, block: int) -> tuple[int, int]:
-    """The group of a block, and its first row. A spare block's row lies past the last group.
-
-    No spare block comes between others, so those that share a matrix read it at the same time.
-    """
-    g, first, end = 0, offsets[0], offsets[1]
-    while first + block * rows >= end and g + 2 < offsets.shape[0]:
-        block -= tile.cdiv(end - first, rows)
-        g, first, end = g + 1, end, offsets[g + 2]
-    return g, first + block * rows
-
-
 @tile.entry
-def grouped_gemm(
-    z: tile.Mut,
-    x: tile.Tensor,
-    y: tile.Tensor,
-    offsets: tile.Tensor,
-    piece: tile.Const[tuple[int, int]],
-    BK: tile.Const[int] = 64,
-) -> None:
-    """Multiplies rows `offsets[g]` to `offsets[g + 1]` of `x` by `y[g]`, for each group `g`.
-
-    The grid is (rows // piece[0] + groups, cdiv(columns, piece[1])).
-    """
+def grouped_gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor, BK: tile.Const[int] = 64) -> None:
+    """Multiplies the rows of `x` in each segment `g` of `z` by `y[g]`."""
     assert x.shape[1] == y.shape[1]
-    g, row = _find_rows(offsets, piece[0], tile.block_id(0))
-    j, end = tile.block_id(1), offsets[g + 1]
-    if row < end:
-        acc = _product(x[row:], y[g], 0, j, (*piece, BK))  # Whole tiles load fastest.
-        z[row:end].partition(piece).store((0, j), acc)
+    z.store(_product(x[z.origin[0] :], y[z.segment], 0, tile.block_id(1), (*z.shape, BK)))
 
 
 def _nibbles(words: tile.Tile) -> tile.Tile:

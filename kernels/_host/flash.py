@@ -165,7 +165,7 @@ def varlen_attention(
     place, or at `key_offsets`. If `causal`, its last query sees all of its keys.
     """
     dtype = _check_heads(q, k, v, *["tokens, heads, depth"] * 2)
-    (tokens, heads, depth), causal = q.shape, as_flag("causal", causal)
+    (tokens, _, depth), causal = q.shape, as_flag("causal", causal)
     check_offsets("offsets", offsets, tokens)
     if key_offsets is None:
         check("k", k, shape=(tokens, *k.shape[1:]))
@@ -174,9 +174,9 @@ def varlen_attention(
     out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
     config = configs.for_attention(tokens, depth, dtype, causal=True)
-    grid = heads, tokens // config.piece[0] + len(offsets) - 1
-    kernel = config.applied_to(kernels.varlen_attention)[grid]
-    kernel(out, q, k, v, offsets, key_offsets, scale, causal, config.piece, config.step)
+    pieces = tile.partition(out, (config.piece[0], 1, config.piece[1]), offsets=offsets)
+    kernel = config.applied_to(kernels.varlen_attention)
+    kernel(pieces, q, k, v, key_offsets, scale, causal, config.step)
     return out
 
 

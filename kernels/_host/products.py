@@ -136,8 +136,8 @@ def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = No
     check_offsets("offsets", offsets, rows, (groups + 1,))
     out = output(out, a, (rows, columns), dtype, tile.f32, a=a, b=b)
     config = configs.for_matmul((groups, tile.cdiv(rows, max(groups, 1)), columns), depth, dtype)
-    grid = rows // config.piece[0] + groups, tile.cdiv(columns, config.piece[1])
-    config.applied_to(kernels.grouped_gemm)[grid](out, a, b, offsets, config.piece, config.step)
+    pieces = tile.partition(out, config.piece, offsets=offsets)
+    config.applied_to(kernels.grouped_gemm)(pieces, a, b, config.step)
     return out
 
 

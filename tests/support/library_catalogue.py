@@ -56,19 +56,15 @@ CASES = {
     ),
     **each(K.products, "partial_gemm", SQUARES.partition((1, 16, 16)), HALVES, HALVES, False, 16),
     **each(K.products, "merge_products", ROW, tile.spec((2, 8, 32), tile.f32), None, VECTOR),
-    "grouped_gemm": (K.products.grouped_gemm[5, 4], HALVES, HALVES, SQUARES, INDICES, (16, 16), 16),
+    **each(K.products, "grouped_gemm", HALVES.partition((16, 16), INDICES), HALVES, SQUARES, 16),
     **each(
         K.products, "int4_gemm", SQUARES.partition((1, 16, 16)), HALVES, WORDS, SCALES, None, 16, 16
     ),
     "varlen_attention": (
-        K.flash.varlen_attention[2, 12],
-        *[TOKENS] * 4,
-        INDICES,
-        INDICES,
-        0.25,
-        True,
-        (16, 16),
-        16,
+        K.flash.varlen_attention,
+        TOKENS.partition((16, 1, 16), INDICES),
+        *[TOKENS] * 3,
+        *(INDICES, 0.25, True, 16),
     ),
     "paged_attention": (
         K.flash.paged_attention,
