@@ -12,14 +12,14 @@ from pathlib import Path
 import host
 import torch
 import triton
-from cases import memory, products
+from cases import memory, products, uneven
 from triton.testing import do_bench
 
 COLUMNS = ["tiledsl", "PyTorch", "torch.compile", "Triton"]
 SECTIONS = {
-    "Memory-bound, GB/s": memory.CASES,
+    "Memory-bound, GB/s": memory.CASES | uneven.MEMORY_CASES,
     "Compute-bound, TFLOP/s": products.CASES,
-    "Users' kernels, TFLOP/s": products.USER_CASES,
+    "Users' kernels, TFLOP/s": products.USER_CASES | uneven.PRODUCT_CASES,
 }
 TOLERANCES = {torch.float32: 1e-6, torch.bfloat16: 5e-3}
 
@@ -30,6 +30,8 @@ def milliseconds(launch, duration):
 
 def checked(case, name, launch):
     case.out.fill_(float("nan"))
+    if case.reset:
+        case.reset()
     result = launch()
     result = result if isinstance(result, torch.Tensor) else case.out
     error = float((result.float() - case.expected).norm() / case.expected.norm())

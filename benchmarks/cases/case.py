@@ -21,6 +21,8 @@ class Case:
     """The relative error allowed, if more than the rounding of the output can cause it."""
     yardstick: Callable | None = None
     """A plainer kernel of ours with the same work, to show what the rest of this one costs."""
+    reset: Callable | None = None
+    """For work in place: gives `out` its first values."""
 
 
 def normal(*shape, dtype=torch.bfloat16):
