@@ -91,13 +91,15 @@ class Options:
     """The most trips of a loop whose loads are in flight or waiting at once."""
     precise: bool = False
     line_info: bool = True
+    ordered: bool = True
+    """Whether the floats of a `tile.Sum` must be added in a fixed order."""
 
     def __post_init__(self) -> None:
         for name, most in (("num_warps", 32), ("stages", 16)):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 1 <= value <= most):
                 raise CompileError(f"option {name} must be from 1 to {most}, not {value!r}")
-        for name in ("precise", "line_info"):
+        for name in ("precise", "line_info", "ordered"):
             if type(getattr(self, name)) is not bool:
                 raise CompileError(f"option {name} must be True or False")
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import CompileError
 from .core import Constant, Kernel, Op, Region, Value, slice_of
 from .ops.kinds import KINDS
+from .ops.sums import summing
 
 PtxRunner = Callable[[Op, Sequence[Any]], Any]
 
@@ -86,6 +87,6 @@ def interpret(
 ) -> None:
     """Run every block on NumPy arrays and NumPy scalars, one for each parameter."""
     machine = Evaluator({}, run_ptx)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), summing(kernel, arguments) as given:
         for machine.block in itertools.product(*map(range, grid)):
-            machine.run(kernel.body, arguments)
+            machine.run(kernel.body, given)
