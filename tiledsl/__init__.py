@@ -164,6 +164,7 @@ from .frontend.reductions import all, any, cumprod, cumsum, max, mean, min, prod
 from .frontend.shapes import broadcast, cat, flip, full, iota, ones, permute, reshape, stack, zeros
 from .frontend.static import static
 from .frontend.subscripts import take_along_axis
+from .frontend.sums import Sum
 from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
 from .ir.dtypes import DType
@@ -249,6 +250,7 @@ __all__ = [
     "OutOfMemoryError",
     "Pointer",
     "Stream",
+    "Sum",
     "Tensor",
     "Tile",
     "TileError",

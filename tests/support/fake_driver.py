@@ -55,6 +55,7 @@ class FakeDriver:
         self.queues, self.finished = collections.defaultdict(list), collections.Counter()
         self.buffers, self.sizes, self.modules, self.events, self.graphs = {}, {}, {}, {}, {}
         self.captures, self.calls, self.fault = {}, collections.Counter(), None
+        self.in_graphs = set()
         self.thread, self.lock = threading.local(), threading.RLock()
         self.callbacks = {
             name.encode(): ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(
@@ -215,12 +216,19 @@ class FakeDriver:
         self.buffers[address], self.sizes[address] = np.full(count, 0xAB, np.uint8), count
         return address
 
-    MemAllocFromPoolAsync = MemAlloc
+    def MemAllocFromPoolAsync(self, count, pool, stream):
+        """A graph's own memory stays allocated here, and loses its contents where it is freed."""
+        address = self.MemAlloc(count)
+        if stream in self.captures:
+            self.in_graphs.add(address)
+        return address
 
     def MemFree(self, address):
         del self.buffers[address], self.sizes[address]
 
     def MemFreeAsync(self, address, stream):
+        if address in self.in_graphs:
+            return self.enqueue(stream, functools.partial(self.buffers[address].fill, 0xAB))
         self.refuse_in_capture(stream)
         self.enqueue(stream, functools.partial(self.MemFree, address))
 

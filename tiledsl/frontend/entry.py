@@ -16,6 +16,7 @@ from .context import Trace
 from .host_values import as_constant
 from .parameters import Parameter, Role
 from .pointers import Pointer
+from .sums import begin_sum
 from .tiles import Tile
 
 _VIEWS = {Role.TENSOR: views.Tensor, Role.MUT: views.Mut}
@@ -76,6 +77,8 @@ class Entry:
         if role is Role.OUT:
             self.pieces[name] = array, form.piece
             return None  # Its view waits for the grid.
+        if role is Role.SUM:
+            return begin_sum(name, array)
         if role is Role.POINTER:
             return Pointer(name, array, views.ZERO)
         if leaf.is_offsets:

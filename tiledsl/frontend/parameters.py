@@ -17,6 +17,7 @@ from ..ir.dtypes import DType, boolean, f64, i64, tf32
 from .fingerprints import MISSING, read_cell
 from .pointers import Pointer
 from .source import Source
+from .sums import Sum
 from .views import Mut, Out, Tensor
 
 
@@ -24,6 +25,7 @@ class Role(enum.Enum):
     TENSOR = "tile.Tensor"
     OUT = "tile.Out"
     MUT = "tile.Mut"
+    SUM = "tile.Sum"
     POINTER = "tile.Pointer"
     CONST = "tile.Const"
     NUMBER = "a Python number"
@@ -35,7 +37,7 @@ T = TypeVar("T")
 Const: TypeAlias = Annotated[T, Role.CONST]
 """`Const[int]` annotates a parameter whose value is compiled into the kernel."""
 
-_VIEWS: dict[Any, Role] = {Tensor: Role.TENSOR, Out: Role.OUT, Mut: Role.MUT}
+_VIEWS: dict[Any, Role] = {Tensor: Role.TENSOR, Out: Role.OUT, Mut: Role.MUT, Sum: Role.SUM}
 _NUMBERS: dict[Any, DType] = {int: i64, float: f64, bool: boolean}
 
 
@@ -63,7 +65,11 @@ class Parameter:
 
     @property
     def is_written(self) -> bool:
-        return self.role in (Role.OUT, Role.MUT, Role.POINTER)
+        return self.role in (Role.OUT, Role.MUT, Role.SUM, Role.POINTER)
+
+    @property
+    def is_returned(self) -> bool:
+        return self.role in (Role.OUT, Role.SUM)
 
     @property
     def has_fixed_length(self) -> bool:
@@ -193,6 +199,6 @@ def _parameter(name: str, annotation: Any, scope: dict[str, Any]) -> Parameter:
     elif isinstance(annotation, type) and annotation in _NUMBERS:
         return Parameter(name, Role.NUMBER, _NUMBERS[annotation])
     raise CompileError(
-        f"annotate `{name}` as tile.Tensor, tile.Out, tile.Mut, tile.Pointer[dtype],"
+        f"annotate `{name}` as tile.Tensor, tile.Out, tile.Mut, tile.Sum, tile.Pointer[dtype],"
         " tile.Const[...], int, float, bool, a dtype, a list of views, or a tuple of these"
     )

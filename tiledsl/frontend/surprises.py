@@ -10,10 +10,12 @@ from typing import Any
 from ..ir.ops.effects import Effect
 from ..ir.ops.kinds import KINDS
 from ..ir.ops.memory import READS, WRITES
+from ..ir.ops.sums import ADDS
 from .context import builder, trace
 from .host_values import is_stand_in, leaves
 from .iterators import Iterator as KernelIterator
 from .scopes import Frame
+from .sums import Sum
 from .tiles import Tile
 from .views import Mut, Out, Partition, Tensor
 
@@ -21,25 +23,27 @@ from .views import Mut, Out, Partition, Tensor
 def note_binding(frame: Frame, name: str, value: Any) -> None:
     """Call it before `name` gets `value`."""
     usage, old = trace().usage, frame.peek(name)
-    if isinstance(old, Out | Mut) and isinstance(value, Tile | int | float):
+    if isinstance(old, Out | Mut | Sum) and isinstance(value, Tile | int | float):
         usage.rebound.append((old, name, builder().location))
         usage.unread[frame, name] = usage.rebound[-1]
     for leaf in leaves(value) if isinstance(value, tuple | dict) else (value,):
         view = leaf._view if isinstance(leaf, Partition) else leaf
-        if isinstance(view, Out | Mut):
+        if isinstance(view, Out | Mut | Sum):
             usage.names.setdefault(view._array, set()).add(name)
 
 
 def warn_of_lost_writes(frame: Frame, arguments: dict[str, Any]) -> None:
-    """Of each `Out` or `Mut` that is never written, or whose name gets a value in its place."""
+    """Of each writable view that is never written, or whose name gets a value in its place."""
     state, usage = trace(), trace().usage
     ops = list(state.builder.scopes[0].region.walk())
-    read, written = ({op.operands[0] for op in ops if op.kind in of} for of in (READS, WRITES))
+    read, written = (
+        {op.operands[0] for op in ops if op.kind in of} for of in (READS, WRITES + ADDS)
+    )
     # An `Out` is also the way to read a piece, in a kernel whose result lies elsewhere.
     idle = {
         view._array: view
         for view in arguments.values()
-        if isinstance(view, Out | Mut)
+        if isinstance(view, Out | Mut | Sum)
         and view._array not in written
         and not (isinstance(view, Out) and view._array in read and written)
     }
@@ -70,6 +74,8 @@ def warn_of_lost_writes(frame: Frame, arguments: dict[str, Any]) -> None:
 def _how_to_write(view: Tensor, name: str) -> str:
     if isinstance(view, Out):
         return f"{name}.store(...)"
+    if isinstance(view, Sum):
+        return f"{name}.partition(shape).add(index, ...)"
     return f"{name}[index] = ... or {name}.partition(shape).store(index, ...)"
 
 

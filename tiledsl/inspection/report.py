@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable, Mapping
 
 from ..codegen.driver import Compilation
 from ..codegen.journal import Remark
@@ -18,11 +19,16 @@ class _Report(str):
         return self.rstrip()
 
 
-def explain(compiled: Compilation) -> str:
-    missed = dict.fromkeys(map(_remark, remarks(compiled)))  # Two on a line may read the same.
+def explain(
+    compiled: Compilation,
+    rows: Mapping[str, str] = {},
+    amend: Callable[[list[Remark]], list[Remark]] = list,
+) -> str:
+    """`rows` and `amend` add what a launch does besides running this code."""
+    missed = dict.fromkeys(map(_remark, amend(remarks(compiled))))  # Two may read the same.
     sections = {
         f"{compiled.name} for {compiled.target.name}": [
-            f"{name:<15}{text}" for name, text in resources(compiled).items()
+            f"{name:<14} {text}" for name, text in {**resources(compiled), **rows}.items()
         ],
         "Line by line": _by_line(compiled),
         "Fast paths not taken": [line for lines in missed for line in lines],

@@ -88,7 +88,7 @@ class Kernel:
         return variant
 
     def options(self, **options: Any) -> Self:
-        """This kernel with other `num_warps`, `stages`, `precise`, `line_info` or `stream`."""
+        """This kernel with other options, such as `num_warps`, `precise` or `stream`."""
         variant = self._copy()
         variant._configure(options)
         return variant
@@ -107,7 +107,7 @@ class Kernel:
         raise LaunchError(f"a grid is a tuple of integers, 0 or more, not {grid!r}")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Launch, and return the arrays behind the `tile.Out`s: none, one, or a tuple."""
+        """Launch, and return the arrays behind the `Out`s and `Sum`s: none, one, or a tuple."""
         if "torch._dynamo" in modules and is_under_dynamo():  # A decorator would take longer.
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         definition = self._definition

@@ -63,7 +63,7 @@ def _flattened(parameter: Parameter, value: Any) -> list[tuple[Parameter, Any]]:
 
 
 def _operands(given: list[tuple[Parameter, Any]]) -> tuple[list[Any], list[Any], list[Any]]:
-    """Those before the grid, those after it, and the arrays of the `Out`s.
+    """Those before the grid, those after it, and the arrays that a launch returns.
 
     After it come the offsets, and a tensor or None for each scalar.
     """
@@ -76,6 +76,8 @@ def _operands(given: list[tuple[Parameter, Any]]) -> tuple[list[Any], list[Any],
             scalars.append(value if is_read_late else None)
         elif parameter.role is not Role.OUT:
             operands.append(value)
+            if parameter.is_returned and value is not None:
+                outs.append(value)
         elif value is None:
             operands += [None, []]
         elif isinstance(value, Partitioned | Ragged) and value.piece is not None:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -172,6 +172,30 @@ class BorrowedMemory(GpuMemory):
         _LOANS.append((events, self.owner))
 
 
+@contextlib.contextmanager
+def workspace(context: Context, nbytes: int, stream: int) -> Iterator[int]:
+    """The address of memory for the work that is given to `stream` meanwhile, in `context.aside`.
+
+    If that stream is being captured, the graph gets nodes that allocate and free the memory.
+    """
+    if not nbytes:
+        yield 0
+        return
+    has_pool = _pool(context) is not None
+    is_kept = not has_pool and context.is_capturing(stream)  # A graph does not say when it ends.
+    if not has_pool and not is_kept:
+        tidy(context)
+    address = _allocate(context, nbytes, stream)
+    try:
+        yield address
+    finally:
+        if has_pool:
+            call("cuMemFreeAsync", address, stream)
+        elif not is_kept:
+            context.retired.append(functools.partial(call, "cuMemFree", address))
+            context.retired_bytes += nbytes
+
+
 def end_loans() -> None:
     with contextlib.suppress(IndexError):
         while loan := _LOANS.popleft():
@@ -216,7 +240,7 @@ def _allocate(context: Context, nbytes: int, stream: int) -> int:
             if pool is None:
                 return int(call("cuMemAlloc", nbytes))
             return int(call("cuMemAllocFromPoolAsync", nbytes, pool, stream))
-        if not is_last_try and _may_wait(context):
+        if not is_last_try and _may_wait(context) and not context.is_capturing(stream):
             context.synchronize()
             end_loans()
     _, free, total = driver.api().cuMemGetInfo()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...codegen import toolchain
+from ...ir.core import Kernel
 from .cached import CachedCompilation, check_jit
 from .interface import Interface
 
@@ -62,6 +63,10 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"<tile.Compiled {self.name} for {self.target}>"
+
+    @property
+    def _traced(self) -> Kernel:
+        return self._compilation.kernel
 
     def _image(self, is_native: bool) -> bytes:
         """What the driver loads. `is_native` says that the GPU can take this target's cubin."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from ...codegen.access_facts import AccessFacts
 from ...codegen.facts import Edges, FactAnalysis, Facts
 from ...codegen.targets import Options, Target
 from ...errors import LaunchError
@@ -72,14 +73,32 @@ class Variants:
     ) -> Compiled:
         with self._lock:
             edges = self.analysis.edges(arguments)
-            if edges not in self._trimmed:
-                self._trimmed[edges] = FactAnalysis(self.analysis.trimmed(edges))
-            analysis = self._trimmed[edges]
-            facts = analysis.facts(arguments, grid, aliases)
-            key = edges, facts, target, options
-            if key not in self._compiled:
-                kernel = self.traced.kernel
-                call = show_call(kernel, self.interface, arguments, aliases, target, options)
-                compilation = CachedCompilation(self, edges, analysis, facts, target, options, call)
-                self._compiled[key] = Compiled(compilation, self.interface)
-            return self._compiled[key]
+            facts = self._analysis_for(edges).facts(arguments, grid, aliases)
+            kernel, interface = self.traced.kernel, self.interface
+            return self._variant(
+                (edges, facts, target, options),
+                lambda: show_call(kernel, interface, arguments, aliases, target, options),
+            )
+
+    def for_any_call(self, target: Target, options: Options) -> Compiled:
+        """The variant that assumes nothing, except that no array is passed twice."""
+        with self._lock:
+            edges = *range(len(self.analysis.overlaps)), *range(len(self.analysis.clips))
+            accesses = (AccessFacts(),) * len(self._analysis_for(edges).accesses)
+            key = edges, Facts(accesses, frozenset(), False, ()), target, options
+            return self._variant(key, lambda: f"{self.traced.kernel.name} on {target.name}")
+
+    def _analysis_for(self, edges: Edges) -> FactAnalysis:
+        if edges not in self._trimmed:
+            self._trimmed[edges] = FactAnalysis(self.analysis.trimmed(edges))
+        return self._trimmed[edges]
+
+    def _variant(
+        self, key: tuple[Edges, Facts, Target, Options], made_for: Callable[[], str]
+    ) -> Compiled:
+        if key not in self._compiled:
+            compilation = CachedCompilation(
+                self, key[0], self._trimmed[key[0]], *key[1:], made_for()
+            )
+            self._compiled[key] = Compiled(compilation, self.interface)
+        return self._compiled[key]

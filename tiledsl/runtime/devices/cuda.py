@@ -17,9 +17,10 @@ from ..arrays.memory import GpuMemory, OwnMemory, tidy
 from ..compile.compiled import Compiled
 from ..interop.libraries import holder
 from ..launch.calls import Call
-from ..launch.cuda_launch import Launch, Module, encode_tensor_map
+from ..launch.cuda_launch import Module, encode_tensor_map
 from ..launch.plans import Plan
 from ..launch.replay import ReplayWriter, can_replay
+from ..launch.sums import launch_of
 from ..notices import say_once
 from ..queues import commands
 from .gpu import GpuBase
@@ -135,7 +136,7 @@ class Gpu(GpuBase):
         uses += [(each.table, False) for each in call.lists]
         launch = commands.Command(
             self.context,
-            Launch(module, plan.shape, parameters).start,
+            launch_of(plan, parameters).start,
             uses,
             code=module,
             libraries=call.libraries,

@@ -10,14 +10,17 @@ from typing import Any
 
 from ...codegen.access_facts import VECTOR_BYTES
 from ...codegen.program import TensorMap
+from ...codegen.sums.planning import Arrangement
 from ...codegen.targets import Target
 from ...errors import LaunchError
 from ..arrays.strided import Strided
 from ..compile.compiled import Compiled
+from ..compile.sums import Request, SummingVariants
 from ..launch.arguments import ArrayArgument
 from ..launch.array_lists import ListArgument
 from ..launch.calls import Call
 from ..launch.plans import MAX_PLANS, Plan
+from ..launch.sums import joined_plan
 from ..queues.streams import is_capturing
 from .mirrors import Memory, mirror_host_arrays
 from .print_log import new_log, show_log
@@ -82,18 +85,23 @@ class GpuBase(abc.ABC):
         scalars = [arguments[place].tobytes() for place in variants.deciding_scalars]
         geometries = [a.geometry for a in arguments if isinstance(a, ArrayArgument | ListArgument)]
         key = (self, call.options, call.aliases, *geometries, *scalars)
-        plan: Plan | None = variants.plans.get(key)
+        plan: Plan | Arrangement | None = variants.plans.get(key)
         if plan is None:
             if len(variants.plans) >= MAX_PLANS:
                 variants.plans.clear()
             plan = variants.plans[key] = self.new_plan(call)
-        return plan
+        # The steps' plans may depend on more scalars than the key has, so each is looked up.
+        return joined_plan(call, plan, self.plan) if isinstance(plan, Arrangement) else plan
 
     def compiled(self, call: Call, grid: Sequence[int]) -> Compiled:
         return call.compiled(grid, self.target)
 
-    def new_plan(self, call: Call) -> Plan | None:
-        if not math.prod(grid := call.grid()):
+    def new_plan(self, call: Call) -> Plan | Arrangement | None:
+        variants, grid = call.variants, call.grid()
+        if isinstance(variants, SummingVariants):
+            request = Request(call.geometries, grid, call.aliases, self.target, call.options)
+            return variants.arrange(request)
+        if not math.prod(grid):
             return None
         compiled = self.compiled(call, grid)
         info, executable = compiled._launch_info, self.load(compiled)
@@ -102,7 +110,8 @@ class GpuBase(abc.ABC):
         encoders = [
             self.encoder(each, call.arguments[each.parameter].view) for each in info.tensor_maps
         ]
-        return Plan(executable, info, (*blocks, threads, 1, 1, shared_bytes), encoders)
+        shape = *blocks, threads, 1, 1, shared_bytes
+        return Plan(executable, info, shape, encoders, variants.deciding_scalars)
 
     def encoder(self, tensor_map: TensorMap, view: Strided) -> Callable[[int], bytes]:
         size, axes = view.dtype.itemsize, tensor_map.axes

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ...codegen.program import WORD_BYTES
 from ...codegen.targets import Target
 from ...errors import DeviceError
 from .. import simulator
 from ..compile.compiled import Compiled
 from ..launch.calls import Call
 from ..launch.plans import Plan
+from ..launch.sums import Steps
 from .gpu import GpuBase
 from .mirrors import Memory
 
@@ -96,6 +98,16 @@ class SimulatedGpu(GpuBase):
         self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
     ) -> None:
         memories = [*memories, *(each.table for each in call.lists)]
+        if not isinstance(steps := plan.executable, Steps):
+            return self.run(plan, parameters, call, memories)
+        workspace = _HostMemory(steps.workspace_bytes, "the workspace")
+        workspace.data[:] = 0xFF  # NaN, as any float.
+        for place, offset in steps.offsets.items():
+            parameters[place] = (workspace.address + offset).to_bytes(WORD_BYTES, "little")
+        for each, span in steps.spans():
+            self.run(each, parameters[span], call, [*memories, workspace])
+
+    def run(self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]) -> None:
         plan.executable.launch(
             grid=plan.shape[:3],
             threads=plan.shape[3],

@@ -62,7 +62,7 @@ class Call(NamedTuple):
 
     @property
     def result(self) -> Any:
-        return as_result([array.source for array in self.arrays if array.piece is not None])
+        return as_result([array.source for array in self.arrays if array.parameter.is_returned])
 
     def stream_used(self) -> Stream:
         """Where a launch would go now."""
@@ -90,7 +90,7 @@ def _geometries(arguments: Sequence[Any]) -> list[Any]:
 
 
 def as_result(outs: Sequence[Any]) -> Any:
-    """What a launch returns, from the arrays behind its `Out`s."""
+    """What a launch returns, from the arrays behind its `Out`s and `Sum`s."""
     outs = [out for out in outs if out is not None]
     return tuple(outs) if len(outs) > 1 else outs[0] if outs else None
 

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...codegen.launch_info import LaunchInfo
@@ -49,11 +49,38 @@ class _Configuration(ctypes.Structure):
     )
 
 
-class Launch(threading.local):
-    """The arguments of cuLaunchKernelEx. It releases the GIL, so each thread has its own.
+def lay_out(parameters: Sequence[bytes], leading: Sequence[int]) -> tuple[Any, list[int]]:
+    """A buffer of the parameters, and the address of each.
 
-    The parameters that `leading` numbers come first in the buffer, where one write changes them.
+    Those that `leading` numbers come first in it, where one write changes them.
     """
+    order = list(dict.fromkeys([*leading, *range(len(parameters))]))
+    buffer = ctypes.create_string_buffer(b"".join(parameters[number] for number in order))
+    sizes = (len(parameters[number]) for number in order)
+    addresses = dict(zip(order, itertools.accumulate(sizes, initial=ctypes.addressof(buffer))))
+    return buffer, [addresses[number] for number in range(len(parameters))]
+
+
+def launch_arguments(
+    module: Module, shape: tuple[int, ...], addresses: Sequence[int]
+) -> tuple[_Configuration, tuple[Any, ...]]:
+    """Those of cuLaunchKernelEx, after the configuration that names their stream."""
+    configuration, pointers = _Configuration(shape), (ctypes.c_void_p * len(addresses))(*addresses)
+    function = ctypes.c_void_p.from_param(int(module.function))
+    return configuration, (ctypes.byref(configuration), function, ctypes.byref(pointers), None)
+
+
+def start_kernel(module: Module, arguments: tuple[Any, ...]) -> None:
+    """In the current context."""
+    status = driver.native("cuLaunchKernelEx")(*arguments)
+    if not status or driver.launches_wait():
+        driver.launched.append(module.name)
+    if status:
+        raise driver.failure(f"launching `{module.name}`", status)
+
+
+class Launch(threading.local):
+    """The arguments of cuLaunchKernelEx. It releases the GIL, so each thread has its own."""
 
     def __init__(
         self,
@@ -62,28 +89,24 @@ class Launch(threading.local):
         parameters: Sequence[bytes],
         leading: Sequence[int] = (),
     ) -> None:
-        self.module = module
-        order = list(dict.fromkeys([*leading, *range(len(parameters))]))
-        buffer = ctypes.create_string_buffer(b"".join(parameters[number] for number in order))
-        sizes = (len(parameters[number]) for number in order)
-        addresses = dict(zip(order, itertools.accumulate(sizes, initial=ctypes.addressof(buffer))))
-        pointers = (ctypes.c_void_p * len(order))(*map(addresses.__getitem__, sorted(order)))
-        self.configuration = _Configuration(shape)
-        rest = ctypes.c_void_p.from_param(int(module.function)), ctypes.byref(pointers), None
-        self.arguments = ctypes.byref(self.configuration), *rest
-        self.quick = buffer, (ctypes.byref(_Configuration(shape)), *rest)
+        self.module, (buffer, addresses) = module, lay_out(parameters, leading)
+        self.configuration, self.arguments = launch_arguments(module, shape, addresses)
+        self.quick = buffer, (ctypes.byref(_Configuration(shape)), *self.arguments[1:])
         """The buffer, and arguments that always name the default stream."""
+
+    @staticmethod
+    def driver_call() -> Callable[..., int]:
+        """What a replay gives `arguments` to. It goes on to `start` unless this gives 0."""
+        return driver.native("cuLaunchKernelEx")  # type: ignore[no-any-return]
 
     def start(self, stream: int) -> None:
         self.configuration.stream = stream
         other = self.module.context.make_current()
-        status = driver.native("cuLaunchKernelEx")(*self.arguments)
-        if other is not None:
-            driver.api().cuCtxSetCurrent(other)
-        if not status or driver.launches_wait():
-            driver.launched.append(self.module.name)
-        if status:
-            raise driver.failure(f"launching `{self.module.name}`", status)
+        try:
+            start_kernel(self.module, self.arguments)
+        finally:
+            if other is not None:
+                driver.api().cuCtxSetCurrent(other)
 
 
 def encode_tensor_map(

@@ -17,6 +17,7 @@ from ...frontend.parameters import Parameter, Role, annotation_scope, read_param
 from ...frontend.source import Source, find_source, read_lines
 from ...frontend.tracing import trace_kernel
 from ..compile.interface import Interface
+from ..compile.sums import variants_of
 from ..compile.variants import Variants
 from .dispatch import Dispatcher
 from .spreading import Leaves, spread
@@ -127,7 +128,7 @@ class Function(Definition):
             self._follow_code()
             traced = trace_kernel(self.function, self.source, self.parameters, form, arguments)
             interface = Interface(self.signature, self.parameters, form, traced.pieces_read)
-            variants = Variants(self.source.text, traced, interface)
+            variants = variants_of(self.source.text, traced, interface)
             self.traces[key] = [variants, *(v for v in self.traces.get(key, ()) if v is not known)]
             if known is not None:
                 self.forget_replays()  # They would keep the old code loaded.

@@ -95,8 +95,8 @@ class Dispatcher:
                 read.append(f"w{n} = v{n}")
             if parameter.dtype is None or parameter.dtype.name not in FORMATS or n in deciding:
                 key.append(f"v{n} if type(v{n}) in PLAIN_TYPES else fingerprint(v{n})")
-        outs = [f"a{n}" for n, each in enumerate(parameters) if each.role is Role.OUT]
-        may_lack_outs = any(each.optional and each.role is Role.OUT for each in parameters)
+        outs = [f"a{n}" for n, each in enumerate(parameters) if each.is_returned]
+        may_lack_outs = any(each.optional and each.is_returned for each in parameters)
         source = _LOOKUP.format(
             values=listed(f"v{n}" for n in range(len(parameters))),
             read="\n        ".join(read),

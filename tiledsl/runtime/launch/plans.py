@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...codegen.launch_info import LaunchInfo
@@ -23,10 +23,15 @@ class Plan(NamedTuple):
     """The grid's three extents, the block's three, and the bytes of shared memory."""
     encoders: list[Callable[[int], bytes]]
     """Each gives one of the program's tensor maps, from its array's address."""
+    deciding: Sequence[int]
+    """The places of the scalars whose values it was made for."""
+    added: Sequence[Any] = ()
+    """Arguments that come after the call's own, such as the parts of a workspace."""
 
     def parameters(self, call: Call, log: int = 0) -> list[bytes]:
         """The entry's parameters: 128 bytes for a tensor map, and 8 for each of the others."""
-        return [self._parameter(slot, call.arguments, log) for slot in self.info.slots]
+        arguments = [*call.arguments, *self.added]
+        return [self._parameter(slot, arguments, log) for slot in self.info.slots]
 
     def _parameter(self, slot: Slot, arguments: list[Any], log: int) -> bytes:
         kind, number, axis = slot

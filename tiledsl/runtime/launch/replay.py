@@ -30,8 +30,8 @@ from ..queues.streams import Stream
 from .arguments import ArrayArgument
 from .array_lists import Spans
 from .calls import Call
-from .cuda_launch import Launch
 from .plans import Plan
+from .sums import launch_of
 
 Replay = Callable[..., bool]
 """Takes the chosen stream, each word and each array. False if a full launch is needed."""
@@ -136,8 +136,7 @@ class ReplayWriter:
     @property
     def deciding(self) -> frozenset[int]:
         """The parameters whose values have chosen the plan."""
-        places = self.call.variants.deciding_scalars
-        return frozenset(n for place, n in enumerate(self.numbers) if place in places)
+        return frozenset(n for place, n in enumerate(self.numbers) if place in self.plan.deciding)
 
     def replay(self) -> Replay:
         """It holds no array, so it keeps none alive."""
@@ -228,7 +227,7 @@ class ReplayWriter:
         self, names: dict[str, Any], leading: list[int], *, is_bound: bool, **text: str
     ) -> Callable[..., Any]:
         context, module, libraries = self.context, self.plan.executable, self.call.libraries
-        launch = Launch(module, self.plan.shape, self.plan.parameters(self.call), leading)
+        launch = launch_of(self.plan, self.plan.parameters(self.call), leading)
         own = {n: array.is_written for n, array in self.arrays.items() if array.memory}
         own_lists = {n: each.members for n, each in self.lists.items() if each.members[0].memory}
         are_written = [*own.values(), *(m.is_written for each in own_lists.values() for m in each)]
@@ -273,7 +272,7 @@ class ReplayWriter:
             "is_capturing": driver.api().cuStreamIsCapturing,
             "captured": commands.captured,
             "module": module,
-            "start": driver.native("cuLaunchKernelEx"),
+            "start": launch.driver_call(),
             "note": driver.launched.append,
             "name": module.name,
             "tell_autograd": written and autograd_notifier(),

@@ -1,0 +1,106 @@
+"""`tile.Sum`: a view that blocks add to, and that nothing reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+from ..errors import CompileError
+from ..ir.core import Constant, Value
+from ..ir.dtypes import DType, boolean
+from ..ir.ops.sums import wide_dtype
+from . import boxes, gaps, indexing
+from . import promotion as rules
+from .boxes import Box
+from .context import builder, trace
+from .tiles import Operand
+from .views import Indices, Out, Partition, Tensor, dim, whole_view
+
+
+class Sum(Tensor):
+    """A view that blocks add to. As an annotation: the argument gets the total of the launch."""
+
+    _as_tile_advice = "; a tile.Sum cannot be read, so add to it with .add(t)"
+
+    def __getitem__(self, key: Any) -> Self:
+        """A narrower view, even with every axis indexed."""
+        return self._narrowed(key)
+
+    def partition(self, shape: Sequence[int]) -> SumPartition:
+        """Cut the view into a grid of tiles of `shape`."""
+        return SumPartition(**vars(super().partition(shape)))
+
+    def view_like(self, out: Out) -> Self:
+        """The part of this view that lies where `out`'s piece lies. No axis may be broadcast."""
+        super().view_like(out)
+        calculate, ranges = builder().elementwise, list(self._ranges)
+        for own_axis, axis in enumerate(self._axes):
+            out_axis = own_axis + out.ndim - self.ndim
+            own, piece = ranges[axis].clipped(), out._ranges[out_axis]
+            extent = dim(out._array, out_axis)
+            fault = f"the tile.Sum `{self._name}` cannot broadcast to `{out._name}`: its axis "
+            message = f"{fault}{own_axis} has size ", own.size, ", not ", extent
+            trace().check(calculate("eq", own.size, extent), message, always=True)
+            limit = piece.limit and own.origin(piece.limit)
+            ranges[axis] = replace(piece, start=own.origin(piece.start), limit=limit)
+        return replace(self, _ranges=tuple(ranges))
+
+    def add(self, t: Operand) -> None:
+        """Add to all of a view that has a window or a constant size on each axis."""
+        _add(self, self._box(), t)
+
+    def scatter_add(self, indices: Indices, t: Operand, mask: Operand | None = None) -> None:
+        """Add `t` to the elements at `indices`, which may repeat. Floats add in any order."""
+        places = indexing.Places(_Addends(**vars(self)), indices, mask, [t])
+        builder().op("scatter_accumulate", places.operands())
+
+    def _note_read(self) -> NoReturn:
+        raise CompileError(
+            f"`{self._name}` is a tile.Sum, which has no value until the launch ends; read it in"
+            " a later kernel"
+        )
+
+    def _expect_writable(self) -> NoReturn:
+        raise CompileError(
+            f"`{self._name}` is a tile.Sum, which can only be added to; use .add(t),"
+            " .partition(shape).add(index, t) or .scatter_add(indices, t)"
+        )
+
+
+class SumPartition(Partition):
+    """A `tile.Sum` cut into a grid of tiles."""
+
+    _as_tile_advice = "; a tile.Sum cannot be read, so add to it with .add(index, t)"
+
+    def add(self, index: Any, t: Operand) -> None:
+        """Add to the tile at `index` in the grid. `t` broadcasts."""
+        _add(self._view, self._box(index), t)
+
+
+class _Addends(Tensor):
+    """A sum's view, with the dtype of what is added to it."""
+
+    @property
+    def dtype(self) -> DType:
+        return wide_dtype(self._array.dtype)
+
+
+def _add(view: Tensor, box: Box, t: Operand) -> None:
+    build, view = builder(), _Addends(**vars(view))
+    rules.expect_convertible(t, view._array.dtype, "add")
+    tile, place = boxes.fitted(view, boxes.shape_of(view, box), t), boxes.access(view, box)
+    for gap in tile._gaps:
+        if gap.is_edge:
+            axis = view._axes[gap.axes[0]]
+            place.counts[axis] = build.elementwise("minimum", place.counts[axis], gap.value)
+    others = [gap for gap in tile._gaps if not gap.is_edge]
+    addend = gaps.filled(tile._value, others, Constant(0, view.dtype))
+    build.op("accumulate", [*place.place, addend], **place.attributes)
+
+
+def begin_sum(name: str, array: Value) -> Sum:
+    if array.dtype is boolean:
+        raise CompileError(f"`{name}` is a tile.Sum, so it needs numbers, not bool; pass integers")
+    builder().op("begin_sum", [array])
+    return whole_view(Sum, name, array)
