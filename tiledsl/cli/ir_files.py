@@ -21,7 +21,7 @@ from ..ir.types import TileType
 from ..runtime import devices, settings
 from ..runtime.arrays import Partitioned, Ragged
 from ..runtime.compile.compiled import Compiled
-from ..runtime.compile.variants import Variants
+from ..runtime.compile.sums import variants_of
 from ..runtime.launch.arguments import ArrayArgument, read_array, read_scalar, refuse
 from ..runtime.launch.array_lists import read_list
 from ..runtime.launch.calls import Call
@@ -84,13 +84,15 @@ class IrFile:
             raise UsageError(f"`{self.kernel.name}` takes {', '.join(names) or 'no arguments'}")
         values = dict(given)
         arguments = [self._argument(v, name, values[name]) for v, name in zip(declared, names)]
-        variants = Variants(self.text, Traced(self.kernel, Dependencies(), {}))
+        variants = variants_of(self.text, Traced(self.kernel, Dependencies(), {}))
         return Call(variants, arguments, (), self.options, None)
 
     def _argument(self, declared: Value, name: str, value: Any) -> Any:
         if declared.is_scalar:
             return read_scalar(Parameter(name, Role.SCALAR, declared.dtype), value)
-        written = (parameter_behind(op.operands[0]) for op in self.kernel.find(*WRITES))
+        written = (
+            parameter_behind(op.operands[0]) for op in self.kernel.find(*WRITES, "begin_sum")
+        )
         parameter = Parameter(name, Role.MUT if declared in written else Role.TENSOR)
         if any(op.operands[0] is declared for op in self.kernel.find("view")):
             parameter = Parameter(name, Role.POINTER, pointee=declared.dtype)

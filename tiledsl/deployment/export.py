@@ -26,6 +26,7 @@ from ..ir.interpreter import Preamble
 from ..runtime.compile.compiled import Compiled
 from ..runtime.compile.files import replace_file
 from ..runtime.compile.interface import Interface
+from ..runtime.compile.sums import CompiledSums
 from . import assumptions, recalls
 from .constants import encode, spelling
 
@@ -44,7 +45,7 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
         raise TileError(f"export takes a path and then the variants, not {path!r} first")
     listed: list[Any] = list(variants) if isinstance(variants, Iterable) else [variants]
     for each in listed:
-        if type(each) is not Compiled or each._interface is None:
+        if type(each) not in (Compiled, CompiledSums) or not _is_from_python(each):
             raise TileError(f"export takes what a Python kernel's `compile` gives, not {each!r}")
     if not listed:
         raise TileError("there are no variants to export")
@@ -57,6 +58,11 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
         replace_file(Path(path), archive.zipped(), keep=True)
     except OSError as error:
         raise TileError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_from_python(compiled: Compiled) -> bool:
+    own = compiled._main if isinstance(compiled, CompiledSums) else compiled
+    return type(own) is Compiled and compiled._interface is not None
 
 
 def encode_call(call: CallForm) -> dict[str, Any]:
@@ -85,9 +91,23 @@ class _Archive:
         return name
 
     def add(self, compiled: Compiled) -> None:
+        variant = self.variant(compiled)
+        if isinstance(compiled, CompiledSums):
+            others = {
+                name: {"ir": self.member(own[0].ir, "ir"), "variants": list(map(self.variant, own))}
+                for name, own in compiled._others().items()
+            }
+            scheme, ir = (
+                compiled._arrangement.scheme.to_json(),
+                self.member(compiled._main.ir, "ir"),
+            )
+            variant["sums"] = {"scheme": scheme, "ir": ir, "others": others}
+        self.trace(compiled)["variants"].append(variant)
+
+    def variant(self, compiled: Compiled) -> dict[str, Any]:
         compilation = compiled._compilation
         edges, analysis, facts = compilation.edges, compilation.analysis, compilation.facts
-        variant = {
+        return {
             "made_for": compilation.made_for,
             "revision": recalls.REVISION,
             "target": compiled.target,
@@ -98,7 +118,6 @@ class _Archive:
             "ptx": self.member(compiled.ptx, "ptx"),
             "cubin": self.member(compiled.cubin, "cubin") if find_ptxas() else None,
         }
-        self.trace(compiled)["variants"].append(variant)
 
     def trace(self, compiled: Compiled) -> dict[str, Any]:
         name, interface = compiled.name, compiled._interface
@@ -108,7 +127,7 @@ class _Archive:
         if spelling(kernel["parameters"]) != spelling(parameters):
             raise TileError(f"two different kernels are called `{name}`; rename one")
         call = encode_call(interface.call)
-        statics = Preamble(compiled._compilation.kernel).statics
+        statics = Preamble(compiled._traced).statics
         ir = self.member(compiled.ir, "ir")
         traces: list[dict[str, Any]] = kernel["traces"]
         for trace in traces:

@@ -20,7 +20,8 @@ from ..runtime.kernel import Kernel
 from ..runtime.launch.definitions import Definition
 from .constants import decode, spelling
 from .export import FORMAT, MANIFEST, VERSION, encode_call
-from .stored import ExportedTrace, ExportedVariants, Members
+from .stored import ExportedTrace, Members
+from .stored_sums import SummingTrace
 
 _DAMAGE = zlib.error, EOFError, RuntimeError
 _MALFORMED = LookupError, ValueError, TypeError, AttributeError
@@ -51,8 +52,11 @@ def load_exported(path: str | os.PathLike[str]) -> dict[str, Kernel]:
 def _kernel(name: str, fields: dict[str, Any], members: Members) -> Kernel:
     variants = [variant for trace in fields["traces"] for variant in trace["variants"]]
     kernel = object.__new__(Kernel)
-    is_precise = all(variant["options"]["precise"] for variant in variants)
-    kernel._define(_Exported(name, fields, members), {"precise": is_precise})
+    options = {
+        option: all(variant["options"].get(option, True) for variant in variants)
+        for option in ("precise", "ordered")
+    }
+    kernel._define(_Exported(name, fields, members), options)
     return kernel
 
 
@@ -70,7 +74,8 @@ class _Exported(Definition):
         self._parameters = list(map(_decode_parameter, fields["parameters"]))
         self._traces: dict[str, list[ExportedTrace]] = {}
         for each in fields["traces"]:
-            self._traces.setdefault(spelling(each["call"]), []).append(ExportedTrace(each, members))
+            kind = SummingTrace if "sums" in each["variants"][0] else ExportedTrace
+            self._traces.setdefault(spelling(each["call"]), []).append(kind(each, members))
         self._opened: dict[ExportedTrace, Variants] = {}
         self._lock = threading.Lock()
 
@@ -90,7 +95,7 @@ class _Exported(Definition):
             for trace in traces:
                 if trace not in self._opened:
                     interface = Interface(self.signature, self.parameters, form, trace.pieces_read)
-                    self._opened[trace] = ExportedVariants(trace, interface)
+                    self._opened[trace] = trace.open(interface)
                 if self._opened[trace].preamble.fits(arguments):
                     return self._opened[trace]
         known = "; ".join(", ".join(map(str, trace.statics)) for trace in traces)

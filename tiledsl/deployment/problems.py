@@ -41,6 +41,8 @@ def describe_call(
     for option in ("num_warps", "stages", "precise"):
         if option not in candidate.options and (value := getattr(kernel._options, option)):
             described[f"[{option}]"] = value
+    if "ordered" not in candidate.options and not kernel._options.ordered:
+        described["[ordered]"] = False
     return described
 
 

@@ -37,6 +37,12 @@ class ExportedTrace:
         self.pieces_read = {name: set(outs) for name, outs in fields["pieces_read"].items()}
         self.variants = [_Variant(each, members) for each in fields["variants"]]
 
+    def traced(self) -> Traced:
+        return Traced(_parse(self.ir), Dependencies(), self.pieces_read)
+
+    def open(self, interface: Interface | None) -> Variants:
+        return ExportedVariants(self, interface)
+
 
 class _Variant:
     def __init__(self, fields: dict[str, Any], members: Members) -> None:
@@ -66,9 +72,8 @@ class _Variant:
 class ExportedVariants(Variants):
     """Picks the best variant that fits a call. If none does, the trace's IR can be compiled."""
 
-    def __init__(self, trace: ExportedTrace, interface: Interface) -> None:
-        traced = Traced(_parse(trace.ir), Dependencies(), trace.pieces_read)
-        super().__init__(trace.source, traced, interface)
+    def __init__(self, trace: ExportedTrace, interface: Interface | None) -> None:
+        super().__init__(trace.source, trace.traced(), interface)
         self._stored = {variant: FactAnalysis(_parse(variant.ir)) for variant in trace.variants}
         self._loaded: dict[_Variant, Compiled] = {}
 
