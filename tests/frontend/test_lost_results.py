@@ -56,6 +56,7 @@ def warnings_of(body):
         (WRITES + "(out.store(u) for u in (t, -t))", "for u", "write a `for` statement"),
         (WRITES + "z = zip('a', 'b'); list(z)\nlen(list(z))", "len", "with tuple(...)"),
         (WRITES + "assert t.shape != [4]", "assert", "a list never equals a tuple"),
+        (WRITES + "d = {}\nd |= {1: 2}", "|=", "its other names keep the old"),
         (WRITES + "k = (x[0] > 0) is True", "is True", "test it without `is`"),
     ],
 )

@@ -1,6 +1,11 @@
 """Python in a kernel gives CPython's result, or an error at its line."""
 
+import dataclasses
+import enum
+import functools
 import importlib
+import itertools
+import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable
@@ -309,6 +314,171 @@ def carried_generator(mem, n, flag):
 def test_an_iterator_that_leaves_a_branch_or_loop_becomes_a_tuple(cpu, function):
     with pytest.warns(tile.CompileWarning, match="made a tuple here"):
         expect_agreement(function)
+
+
+Mode = enum.Enum("Mode", "A B")
+Record = dataclasses.make_dataclass("Record", ["value"])
+
+
+@agrees
+def list_methods_reach_every_name(mem, n, flag):
+    items = other = [n]
+    add = items.append
+    items.extend(n * k for k in (2, 3))
+    add(4)
+    other.insert(0, items.pop())
+    items.reverse()
+    items[1:2] = (tick(mem) for _ in "ab")
+    other[-1] += 1
+    return functools.reduce(lambda a, b: 7 * a + b, items) + len(other)
+
+
+@agrees
+def list_items_change_at_run_time(mem, n, flag):
+    sums = [0, 1]
+    for i in range(n):
+        for place in (0, 1):
+            sums[place] += i * sums[1 - place]
+        if flag:
+            sums[0], sums[1] = sums[1], sums[0]
+    if n > 1:
+        sums.reverse()
+    return 100 * sums[0] + sums[1]
+
+
+@agrees
+def dicts_and_sets(mem, n, flag):
+    more = {"a": n, (1, 2): tick(mem)}
+    table = {"a": tick(mem), **more, Mode(2): 5}
+    return table["a"] + 10 * table[1, 2] + table[Mode.B] * (n in {0, 3}) + len({*"aab"})
+
+
+@agrees
+def dict_and_set_comprehensions(mem, n, flag):
+    powers = {k % 3: n**k + tick(mem) for k in range(5) if k != 1}
+    return sum(k * v for k, v in powers.items()) + len({k // 2 for k in range(5)})
+
+
+@agrees
+def a_change_reaches_whatever_holds_the_list(mem, n, flag):
+    items = [1, 2]
+    table, total, backwards = {"a": items}, functools.partial(sum, items), reversed(items)
+    items[0] = 3
+    items.append(4)
+    mem[0], mem[1] = total(), (table == {"a": [3, 2, 4]})
+    return functools.reduce(lambda a, b: 10 * a + b, backwards)
+
+
+@agrees
+def map_is_lazy(mem, n, flag):
+    def scaled(a, b):
+        return a * b + tick(mem)
+
+    items = map(scaled, (1, 2, 3), (n, 5, 6, 7))
+    mem[0] = 4
+    return any(item > 6 for item in items) + functools.reduce(max, map(abs, (n, -2)), 1)
+
+
+@agrees
+def products_and_selections(mem, n, flag):
+    total = 0
+    for items in (
+        np.ndindex(2, 3),
+        itertools.product((n, 2), repeat=2),
+        itertools.permutations((1, n, 3), 2),
+        itertools.combinations((1, n, 3), r=2),
+    ):
+        for a, b in items:
+            total = (3 * total + a - b) % 1001
+    return total
+
+
+@agrees
+def attributes_by_name(mem, n, flag):
+    return getattr(operator, "add".lower())(n, getattr(Mode.A, "size", 4)) + hasattr(Mode, "B")
+
+
+@agrees
+def while_changes_shapes(mem, n, flag):
+    t, sums = np.arange(16) * n, []
+    while len(t) > 1:
+        t = t[::2] + 2 * t[1::2] + tick(mem)
+        if flag:
+            continue
+        t += 1
+    while len(sums) < 3:
+        sums.append(t[0] + len(sums))
+    return sums[2]
+
+
+@agrees
+def tiles_unpack_along_their_first_axis(mem, n, flag):
+    (a, b), *rest = np.arange(6).reshape(3, 2) + n
+    for place, row in enumerate(rest):
+        a = 3 * a + place * row[1]
+    return a - b
+
+
+@agrees
+def rounding_and_math(mem, n, flag):
+    mem[0] = 10 * round(n + 0.5) + math.trunc(-n / 2)
+    mem[1] = round(1e6 * (math.hypot(n, 2) + math.atan(n) + math.log(abs(n) + 1, 3)))
+    return int(math.copysign(math.fabs(n), flag - 0.5)) + math.isfinite(n)
+
+
+@refused("a list of the host's")
+def append_to_a_global(mem, n, flag):
+    SHAPE.append(n)
+
+
+@refused("changed this list under another name")
+def item_changed_in_a_loop_under_another_name(mem, n, flag):
+    items = other = [0]
+    for i in range(n):
+        items[0] = i
+    return other[0]
+
+
+@refused("hashable constants, not a run-time int")
+def run_time_key(mem, n, flag):
+    return {1: 2}[n]
+
+
+@refused(r"d = {\*\*d, key: value}")
+def dict_is_changed(mem, n, flag):
+    table = {}
+    table["a"] = n
+
+
+@refused("has shrunk since")
+def list_shrinks_under_reversed(mem, n, flag):
+    items = [1, 2, 3]
+    return sum(items.pop(0) for _ in reversed(items))
+
+
+@refused("build a new list")
+def list_is_sorted_in_place(mem, n, flag):
+    [2, 1].sort()
+
+
+@refused("as a typing.NamedTuple")
+def dataclass_made_in_a_kernel(mem, n, flag):
+    return Record(n).value
+
+
+@refused("past the limit of 64 items")
+def going_over_a_long_tile(mem, n, flag):
+    return all(tile.arange(65) < n)
+
+
+@refused("does not search a tile")
+def searching_a_tile(mem, n, flag):
+    return n in tile.ones((2, 2))
+
+
+@refused("past the limit of 4096 trips")
+def a_huge_product(mem, n, flag):
+    return itertools.product(range(99), repeat=9)
 
 
 @refused("declare it `nonlocal n`")

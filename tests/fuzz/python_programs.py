@@ -142,6 +142,9 @@ class Writer:
             *["print('%s, ' % E + '{1}{0:3}'.format(E, E), bool(C))", "note(mem, 0, E)"],
         )
         a, b = (self.pick(*scope.assignable) for _ in range(2))
+        if scope.lists and self.random.random() < 0.15:
+            change = self.pick("V[0] = E % 97", "V[-1] += E % 7", "V.reverse()")
+            return [self.fill(change, scope, 2, V=self.pick(*scope.lists))]
         return [self.fill(template, scope, 3, A=a, B=b)]
 
     def declaration(self, scope):
@@ -153,7 +156,8 @@ class Writer:
             template = {"lists": "[*S] + L", "iterators": "reversed(L)", "functions": "F"}[kind]
             lines = [self.fill(f"{name} = {template}", scope, 3)]
         if kind == "lists" and self.random.random() < 0.3:
-            lines.append(self.fill(f"{name} += S", scope, 2))
+            change = self.pick("V += S", "V.extend(S)", "V.append(E % 97)", "V.insert(0, E % 97)")
+            lines.append(self.fill(change, scope, 2, V=name))
         getattr(scope, kind).append(name)
         return lines
 

@@ -21,7 +21,12 @@ SEED = os.environ.get("TILEDSL_FUZZ_SEED", "0")
 SHARDS = min(PROGRAMS, 16 if "TILEDSL_FUZZ_PYTHON" in os.environ else 2)
 INPUTS = [(0, 5, True), (3, -2, False), (8, 1, True)]
 MEMORY = [4, 1, 0, 9, 0, 0]
-REFUSALS = ("how much is left of this iterator", "is used before it is set", "set it before")
+REFUSALS = (
+    "how much is left of this iterator",
+    "is used before it is set",
+    "set it before",
+    "may have changed this list",
+)
 
 
 def launch(mem: tile.Mut, program: tile.Const[object], a: int, b: int, flag: bool):

@@ -182,7 +182,8 @@ def assignment_into_a_tile(out, x, ids, t, n):
 @mistake
 def append_to_a_list(out, x, ids, t, n):
     parts = []
-    parts.append(t)
+    for _ in range(n):
+        parts.append(t)
 
 
 @mistake

@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import math
+import operator
 import re
 import types
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from .context import builder, trace
 from .fingerprints import MISSING
 from .host_values import as_constant
 from .iterators import DONE, Iterator, as_made, as_sequence, items_of, iterate
-from .lists import FrozenList, current
+from .lists import Change, FrozenList, current
 from .operators import ARITHMETIC, COMPARISONS, choose, negation, operate, truth
 from .scopes import Frame, did_you_mean
 from .syntax import Comprehension
@@ -56,6 +57,14 @@ class _At:
             raise CompileError(f"{type(error).__name__}: {error}", self.here) from None
 
 
+def _as_key(value: Any) -> Any:
+    if text.is_run_time(value) or isinstance(value, FrozenList):
+        raise CompileError(
+            f"a dict's keys and a set's items are hashable constants, not {describe(value)}"
+        )
+    return value
+
+
 class Generator(Iterator):
     """A comprehension as it runs. Its state is the iterator of each `for` that it has entered."""
 
@@ -87,7 +96,9 @@ class Generator(Iterator):
                 entered.append(iterate(inside.evaluate(source)))
             self.lengths[len(entered) - 1] = entered[-1].remaining()
         self.cell.set(tuple(entered))
-        return inside.evaluate(self.node.elt) if entered else DONE
+        if entered and isinstance(self.node, ast.DictComp):
+            return inside.evaluate(self.node.key), inside.evaluate(self.node.value)
+        return inside.evaluate(self.node.elt) if entered else DONE  # type: ignore[union-attr]
 
     def _passes(self, test: ast.expr) -> bool:
         with self.inside.at(test):
@@ -124,7 +135,7 @@ class Expressions:
     def evaluate(self, node: ast.expr) -> Any:
         with self.at(node):
             value = getattr(self, f"_{type(node).__name__}", self.unsupported)(node)
-            return current(value) if isinstance(value, tuple) else value
+            return current(value) if isinstance(value, tuple | dict) else value
 
     def unsupported(self, node: ast.AST) -> None:
         first_line = ast.unparse(node).splitlines()[0]
@@ -142,9 +153,15 @@ class Expressions:
                 raise CompileError("a kernel cannot assign to an attribute")
 
     def store(self, container: Any, key: Any, value: Any) -> None:
-        if not isinstance(container, Tensor | Tile):
-            raise CompileError("only an element of a view can be assigned to")
-        container[as_sequence(key)] = value
+        if isinstance(container, FrozenList):
+            value = items_of(value) if isinstance(key, slice) else value
+            Change(container, "__setitem__").apply(key, value)
+        elif isinstance(container, Tensor | Tile):
+            container[as_sequence(key)] = value
+        elif isinstance(container, dict):
+            raise CompileError("a kernel cannot change a dict; write d = {**d, key: value}")
+        else:
+            raise CompileError("only an element of a view or of a list can be assigned to")
 
     def bind(self, name: str, value: Any) -> None:
         if (owner := self.frame.owner(name)) is None:
@@ -200,6 +217,19 @@ class Expressions:
     def _List(self, node: ast.List) -> Any:
         return FrozenList(self._nest(node.elts))
 
+    def _Dict(self, node: ast.Dict) -> Any:
+        made: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values):
+            if key is None:
+                made |= host_values.observe(operator.or_, {}, self.evaluate(value))
+            else:
+                name = _as_key(self.evaluate(key))
+                made[name] = self.evaluate(value)
+        return made
+
+    def _Set(self, node: ast.Set) -> Any:
+        return set(map(_as_key, self.items(node.elts)))
+
     def _Slice(self, node: ast.Slice) -> Any:
         parts = node.lower, node.upper, node.step
         return slice(*(part and self.evaluate(part) for part in parts))
@@ -213,6 +243,8 @@ class Expressions:
             return container[key]
         if isinstance(container, Partition):
             raise CompileError(f"{container} has no subscripts; use .load(index)")
+        if isinstance(container, dict) and text.is_run_time(key):
+            _as_key(key)
         if isinstance(container, FrozenList) and isinstance(key, slice):
             return FrozenList(container[key])
         return as_constant(host_values.item(container, key), lambda: ast.unparse(node))
@@ -221,9 +253,11 @@ class Expressions:
         owner, name = self.evaluate(node.value), node.attr
         if (value := host_values.attribute(owner, name)) is not MISSING:
             return as_constant(value, lambda: ast.unparse(node))
-        if isinstance(owner, tuple) and hasattr(list, name):
-            raise CompileError("a list cannot change inside a kernel; build a new one with +")
+        if isinstance(owner, FrozenList) and name in Change.NAMES:
+            return Change(owner, name)
         advice = f"; use {_ELSEWHERE[name]}" if name in _ELSEWHERE else None
+        if isinstance(owner, tuple) and hasattr(list, name):
+            advice = "; build a new list, with list(...), sorted(...) or a comprehension"
         if isinstance(owner, Tile) or (inspect.ismodule(owner) and owner.__name__ == "tiledsl"):
             advice = advice or numpy_calls.advice_for(name)
         advice = did_you_mean(name, dir(owner)) if advice is None else advice
@@ -307,3 +341,9 @@ class Expressions:
         items = items_of(Generator(node, self))
         limits.spend_on_items(limits.size_of(items))
         return FrozenList(items)
+
+    def _SetComp(self, node: ast.SetComp) -> Any:
+        return set(map(_as_key, items_of(Generator(node, self))))
+
+    def _DictComp(self, node: ast.DictComp) -> Any:
+        return {_as_key(key): value for key, value in items_of(Generator(node, self))}

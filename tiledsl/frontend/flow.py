@@ -22,11 +22,12 @@ from .expressions import Expressions
 from .host_values import leaves
 from .iterators import DONE, Items, Iterator, Lookahead, LoopRange, iterate
 from .limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, MAX_UNROLLED_TRIPS
+from .lists import FrozenList
 from .loops import LoopTracer
 from .merging import UNSET, Variables
 from .operators import negation, truth
 from .scopes import Unusable, settled
-from .syntax import always_jumps, assigned_names, exits
+from .syntax import always_jumps, assigned_names, exits, subscripted_targets
 from .tiles import Tile, number
 
 # Each of these implies the one before it.
@@ -36,6 +37,13 @@ RESULT, GOES_ON = "the result", "$goes_on"
 
 class _AlsoAssigns(Exception):
     """A loop's body has written these cells, so the loop has to carry them."""
+
+
+def _is_resized(old: Any, new: Any) -> bool:
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return old is not new and (len(old) != len(new) or any(map(_is_resized, old, new)))
+    are_tiles = isinstance(old, Tile) and isinstance(new, Tile)
+    return are_tiles and bool(old.shape) and old.shape != new.shape
 
 
 class Flow(Expressions):
@@ -211,7 +219,7 @@ class Flow(Expressions):
     def _While(self, node: ast.While) -> None:
         condition = self.condition(node.test)
         for _ in range(MAX_UNROLLED_TRIPS):
-            if condition is not True or not self._trip_on_constants(node):
+            if condition is not True or not self._unrolled_trip(node):
                 break
             condition = self.frame.variables[BROKE] is False and self.condition(node.test)
         if condition is not False:
@@ -221,22 +229,31 @@ class Flow(Expressions):
                 self.frame.variables[RETURNED] = True  # There is no other way out.
         self._after_loop(node)
 
-    def _trip_on_constants(self, node: ast.While) -> bool:
-        """Run a trip now if it only computes with constants, so that those stay constant."""
+    def _unrolled_trip(self, node: ast.While) -> bool:
+        """Run a trip now if it only computes with constants, so that those stay constant.
+
+        So too if it changes a shape or a length, which a run-time loop cannot.
+        """
         before, depth = self.frame.variables, self.loop_depth
         self.frame.variables = before | dict.fromkeys(FLAGS, False)
         try:
             with builder().region() as region, cells.undone() as written:
                 self._trip(node, None)
+                latest = {name: settled(value) for name, value in self.frame.variables.items()}
         except CompileError:  # It may be right with run-time values, as `x[i - 1]` is for 0.
             self.frame.variables, self.loop_depth = before, depth
             return False
         after = self.frame.variables
         changed = [value for name, value in after.items() if value is not before.get(name)]
-        if region.ops or not all(map(text.is_constant, [*changed, *written.values()])):
-            self.frame.variables = before
+        if not region.ops and all(map(text.is_constant, [*changed, *written.values()])):
+            cells.commit(written)
+            return True
+        self.frame.variables = before
+        resizes = any(_is_resized(settled(old), latest[name]) for name, old in before.items())
+        if not resizes or isinstance(node.test, ast.Constant) or isinstance(after[BROKE], Tile):
             return False
-        cells.commit(written)
+        self.frame.variables = before | dict.fromkeys(FLAGS, False)
+        self._trip(node, None)
         return True
 
     def _loop(self, node: ast.For | ast.While, bounds: list[Value], starts: Any) -> None:
@@ -244,7 +261,10 @@ class Flow(Expressions):
         if state.loop_depth >= MAX_LOOP_DEPTH:
             raise CompileError(f"run-time loops nest more than {MAX_LOOP_DEPTH} deep; merge some")
         head = node.target if isinstance(node, ast.For) else node.test
-        assigned = [self.frame.key(name) for name in assigned_names([head, *node.body])]
+        targets = subscripted_targets(node.body)
+        lists = [name for name in targets if isinstance(self.frame.peek(name), FrozenList)]
+        names = dict.fromkeys([*assigned_names([head, *node.body]), *lists])
+        assigned = list(map(self.frame.key, names))
         before = {name: settled(value) for name, value in self.frame.variables.items()}
         since = cells.now()  # The lists that a trip starts with are its own.
         state.loop_depth += 1

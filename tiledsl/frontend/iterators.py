@@ -11,6 +11,7 @@ from ..errors import CompileError
 from ..ir.ops.effects import Effect
 from ..ir.ops.kinds import KINDS
 from . import limits
+from .array_lists import ViewList
 from .cells import Cell, undone
 from .context import NeedsTuples, builder, trace
 from .host_values import observe
@@ -20,6 +21,8 @@ from .tiles import Tile, describe
 from .views import Tensor
 
 DONE: Any = object()
+_MAX_ROWS = 64
+"""Each is a slice, which may move data between threads."""
 _UNKNOWN = Unusable(
     "how much is left of this iterator depends on a run-time branch or loop; make it a tuple first"
 )
@@ -106,6 +109,16 @@ class Items(Iterator):
         return bool(self.items) and not self.remaining()
 
 
+class Reversed(Items):
+    """A list's items may change while a loop goes over it. Those added at its end are behind."""
+
+    @property
+    def items(self) -> Sequence[Any]:
+        if len(latest := super().items) < len(self._items):
+            raise CompileError("this list has shrunk since `reversed` took it; go over a[::-1]")
+        return latest[: len(self._items)][::-1]
+
+
 class Zip(Iterator):
     """With `start`, each item begins with its number, as `enumerate`'s does."""
 
@@ -160,7 +173,14 @@ class Lookahead:
 
 
 def _sequence(iterable: Any) -> Sequence[Any]:
-    if isinstance(iterable, Tile | Tensor | LoopRange):
+    if isinstance(iterable, Tile) and iterable.shape:
+        if len(iterable) > _MAX_ROWS:
+            raise CompileError(
+                f"going over {iterable} unrolls it, past the limit of {_MAX_ROWS} items; reduce"
+                " it, or index it in a `for` over range(...)"
+            )
+        return tuple(iterable[row] for row in range(len(iterable)))
+    if isinstance(iterable, Tile | Tensor | ViewList | LoopRange):
         iter(iterable)  # Its error says what to write.
     if not isinstance(iterable, tuple | range | str | dict):
         raise CompileError(f"cannot unpack or loop over {describe(iterable)}")

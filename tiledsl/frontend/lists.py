@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CompileError
@@ -18,7 +20,7 @@ class Identity:
 
     def __init__(self, sources: Iterable[Identity]) -> None:
         self.latest = Cell("a list", None)
-        """What `+=` has made of it. Anything but a list or None means that there is no telling."""
+        """What changes have made of it. Anything but a list or None means there is no telling."""
         own = list[Cell]()
         self.groups: dict[int, list[Cell]] = {}
         """Each holds the cells of the lists that may be one list, after a run-time choice."""
@@ -35,7 +37,7 @@ class Identity:
 class FrozenList(tuple[Any, ...]):
     """A list. It serves as a tuple, except where Python or NumPy tells the two apart.
 
-    `+=` makes a new one, where Python changes the old. `current` leads from the old to the new.
+    A change makes a new one, where Python changes the old. `current` leads from the old to the new.
     """
 
     identity: Identity
@@ -68,22 +70,49 @@ class FrozenList(tuple[Any, ...]):
         return successor
 
 
+@dataclass(frozen=True, eq=False)
+class Change:
+    """One of the methods that change a list, bound to it."""
+
+    owner: FrozenList
+    name: str
+
+    NAMES = "append", "extend", "insert", "pop", "reverse", "clear"
+    stands_for = types.BuiltinMethodType
+
+    def __repr__(self) -> str:
+        return f"a list's `{self.name}`"
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        old = current(self.owner)
+        hosts = (seen for _, seen in trace().constants.values() if isinstance(seen, FrozenList))
+        if any(old.identity.groups.keys() & seen.identity.groups.keys() for seen in hosts):
+            raise CompileError("a kernel cannot change a list of the host's; copy it: list(...)")
+        items = list(old)
+        result = getattr(items, self.name)(*args, **kwargs)
+        old.become(items)
+        return result
+
+
 class ListOrTuple(tuple[Any, ...]):
     """Which of the two it is depends on a run-time branch or loop."""
 
 
 def current(value: Any) -> Any:
-    """`value`, with each list in it as `+=` has left it."""
-    if not isinstance(value, tuple) or not trace().has_changed_a_list:
+    """`value`, with each list in it as changes have left it."""
+    if not isinstance(value, tuple | dict) or not trace().has_changed_a_list:
         return value
+    if isinstance(value, dict):
+        entries = tuple(dict.values(value))
+        return value if (latest := current(entries)) is entries else dict(zip(value, latest))
     while isinstance(value, FrozenList):
         successor = value.identity.latest.value
         if successor is None or successor is value:
             break
         if not isinstance(successor, FrozenList):
             raise CompileError(
-                "whether `+=` has changed this list under another name depends on a run-time"
-                " branch or loop; in place of `a += b`, write `a = a + b`"
+                "a run-time branch or loop may have changed this list under another name, or by a"
+                " method; loop over tile.static_range, or in place of `a += b`, write `a = a + b`"
             )
         value = successor
     if not nested_in(value) or all(map(operator.is_, items := list(map(current, value)), value)):
@@ -115,7 +144,7 @@ def entangle(before: tuple[Any, ...], after: tuple[Any, ...], since: int) -> boo
     return True
 
 
-def nested_in(value: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """The items that are tuples or lists. It is quick for a long table that has none."""
-    has_any = any(issubclass(kind, tuple) for kind in set(map(type, value)))
-    return [item for item in value if isinstance(item, tuple)] if has_any else []
+def nested_in(value: tuple[Any, ...]) -> list[Any]:
+    """The items that can hold a list. It is quick for a long table that has none."""
+    has_any = any(issubclass(kind, tuple | dict) for kind in set(map(type, value)))
+    return [item for item in value if isinstance(item, tuple | dict)] if has_any else []

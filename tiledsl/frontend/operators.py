@@ -93,6 +93,9 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
 
 def update(function: Callable[..., Any], old: Any, operand: Any) -> Any:
     """`old += operand` and its like."""
+    if isinstance(old, dict | set):
+        kind = type(old).__name__
+        trace().warn(f"this makes a new {kind}, and its other names keep the old; write a = a | b")
     if not isinstance(old, FrozenList):
         return operate(function, old, operand)
     if function is operator.add and not isinstance(operand, tuple):
@@ -138,6 +141,8 @@ def _refuse_view_and_number(a: Any, b: Any) -> None:
 
 
 def contains(container: Any, item: Any) -> Any:
+    if isinstance(container, Tile):
+        raise CompileError("`in` does not search a tile; write (t == value).any()")
     if isinstance(container, Iterator):
         return any_of(iterate(container), functools.partial(_same_or_equal, item))
     if isinstance(container, set | frozenset) and text.is_run_time(item):

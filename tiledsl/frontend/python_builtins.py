@@ -17,13 +17,14 @@ from ..ir.dtypes import DType, boolean, f64, i64
 from . import functions, limits, merging, operators, text
 from . import promotion as rules
 from .array_lists import ViewList
-from .context import kernel_only, trace
+from .context import FUNCTIONS, kernel_only, trace
 from .host_values import as_constant, observe
 from .iterators import (
     DONE,
     Items,
     Iterator,
     LoopRange,
+    Reversed,
     Zip,
     as_sequence,
     drained,
@@ -95,13 +96,33 @@ def _conversion(dtype: DType, name: str) -> Callable[[Any], Any]:
     return convert
 
 
-def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_numbers(name: str) -> Callable[..., Any]:
     def on_numbers(*values: Any) -> Any:
         if any(map(rules.shape_of, values)):
-            raise CompileError(f"Python's math takes scalars; use tile.{function.__name__}")
-        return function(*map(_to_float, values))
+            raise CompileError(f"Python's math takes scalars; use tile.{name}")
+        return FUNCTIONS[name](*map(_to_float, values))
 
     return on_numbers
+
+
+def _whole(name: str) -> Callable[[Any], Any]:
+    def whole(value: Any, /) -> Any:
+        if rules.shape_of(value):
+            raise CompileError(f"Python's {name} does not take a tile; use tile.{name}")
+        return _to_int(FUNCTIONS[name](value))
+
+    return whole
+
+
+def _round(value: Any, ndigits: Any = None) -> Any:
+    if ndigits is not None:
+        raise CompileError("round takes no digits with a run-time value; scale it, and scale back")
+    return _whole("round")(value)
+
+
+def _log(value: Any, base: Any = None, /) -> Any:
+    log = _on_numbers("log")
+    return log(value) if base is None else log(value) / log(base)
 
 
 def _sum(values: Any, start: Any = 0) -> Any:
@@ -119,6 +140,8 @@ def _length(sized: Any) -> Any:
 
 def _reversed(items: Any) -> Iterator:
     items = as_sequence(items)
+    if isinstance(items, FrozenList):
+        return Reversed(items)
     return Items(items[::-1] if isinstance(items, range) else items_of(items)[::-1])
 
 
@@ -152,7 +175,10 @@ def _by_key(function: Any, args: list[Any], key: Any, options: dict[str, Any]) -
 
 _to_int, _to_float = _conversion(i64, "int"), _conversion(f64, "float")
 _to_bool = _conversion(boolean, "bool")
-_MATH = "sqrt exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh erf atan2 pow fmod"
+_MATH = (
+    "sqrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh"
+    " asinh acosh atanh erf pow fmod hypot copysign isnan isinf isfinite"
+)
 
 _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     range: _range,
@@ -162,12 +188,11 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     int: _to_int,
     float: _to_float,
     divmod: lambda a, b: (a // b, a % b),
-    math.floor: lambda x: _to_int(functions.floor(x)),
-    math.ceil: lambda x: _to_int(functions.ceil(x)),
-    **{
-        getattr(math, name): _on_numbers(getattr(functions, name))
-        for name in (*_MATH.split(), "isnan", "isinf")
-    },
+    round: _round,
+    math.log: _log,
+    math.fabs: _on_numbers("abs"),
+    **{getattr(math, name): _whole(name) for name in ("floor", "ceil", "trunc")},
+    **{getattr(math, name): _on_numbers(name) for name in _MATH.split()},
 }
 _ON_ANY_VALUES: dict[Any, Callable[..., Any]] = {
     print: text.print_from_device,

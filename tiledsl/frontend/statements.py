@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import enum
 import functools
 import inspect
 import types
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,14 @@ import numpy as np
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean
-from . import arithmetic, cells, limits, numpy_calls, operators, surprises, text
+from . import arithmetic, cells, limits, numpy_calls, operators, standard_library, surprises, text
 from . import promotion as rules
 from .context import builder, trace
 from .fingerprints import can_change
 from .flow import Flow
 from .host_values import as_constant, is_traced, leaves, observe
-from .iterators import drained
-from .lists import current
+from .iterators import drained, items_of
+from .lists import Change, current
 from .merging import quoted
 from .python_builtins import Partial, call_host
 from .scopes import Frame
@@ -53,7 +54,19 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             _watch_partial(function)
         keywords = {name: as_constant(value, name) for name, value in function.keywords.items()}
         args = (*as_constant(function.args, "partial"), *args)
-        return call(function.func, *args, **keywords | kwargs)
+        return call(function.func, *current(args), **current(keywords) | kwargs)
+    if id(function) in standard_library.BY_ID:
+        return standard_library.BY_ID[id(function)](*args, **kwargs)
+    if isinstance(function, Change):
+        return function.apply(*map(items_of, args) if function.name == "extend" else args, **kwargs)
+    if isinstance(function, enum.EnumType):
+        if text.is_run_time(args):
+            raise CompileError(f"a member of {function.__name__} is a constant; compare its .value")
+        return observe(function, *args, **kwargs)
+    if isinstance(function, type) and is_dataclass(function):
+        raise CompileError(
+            f"a kernel cannot make a dataclass; declare {function.__name__} as a typing.NamedTuple"
+        )
     if isinstance(function, types.MethodType):
         return call(function.__func__, function.__self__, *args, **kwargs)
     if isinstance(function, Closure):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .source import Definition
 
-Comprehension = ast.ListComp | ast.GeneratorExp
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 class Names(NamedTuple):
@@ -39,6 +39,17 @@ def assigned_names(nodes: Sequence[ast.AST]) -> list[str]:
         or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     ]
     return list(dict.fromkeys(names))
+
+
+def subscripted_targets(nodes: Sequence[ast.AST]) -> list[str]:
+    """Each `a` of an assignment to `a[i]`."""
+    return [
+        node.value.id
+        for node in own_nodes(nodes)
+        if isinstance(node, ast.Subscript)
+        and isinstance(node.ctx, ast.Store)
+        and isinstance(node.value, ast.Name)
+    ]
 
 
 @functools.lru_cache(maxsize=4096)
