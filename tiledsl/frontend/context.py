@@ -11,9 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..errors import CompileError, Location, TileError
 from ..ir.builder import Builder
-from ..ir.core import Constant, Value
+from ..ir.core import Constant, Op, Value
 from ..ir.verifier import is_launch_constant
 from .dependencies import Dependencies
+from .probes import Probes
 from .source import Definition, Source
 
 P = ParamSpec("P")
@@ -52,6 +53,7 @@ class Trace:
     """Calls any function as the kernel would, inlining it."""
     tuples: dict[Location | None, bool]
     """Where an iterator is made a tuple, and whether that departs from what Python would do."""
+    probes: Probes
     arguments: Sequence[Any] = ()
     """For `tile.static`: this launch's scalar, or something with a `shape`, for each parameter."""
     block_ids: Sequence[Value] = ()
@@ -59,6 +61,8 @@ class Trace:
     dependencies: Dependencies = field(default_factory=Dependencies)
     pieces_read: dict[str, set[str | None]] = field(default_factory=dict)
     """For each array parameter, the `Out`s whose pieces it was read at; None for anywhere else."""
+    calls: list[tuple[Any, Any]] = field(default_factory=list)
+    """The frame and the location of each call under way."""
     call_depth: int = 0
     statements: int = 0
     steps: float = 0
@@ -86,7 +90,7 @@ class Trace:
         if location := location or self.builder.location:
             self.warnings.setdefault((message, location.file, location.line), location)
 
-    def check(self, condition: Value, message: Sequence[str | Value], *, always: bool) -> None:
+    def check(self, condition: Value, message: Sequence[str | Value], *, always: bool) -> Op | None:
         """Fail with `message` unless `condition` holds, as early as that can be known.
 
         With `always`, the host may check it even if the block would not get here.
@@ -95,12 +99,11 @@ class Trace:
         if isinstance(condition, Constant):
             if not condition.number:
                 raise CompileError("?".join(text))
-            return
+            return None
         operands, body = [condition, *shown], self.builder.scopes[0].region
         if (always or len(self.builder.scopes) == 1) and is_launch_constant(body, operands):
-            self.builder.op("require", operands, depth=0, text=text)
-        else:  # The device cannot format values.
-            self.builder.op("assert", [condition], text=("?".join(text),))
+            return self.builder.op("require", operands, depth=0, text=text)
+        return self.builder.op("assert", [condition], text=("?".join(text),))  # It has no values.
 
 
 def split_message(parts: Sequence[str | R]) -> tuple[tuple[str, ...], list[R]]:

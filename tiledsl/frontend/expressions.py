@@ -306,7 +306,12 @@ class Expressions:
             args: Sequence[Any] = items_of(current(spread))
         else:
             args, kwargs = self.items(node.args), self._keywords(node.keywords)
-        result = trace().call(function, *map(current, args), **kwargs)
+        state = trace()
+        state.calls.append((self.frame, state.builder.location))
+        try:
+            result = state.call(function, *map(current, args), **kwargs)
+        finally:
+            state.calls.pop()
         return as_made(result) if isinstance(result, Iterator) else result
 
     def _keywords(self, keywords: list[ast.keyword]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import boolean, i64
-from . import cells, limits, merging, surprises, text
+from . import cells, debugging, limits, merging, surprises, text
 from . import promotion as rules
 from .cells import EMPTY, Cell
 from .context import builder, trace
@@ -79,6 +79,7 @@ class Flow(Expressions):
                     self.unless(flag, functools.partial(self.block, body[place:]))
                     return
                 limits.count_statement()
+                debugging.before_statement(self.frame)
                 if not isinstance(statement, ast.If):
                     getattr(self, f"_{type(statement).__name__}", self.unsupported)(statement)
                 elif self._if(statement, body, place):
@@ -247,6 +248,7 @@ class Flow(Expressions):
         changed = [value for name, value in after.items() if value is not before.get(name)]
         if not region.ops and all(map(text.is_constant, [*changed, *written.values()])):
             cells.commit(written)
+            trace().probes.move(region, builder().scopes[-1].region)
             return True
         self.frame.variables = before
         resizes = any(_is_resized(settled(old), latest[name]) for name, old in before.items())

@@ -14,9 +14,19 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError
-from ..ir.core import Constant, Value
+from ..ir.core import Constant, Region, Value
 from ..ir.dtypes import DType, boolean
-from . import arithmetic, cells, limits, numpy_calls, operators, standard_library, surprises, text
+from . import (
+    arithmetic,
+    cells,
+    debugging,
+    limits,
+    numpy_calls,
+    operators,
+    standard_library,
+    surprises,
+    text,
+)
 from . import promotion as rules
 from .context import builder, trace
 from .fingerprints import can_change
@@ -57,6 +67,12 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(function.func, *current(args), **current(keywords) | kwargs)
     if id(function) in standard_library.BY_ID:
         return standard_library.BY_ID[id(function)](*args, **kwargs)
+    if function is breakpoint:
+        return debugging.open_debugger(*args, **kwargs)
+    if getattr(function, "__name__", None) == "set_trace":
+        raise CompileError(
+            "a debugger would stop in the compiler; stop the kernel with breakpoint()"
+        )
     if isinstance(function, Change):
         return function.apply(*map(items_of, args) if function.name == "extend" else args, **kwargs)
     if isinstance(function, enum.EnumType):
@@ -229,10 +245,10 @@ class Walker(Flow):
             trace().usage.skips += 1
             return
         parts: list[str | text.Field] = [f"`assert {ast.unparse(test)}` failed"]
-        build = builder()
+        build, making = builder(), Region()
         if node.msg is not None:
             # Python evaluates it only on failure, so whatever it does is dropped.
-            with build.region(), cells.undone():
+            with build.region() as making, cells.undone():
                 parts += [": ", *text.parts_of(self.evaluate(node.msg))]
         elif operands:
             left, right = map(text.parts_of, operands)
@@ -242,9 +258,9 @@ class Walker(Flow):
             return "?" if value.shape or build.depth(value) >= len(build.scopes) else value
 
         message = [part if isinstance(part, str) else shown(part.tile._value) for part in parts]
-        trace().check(
-            Constant(False, boolean) if condition is False else condition, message, always=False
-        )
+        holds = Constant(False, boolean) if condition is False else condition
+        if (check := trace().check(holds, message, always=False)) and check.kind == "assert":
+            debugging.explain_failure(self.frame, test, parts, making)
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
         if node.decorator_list:

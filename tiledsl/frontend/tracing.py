@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from collections import OrderedDict
@@ -17,6 +18,7 @@ from .context import ACTIVE, NeedsTuples, Trace
 from .dependencies import Dependencies
 from .entry import CallForm, Entry
 from .parameters import Parameter
+from .probes import NeedsSteps, Probes
 from .scopes import Frame
 from .source import Source
 from .statements import Walker, call
@@ -27,6 +29,8 @@ class Traced(NamedTuple):
     """Its parameters are the arrays and run-time scalars in order, then an explicit grid."""
     dependencies: Dependencies
     pieces_read: dict[str, set[str | None]]
+    probed: Callable[[], Kernel] | None = None
+    """Gives what the `cpu` device runs, if that is more than `kernel`."""
 
 
 def trace_kernel(
@@ -38,8 +42,9 @@ def trace_kernel(
 ) -> Traced:
     """`arguments` has one for each parameter of the IR. Only `tile.static` looks at them."""
     tuples: dict[Location | None, bool] = {}
+    has_steps = False
     while True:
-        state = Trace(Builder(body := Region()), call, tuples, arguments)
+        state = Trace(Builder(body := Region()), call, tuples, Probes(has_steps), arguments)
         entry = Entry(state, parameters, form)
         try:
             _walk(state, function, source, entry.variables)
@@ -47,11 +52,14 @@ def trace_kernel(
         except NeedsTuples as needed:
             assert needed.places.keys() - tuples
             tuples |= needed.places
-    kernel = entry.finish(Kernel(function.__name__, body))
+        except NeedsSteps:
+            has_steps = True
+    kernel = entry.finish(raw := Kernel(function.__name__, body))
     verify(kernel)
     for (message, _, _), location in state.warnings.items():
         warn(message, location)
-    return Traced(kernel, state.dependencies, state.pieces_read)
+    probed = functools.cache(lambda: entry.finish(state.probes.put_into(raw)))
+    return Traced(kernel, state.dependencies, state.pieces_read, probed if state.probes else None)
 
 
 def _walk(

@@ -17,15 +17,21 @@ def format_print(op: Op, operands: Sequence[Any]) -> str:
         operands[::2], operands[1::2], op["formats"], op["text"][1:]
     ):
         values = np.asarray(values)
-        pieces += [_format_tile(values, np.broadcast_to(present, values.shape), spec, 1), text]
+        pieces += [format_tile(values, np.broadcast_to(present, values.shape), spec), text]
     return "".join(pieces)
 
 
-def _format_tile(values: Any, present: Any, spec: str, depth: int) -> str:
+def format_tile(values: Any, present: Any, spec: str, most: int = 0, depth: int = 1) -> str:
+    """With `most`, a longer axis shows only that many positions, from its ends."""
     if values.ndim == 0:
         return _format_number(values, spec) if present else "_"
     separator = ", " if values.ndim == 1 else ",\n" + " " * depth
-    rows = (_format_tile(row, mask, spec, depth + 1) for row, mask in zip(values, present))
+    size = len(values)
+    shown = [*range(most // 2), None, *range(-most // 2, 0)] if 0 < most < size else range(size)
+    rows = (
+        "..." if n is None else format_tile(values[n], present[n], spec, most, depth + 1)
+        for n in shown
+    )
     return f"[{separator.join(rows)}]"
 
 

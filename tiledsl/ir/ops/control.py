@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from ...errors import DeviceError, LaunchError
@@ -162,4 +163,17 @@ def _print_rule(op: Op) -> None:
 def _print(_: Machine, op: Op, *operands: Any) -> Any:
     """Each value comes with a mask of the positions that are present."""
     print(format_print(op, operands), end="")
+    return []
+
+
+@declare(
+    "probe",
+    "values: any*",
+    lambda op: expect(not op.results, "has no results"),
+    Effect.WRITES,
+    action=FunctionType,
+)
+def _probe(machine: Machine, op: Op, *values: Any) -> Any:
+    """Shows values to Python, for debugging. Only the `cpu` device's copy of a kernel has one."""
+    op["action"](machine, values)
     return []

@@ -33,6 +33,7 @@ OPERAND_TYPES: dict[str, tuple[str, Callable[[Value], bool]]] = {
     "index": ("an i32 or i64 scalar", _scalar("i32", "i64")),
     "buffer": ("a buffer", lambda value: isinstance(value.type, SharedType)),
     "factor": ("a tile or a buffer", lambda value: isinstance(value.type, TileType | SharedType)),
+    "any": ("a value", lambda value: True),
     "ring": ("a ring", lambda value: isinstance(value.type, RingType)),
 }
 

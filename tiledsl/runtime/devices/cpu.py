@@ -28,7 +28,10 @@ class Interpreter:
     def launch(self, call: Call) -> None:
         call.check_offsets()
         arguments = list(map(_on_host, call.arguments))
-        interpret(call.variants.traced.kernel, arguments, call.grid(), _run_ptx)
+        traced = call.variants.traced
+        interpret(
+            traced.probed() if traced.probed else traced.kernel, arguments, call.grid(), _run_ptx
+        )
 
 
 def _on_host(argument: Any) -> Any:
