@@ -1,18 +1,22 @@
 """A kernel with its arguments, and the comparison of the NumPy model with each device."""
 
+import ast
+import collections
 import dataclasses
 import hashlib
+import itertools
 import linecache
 import math
 import os
 import re
 import traceback
+import typing
 from unittest import mock
 
 import numpy as np
 from fuzz.model_numbers import BOOL, DTYPES, F64, cast, is_float
-from fuzz.model_tiles import language
-from fuzz.model_views import block_view, enter_block
+from fuzz.model_tiles import Tile, language
+from fuzz.model_views import ViewList, block_view, enter_block
 
 import tiledsl as tile
 
@@ -94,6 +98,43 @@ class SameAs:
     name: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Scalar:
+    """A number for a parameter of a dtype, or one that is passed as an array of no axes."""
+
+    value: object
+    annotation: str
+    stored: str | None = None
+
+    def given(self):
+        return self.value if self.stored is None else cast(self.value, DTYPES[self.stored])
+
+    def received(self):
+        dtype = DTYPES.get(self.annotation.removeprefix("tile."))
+        if self.annotation.startswith("tile."):
+            return Tile(self.given()).astype(dtype)
+        return eval(self.annotation)(self.given())
+
+
+@dataclasses.dataclass(frozen=True)
+class Ragged:
+    """How every `Out` is cut: into segments of its rows, and those into pieces of `size`."""
+
+    offsets: tuple
+    dtype: str
+    rows: int
+    size: int | None
+
+    def pieces(self):
+        """The segment, its bounds and the piece's number in it, by a slot that tells it apart."""
+        found = {}
+        for segment, (start, stop) in enumerate(itertools.pairwise(self.offsets)):
+            for number, origin in enumerate(range(start, stop, self.size or self.rows)):
+                slot = segment + (origin // self.size if self.size else 0)
+                found[slot] = segment, start, stop, number
+        return found
+
+
 def _aligned(values):
     raw = np.empty(values.nbytes + ALIGNMENT, np.uint8)
     buffer = raw[-raw.ctypes.data % ALIGNMENT :][: values.nbytes].view(values.dtype)
@@ -109,11 +150,15 @@ class Case:
     options: dict
     target: str
     schedule: str = "late"
+    groups: dict = dataclasses.field(default_factory=dict)
+    """The parameters that are lists or tuples, each with one of its members' names."""
+    ragged: Ragged | None = None
 
     def reproduction(self):
         """A script, to run with `tests` on the path."""
         arguments = "".join(f"    {name!r}: {value!r},\n" for name, value in self.arguments.items())
-        rest = ", ".join(map(repr, (self.grid, self.options, self.target, self.schedule)))
+        rest = ", ".join(map(repr, dataclasses.astuple(self)[2:6]))
+        rest += f", {self.groups}, {self.ragged}" * bool(self.groups or self.ragged)
         return (
             f'from fuzz.cases import *\n\nsource = """\\\n{self.source}"""\n'
             f"arguments = {{\n{arguments}}}\nCase(source, arguments, {rest}).check()\n"
@@ -122,9 +167,20 @@ class Case:
     def _function(self, module):
         file = f"<kernel {hashlib.sha1(self.source.encode()).hexdigest()[:12]}>"
         linecache.cache[file] = len(self.source), None, self.source.splitlines(True), file
-        scope = {"tile": module}
+        scope = {"tile": module, "np": np if module is tile else module, "typing": typing}
         exec(compile(self.source, file, "exec"), scope)
         return scope["kernel"]
+
+    def _grouped(self, values, make_list):
+        """A value for each parameter, from one for each of `arguments`."""
+        values = dict(values)
+        for group, names in self.groups.items():
+            make = make_list if type(names) is list else collections.namedtuple(group, names)._make
+            values[group] = make([values.pop(name) for name in names])
+        return values
+
+    def _scalars(self):
+        return {name: a for name, a in self.arguments.items() if isinstance(a, Scalar)}
 
     def _arrays(self):
         return {name: a for name, a in self.arguments.items() if isinstance(a, Array)}
@@ -141,23 +197,29 @@ class Case:
                 slacks, slack = array.build(np.zeros(len(buffer)))
                 buffers[name], views[name] = (buffer, slacks), (data, slack, array.piece)
             views |= {name: (*views[out][:2], None) for name, out in self._aliases().items()}
+            scalars = {name: scalar.received() for name, scalar in self._scalars().items()}
             for block in np.ndindex(self.grid):
+                if self.ragged and block[0] not in self.ragged.pieces():
+                    continue
                 enter_block(block, self.grid, self.options["precise"])
-                pieces = {name: block_view(*view, block) for name, view in views.items()}
-                kernel(**self.arguments | pieces)
+                pieces = {name: block_view(*v, block, self.ragged) for name, v in views.items()}
+                kernel(**self._grouped(self.arguments | scalars | pieces, ViewList))
         return buffers
 
     def prepared(self):
         """The kernel, fresh arguments for it, and their buffers."""
         kernel, buffers = tile.entry(**self.options)(self._function(tile)), {}
-        arguments = dict(self.arguments)
+        with np.errstate(all="ignore"):
+            arguments = self.arguments | {name: s.given() for name, s in self._scalars().items()}
+        offsets = self.ragged and np.array(self.ragged.offsets, DTYPES[self.ragged.dtype])
         for name, array in self._arrays().items():
             with np.errstate(all="ignore"):
                 buffers[name], view = array.build()
-            arguments[name] = view if array.piece is None else tile.partition(view, array.piece)
+            is_out = array.piece is not None
+            arguments[name] = tile.partition(view, array.piece, offsets=offsets) if is_out else view
             arguments |= {alias: view for alias, out in self._aliases().items() if out == name}
         has_out = any(array.piece is not None for array in self._arrays().values())
-        return kernel if has_out else kernel[self.grid], arguments, buffers
+        return kernel if has_out else kernel[self.grid], self._grouped(arguments, list), buffers
 
     def check(self, *, assemble=False):
         """Compare `cpu`, and then `sim` or `cuda`, with the model."""
@@ -236,7 +298,14 @@ def shrunk(case, fault, *, assemble=False):
     for option in case.options.keys() - {"precise"}:
         case = still_fails(options={k: v for k, v in case.options.items() if k != option})
     header, body = case.source.split("\n", 1)
-    used = {name: a for name, a in case.arguments.items() if re.search(rf"\b{name}\b", body)}
-    kept = [p for p in re.findall(r"(\w+): ([\w.\[\]]+)", header) if p[0] in used]
-    source = f"def kernel({', '.join(map(': '.join, kept))}):\n{body}"
-    return still_fails(source=source, arguments=used)
+    definition, groups = ast.parse(f"{header} ..."), case.groups
+    declared, used = definition.body[0].args, set(re.findall(r"\w+", body))
+    declared.args = [each for each in declared.args if each.arg in used]
+    used = {each.arg for each in declared.args}
+    for group in reversed(case.groups):
+        used |= set(groups[group]) if group in used else set()
+    return still_fails(
+        source=f"{ast.unparse(definition).splitlines()[0]}\n{body}",
+        arguments={name: a for name, a in case.arguments.items() if name in used},
+        groups={name: members for name, members in groups.items() if name in used},
+    )

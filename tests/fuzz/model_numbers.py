@@ -78,6 +78,18 @@ def cast(values, dtype):
     return values.astype(dtype)
 
 
+def rounded_at_random(values, dtype, bits):
+    """`bits / 2**32` of a step is added to each size, which is then cut to whole steps."""
+    size, step = np.abs(cast(values, F64)), 1.0
+    if is_float(dtype):
+        info = None if NAMES[dtype] in _NARROW_FORMATS else np.finfo(dtype)
+        digits, least = (info.nmant + 1, info.minexp) if info else _NARROW_FORMATS[NAMES[dtype]]
+        step = np.ldexp(1.0, np.maximum(np.frexp(size)[1], least + 1) - digits)
+    fraction, steps = np.modf(size / step)
+    steps = steps + (fraction * 2.0**32 >= 2.0**32 - bits)
+    return cast(np.copysign(steps * step, cast(values, F64)), dtype)
+
+
 def precision(dtype):
     return ml_dtypes.finfo(dtype).nmant + 1
 

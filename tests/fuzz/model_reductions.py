@@ -55,7 +55,7 @@ def _reduced(t, axes, keepdims, values, slack):
     return result[tuple(0 if a in axes and not keepdims else slice(None) for a in range(t.ndim))]
 
 
-def _sum_slack(t, over):
+def sum_slack(t, over):
     """`over(ufunc, array)` reduces or accumulates. A sum that fits is exact in any order."""
     unknown = unknown_where(over(np.add, t.slack) > 0)
     if not is_float(t.dtype):
@@ -105,14 +105,14 @@ def _extreme(ufunc, t, axis=None, keepdims=False):
 
 
 vars(language).update(
-    sum=functools.partial(_fold, np.add, 0, _sum_slack),
+    sum=functools.partial(_fold, np.add, 0, sum_slack),
     prod=functools.partial(_fold, np.multiply, 1, _product_slack),
-    cumsum=functools.partial(_running, np.add, 0, _sum_slack),
+    cumsum=functools.partial(_running, np.add, 0, sum_slack),
     cumprod=functools.partial(_running, np.multiply, 1, _product_slack),
     max=functools.partial(_extreme, np.maximum),
     min=functools.partial(_extreme, np.minimum),
-    any=lambda t, *where: language.max(t.astype(BOOL), *where),
-    all=lambda t, *where: language.min(t.astype(BOOL), *where),
+    any=lambda t, *where, **how: _extreme(np.maximum, t.astype(BOOL), *where, **how),
+    all=lambda t, *where, **how: _extreme(np.minimum, t.astype(BOOL), *where, **how),
 )
 
 

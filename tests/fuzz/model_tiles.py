@@ -25,11 +25,15 @@ from fuzz.model_numbers import (
     join,
     level,
     quantum,
+    rounded_at_random,
     ulps,
 )
 
 language = types.SimpleNamespace(**DTYPES, Out=None, Mut=None, Tensor=None, precise=False)
 language.Pointer, language.static_range = dict.fromkeys(DTYPES.values()), range
+language.static = lambda n: n
+LOOSE = "loose"
+"""Among the axes of a gap: the language says which positions it has, but not what it lies along."""
 MAY_FUSE = 5e-324
 """The slack of a product that is right as it stands, but that a later sum may take unrounded."""
 
@@ -56,10 +60,11 @@ class Tile:
     def __init__(self, values, gaps=(), slack=0.0):
         self.values = np.asarray(values)
         self.shape, self.ndim, self.dtype = self.values.shape, self.values.ndim, self.values.dtype
-        self.slack = np.broadcast_to(slack, self.shape)
+        self.size, self.slack = self.values.size, np.broadcast_to(slack, self.shape)
         merged = {}
         for axes, mask in gaps:
-            long = frozenset(axis for axis in axes if self.shape[axis] > 1)
+            along = {LOOSE, *range(self.ndim)} if LOOSE in axes else axes
+            long = frozenset(axis for axis in along if axis == LOOSE or self.shape[axis] > 1)
             merged[long] = merged.get(long, True) & np.broadcast_to(mask, self.shape)
         self.gaps = list(merged.items())
 
@@ -73,10 +78,16 @@ class Tile:
 
     def moved(self, move, destinations):
         """`move` rearranges an array, and `destinations` gives the new axes of an old one."""
-        gaps = [({n for a in axes for n in destinations(a)}, move(m)) for axes, m in self.gaps]
+        gaps = [
+            (axes if LOOSE in axes else {n for a in axes for n in destinations(a)}, move(mask))
+            for axes, mask in self.gaps
+        ]
         return Tile(move(self.values), gaps, move(self.slack))
 
-    def astype(self, dtype):
+    def astype(self, dtype, random=None):
+        dtype = np.dtype(dtype)
+        if random is not None:
+            return positionwise(lambda x, bits: rounded_at_random(x, dtype, bits), [self, random])
         if self.twin is not None:
             return (
                 self.twin
@@ -91,7 +102,14 @@ class Tile:
         # The sign of a zero and the bits of a NaN are not modelled.
         is_open = is_float(self.dtype) & ~(np.abs(cast(self.values, F64)) > 0)
         slack = unknown_where(is_open | (self.slack > 0))
-        return Tile(np.array(self.values).view(dtype), self.gaps, slack)
+        values = np.array(self.values, order="C").view(dtype)
+        if values.shape == self.shape:
+            return Tile(values, self.gaps, slack)
+
+        def by_bytes(array):
+            return np.repeat(array, self.dtype.itemsize, -1).reshape(*values.shape, -1)
+
+        return loosely(values, by_bytes(self.present).all(-1), by_bytes(slack).max(-1))
 
     def fill(self, value):
         values = np.where(self.present, self.values, as_tile(value, self.dtype).values)
@@ -103,7 +121,9 @@ class Tile:
         for axis, item in enumerate(item for item in items if item is not None):
             if isinstance(item, int) and not -self.shape[axis] <= item < self.shape[axis]:
                 gaps = [(axes, mask) for axes, mask in self.gaps if axis not in axes]
-                zeros = Tile(np.zeros(self.shape, self.dtype), gaps)
+                is_open = any(LOOSE in axes for axes, _ in self.gaps)
+                gaps = [(axes, mask) for axes, mask in gaps if LOOSE not in axes]
+                zeros = Tile(np.zeros(self.shape, self.dtype), gaps, unknown_where(is_open))
                 return zeros[(*items[:axis], 0, *items[axis + 1 :])]
         old, new, destinations = 0, 0, {}
         for item in (*items, *[slice(None)] * self.ndim):
@@ -127,6 +147,10 @@ class Tile:
 
     def __matmul__(self, other):
         return language.matmul(self, other)
+
+
+def loosely(values, present, slack):
+    return Tile(values, [] if np.all(present) else [({LOOSE}, present)], slack)
 
 
 def all_of(masks, shape):
@@ -247,7 +271,7 @@ def approximate(function, error, *, may_flush=False):
     return elementwise(in_f64, slack_of, floats=True)
 
 
-def _exp_error(x):
+def exp_error(x):
     """The fast exp rounds x * log2(e) first."""
     return 3 + (0 if language.precise or x.dtype == F64 else np.minimum(finite_size(x), 200))
 
@@ -280,10 +304,8 @@ _ULPS = {"expm1": 2, "log": 2, "log2": 2, "log1p": 2, "sin": 2, "cos": 2, "tan":
 _ULPS |= {"sinh": 3, "cosh": 3, "tanh": 3}
 vars(language).update(
     {name: approximate(getattr(np, name), lambda x, n=n: n) for name, n in _ULPS.items()},
-    exp=approximate(np.exp, _exp_error),
-    sigmoid=approximate(
-        lambda x: 1 / (1 + np.exp(-x)), lambda x: _exp_error(x) + 2, may_flush=True
-    ),
+    exp=approximate(np.exp, exp_error),
+    sigmoid=approximate(lambda x: 1 / (1 + np.exp(-x)), lambda x: exp_error(x) + 2, may_flush=True),
     rsqrt=approximate(lambda x: 1 / np.sqrt(x), lambda x: 3),
     erf=approximate(np.vectorize(math.erf, otypes=[F64]), lambda x: 3),
     pow=approximate(np.power, lambda a, b: 4),

@@ -3,7 +3,7 @@
 import dataclasses
 
 import numpy as np
-from fuzz import model_random, model_reductions  # noqa: F401 - they add functions to `language`
+from fuzz import model_numpy, model_random  # noqa: F401 - they add functions to `language`
 from fuzz.model_indexing import Indexed
 from fuzz.model_numbers import Undefined
 from fuzz.model_tiles import Tile, as_tile, language, provides
@@ -20,6 +20,8 @@ class View(Indexed):
     """False once an index has fallen outside."""
     origin: tuple = ()
     array_shape: tuple = ()
+    segment: int = 0
+    segment_range: tuple = ()
 
     @property
     def dtype(self):
@@ -75,8 +77,8 @@ class View(Indexed):
         skipped = len(out.shape) - len(self.shape)
         whole = out.array_shape[skipped:]
         data, slack = np.broadcast_to(self.data, whole), np.broadcast_to(self.slack, whole)
-        index = [origin // size for origin, size in zip(out.origin, out.shape)]
-        return View(data, slack, whole, self.is_inside).piece(index[skipped:], out.shape[skipped:])
+        key = (*(slice(o, o + n) for o, n in zip(out.origin, out.data.shape)), ...)[skipped:]
+        return View(data[key], slack[key], out.shape[skipped:], self.is_inside)
 
     def load_like(self, out, pad=None):
         return self.view_like(out).load(pad)
@@ -120,6 +122,14 @@ class Partition:
         self.view.piece(index, self.shape).store(t)
 
 
+class ViewList(list):
+    def __getitem__(self, index):
+        if -len(self) <= index < len(self):
+            return super().__getitem__(index)
+        empty = np.zeros((0,) * len(self[0].shape), self[0].dtype)
+        return View(empty, np.zeros(empty.shape), empty.shape, is_inside=False)
+
+
 @provides("view")
 def view(pointer, shape, strides=None):
     def strided(row):
@@ -135,6 +145,12 @@ def enter_block(block, grid, precise):
     language.num_blocks = lambda axis: (*grid, *[1] * 8)[axis]
 
 
-def block_view(data, slack, piece, block):
-    view = View(data, slack, data.shape)
-    return view if piece is None else view.piece((*block, *[0] * len(piece)), piece)
+def block_view(data, slack, piece, block, ragged=None):
+    view, block = View(data, slack, data.shape), (*block, *[0] * len(piece or ()))
+    if piece is None or ragged is None:
+        return view if piece is None else view.piece(block, piece)
+    segment, start, stop, number = ragged.pieces()[block[0]]
+    part = view[start:stop].piece((number, *block[1:]), piece)
+    part.origin, part.array_shape = (start + part.origin[0], *part.origin[1:]), data.shape
+    part.segment, part.segment_range = segment, (start, stop)
+    return part

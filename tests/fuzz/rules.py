@@ -6,9 +6,10 @@ To cover a new operation, add a rule here that writes it, and its meaning to the
 import math
 
 import numpy as np
-from fuzz import flow_rules, index_rules, view_rules  # noqa: F401 - they register their rules
+from fuzz import flow_rules, index_rules, numpy_rules, view_rules  # noqa: F401 - for their rules
 from fuzz.model_numbers import DTYPES, INTEGERS, STORAGE, Undefined
 from fuzz.model_tiles import INLINE_PTX
+from fuzz.parameter_rules import ragged_opening
 from fuzz.product_rules import any_product
 from fuzz.writer import BOOL, FLOAT, INTEGER, Writer, partner, require, rule
 
@@ -19,7 +20,9 @@ def generate(random):
     """A case that the language defines, or None."""
     w = Writer(random)
     with np.errstate(all="ignore"):
-        if w.suits_hopper:
+        if w.ragged and (w.suits_hopper or not w.ragged.size or w.chance(0.3)):
+            any(w.attempt(ragged_opening) for _ in range(4))
+        elif w.suits_hopper:
             w.statements(random.randint(0, 1))
             any(w.attempt(any_product) for _ in range(4))
         w.statements(random.randint(0, 2) if w.suits_hopper else random.randint(1, 8))

@@ -178,3 +178,11 @@ def test_a_hole_in_one_factor_skips_an_infinity_in_the_other(device, dtype, spec
     b[40, 3] = special
     out = triangular(tile.partition(poison((2, 64, 16)), (2, 64, 16)), a, b)
     assert_equal(out, [b.cumsum(axis=0)] * 2)
+
+
+def test_padding_keeps_the_digits_of_python_floats(device):
+    @tile.entry
+    def kernel(z: tile.Out):
+        z.store(tile.pad(tile.iota(3) * 0.1, 1, constant_values=0.3))
+
+    assert_equal(kernel(tile.partition(poison(5, tile.f64), (5,))), [0.3, 0, 0.1, 0.2, 0.3])

@@ -5,13 +5,24 @@ every variable, and need not work out those of their results.
 """
 
 import contextlib
+import itertools
 import math
 
 import numpy as np
-from fuzz.cases import Array, Case
-from fuzz.model_numbers import DTYPES, FP8, NAMES, STORAGE, Undefined, is_float, level
+from fuzz.cases import Array, Case, Ragged, Scalar
+from fuzz.model_numbers import (
+    DTYPES,
+    FLOATS,
+    FP8,
+    INTEGERS,
+    NAMES,
+    STORAGE,
+    Undefined,
+    is_float,
+    level,
+)
 from fuzz.model_tiles import Tile, language
-from fuzz.model_views import block_view, enter_block
+from fuzz.model_views import ViewList, block_view, enter_block
 
 TARGETS = ["sm_90a"] * 6 + ["sm_80"] * 3 + ["sm_75", "sm_86", "sm_89", "sm_100", "sm_120"]
 GRIDS = [(), (), (), (2,), (3,), (2, 2), (1, 2), (3, 1), (2, 1, 2)]
@@ -75,8 +86,27 @@ class Writer:
         """Writable views that no other block touches."""
         self.jumps, self.result = [], None
         """The loop jumps allowed here, and a variable of the form that `return` has to give."""
-        self.samples, self.depth, self.names = {"tile": language}, 0, 0
+        self.samples, self.depth, self.names = {"tile": language, "np": language}, 0, 0
+        self.groups, self.ragged, self.slot = {}, None, None
+        if self.chance(0.15):
+            self.make_ragged()
         enter_block((0,) * len(self.grid), self.grid, self.options["precise"])
+
+    def make_ragged(self):
+        """Every `Out` will have these offsets. A slot stands in for the first block id."""
+        size = self.pick([64, 64, 128] if self.suits_hopper else [None, 1, 2, 3, 8, 16, 32, 64])
+        unit = size or 20
+        lengths = [self.pick([0, unit, self.random.randint(1, 2 * unit)]) for _ in range(3)]
+        lengths = self.shuffled([*lengths[: self.pick([0, 1, 2, 3])], self.random.randint(1, unit)])
+        offsets = tuple(itertools.accumulate(lengths, initial=self.pick([0, 0, 3])))
+        dtypes = [name for name in INTEGERS if np.iinfo(DTYPES[name]).max >= offsets[-1]]
+        self.ragged = Ragged(offsets, self.pick(dtypes), offsets[-1] + self.pick([0, 0, 5]), size)
+        self.grid = (max(self.ragged.pieces()) + 1, *self.grid[1:2])
+        first = self.out("i64", (size, *[1] * len(self.grid[1:])))
+        self.slot = f"{first}.segment" + f" + {first}.origin[0] // {size}" * bool(size)
+        self.numbers += [f"{first}.segment", f"{first}.segment_range[{self.pick([0, 1])}] % 4"]
+        if size:
+            self.write(f"{first}.store({first}.segment_range[1] * 100 + {first}.segment)")
 
     def chance(self, probability):
         return self.random.randrange(100) >= 100 - 100 * probability
@@ -149,7 +179,10 @@ class Writer:
             sizes.append(
                 self.pick([s for s in SIZES if s * math.prod(sizes) <= self.most_elements])
             )
-        return self.shuffled(sizes)
+        sizes, first = self.shuffled(sizes), self.ragged and self.ragged.size
+        if sizes and first and first * math.prod(sizes[1:]) <= self.most_elements:
+            return (first, *sizes[1:]) if self.chance(0.6) else sizes
+        return sizes
 
     def extent(self, size, count):
         """The length of an axis that makes `count` tiles of `size`."""
@@ -165,10 +198,17 @@ class Writer:
         fractions = ["0.5", "(-1.5)", "0.1"] if is_float(DTYPES[dtype]) else []
         return self.pick(["0", "1", "2", "3", "7", "100", *signed, *fractions])
 
-    def scalar_parameter(self, annotation, value):
-        name = self.name("p")
-        self.parameters[name] = annotation
-        self.arguments[name] = self.samples[name] = value
+    def scalar_parameter(self, annotation, value, *, is_on_host=False):
+        name, stored = self.name("p"), None
+        if not is_on_host and self.chance(0.15):
+            stored = annotation.removeprefix("tile.")
+            if annotation == "int":
+                stored = self.pick(["i64", *["i8", "i32", "u32"] * (0 <= value < 128)])
+            elif stored in ("float", *FLOATS):
+                stored = self.pick(FLOATS if abs(value) < 100 else ["f32", "f64"])
+        scalar = Scalar(value, annotation, stored)
+        self.parameters[name], self.samples[name] = annotation, scalar.received()
+        self.arguments[name] = scalar if stored or "." in annotation else value
         return name
 
     def array(self, role, dtype, shape, piece=None, *, content=None, is_tidy=None):
@@ -186,7 +226,21 @@ class Writer:
         seed = self.random.randrange(1000)
         array = Array(dtype, shape, content, seed, order, steps, row_multiple, offset, piece)
         self.parameters[name], self.arguments[name] = f"tile.{role}", array
-        self.samples[name] = block_view(array.build()[1], np.zeros(shape), piece, ())
+        block = (min(self.ragged.pieces()),) if self.ragged else ()
+        self.samples[name] = block_view(
+            array.build()[1], np.zeros(shape), piece, block, self.ragged
+        )
+        return name
+
+    def list_of(self, role, dtype, shapes, **details):
+        """A new parameter that is a list of arrays."""
+        details.setdefault("is_tidy", self.pick([True, None]))
+        members = [self.array(role, dtype, shape, **details) for shape in shapes]
+        name = self.name("l")
+        for member in members:
+            del self.parameters[member]
+        self.parameters[name], self.groups[name] = f"list[tile.{role}]", members
+        self.samples[name] = ViewList(self.samples[member] for member in members)
         return name
 
     def pointer(self, dtype, size, content):
@@ -195,7 +249,12 @@ class Writer:
         return name
 
     def input(self, dtype, shape, **details):
-        """An expression for a new view to read: a parameter, or a view of a pointer."""
+        """An expression for a new view to read: a parameter, one of a list, or a pointer's."""
+        if shape and self.chance(0.08):
+            others = [self.pick([shape, tuple(n // 2 + 3 for n in shape)]) for _ in range(2)]
+            shapes = self.shuffled([shape, *others[: self.pick([0, 1, 2])]])
+            index = self.index(len(shapes)) + self.pick(["", "", " - 1"])
+            return f"{self.list_of('Tensor', dtype, shapes, **details)}[{index}]"
         if not (shape and all(shape) and self.chance(0.1)):
             return self.array("Tensor", dtype, shape, **details)
         strides, size, multiple = [0] * len(shape), 1, self.pick([1, 16, 16])
@@ -216,7 +275,10 @@ class Writer:
         """A new `Out` on the kernel's grid. Its piece gains leading axes if the grid has more."""
         piece = (1,) * (len(self.grid) - len(piece)) + piece
         counts = self.grid + (1,) * len(piece)
-        shape = tuple(self.extent(size, count) for size, count in zip(piece, counts))
+        shape = tuple(self.extent(size or 1, count) for size, count in zip(piece, counts))
+        if self.ragged:
+            require(piece[0] == self.ragged.size)
+            shape = (self.ragged.rows, *shape[1:])
         return self.array("Out", dtype.replace("tf32", "f32"), shape, piece, **details)
 
     def number(self):
@@ -282,7 +344,15 @@ class Writer:
 
     def keep(self, t):
         """Store a variable to a new `Out`, so that it is compared."""
-        self.write(f"{self.out(t.dtype, t.shape)}.store({t})")
+        if self.ragged and (t.ndim < len(self.grid) or t.shape[0] != self.ragged.size):
+            dtype, blocks = t.dtype.replace("tf32", "f32"), self.block_ids()
+            view = f"{self.array('Mut', dtype, (*self.grid, 1, *t.shape))}[{blocks}:]"
+            self.write(f"{view}.partition({(1, *t.shape)}).store({(0,) * (t.ndim + 1)}, {t})")
+        else:
+            self.write(f"{self.out(t.dtype, t.shape)}.store({t})")
+
+    def block_ids(self):
+        return "".join(f"tile.block_id({axis}), " for axis in range(len(self.grid)))
 
     def keep_unread(self, start=0):
         """Store the variables from `start` on that nothing reads."""
@@ -291,11 +361,29 @@ class Writer:
             if t not in "".join(c if c.isalnum() else " " for c in words).split():
                 self.keep(t)
 
+    def pass_in_a_tuple(self):
+        """Some parameters become the members of a new one, which the kernel first unpacks."""
+        name, members = self.name("g"), self.shuffled(self.parameters)[: self.random.randint(1, 4)]
+        roles = [self.parameters.pop(member) for member in members]
+        annotation, values = f"tuple[{', '.join(roles)}]", name
+        if self.chance(0.4):
+            fields = ", ".join(f"({member!r}, {role})" for member, role in zip(members, roles))
+            annotation = f"typing.NamedTuple('Record', [{fields}])"
+            values = "".join(f"{name}.{member}, " for member in members)
+        elif len(set(roles)) == 1:
+            annotation = f"tuple[{roles[0]}, ...]"
+        self.parameters[name], self.groups[name] = annotation, members
+        self.lines.insert(0, f"    {', '.join(members)}, = {values}")
+
     def case(self):
+        while self.parameters and self.chance(0.2):
+            self.pass_in_a_tuple()
         parameters = ", ".join(f"{name}: {role}" for name, role in self.parameters.items())
         source = "\n".join([f"def kernel({parameters}):", *self.lines, ""])
+        source = source.replace("tile.block_id(0)", f"({self.slot})") if self.ragged else source
         schedule = self.pick(["late", "early", str(self.random.randrange(100))])
-        return Case(source, self.arguments, self.grid, self.options, self.target, schedule)
+        launch = self.grid, self.options, self.target, schedule
+        return Case(source, self.arguments, *launch, self.groups, self.ragged)
 
 
 def partner(w, t, dtype=None):
@@ -322,13 +410,14 @@ def narrowed(w, view, extents, rank):
 
 def own_view(w, dtype, extents, content=None):
     """A new variable for a block's own part of a `Mut` or of a pointer's memory, or for a slab."""
-    blocks, shape = (
-        "".join(f"tile.block_id({a}), " for a in range(len(w.grid))),
-        (*w.grid, *extents),
-    )
+    blocks, shape = w.block_ids(), (*w.grid, *extents)
     if w.chance(0.2):
         view = f"tile.view({w.pointer(dtype, math.prod(shape), content)}, {shape})[{blocks}:]"
-    elif w.chance(0.5):
+    elif w.grid and w.chance(0.2):
+        shapes = [(*w.grid[1:], *extents)] * w.grid[0]
+        others = blocks.partition(" ")[2]
+        view = f"{w.list_of('Mut', dtype, shapes, content=content)}[tile.block_id(0)][{others}:]"
+    elif w.ragged or w.chance(0.5):
         view = f"{w.array('Mut', dtype, shape, content=content)}[{blocks}:]"
     else:
         piece = (1,) * len(w.grid) + (None,) * len(extents)

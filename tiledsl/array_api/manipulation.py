@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError
-from ..frontend import limits, shapes
+from ..frontend import limits, shapes, weak
 from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
 from ..frontend.numpy_calls import anywhere
@@ -165,6 +165,7 @@ def tile(t: Operand, reps: Axes) -> Tile:
 
 
 @kernel_only
+@weak.preserved
 def pad(t: Tile, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0) -> Tile:
     """Add positions that hold `constant_values` before and after each axis."""
     t = rules.as_tile(t)
