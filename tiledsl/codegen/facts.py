@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..ir.analysis.ranges import IntegerRanges, Range, is_integral, tracked_ops
+from ..ir.analysis.ranges import IntegerRanges, Range, Sizes, is_integral, tracked_ops
 from ..ir.core import Constant, Kernel, Op, Value, slice_of
 from ..ir.dtypes import boolean, i32, i64
 from ..ir.folding import is_zero, repeated_scalar
@@ -46,6 +46,7 @@ class FactAnalysis:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.tracked = tracked_ops(kernel)
+        self.items = kernel.find("item")
         self.overlaps = kernel.find("overlap", "overhang")
         limits = [op.operands[1] for op in kernel.find("overlap")]
         clipped = slice_of([limit for limit in limits if not limit.made_by("dim")])
@@ -63,15 +64,16 @@ class FactAnalysis:
         """Scalar parameters outside this set change no fact."""
 
     def ranges(self, arguments: Sequence[Any]) -> IntegerRanges:
-        numbers, shapes, item_extents = {}, {}, {}
+        numbers, sizes, items = {}, {}, {}
         for parameter, argument in zip(self.kernel.body.arguments, arguments):
             if isinstance(argument, Geometry):
-                shapes[parameter] = argument.shape
+                sizes[parameter] = Sizes(*([*map(Range.exactly, each)] for each in argument[:2]))
                 if argument.items:
-                    item_extents[parameter] = argument.items.extents
+                    items[parameter] = Sizes(*argument.items[:2])
             elif parameter in self.inputs and is_integral(parameter):
                 numbers[parameter] = int(argument)
-        return IntegerRanges(self.tracked, numbers, dict(shapes), item_extents)
+        sizes |= {op.result: items[op.operands[0]] for op in self.items if op.operands[0] in items}
+        return IntegerRanges(self.tracked, numbers, sizes)
 
     def edges(self, arguments: Sequence[Any]) -> Edges:
         ranges = self.ranges(arguments)
@@ -151,7 +153,8 @@ def _addressing(op: Op) -> list[Value]:
 
 
 def _narrowable(kernel: Kernel, tracked: list[Op]) -> list[Op]:
-    candidates = {op for op in tracked if op.kind not in ("dim", "overlap", "overhang", "cast")}
+    fixed = "dim", "stride", "if", "overlap", "overhang", "cast"
+    candidates = {op for op in tracked if op.kind not in fixed}
     return [
         op
         for op in kernel.body.walk()

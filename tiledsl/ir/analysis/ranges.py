@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..core import Constant, Kernel, Op, Value
+from ..core import Constant, Kernel, Op, Region, Value, slice_of
+from ..dtypes import boolean
+from ..ops.control import Loop
 from ..ops.memory import farthest_index, is_signed
 from ..types import TileType
 
@@ -31,7 +33,7 @@ class Range(NamedTuple):
         return self.low > -(1 << 31) and self.high < 1 << 31
 
 
-def _hull(*ranges: Range) -> Range:
+def hull(*ranges: Range) -> Range:
     lows, highs, multiples = zip(*ranges)
     return Range(min(lows), max(highs), math.gcd(*multiples))
 
@@ -84,9 +86,35 @@ RULES: dict[str, Callable[..., Range | None]] = {
     "mod": _mod,
     "minimum": _extreme(min),
     "maximum": _extreme(max),
-    "select": lambda _, a, b: _hull(a, b),
-    **dict.fromkeys(("cast", "broadcast", "reshape", "permute", "slice", "cat"), _hull),
+    "select": lambda test, a, b: hull(a, b) if test.point is None else a if test.point else b,
+    **dict.fromkeys(("cast", "broadcast", "reshape", "permute", "slice", "cat"), hull),
 }
+
+
+def _decided(is_true: bool, is_false: bool) -> Range:
+    return Range(int(is_true), int(not is_false), 1)
+
+
+def _equal(a: Range, b: Range) -> Range:
+    return _decided(a.point is not None and a.point == b.point, a.high < b.low or b.high < a.low)
+
+
+def _not(a: Range) -> Range:
+    return _decided(not a.high, bool(a.low))
+
+
+_TESTS: dict[str, Callable[..., Range]] = {
+    "eq": _equal,
+    "ne": lambda a, b: _not(_equal(a, b)),
+    "lt": lambda a, b: _decided(a.high < b.low, a.low >= b.high),
+    "le": lambda a, b: _decided(a.high <= b.low, a.low > b.high),
+    "not": _not,
+    "and": _extreme(min),
+    "or": _extreme(max),
+}
+"""The rules for scalar bools, which decide a `select`."""
+_ARRAY_SIZES = "dim", "stride"
+_OTHERS = "blocks", "for", "if", "overlap", "overhang", "tile_start", "iota"
 
 
 def is_integral(value: Value) -> bool:
@@ -94,49 +122,99 @@ def is_integral(value: Value) -> bool:
 
 
 def tracked_ops(kernel: Kernel) -> list[Op]:
-    """The ops that `IntegerRanges` learns from, in program order."""
-    return [
-        op
-        for op in kernel.body.walk()
-        if op.kind in ("dim", "blocks", "for", "overlap", "overhang", "tile_start", "iota")
-        or (op.kind in RULES and all(map(is_integral, op.operands + op.results)))
-    ]
+    """The ops that `IntegerRanges` learns from, in program order. An `if` follows its arms."""
+    selects = (op for op in kernel.find("select") if op.result.is_scalar)
+    deciding = slice_of([op.operands[0] for op in selects if op.result.dtype.is_integer])
+
+    def is_tracked(op: Op) -> bool:
+        if op.kind in _TESTS:
+            is_test = op.result.type == TileType(boolean) and op.result in deciding
+            return is_test and all(map(is_integral, op.operands))
+        has_rule = op.kind in RULES and all(map(is_integral, op.operands + op.results))
+        return has_rule or op.kind in _ARRAY_SIZES + _OTHERS
+
+    def walk(region: Region) -> Iterator[Op]:
+        for op in region.ops:
+            inner = [each for region in op.regions for each in walk(region)]
+            yield from (*inner, op) if op.kind == "if" else (op, *inner)
+
+    return list(filter(is_tracked, walk(kernel.body)))
+
+
+def _is_integer_scalar(value: Value) -> bool:
+    return value.is_scalar and value.dtype.is_integer
+
+
+class Sizes(NamedTuple):
+    """Of an array, or of all those in a list."""
+
+    extents: Sequence[Range]
+    strides: Sequence[Range]
 
 
 class IntegerRanges:
-    """Interval arithmetic. What is loaded, or carried round a loop, may be anything."""
+    """Interval arithmetic. What is loaded may be anything.
+
+    An integer that a loop carries is first taken to keep its first value. While the body shows
+    otherwise, it loses its bounds and some of its divisor, and everything is worked out again.
+    """
 
     def __init__(
-        self,
-        ops: Sequence[Op],
-        numbers: dict[Value, int],
-        shapes: dict[Value, Sequence[int]],
-        item_extents: Mapping[Value, Sequence[Range]] = {},
+        self, ops: Sequence[Op], numbers: dict[Value, int], sizes: Mapping[Value, Sizes]
     ) -> None:
-        """`item_extents` says, for each list, what the extents of its arrays have in common."""
-        self._ranges = {value: Range.exactly(number) for value, number in numbers.items()}
-        for op in ops:
-            inputs = [self[operand] for operand in op.operands if is_integral(operand)]
-            if op.kind == "dim":
-                if op.operands[0] in shapes:
-                    self._learn(op.result, Range.exactly(shapes[op.operands[0]][op["axis"]]))
-                elif (item := op.operands[0].made_by("item")) and item.operands[0] in item_extents:
-                    self._learn(op.result, item_extents[item.operands[0]][op["axis"]])
-            elif op.kind == "blocks":
-                for index, extent in zip(op.results, inputs):
-                    self._learn(index, Range(0, max(extent.high - 1, 0), 1))
-            elif op.kind == "for":
-                self._learn(op.regions[0].arguments[0], _loop_index(*inputs[:3]))
-            elif op.kind == "overlap":
-                self._learn(op.result, _overlap(*inputs, size=op["size"], signed=is_signed(op)))
-            elif op.kind == "overhang":
-                self._learn(op.result, _overhang(*inputs, size=op["size"]))
-            elif op.kind == "tile_start":
-                self._learn(op.result, _tile_start(*inputs, size=op["size"]))
-            elif op.kind == "iota":
-                self._learn(op.result, Range(0, op.result.shape[0] - 1, 1))
-            elif op.result.dtype.kind != "bool":
-                self._learn(op.result, RULES[op.kind](*inputs))
+        """For a list, `sizes` has an entry for each `item` of it too."""
+        self._sizes, self._later = sizes, dict[Value, Range]()
+        loops = [Loop.of(op) for op in ops if op.kind == "for"]
+        carried = [
+            (carry, yielded)
+            for loop in loops
+            for carry, yielded in zip(loop.carries, loop.body.yielded)
+            if _is_integer_scalar(carry)
+        ]
+        while True:
+            self._ranges = {value: Range.exactly(number) for value, number in numbers.items()}
+            for op in ops:
+                self._visit(op)
+            if not sum(self._widens(*pair) for pair in carried):
+                return
+
+    def _widens(self, carry: Value, yielded: Value) -> bool:
+        known, both = self[carry], hull(self[carry], self[yielded])
+        if both != known:
+            self._later[carry] = Range(*carry.dtype.limits, both.multiple)
+        return both != known
+
+    def _visit(self, op: Op) -> None:
+        inputs = [self[operand] for operand in op.operands if is_integral(operand)]
+        if op.kind in _ARRAY_SIZES:
+            if sizes := self._sizes.get(op.operands[0]):
+                self._learn(op.result, sizes[_ARRAY_SIZES.index(op.kind)][op["axis"]])
+        elif op.kind == "blocks":
+            for index, extent in zip(op.results, inputs):
+                self._learn(index, Range(0, max(extent.high - 1, 0), 1))
+        elif op.kind == "for":
+            loop = Loop.of(op)
+            self._learn(loop.counter, _loop_index(*inputs[:3]))
+            for first, carry, result in zip(loop.initial, loop.carries, op.results):
+                if _is_integer_scalar(carry):
+                    self._learn(carry, hull(self[first], self._later.get(carry, self[first])))
+                    self._learn(result, self[carry])
+        elif op.kind == "if":
+            for result, *arms in zip(op.results, *(region.yielded for region in op.regions)):
+                if _is_integer_scalar(result):
+                    self._learn(result, hull(*(self[arm] for arm in arms)))
+        elif op.kind == "overlap":
+            self._learn(op.result, _overlap(*inputs, size=op["size"], signed=is_signed(op)))
+        elif op.kind == "overhang":
+            self._learn(op.result, _overhang(*inputs, size=op["size"]))
+        elif op.kind == "tile_start":
+            self._learn(op.result, _tile_start(*inputs, size=op["size"]))
+        elif op.kind == "iota":
+            self._learn(op.result, Range(0, op.result.shape[0] - 1, 1))
+        elif op.kind in _TESTS:
+            self._learn(op.result, _TESTS[op.kind](*inputs))
+        elif op.result.dtype.kind != "bool":
+            self._learn(op.result, RULES[op.kind](*inputs))
 
     def __getitem__(self, value: Value) -> Range:
         if (interval := self._ranges.get(value)) is not None:
