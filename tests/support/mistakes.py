@@ -208,7 +208,7 @@ def negative_view_index(out, x, ids, t, n):
 
 @mistake
 def tile_as_view_index(out, x, ids, t, n):
-    out.store(x[tile.iota(4)])
+    out.store(x[tile.iota(4)[:, None]])
 
 
 @mistake

@@ -15,8 +15,9 @@ from ..frontend.parameters import Parameter, Role
 from ..frontend.tracing import Traced
 from ..ir import parse
 from ..ir.core import Value
+from ..ir.ops.arrays import parameters_reached
 from ..ir.ops.kinds import KINDS
-from ..ir.ops.memory import WRITES, parameter_behind
+from ..ir.ops.memory import WRITES
 from ..ir.types import TileType
 from ..runtime import devices, settings
 from ..runtime.arrays import Partitioned, Ragged
@@ -90,11 +91,9 @@ class IrFile:
     def _argument(self, declared: Value, name: str, value: Any) -> Any:
         if declared.is_scalar:
             return read_scalar(Parameter(name, Role.SCALAR, declared.dtype), value)
-        written = (
-            parameter_behind(op.operands[0]) for op in self.kernel.find(*WRITES, "begin_sum")
-        )
+        written = parameters_reached(self.kernel.find(*WRITES, "begin_sum"))
         parameter = Parameter(name, Role.MUT if declared in written else Role.TENSOR)
-        if any(op.operands[0] is declared for op in self.kernel.find("view")):
+        if declared in parameters_reached(self.kernel.find("view")):
             parameter = Parameter(name, Role.POINTER, pointee=declared.dtype)
         for item in (op.result for op in self.kernel.find("item") if op.operands[0] is declared):
             arrays = read_list(replace(parameter, is_list=True), value)

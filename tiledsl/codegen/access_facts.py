@@ -117,9 +117,15 @@ def _memory_of(
         items = arrays[op.operands[0]].items
         assert items is not None
         return items.alignment, list(items.strides)
+    if op.kind == "pointer":
+        nbytes = math.gcd(ranges[op.operands[0]].multiple, VECTOR_BYTES)
+        return max(nbytes // array.dtype.itemsize, 1), [Range.exactly(1)]
     alignment, strides = _memory_of(op.operands[0], arrays, ranges)
+    if op.kind == "choose":
+        other_alignment, others = _memory_of(op.operands[1], arrays, ranges)
+        return math.gcd(alignment, other_alignment), list(map(hull, strides, others))
     start, *sizes = (ranges[operand] for operand in op.operands[1:])
-    if op.kind == "view":
+    if op.kind in ("view", "restride"):
         return math.gcd(alignment, start.multiple), sizes[array.rank :]
     stride = strides[op["axis"]]
     if sizes[0].low <= 1:  # The window may repeat, with a stride of zero.

@@ -14,7 +14,7 @@ from typing import Any
 from ..codegen.access_facts import AccessFacts
 from ..codegen.facts import Edges, FactAnalysis, Facts
 from ..ir.core import Kernel, Op
-from ..ir.ops.memory import parameter_behind
+from ..ir.ops.arrays import array_name
 
 Assumptions = dict[str, Any]
 
@@ -68,7 +68,7 @@ def breaches(
     accesses = dict(zip(trimmed.accesses, facts.accesses))
     for access in assumed["accesses"]:
         if need := _breach(access, accesses[ops[access["op"]]]):
-            yield f"`{_array_name(ops[access['op']])}` {need}"
+            yield f"`{array_name(ops[access['op']].operands[0])}` {need}"
     narrow = {trimmed.narrowable[number] for number in facts.narrow}
     if not narrow.issuperset(ops[place] for place in assumed["narrow"]):
         yield "indices that fit 32 bits"
@@ -139,7 +139,3 @@ def _pairs(places: Sequence[int], twins: Edges) -> list[list[int]]:
 
 def _places(kernel: Kernel) -> dict[Op, int]:
     return {op: place for place, op in enumerate(kernel.body.walk())}
-
-
-def _array_name(access: Op) -> str:
-    return parameter_behind(access.operands[0]).name

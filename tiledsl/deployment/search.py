@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import CompileError, LaunchError, OutOfMemoryError, TileError
+from ..ir.ops.arrays import parameters_reached
+from ..ir.ops.memory import WRITES
 from ..runtime import devices, settings
 from ..runtime.devices.cuda import Gpu
 from ..runtime.devices.gpu import GpuBase
@@ -214,9 +216,11 @@ def _recorded(entries: dict[str, Entry], records: list[Record], problem: Record)
 
 
 def _obstacle(call: Call) -> str | None:
-    if call.variants.traced.kernel.find("print"):
+    kernel = call.variants.traced.kernel
+    if kernel.find("print"):
         return "it prints"
-    if any(isinstance(array.source, int | np.integer) for array in call.arrays):
+    is_bare = any(isinstance(array.source, int | np.integer) for array in call.arrays)
+    if is_bare or any(each.made_by("pointer") for each in parameters_reached(kernel.find(*WRITES))):
         return "the memory behind a bare address cannot be copied"
     return None
 

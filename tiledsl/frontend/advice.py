@@ -13,6 +13,16 @@ IMMUTABLE = (
     "tiles are immutable; make a changed copy with `t = t.at[index].set(value)`, or for += with"
     " `t = t.at[index].add(value)`"
 )
+VIEW_INDICES = (
+    "a view takes one 1-D tile of indices, or else an index for every axis. Write"
+    " `v[rows[:, None], columns]`, with `tile.arange(n)` in place of a slice; or index in steps,"
+    " as in `v[rows][:, columns]`"
+)
+VIEW_MASKS = (
+    f"a view cannot be indexed by a mask: {_CONSTANT}. Write the chosen positions with"
+    " `v.store(tile.where(mask, value, v.load()))`, or read them with `v.gather(indices, mask)`"
+)
+ATOMICS = "; a subscript has loaded it, so update the view, as in `v.atomic_add((i, j), value)`"
 NONZERO = (
     f"{_CONSTANT}. `tile.argsort(t.ravel() == 0)` starts with the flat positions that are not"
     " zero, and `tile.count_nonzero(t)` says how many they are"

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
-from ..errors import CompileError, Location
+from ..errors import Location
 from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import i32, i64
 from ..ir.types import TileType
-from . import negative_indices
+from . import arithmetic, negative_indices
 from . import promotion as rules
 from .context import builder, trace
-from .tiles import Tile
+from .tiles import Tile, number
 
 ZERO, NO_SKIP = Constant(0, i64), Constant(0, i32)
-_DEPTH = 16
+_DEPTH, _LONGEST = 16, 1 << 62
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,19 @@ class Window(NamedTuple):
     within: AxisRange
     offset: Value
     length: int
-    shifts_at: Location | None = None
-    """Where it was written, if it is known to start below 0 somewhere."""
+
+
+class Rows(NamedTuple):
+    """The positions of a range that a tile of indices has picked."""
+
+    within: AxisRange
+    indices: Value
+    """A tile of i64 along one axis, with -1 in place of a gap."""
+
+    def at(self, places: Any) -> Tile:
+        """The indices at a place, or a tile of places. Outside the tile, they mean nothing."""
+        is_outside = isinstance(places, int) and not 0 <= places < self.indices.shape[0]
+        return Tile(self.indices)[0 if is_outside else places]
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,10 @@ class AxisRange:
     """Once an index has removed the axis: 1 if that index is inside the view, else 0."""
     window: Window | None = None
     """What a load or a store of the whole view goes by. The other fields have the slice clipped."""
+    rows: Rows | None = None
+    """With this, `start` and `size` count its indices, and not the array's positions."""
+    shifts_at: Location | None = None
+    """Where the window was written, if it is known to start below 0 somewhere."""
 
     def origin(self, offset: Value) -> Value:
         return builder().elementwise("add", self.start, offset)
@@ -85,46 +101,69 @@ class AxisRange:
 
     def whole(self) -> Span:
         assert self.length is not None
-        within, offset, size, _ = self.window or Window(self, ZERO, self.length)
+        within, offset, size = self.window or Window(self, ZERO, self.length)
         return Span(within, offset, size, size > 1 and not _is_never_negative(offset))
 
     def clipped(self) -> AxisRange:
         """The range for any use but a window's, in which a negative start means 0."""
-        if self.window is None:
-            return self
-        if self.window.shifts_at is not None:
-            if isinstance(self.window.offset, Constant):
+        if self.shifts_at is not None:
+            if self.window and isinstance(self.window.offset, Constant):
                 rules.as_view_index(self.window.offset.number)
-            trace().warn(negative_indices.SHIFTS, self.window.shifts_at)
-        return replace(self, window=None)
+            trace().warn(negative_indices.SHIFTS, self.shifts_at)
+        return replace(self, window=None, shifts_at=None)
+
+    def resolved(self, index: Any) -> tuple[AxisRange, Any]:
+        """A range without `rows`, and the index into it, for a scalar or a tile of indices."""
+        if self.rows is None:
+            return self, index
+        if not isinstance(index, int):
+            index = Tile(rules.index_value(index), index._gaps)
+        is_inside = (index >= 0) & (index < number(self.size))
+        found = self.rows.at(number(self.start) + index)
+        return self.rows.within, arithmetic.select(is_inside, found, -1)
 
     def indexed(self, item: Any) -> AxisRange:
-        own, index = self.clipped(), as_index(item)
+        return self.clipped().at(as_index(item))
+
+    def at(self, index: Value) -> AxisRange:
+        own, place = self.resolved(number(index))
+        index = rules.coerce(place, i64)
         return AxisRange(own.origin(index), Constant(1, i64), None, Span(own, index, 1).count)
 
+    def picked(self, indices: Tile) -> AxisRange:
+        within, indices = self.clipped().resolved(indices)
+        rows = Rows(within, Tile(rules.index_value(indices), indices._gaps).fill(-1)._value)
+        return AxisRange(ZERO, Constant(indices.size, i64), rows=rows)
+
     def sliced(self, item: slice) -> AxisRange:
-        if item.step is not None and (isinstance(item.step, Tile) or item.step != 1):
-            raise CompileError("a view's slice has no step; pass a strided array instead")
+        """By a slice without a step."""
         if item.start is None and item.stop is None:
             return self
+        length = window_length(item)
+        start, stop = self.bounds(item, length)
+        return self.clipped().part(start, stop, length).starting_at(start)
+
+    def bounds(self, item: slice, length: int | None) -> tuple[Value | None, Value | None]:
         stop = None if item.stop is None else as_index(item.stop)
-        length = None if stop is None else _distance(item.start, item.stop)
-        is_window = length is not None and length > 0
-        if is_window and isinstance(item.start, int) and number_of(self.size) is None:
-            start: Value | None = rules.coerce(
-                item.start, i64
-            )  # As at the first of unrolled trips.
-        else:
-            start = None if item.start is None else as_index(item.start)
-        shifts = start is not None and negative_indices.starts_below_zero(start)
-        own = self.clipped()
-        part = own.between(start, stop)
-        if length and is_window and number_of(part.size) is None:
-            where = builder().location if shifts else None
-            return replace(part, window=Window(own, start or ZERO, length, where))
-        if shifts:
+        if length and isinstance(item.start, int) and number_of(self.size) is None:
+            return rules.coerce(item.start, i64), stop  # An unrolled trip may start at -1.
+        return None if item.start is None else as_index(item.start), stop
+
+    def starting_at(self, start: Value | None) -> AxisRange:
+        """A start below 0 gets a warning, which for a window waits until it is clipped."""
+        if start is None or not negative_indices.starts_below_zero(start):
+            return self
+        if self.window is None:
             trace().warn(negative_indices.SHIFTS)
-        return part
+            return self
+        return replace(self, shifts_at=builder().location)
+
+    def part(self, start: Value | None, stop: Value | None, length: int | None) -> AxisRange:
+        """Clipped to the range; and a window, if that is not of constant size but `length` is."""
+        part = self.between(start, stop)
+        if length is None or number_of(part.size) is not None:
+            return part
+        return replace(part, window=Window(self, start or ZERO, length))
 
     def between(self, start: Value | None, stop: Value | None) -> AxisRange:
         calculate = builder().elementwise
@@ -137,14 +176,31 @@ class AxisRange:
         return replace(self, start=self.origin(first), size=calculate("sub", last, first))
 
 
+def dim(array: Value, axis: int) -> Value:
+    return builder().value("dim", [array], TileType(i64), axis=axis)
+
+
 def as_index(item: Any) -> Value:
     index = rules.as_view_index(item)
     negative_indices.check(index)
     return index
 
 
-def _distance(start: Any, stop: Any) -> int | None:
-    """`stop - start`, if the run-time terms of the two cancel."""
+def window_length(item: slice) -> int | None:
+    """How many positions a slice names, if that is a positive constant."""
+    distance = _terms((item.stop, 1), (item.start, -1))
+    step = _terms((1 if item.step is None else item.step, 1))
+    if item.stop is None or not distance or not step or distance.keys() != step.keys():
+        return None
+    if step.keys() == {None}:
+        has_start = step[None] > 0 or item.start is not None
+        return (len(range(0, distance[None], step[None])[:_LONGEST]) or None) if has_start else None
+    length, *others = {Fraction(distance[term], step[term]) for term in step}
+    return int(length) if not others and length > 0 and length.denominator == 1 else None
+
+
+def _terms(*weighted: tuple[Any, int]) -> dict[Value | None, int] | None:
+    """A sum of integers as the weight of each run-time term in it, and under None the rest."""
     terms: Counter[Value | None] = Counter()
 
     def add(value: Value, weight: int, depth: int = _DEPTH) -> None:
@@ -171,15 +227,14 @@ def _distance(start: Any, stop: Any) -> int | None:
             else:
                 terms[value] += weight
 
-    for bound, sign in ((stop, 1), (start, -1)):
+    for bound, sign in weighted:
         if isinstance(bound, Tile) and bound.dtype.is_integer:
             add(bound._value, sign)
         elif isinstance(bound, int):
             terms[None] += sign * bound
         elif bound is not None:
             return None
-    constant = terms.pop(None, 0)
-    return None if any(terms.values()) else constant
+    return {term: weight for term, weight in terms.items() if weight}
 
 
 def _is_never_negative(value: Value, depth: int = 4) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CompileError
-from ..ir.core import number_of
+from ..ir.core import Value, number_of
 from ..ir.dtypes import i32
 from ..ir.folding import is_zero
+from ..ir.ops.effects import Effect
+from ..ir.ops.kinds import KINDS
 from ..ir.ops.memory import Access
 from ..ir.types import Shape, TileType
 from . import arithmetic, gaps
@@ -21,7 +22,14 @@ from .tiles import Operand, Tile, describe
 if TYPE_CHECKING:
     from .views import Tensor
 
-Box = Sequence[Span]
+Box = list[Span]
+_LATELY = 32
+"""Ops."""
+
+
+def has_rows(box: Box) -> bool:
+    """Whether a tile of indices lies between the box and its array, so that it takes a gather."""
+    return any(span.within.rows for span in box)
 
 
 def shape_of(view: Tensor, box: Box) -> Shape:
@@ -53,9 +61,20 @@ def outside(box: Box) -> gaps.Gaps:
     return tuple(Gap((), builder().elementwise("ne", count, 0)) for count in thin)
 
 
+def _loaded_lately(element: Access) -> Value | None:
+    """With one value for both its loads, `x[starts[b] : starts[b] + 8]` has a constant length."""
+    for op in reversed(builder().scopes[-1].region.ops[-_LATELY:]):
+        if op.kind == "load" and Access.of(op) == element:
+            return op.result
+        if any(KINDS[inner.kind].effect is Effect.WRITES for inner in op.walk()):
+            break
+    return None
+
+
 def load(view: Tensor, box: Box, pad: Operand | None) -> Tile:
     place, type = access(view, box), TileType(view.dtype, shape_of(view, box))
-    value = builder().value("load", place.place, type, **place.attributes)
+    earlier = None if type.shape else _loaded_lately(place)
+    value = earlier or builder().value("load", place.place, type, **place.attributes)
     if pad is None:
         return Tile(value, edges(view, box))
     filler = arithmetic.filler(pad, view.dtype)

@@ -15,6 +15,8 @@ from typing import Any
 from ..errors import CompileError, Location
 from ..ir.core import Constant
 from . import host_values, limits, numpy_calls, surprises, text
+from . import promotion as rules
+from .advice import ATOMICS
 from .context import builder, trace
 from .fingerprints import MISSING
 from .host_values import as_constant
@@ -24,7 +26,7 @@ from .operators import ARITHMETIC, COMPARISONS, choose, negation, operate, truth
 from .scopes import Frame, did_you_mean
 from .syntax import Comprehension
 from .tiles import Tile, describe
-from .views import Partition, Tensor
+from .views import Partition, Tensor, as_operand
 
 # What a mistake in a kernel makes Python raise, as in `1 // 0` or a call with too few arguments.
 _USER_ERRORS = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
@@ -35,6 +37,8 @@ _ELSEWHERE = {
     "to": ".astype",
     "transpose": ".T or .permute",
 }
+# NumPy's `fill` writes to an array, and ours does not.
+_TILE_METHODS = {name for name in vars(Tile) if name[0] != "_"} - {"fill"}
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
@@ -148,7 +152,7 @@ class Expressions:
             elif isinstance(target, ast.Tuple | ast.List):
                 self._unpack(target.elts, items_of(value))
             elif isinstance(target, ast.Subscript):
-                self.store(self.evaluate(target.value), self.evaluate(target.slice), value)
+                self.store(*self.parts(target), value)
             else:
                 raise CompileError("a kernel cannot assign to an attribute")
 
@@ -235,7 +239,12 @@ class Expressions:
         return slice(*(part and self.evaluate(part) for part in parts))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        return self.subscript(node, self.evaluate(node.value), self.evaluate(node.slice))
+        return self.subscript(node, *self.parts(node))
+
+    def parts(self, node: ast.Subscript) -> tuple[Any, Any]:
+        """The container and the key."""
+        container, key = self.evaluate(node.value), self.evaluate(node.slice)
+        return container, as_operand(key) if isinstance(container, Tile | Tensor) else key
 
     def subscript(self, node: ast.Subscript, container: Any, key: Any) -> Any:
         container, key = as_sequence(current(container)), as_sequence(key)
@@ -251,6 +260,9 @@ class Expressions:
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.evaluate(node.value), node.attr
+        is_of_tiles = name in _TILE_METHODS and isinstance(owner, Tensor)
+        if is_of_tiles and not hasattr(type(owner), name):
+            rules.dtype_of(owner := as_operand(owner))  # Its error says how to load a tile.
         if (value := host_values.attribute(owner, name)) is not MISSING:
             return as_constant(value, lambda: ast.unparse(node))
         if isinstance(owner, FrozenList) and name in Change.NAMES:
@@ -258,6 +270,8 @@ class Expressions:
         advice = f"; use {_ELSEWHERE[name]}" if name in _ELSEWHERE else None
         if isinstance(owner, tuple) and hasattr(list, name):
             advice = "; build a new list, with list(...), sorted(...) or a comprehension"
+        if isinstance(owner, Tile) and name.startswith("atomic_"):
+            advice = ATOMICS
         if isinstance(owner, Tile) or (inspect.ismodule(owner) and owner.__name__ == "tiledsl"):
             advice = advice or numpy_calls.advice_for(name)
         advice = did_you_mean(name, dir(owner)) if advice is None else advice

@@ -11,7 +11,7 @@ from ..ir.builder import Scope
 from ..ir.core import Constant, Region, Value
 from ..ir.dtypes import boolean, f64, i32, i64
 from ..ir.types import TileType
-from . import cells, gaps, integers, weak
+from . import cells, choices, gaps, integers, weak
 from . import promotion as rules
 from .context import builder
 from .gaps import ALWAYS, NEVER, Gap, Gaps
@@ -101,6 +101,45 @@ class _Carry:
         return known == (form, set(self.later_gaps), self.occasional_gaps)
 
 
+@dataclass
+class _ViewCarry:
+    """A view, a partition or a pointer. The loop carries only those of its values that change."""
+
+    first: Any
+    form: choices.Form
+    changing: tuple[int, ...] = ()
+
+    def first_values(self, uses: Collection[str] = ()) -> list[Value]:
+        values = choices.values_of(self.first, self.form) if self.changing else []
+        return [values[place] for place in self.changing]
+
+    def types(self) -> list[TileType]:
+        return [self.form.types()[place] for place in self.changing]
+
+    def at(self, values: Iterator[Value], has_started: Callable[[], Value]) -> Any:
+        if not self.changing and self.form == choices.form_of(self.first):
+            return self.first
+        carried, first = dict(zip(self.changing, values)), choices.values_of(self.first, self.form)
+        return self.form.made_of([carried.get(*pair) for pair in enumerate(first)])
+
+    def learn(self, last: Any) -> list[Value] | None:
+        """What a trip that leaves `last` behind yields; or None, if that is something new."""
+        if (form := self.form.meet(choices.form_of(last))) is None:
+            raise Mismatch(self.first, last)
+        known = self.form, self.changing
+        old, new = (choices.values_of(leaf, form) for leaf in (self.first, last))
+        changing = {*self.changing} if form == self.form else set()
+        changing |= {place for place, value in enumerate(new) if value != old[place]}
+        self.form, self.changing = form, tuple(sorted(changing))
+        return [new[place] for place in self.changing] if known == (form, self.changing) else None
+
+
+def _carry_of(leaf: Any) -> _Carry | _ViewCarry:
+    if form := choices.form_of(leaf):
+        return _ViewCarry(leaf, form)
+    return _Carry(leaf, Form.of(leaf) if is_numeric(leaf) else None, rules.gaps_of(leaf))
+
+
 class LoopTracer:
     """Traces a loop's body again until the form and the gaps of all that it carries settle."""
 
@@ -110,7 +149,7 @@ class LoopTracer:
         self.bounds, self.variables = bounds, dict(before)
         self.location, self.since, self.is_entangled = builder().location, cells.now(), False
         self.where = f"the loop on line {self.location.line}" if self.location else "a loop"
-        self.carries: dict[str, list[_Carry]] = {}
+        self.carries: dict[str, list[_Carry | _ViewCarry]] = {}
         for name in assigned:
             if name not in before:
                 reason = f"`{name}` is first set inside {self.where}; set it before the loop"
@@ -120,10 +159,7 @@ class LoopTracer:
 
     def _carry(self, name: str) -> None:
         first = self.variables[name]
-        self.carries[name] = [
-            _Carry(leaf, Form.of(leaf) if is_numeric(leaf) else None, rules.gaps_of(leaf))
-            for leaf, _ in pairs(first, first)
-        ]
+        self.carries[name] = [_carry_of(leaf) for leaf, _ in pairs(first, first)]
 
     def run(
         self,
@@ -166,7 +202,7 @@ class LoopTracer:
         for name, carries in self.carries.items():
             leaves = [carry.at(remaining, has_started) for carry in carries]
             for leaf, carry in zip(leaves, carries):
-                if carry.form:
+                if isinstance(carry, _Carry) and carry.form:
                     leaf._value.name = name.strip("$").replace(" ", "_")
             variables[name] = rebuild(variables[name], iter(leaves))
         return variables
@@ -192,6 +228,11 @@ class LoopTracer:
                         if not same(first, last):
                             raise Mismatch(first, last)
                         continue
+                    if isinstance(carry, _ViewCarry):
+                        values = carry.learn(last)
+                        settled &= values is not None
+                        yielded += values or ()
+                        continue
                     form = carry.form.meet(Form.of(last)) if is_numeric(last) else None
                     if form is None:
                         raise Mismatch(first, last)
@@ -206,7 +247,8 @@ class LoopTracer:
                 fault = Unusable(
                     f"{quoted(name)} is {mismatch.args[0]} before {self.where}, but"
                     f" {mismatch.args[1]} here; a loop carries only tiles and numbers that keep"
-                    " their dtype and shape. Start it in that form, or convert it back",
+                    " their dtype and shape. Start it in that form, or convert it"
+                    f" back{mismatch.advice}",
                     assigned_at.get(name),
                     iterators=mismatch.iterators,
                 )
@@ -226,7 +268,7 @@ class LoopTracer:
         return yielded
 
 
-def _first_values(carried: Sequence[_Carry], body: Region) -> list[Value]:
+def _first_values(carried: Sequence[_Carry | _ViewCarry], body: Region) -> list[Value]:
     uses: dict[Value, set[str]] = {argument: set() for argument in body.arguments}
     for op in body.walk():
         for operand in op.operands:
@@ -234,7 +276,7 @@ def _first_values(carried: Sequence[_Carry], body: Region) -> list[Value]:
                 uses[operand].add(op.kind)
     first: list[Value] = []
     for carry in carried:
-        if carry.form is not None:
+        if carry.types():
             first += carry.first_values(uses[body.arguments[1 + len(first)]])
     return first
 

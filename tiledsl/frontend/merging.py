@@ -16,7 +16,7 @@ from ..ir.builder import Scope
 from ..ir.core import Region, Value
 from ..ir.dtypes import DType
 from ..ir.types import Shape
-from . import cells, gaps, weak
+from . import cells, choices, gaps, weak
 from . import promotion as rules
 from .cells import EMPTY, Cell
 from .context import builder, trace
@@ -62,6 +62,7 @@ class Mismatch(Exception):
     def __init__(self, *values: Any) -> None:
         super().__init__(*map(describe, values))
         self.iterators = tuple(each.place for each in values if isinstance(each, KernelIterator))
+        self.advice = f". {choices.RULE}" if any(map(choices.form_of, values)) else ""
 
 
 def pairs(a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
@@ -110,6 +111,8 @@ def placeholder(value: Any) -> Any:
     """Something that merges with `value`, for a path that never set it."""
     if isinstance(value, tuple):
         return rebuild(value, (placeholder(leaf) for leaf, _ in pairs(value, value)))
+    if form := choices.form_of(value):
+        return choices.Blank.like(form)
     return False if isinstance(value, Tile) else value if is_constant(value) else None
 
 
@@ -196,10 +199,27 @@ def branch(
                 plain = replace(plain, value=result_of(*value))
             yield plain, applies
 
+    def merge_views(a: Any, b: Any, own: choices.Form) -> Callable[[], Any]:
+        if (form := own.meet(choices.form_of(b))) is None:
+            raise Mismatch(a, b)
+        found = []
+        for scope, leaf in zip(scopes, (a, b)):
+            with build.inside(scope):
+                found.append(choices.values_of(leaf, form))
+        values = [x if x is y else result_of(lambda x=x: x, lambda y=y: y) for x, y in zip(*found)]  # type: ignore[misc]
+
+        def make() -> Any:
+            note_chosen(made := form.made_of(values))
+            return made
+
+        return make
+
     def merge_leaf(a: Any, b: Any) -> Callable[[], Any]:
         """The leaf is made later, since its gaps need the results of the `if`."""
         if same(a, b):
             return lambda: a
+        if own := choices.form_of(a):
+            return merge_views(a, b, own)
         form = _common_form(a, b)
         value = result_of(lambda: form.value(a), lambda: form.value(b))
         missing = list(merge_gaps([rules.gaps_of(a), rules.gaps_of(b)], form.shape))
@@ -242,7 +262,7 @@ def branch(
                 merged[name] = Unusable(
                     f"{quoted(name)} is {fault.args[0]} on one branch of {where} and"
                     f" {fault.args[1]} on the other; only tiles and numbers of one dtype and shape"
-                    " can differ",
+                    f" can differ{fault.advice}",
                     iterators=fault.iterators,
                 )
     for scope, values in zip(scopes, yields):

@@ -11,6 +11,7 @@ import numpy as np
 from ..ir.core import Value
 from . import gaps
 from .array_lists import ViewList
+from .axis_ranges import AxisRange
 from .host_values import is_traced, leaves
 from .lists import FrozenList
 from .pointers import Pointer
@@ -100,22 +101,34 @@ class Readers:
         return lambda known: _shown(values(known), present(known))
 
     def _view(self, view: Tensor) -> Reader:
-        array = self.of(view._array)
-        ranges = self.of(tuple((r.start, r.size, r.limit, r.fixed_count) for r in view._ranges))
+        array, axes = self.of(view._array), [self._positions(own) for own in view._ranges]
         dropped = [axis for axis in range(len(view._ranges)) if axis not in view._axes]
 
         def read(known: Known) -> Any:
-            whole, spans, inside, sizes = array(known), list[Any](), list[Any](), []
-            for extent, (start, size, limit, fixed) in zip(whole.shape, ranges(known)):
-                count = size if limit is None else min(max(limit - start, 0), size)
-                count = int(count if fixed is None else fixed)
-                # An axis of extent 1 repeats.
-                spans.append(slice(min(count, 1)) if extent == 1 else slice(start, start + count))
-                inside.append(slice(count))
-                sizes.append(int(size))
-            values, present = np.zeros(sizes, whole.dtype), np.zeros(sizes, bool)
-            values[(*inside, ...)], present[(*inside, ...)] = whole[(*spans, ...)], True
+            whole, places = array(known), [each(known) for each in axes]
+            shape = [len(each) for each in places]
+            values, present = np.zeros(shape, whole.dtype), np.zeros(shape, bool)
+            inside = np.ix_(*(each >= 0 for each in places))
+            # An axis of extent 1 repeats.
+            at = np.ix_(*(p[p >= 0] * (extent != 1) for p, extent in zip(places, whole.shape)))
+            values[inside], present[inside] = whole[at], True
             first = (0,) * len(dropped)
             return _shown(*(a.transpose(*dropped, *view._axes)[first] for a in (values, present)))
+
+        return read
+
+    def _positions(self, own: AxisRange) -> Reader:
+        """Where each position of a range is along its array's axis, and -1 if it is missing."""
+        base, picks = own.rows or (own, None)
+        fields = self.of((own.start, own.size, own.fixed_count, picks, base.start, base.size))
+        limit = self.of(base.limit)
+
+        def read(known: Known) -> Any:
+            start, size, fixed, picked, first, length = fields(known)
+            steps = np.arange(size) if picked is None else picked[start : start + size]
+            is_inside = (steps >= 0) & (steps < length) & (fixed != 0)
+            if base.limit is not None:
+                is_inside &= first + steps < limit(known)
+            return np.where(is_inside, first + steps, -1)
 
         return read

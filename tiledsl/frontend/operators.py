@@ -18,7 +18,7 @@ from .host_values import is_stand_in, leaves, observe
 from .iterators import DONE, Iterator, Lookahead, LoopRange, as_sequence, items_of, iterate
 from .lists import FrozenList, ListOrTuple
 from .tiles import Tile, describe, number
-from .views import Partition, Tensor
+from .views import Partition, Tensor, as_operand
 
 
 def truth(value: Any) -> bool | Value:
@@ -72,6 +72,8 @@ def any_of(iterator: Iterator, test: Callable[[Any], Any]) -> Any:
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply an arithmetic operator or an ordering."""
+    if any(isinstance(each, Tensor) for each in operands):
+        operands = tuple(map(as_operand, operands))
     if all(isinstance(each, Tile | int | float) for each in operands):
         limits.before_call(function, operands)
         if function is operator.pos and python_types(operands[0]) == {bool}:
@@ -96,6 +98,9 @@ def update(function: Callable[..., Any], old: Any, operand: Any) -> Any:
     if isinstance(old, dict | set):
         kind = type(old).__name__
         trace().warn(f"this makes a new {kind}, and its other names keep the old; write a = a | b")
+    if isinstance(old, Tensor):
+        old._update(function, operand)
+        return old
     if not isinstance(old, FrozenList):
         return operate(function, old, operand)
     if function is operator.add and not isinstance(operand, tuple):
@@ -118,8 +123,7 @@ def equal(a: Any, b: Any) -> Any:
         if text.is_run_time((a, b)) or limits.size_of(a) > len(a):
             limits.spend(len(a) * limits.CONSTANT_STEP)
             return functools.reduce(operator.and_, map(_same_or_equal, a, b), True)
-    _refuse_view_and_number(a, b)
-    return observe(operator.eq, a, b)
+    return _compared(operator.eq, a, b)
 
 
 def _same_or_equal(a: Any, b: Any) -> Any:
@@ -130,14 +134,17 @@ def _same_or_equal(a: Any, b: Any) -> Any:
 def unequal(a: Any, b: Any) -> Any:
     if isinstance(a, tuple) and isinstance(b, tuple):
         return negation(equal(a, b))
-    _refuse_view_and_number(a, b)
-    return observe(operator.ne, a, b)
+    return _compared(operator.ne, a, b)
 
 
-def _refuse_view_and_number(a: Any, b: Any) -> None:
+def _compared(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """A view is compared by its elements with numbers, and with those of another."""
     for view, other in ((a, b), (b, a)):
-        if isinstance(view, Tensor | Partition) and isinstance(other, int | float):
-            rules.dtype_of(view)
+        if isinstance(view, Tensor | Partition) and isinstance(other, Tile | int | float):
+            return operate(function, a, b)
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a._is_one_tile and b._is_one_tile:
+        return operate(function, a, b)
+    return observe(function, a, b)
 
 
 def contains(container: Any, item: Any) -> Any:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
-from ..ir.dtypes import DType, i64
+from ..ir.dtypes import DType, i64, tf32, u64
 from ..ir.types import ArrayType
 from . import promotion as rules
 from .context import builder, kernel_only
-from .tiles import describe
-from .views import Mut, whole_view
+from .tiles import Tile, describe
+from .views import ZERO, Mut, whole_view
 
 T = TypeVar("T")
 
@@ -50,12 +50,37 @@ class Pointer(Generic[T]):
         return replace(self, _offset=builder().elementwise(kind, self._offset, step))
 
 
+def _pointer_to(address: Any, dtype: Any) -> Pointer[Any]:
+    if isinstance(address, Pointer):
+        if dtype is not None and rules.as_dtype(dtype) is not address.dtype:
+            raise CompileError(
+                f"{address} is to {address.dtype}, not {dtype}; load a tile, and .bitcast that"
+            )
+        return address
+    kind = rules.dtype_of(address) if isinstance(address, Tile | int) else None
+    if kind not in (i64, u64):
+        raise CompileError(
+            f"tile.view takes a tile.Pointer or a 64-bit integer address, not {describe(address)}"
+        )
+    if dtype is None or (dtype := rules.as_dtype(dtype)) is tf32:
+        raise CompileError("a view of an address needs an array's dtype; add dtype=tile.f32")
+    value = rules.coerce(rules.as_scalar(address, "an address"), i64)
+    memory = builder().value("pointer", [value], ArrayType(dtype, 1))
+    return Pointer("tile.view(...)", memory, ZERO)
+
+
 @kernel_only
-def view(pointer: Pointer[T], shape: Sequence[int], strides: Sequence[int] | None = None) -> Mut:
-    """A writable view of the memory at `pointer`. Strides count elements; by default, row-major."""
-    if not isinstance(pointer, Pointer):
-        raise CompileError(f"tile.view takes a tile.Pointer parameter, not {describe(pointer)}")
-    build = builder()
+def view(
+    pointer: Pointer[T] | int | Tile,
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    dtype: DType | None = None,
+) -> Mut:
+    """A writable view of the memory at `pointer`, or at an address in bytes, given its `dtype`.
+
+    Strides count elements; by default, row-major.
+    """
+    build, pointer = builder(), _pointer_to(pointer, dtype)
 
     def indices(sizes: object, role: str) -> list[Value]:
         return [rules.as_index(s, role) for s in (sizes if isinstance(sizes, tuple) else (sizes,))]

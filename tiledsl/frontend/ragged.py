@@ -57,7 +57,7 @@ def ragged_piece(out: Out, place: Place, size: int | None) -> Out:
     else:
         rows = AxisRange(place.origin, Constant(size, i64), place.stop)
     out = replace(out, _ranges=(rows, *out._ranges[1:]), _segment=place[:3])
-    return replace(out, _whole=out._form())
+    return replace(out, _whole=out._elements())
 
 
 class SkipSpareSlots(Rewriter):

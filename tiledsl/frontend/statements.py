@@ -38,7 +38,9 @@ from .merging import quoted
 from .python_builtins import Partial, call_host
 from .scopes import Frame
 from .source import Definition, find_source
+from .sums import Sum
 from .tiles import describe
+from .views import Tensor, as_operand
 
 _LANGUAGE = ["tiledsl", "frontend"], ["tiledsl", "array_api"]
 
@@ -148,6 +150,10 @@ def _from_numpy(result: Any, name: str) -> Any:
 def _call_language(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kwargs = numpy_calls.our_keywords(function.__name__, kwargs)
     args, kwargs = list(map(drained, args)), {name: drained(v) for name, v in kwargs.items()}
+    if function not in (Tensor.view_like, Tensor.load_like, Sum.view_like):
+        owners = int(bool(args) and getattr(type(args[0]), function.__name__, None) is function)
+        args = [*args[:owners], *map(as_operand, args[owners:])]
+        kwargs = {name: as_operand(value) for name, value in kwargs.items()}
     with cells.undone() as written:
         result = function(*args, **kwargs)
     if written:
@@ -226,7 +232,7 @@ class Walker(Flow):
             operand = self.evaluate(node.value)
             self.assign(target, operators.update(function, current(old), operand))
             return
-        container, key = self.evaluate(target.value), self.evaluate(target.slice)
+        container, key = self.parts(target)
         with self.at(target):
             old = self.subscript(target, container, key)
         new = operators.update(function, old, self.evaluate(node.value))

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
-from ..ir.dtypes import DType, boolean
+from ..ir.dtypes import DType, boolean, i64
 from ..ir.ops.sums import wide_dtype
-from . import boxes, gaps, indexing
+from . import arithmetic, boxes, gaps, indexing
 from . import promotion as rules
 from .boxes import Box
 from .context import builder, trace
 from .tiles import Operand
-from .views import Indices, Out, Partition, Tensor, dim, whole_view
+from .views import Indices, Out, Partition, Tensor, dim, loaded, whole_view
 
 
 class Sum(Tensor):
     """A view that blocks add to. As an annotation: the argument gets the total of the launch."""
 
     _as_tile_advice = "; a tile.Sum cannot be read, so add to it with .add(t)"
+    _is_one_tile = False
 
     def __getitem__(self, key: Any) -> Self:
         """A narrower view, even with every axis indexed."""
@@ -52,8 +54,26 @@ class Sum(Tensor):
 
     def scatter_add(self, indices: Indices, t: Operand, mask: Operand | None = None) -> None:
         """Add `t` to the elements at `indices`, which may repeat. Floats add in any order."""
-        places = indexing.Places(_Addends(**vars(self)), indices, mask, [t])
+        places = indexing.Places.of_indices(_Addends(**vars(self)), indices, mask, [t])
         builder().op("scatter_accumulate", places.operands())
+
+    def _update(self, function: Callable[[Any, Any], Any], operand: Any) -> None:
+        if function not in (operator.add, operator.sub):
+            self._expect_writable()
+        addend = loaded(operand)
+        if function is operator.sub:  # In the wide dtype, where -(-128) does not wrap.
+            rules.expect_convertible(addend, self.dtype, "add")
+            addend = -arithmetic.astype(addend, wide_dtype(self.dtype))
+        self.add(addend)
+
+    def _strides(self) -> list[Value]:
+        """Blocks add to dense copies, so a sum counts as dense whatever its argument is."""
+        if self._array.op is not None:
+            return super()._strides()
+        strides: list[Value] = [Constant(1, i64)] * self._array.rank
+        for axis in reversed(range(1, len(strides))):
+            strides[axis - 1] = builder().elementwise("mul", strides[axis], dim(self._array, axis))
+        return strides
 
     def _note_read(self) -> NoReturn:
         raise CompileError(
@@ -89,6 +109,9 @@ class _Addends(Tensor):
 def _add(view: Tensor, box: Box, t: Operand) -> None:
     build, view = builder(), _Addends(**vars(view))
     rules.expect_convertible(t, view._array.dtype, "add")
+    if boxes.has_rows(box):
+        build.op("scatter_accumulate", indexing.Places.of_box(view, box, None, [t]).operands())
+        return
     tile, place = boxes.fitted(view, boxes.shape_of(view, box), t), boxes.access(view, box)
     for gap in tile._gaps:
         if gap.is_edge:

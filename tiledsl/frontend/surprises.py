@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..ir.ops.arrays import parameters_behind, parameters_reached
 from ..ir.ops.effects import Effect
 from ..ir.ops.kinds import KINDS
 from ..ir.ops.memory import READS, WRITES
@@ -29,7 +30,8 @@ def note_binding(frame: Frame, name: str, value: Any) -> None:
     for leaf in leaves(value) if isinstance(value, tuple | dict) else (value,):
         view = leaf._view if isinstance(leaf, Partition) else leaf
         if isinstance(view, Out | Mut | Sum):
-            usage.names.setdefault(view._array, set()).add(name)
+            for parameter in parameters_behind(view._array):
+                usage.names.setdefault(parameter, set()).add(name)
 
 
 def warn_of_lost_writes(frame: Frame, arguments: dict[str, Any]) -> None:
@@ -37,7 +39,7 @@ def warn_of_lost_writes(frame: Frame, arguments: dict[str, Any]) -> None:
     state, usage = trace(), trace().usage
     ops = list(state.builder.scopes[0].region.walk())
     read, written = (
-        {op.operands[0] for op in ops if op.kind in of} for of in (READS, WRITES + ADDS)
+        parameters_reached(op for op in ops if op.kind in of) for of in (READS, WRITES + ADDS)
     )
     # An `Out` is also the way to read a piece, in a kernel whose result lies elsewhere.
     idle = {

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self, TypeVar
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, i64
+from ..ir.ops.arrays import parameters_behind
 from ..ir.types import ArrayType, Shape, TileType
-from . import boxes, indexing, subscripts
+from . import boxes, indexing, narrowing, restriding
 from . import promotion as rules
-from .axis_ranges import ZERO, AxisRange, Span, as_index
+from .atomics import Atomics
+from .axis_ranges import ZERO, AxisRange, Span, as_index, dim
 from .boxes import Box
 from .context import builder, trace
+from .lists import FrozenList
 from .tiles import Operand, Tile, describe, number
 
-__all__ = ["ZERO", "AxisRange", "Mut", "Out", "Partition", "Tensor"]
+__all__ = ["ZERO", "AxisRange", "Mut", "Out", "Partition", "Tensor", "dim"]
 
 View = TypeVar("View", bound="Tensor")
 Indices = Operand | tuple[Operand, ...]
 
 
-def dim(array: Value, axis: int) -> Value:
-    return builder().value("dim", [array], TileType(i64), axis=axis)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class Tensor(Atomics):
     """A read-only view of an array. As an annotation: the kernel may read all of the argument."""
 
     _name: str
@@ -58,6 +58,11 @@ class Tensor:
         return tuple(number(self._ranges[axis].clipped().size) for axis in self._axes)
 
     @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
     def T(self) -> Self:
         """The view with its axes reversed."""
         return replace(self, _axes=self._axes[::-1])
@@ -66,6 +71,14 @@ class Tensor:
         """The view with its axes reordered."""
         order = rules.as_permutation(axes, self.ndim)
         return replace(self, _axes=tuple(self._axes[axis] for axis in order))
+
+    def transpose(self, *axes: Any) -> Self:
+        """As `permute`, or with no axes as `T`."""
+        return self.T if not axes or axes[0] is None else self.permute(_one_tuple(axes))
+
+    def reshape(self, *shape: Any) -> Self:
+        """The same elements in another shape, where one size may be -1. Strides must allow it."""
+        return restriding.reshaped(self, _one_tuple(shape))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -76,7 +89,9 @@ class Tensor:
         )
 
     def __getitem__(self, key: Any) -> Any:
-        """A narrower view; or, with every axis indexed, one scalar."""
+        """A narrower view; or, with every axis indexed, a scalar or a gathered tile."""
+        if indices := narrowing.element_indices(self, key):
+            return self.gather(indices)
         view = self._narrowed(key)
         if view.ndim:
             return view
@@ -85,24 +100,31 @@ class Tensor:
         widens = scalar.dtype.is_integer and scalar.dtype.name != "u64"
         return number(builder().cast(scalar._value, i64)) if widens else scalar
 
-    def __setitem__(self, key: Any, value: Operand) -> None:
+    def __setitem__(self, key: Any, value: Operand | Tensor) -> None:
+        if indices := narrowing.element_indices(self, key):
+            self.scatter(indices, loaded(value))
+            return
         view = self._narrowed(key)
-        if view.ndim:
-            raise CompileError("assignment stores one scalar; store tiles with .store")
-        view._store(view._box(), value)
+        # After `v[a:b] += t` has updated a view, Python assigns that view to itself.
+        if not (isinstance(value, Tensor) and view._elements() == value._elements()):
+            view.store(loaded(value))
+
+    def _update(self, function: Callable[[Any, Any], Any], operand: Any) -> None:
+        """`view += operand` and its like."""
+        self._expect_writable()
+        self.store(function(self.load(), loaded(operand)))
+
+    def _elements(self) -> tuple[object, ...]:
+        """Equal for views that are known to be the same."""
+        ranges = (replace(each, shifts_at=None) for each in self._ranges)
+        return self._array, *ranges, self._axes
+
+    def _strides(self) -> list[Value]:
+        """For each axis of the array."""
+        return [restriding.stride(self._array, axis) for axis in range(self._array.rank)]
 
     def _narrowed(self, key: Any) -> Self:
-        ranges, axes = list(self._ranges), []
-        items = subscripts.expand_key(key, self.ndim)
-        if len(items) > self.ndim:
-            raise CompileError("a view cannot get new axes; load a tile and index that with None")
-        for axis, item in zip(self._axes, items):
-            if isinstance(item, slice):
-                ranges[axis] = ranges[axis].sliced(item)
-                axes.append(axis)
-            else:
-                ranges[axis] = ranges[axis].indexed(item)
-        return replace(self, _ranges=tuple(ranges), _axes=tuple(axes))
+        return narrowing.narrowed(self, key)
 
     def partition(self, shape: Sequence[int]) -> Partition:
         """Cut the view into a grid of tiles of `shape`."""
@@ -115,7 +137,7 @@ class Tensor:
 
     def view_like(self, out: Out) -> Tensor:
         """The part of this view that lies where `out`'s piece lies, broadcast as in NumPy."""
-        if not isinstance(out, Out) or out._whole is None or out._whole != out._form():
+        if not isinstance(out, Out) or out._whole != out._elements():
             raise CompileError(f"expected a tile.Out parameter as it came, not {describe(out)}")
         if self.ndim > out.ndim:
             raise CompileError(f"{self} has {self.ndim} axes, more than the {out.ndim} of {out}")
@@ -123,6 +145,11 @@ class Tensor:
         for own_axis, axis in enumerate(self._axes):
             out_axis = own_axis + out.ndim - self.ndim
             own, extent = ranges[axis].clipped(), dim(out._array, out_axis)
+            if own.rows is not None:
+                raise CompileError(
+                    f"{self} is indexed by a tile, so it has no whole to broadcast; load the"
+                    " piece's own indices, index the view by those, and take .load() of that"
+                )
             if own.limit is not None:
                 raise CompileError(f"{self} is already a piece, so it has no whole to broadcast")
             fits = [build.elementwise("eq", own.size, other) for other in (extent, 1)]
@@ -168,42 +195,18 @@ class Tensor:
         """Write `t` at `indices`. Where an element is named twice, one of the values wins."""
         indexing.scatter(self, indices, t, mask)
 
-    def atomic_add(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
-        """Add `t` to the elements at `indices`. Gives the old values."""
-        return indexing.atomic(self, "add", indices, mask, t)
-
-    def atomic_max(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
-        """Keep the greater of `t` and the elements at `indices`. Gives the old values."""
-        return indexing.atomic(self, "max", indices, mask, t)
-
-    def atomic_min(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
-        """Keep the lesser of `t` and the elements at `indices`. Gives the old values."""
-        return indexing.atomic(self, "min", indices, mask, t)
-
-    def atomic_and(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
-        """AND `t` into the elements at `indices`. Gives the old values."""
-        return indexing.atomic(self, "and", indices, mask, t)
-
-    def atomic_or(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
-        """OR `t` into the elements at `indices`. Gives the old values."""
-        return indexing.atomic(self, "or", indices, mask, t)
-
-    def atomic_xor(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
-        """XOR `t` into the elements at `indices`. Gives the old values."""
-        return indexing.atomic(self, "xor", indices, mask, t)
-
-    def atomic_exchange(self, indices: Indices, t: Operand, mask: Operand | None = None) -> Tile:
-        """Write `t` over the elements at `indices`. Gives the old values."""
-        return indexing.atomic(self, "exchange", indices, mask, t)
-
-    def atomic_cas(
-        self, indices: Indices, expected: Operand, t: Operand, mask: Operand | None = None
-    ) -> Tile:
-        """Write `t` over the elements that have the bits of `expected`; gives the old values."""
-        return indexing.atomic(self, "cas", indices, mask, t, expected)
+    def _atomic(self, operation: str, where: Any, values: list[Any], mask: Any) -> Tile:
+        self._expect_writable()
+        return indexing.atomic(
+            self, operation, self._box() if where is None else where, mask, *values
+        )
 
     def _clipped(self) -> Self:
         return replace(self, _ranges=tuple(each.clipped() for each in self._ranges))
+
+    @property
+    def _is_one_tile(self) -> bool:
+        return all(self._ranges[axis].length for axis in self._axes)
 
     def _box(self) -> Box:
         """All of the view, as one tile."""
@@ -221,15 +224,39 @@ class Tensor:
             raise CompileError(f"{self} is read-only; annotate it tile.Out or tile.Mut to write it")
 
     def _note_read(self) -> None:
-        trace().pieces_read.setdefault(self._name, set()).add(self._piece_of)
+        for parameter in parameters_behind(self._array):
+            trace().pieces_read.setdefault(parameter.name, set()).add(self._piece_of)
 
     def _load(self, box: Box, pad: Operand | None) -> Tile:
+        if boxes.has_rows(box):
+            return indexing.gather(self, box, None, pad)
         self._note_read()
         return boxes.load(self, box, pad)
 
     def _store(self, box: Box, t: Any) -> None:
         self._expect_writable()
-        boxes.store(self, box, t)
+        if boxes.has_rows(box):
+            indexing.scatter(self, box, t, None)
+        else:
+            boxes.store(self, box, t)
+
+
+def loaded(value: Any) -> Any:
+    return value.load() if isinstance(value, Tensor) else value
+
+
+def as_operand(value: Any) -> Any:
+    """A view that `load` could read stands for that tile, in a tuple or a list too."""
+    if isinstance(value, Tensor):
+        return value.load() if value._is_one_tile else value
+    if type(value) in (tuple, FrozenList) and any(isinstance(each, Tensor) for each in value):
+        return type(value)(map(as_operand, value))
+    return value
+
+
+def _one_tuple(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """NumPy takes both `f(a, b)` and `f((a, b))`."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple) else arguments
 
 
 class Mut(Tensor):
@@ -244,18 +271,24 @@ class Out(Tensor):
     _segment: tuple[Value, ...] = ()
     """If the partition is ragged: the segment's number, its start and its stop."""
 
-    def _form(self) -> tuple[object, ...]:
-        return self._ranges, self._axes
+    def _in_array(self) -> tuple[int, ...]:
+        """The axes of the view, which must still be the array's own."""
+        if self._array.op is not None or any(each.rows for each in self._ranges):
+            raise CompileError(
+                f"{self} is no longer a plain part of one array; ask the tile.Out parameter itself"
+                " for its place"
+            )
+        return self._axes
 
     @property
     def array_shape(self) -> tuple[int, ...]:
         """The shape of the whole array."""
-        return tuple(number(dim(self._array, axis)) for axis in self._axes)
+        return tuple(number(dim(self._array, axis)) for axis in self._in_array())
 
     @property
     def origin(self) -> tuple[int, ...]:
         """Where this piece starts in the whole array."""
-        return tuple(number(self._ranges[axis].start) for axis in self._axes)
+        return tuple(number(self._ranges[axis].start) for axis in self._in_array())
 
     @property
     def segment(self) -> int:
@@ -290,8 +323,8 @@ def piece_view(name: str, array: Value, piece: Sequence[int | None]) -> Out:
         else:
             start = builder().elementwise("mul", block, size)
             ranges.append(AxisRange(start, Constant(size, i64), extent))
-    form = tuple(ranges), tuple(range(array.rank))
-    return Out(name, array, *form, _whole=form)
+    out = Out(name, array, tuple(ranges), tuple(range(array.rank)))
+    return replace(out, _whole=out._elements())
 
 
 def tiles_along(extent: Value, size: int) -> Value:
@@ -299,7 +332,7 @@ def tiles_along(extent: Value, size: int) -> Value:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Partition:
+class Partition(Atomics):
     """A view cut into a grid of tiles. Those at its edges have missing positions."""
 
     _view: Tensor
@@ -313,7 +346,8 @@ class Partition:
     @property
     def count(self) -> tuple[int, ...]:
         """The number of tiles along each axis."""
-        if self._view._array.made_by("view"):  # Its sizes are any numbers, so rounding up may wrap.
+        if self._view._array.made_by("view", "restride", "choose"):
+            # Its sizes are any numbers, so rounding up may wrap.
             return tuple((n - 1) // size + 1 for n, size in zip(self._view.shape, self._shape))
         sizes = (self._view._ranges[axis].size for axis in self._view._axes)
         return tuple(number(tiles_along(*pair)) for pair in zip(sizes, self._shape))
@@ -325,6 +359,14 @@ class Partition:
     def store(self, index: Any, t: Operand) -> None:
         """Write the tile at `index` in the grid. `t` broadcasts."""
         self._view._store(self._box(index), t)
+
+    def _atomic(self, operation: str, where: Any, values: list[Any], mask: Any) -> Tile:
+        self._view._expect_writable()
+        if where is None:
+            raise CompileError(
+                f"{self} needs the index of a tile first, as in .atomic_add(index, t)"
+            )
+        return indexing.atomic(self._view, operation, self._box(where), mask, *values)
 
     def _box(self, index: Any) -> Box:
         indices = index if isinstance(index, tuple) else (index,)

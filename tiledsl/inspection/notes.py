@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..codegen.buffers import alloc_behind
 from ..codegen.exchange import EXCHANGES
 from ..ir.core import Kernel, Op, Region, Value
-from ..ir.ops.memory import parameter_behind
+from ..ir.ops.arrays import array_name
 from ..ir.types import ArrayType, SharedType
 from .listings import Listing, short
 from .ptx import access_bytes, opcodes
@@ -88,7 +88,7 @@ def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
     buffer = next((v for v in op.operands if isinstance(v.type, SharedType)), None)
     tiles = [value for value in (*op.results, *op.operands) if value.is_tile]
     moved = op.operands[-1] if op.kind == "scatter" else next(iter(tiles), buffer)
-    array = parameter_behind(op.operands[0])
+    array = op.operands[0]
     what = f"{_typed(moved)} of " if moved is not None and moved.shape else "an element of "
 
     if any(".bulk" in name for name in names):
@@ -106,4 +106,4 @@ def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
     if buffer is not None and _VERBS.get(op.kind) != "store":
         stages = alloc_behind(buffer)["slots"]
         how += f", {stages} stages" if stages > 1 else ", 1 stage" * in_loop
-    return f"{_VERBS.get(op.kind, op.kind)} {what}{array.name}: {how}"
+    return f"{_VERBS.get(op.kind, op.kind)} {what}{array_name(array)}: {how}"

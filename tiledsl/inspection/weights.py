@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..errors import Location
 from ..ir.core import Op
-from ..ir.ops.memory import parameter_behind
+from ..ir.ops.arrays import array_name
 from ..ir.types import ArrayType
 from .listings import frames
 from .ptx import opcodes
@@ -62,4 +62,4 @@ def precedence(op: Op) -> tuple[Weight, tuple[int, ...]]:
 def arrays_at(location: Location, ops: Iterable[Op]) -> list[str]:
     """The names of the arrays that an expression loads from or stores to."""
     accesses = (op for op in ops if op.location == location and op_weight(op) is Weight.ACCESS)
-    return list(dict.fromkeys(parameter_behind(op.operands[0]).name for op in accesses))
+    return list(dict.fromkeys(array_name(op.operands[0]) for op in accesses))

@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 
 def fold(builder: Builder, op: Op) -> Value | None:
     """A value that equals the result of `op`, which is not yet in any region, or None."""
-    if op.kind == "dim" and (view := op.operands[0].made_by("view")):
-        return view.operands[2 + int(op["axis"])]
+    if op.kind in ("dim", "stride"):
+        return _fold_geometry(builder, op)
+    if op.kind == "choose":
+        first, second, takes_first = op.operands
+        known = True if first is second else number_of(takes_first)
+        return None if known is None else first if known else second
     if op.kind in ELEMENTWISE and op.kind != "inline_ptx":
         return _fold_elementwise(builder, op)
     if op.kind in ("broadcast", "reshape", "permute", "slice"):
@@ -54,6 +58,28 @@ def _evaluate(op: Op) -> Value | None:
         return None
     with np.errstate(all="ignore"):
         return Constant(meaning(None, op, *data), op.result.dtype)
+
+
+def _fold_geometry(builder: Builder, op: Op) -> Value | None:
+    """Leaves only a parameter's own, which the host knows."""
+    (array,), axis = op.operands, int(op["axis"])
+
+    def of(source: Value) -> Value:
+        return builder.value(op.kind, [source], op.result.type, axis=axis)
+
+    if made := array.made_by("view", "restride"):
+        return made.operands[2 + axis + array.rank * (op.kind == "stride")]
+    if made := array.made_by("choose"):
+        first, second, takes_first = made.operands
+        return builder.elementwise("select", takes_first, of(first), of(second))
+    if made := array.made_by("window"):
+        whole, _, size = made.operands
+        if made["axis"] != axis:
+            return of(whole)
+        if op.kind == "dim":
+            return builder.cast(size, op.result.dtype)
+        return builder.elementwise("select", builder.elementwise("eq", size, 1), 0, of(whole))
+    return None
 
 
 def _fold_elementwise(builder: Builder, op: Op) -> Value | None:

@@ -14,6 +14,7 @@ from .ops.kinds import KINDS
 from .ops.sums import summing
 
 PtxRunner = Callable[[Op, Sequence[Any]], Any]
+MemoryFinder = Callable[[int], Any]
 
 
 def _no_ptx(op: Op, operands: Sequence[Any]) -> Any:
@@ -21,9 +22,14 @@ def _no_ptx(op: Op, operands: Sequence[Any]) -> Any:
 
 
 class Evaluator:
-    def __init__(self, values: dict[Value, Any], run_ptx: PtxRunner = _no_ptx) -> None:
+    def __init__(
+        self,
+        values: dict[Value, Any],
+        run_ptx: PtxRunner = _no_ptx,
+        memory_from: MemoryFinder = lambda address: None,
+    ) -> None:
         self.values = values
-        self.run_ptx = run_ptx
+        self.run_ptx, self.memory_from = run_ptx, memory_from
         self.block: tuple[int, ...] = ()
 
     def __getitem__(self, value: Value) -> Any:
@@ -59,7 +65,7 @@ class Preamble:
         self.guarding = [op for op in self.ops if _gives(op, deciding)]
 
     def _run(self, ops: Sequence[Op], arguments: Sequence[Any]) -> Evaluator:
-        """Of an array, only its `shape` is read."""
+        """Of an array, only its `shape` and `strides` are read."""
         machine = Evaluator(dict(zip(self.body.arguments, arguments)))
         with np.errstate(all="ignore"):
             machine.execute(ops)
@@ -83,10 +89,14 @@ def _gives(op: Op, values: set[Value]) -> bool:
 
 
 def interpret(
-    kernel: Kernel, arguments: Sequence[Any], grid: Sequence[int], run_ptx: PtxRunner
+    kernel: Kernel,
+    arguments: Sequence[Any],
+    grid: Sequence[int],
+    run_ptx: PtxRunner,
+    memory_from: MemoryFinder,
 ) -> None:
     """Run every block on NumPy arrays and NumPy scalars, one for each parameter."""
-    machine = Evaluator({}, run_ptx)
+    machine = Evaluator({}, run_ptx, memory_from)
     with np.errstate(all="ignore"), summing(kernel, arguments) as given:
         for machine.block in itertools.product(*map(range, grid)):
             machine.run(kernel.body, given)

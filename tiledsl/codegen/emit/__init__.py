@@ -9,6 +9,7 @@ from ..toolchain import TRIPLE
 
 # Importing these registers their lowerings.
 from . import (  # noqa: F401
+    arrays,
     cluster_reduction,
     control,
     global_memory,
@@ -55,7 +56,7 @@ def _receive(emitter: Emitter) -> list[Register]:
     """Declares a parameter for each slot, and makes the IR's parameters out of them."""
     arguments = emitter.kernel.body.arguments
     declared: list[Register] = []
-    arrays: dict[int, GlobalView] = {}
+    views: dict[int, GlobalView] = {}
     for kind, number, axis in program.slots(emitter.kernel):
         if kind == "map":
             word = Register(_TENSOR_MAP, f"%map.{number}")
@@ -67,11 +68,11 @@ def _receive(emitter: Emitter) -> list[Register]:
             emitter.values[scalar] = from_words(emitter.writer, [word], scalar.dtype, 1)
         elif kind == "address":
             word = Register("i64", f"%p{number}")
-            emitter.values[arguments[number]] = arrays[number] = GlobalView(
+            emitter.values[arguments[number]] = views[number] = GlobalView(
                 emitter.index(word), [], []
             )
         else:
-            word, array = Register("i64", f"%p{number}.{kind}{axis}"), arrays[number]
+            word, array = Register("i64", f"%p{number}.{kind}{axis}"), views[number]
             (array.extents if kind == "extent" else array.strides).append(emitter.index(word))
         declared.append(word)
     return declared

@@ -13,34 +13,11 @@ from .. import buffers, layouts
 from ..layouts import COLUMN
 from . import realigned, shared_memory, transfers
 from .places import Place
-from .state import Emitter, GlobalView, Registers, lowers
+from .state import Emitter, Registers, lowers
 from .transfers import Address
 from .writer import TRUE, Index, Register, Writer, literal
 
 PLAIN_COPIES_AT_ONCE = 8
-
-
-@lowers("dim")
-def _dim(emitter: Emitter, op: Op) -> Registers:
-    return [emitter[op.operands[0]].extents[op["axis"]].register]
-
-
-@lowers("window")
-def _window(emitter: Emitter, op: Op) -> GlobalView:
-    array, axis = emitter[op.operands[0]], op["axis"]
-    start, size = (emitter.index(value).widened() for value in op.operands[1:])
-    extents, strides = list(array.extents), list(array.strides)
-    address = array.address + start * strides[axis] * op.result.dtype.itemsize
-    stride = emitter.writer.select(size.compare("eq", 1), literal(0, "i64"), strides[axis].register)
-    extents[axis], strides[axis] = size, emitter.index(stride)
-    return GlobalView(address, extents, strides)
-
-
-@lowers("view")
-def _view(emitter: Emitter, op: Op) -> GlobalView:
-    (offset, *sizes), rank = map(emitter.index, op.operands[1:]), op.result.rank
-    address = emitter[op.operands[0]].address + offset * op.result.dtype.itemsize
-    return GlobalView(address, sizes[:rank], sizes[rank:])
 
 
 @lowers("overlap")

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 
 from ...ir.core import Kernel, Op
+from ...ir.ops.arrays import array_name
 from ...ir.ops.indexed import INDEXED
-from ...ir.ops.memory import ACCESSES, accessed_tile, parameter_behind
+from ...ir.ops.memory import ACCESSES, accessed_tile
 from ..access_facts import VECTOR_BYTES
 from ..journal import remark
 from ..targets import Options, Target
@@ -28,7 +29,7 @@ def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
         remedy = "tensor cores take a 16-bit left factor from registers; load any other as it is"
         remark(product.location, missed, reason, remedy)
         return
-    array = parameter_behind(load.operands[0]).name
+    array = array_name(load.operands[0])
     if not load["read_only"]:
         reason, remedy = f"the kernel also writes {array}", "read the factor from another array"
     elif load["contiguous"] is None:
@@ -46,12 +47,15 @@ def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
 
 
 def report_no_tma(load: Op, k: int, padded_k: int) -> None:
-    array = parameter_behind(load.operands[0]).name
+    array = array_name(load.operands[0])
     if k != padded_k:
         reason = f"the summed axis of {k} is padded to {padded_k}"
         remedy = f"use tiles of {array} that are {padded_k} deep"
     elif load["vector"] * load.result.dtype.itemsize < 16:
         reason, remedy = f"the rows of {array}'s tile are not aligned to 16 bytes", _ALIGN
+    elif load.operands[0].op is not None:
+        reason = "TMA takes only a parameter's own strides, and this view has others, or is chosen"
+        remedy = f"pass the view of {array} as an argument, and narrow it only by plain slices"
     else:
         reason = (
             "TMA needs an array of rank 5 or less with no zero stride, and slices that either run"

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32, i64
+from ...ir.ops.arrays import parameters_behind
 from ...ir.ops.control import Loop
 from ...ir.ops.indexed import INDEXED
-from ...ir.ops.memory import READS, WRITES, Access, farthest_index, is_signed, parameter_behind
+from ...ir.ops.memory import READS, WRITES, Access, farthest_index, is_signed
 from ...ir.rewrite import Rewriter
-from ...ir.types import TileType
+from ...ir.types import ArrayType, TileType
 from ..access_facts import FARTHEST_BOX, AccessFacts
 from ..facts import FactAnalysis, Facts
 from .context import PassContext
@@ -32,12 +33,17 @@ def specialise(kernel: Kernel, context: PassContext) -> Kernel:
 
 
 def memories(kernel: Kernel, aliases: Sequence[tuple[int, int]]) -> dict[Value, Value]:
-    """For each parameter, one that stands for all those that may be the same memory."""
+    """For each array, one that stands for all those that may be the same memory."""
     parameters = kernel.body.arguments
-    pointers = [op.operands[0] for op in kernel.find("view")]
-    same = {parameters[read]: parameters[written] for read, written in aliases}
-    same |= zip(pointers, pointers[:1] * len(pointers))
-    return {parameter: same.get(parameter, parameter) for parameter in parameters}
+    made = [v for op in kernel.body.walk() for v in op.results if isinstance(v.type, ArrayType)]
+    pointers = [p for op in kernel.find("view") for p in parameters_behind(op.result)]
+    groups = [pointers, *([parameters[place] for place in pair] for pair in aliases)]
+    groups += [parameters_behind(op.result) for op in kernel.find("choose")]
+    same = {each: each for each in (*parameters, *made)}
+    for group in groups:
+        joined = {same[each] for each in group}
+        same |= {each: same[group[-1]] for each, memory in same.items() if memory in joined}
+    return same | {array: same[parameters_behind(array)[0]] for array in made}
 
 
 class _Specialiser(Rewriter):
@@ -46,9 +52,7 @@ class _Specialiser(Rewriter):
         self.accesses = dict(zip(analysis.accesses, facts.accesses))
         self.narrow = {analysis.narrowable[number] for number in facts.narrow}
         self.memories = memories(analysis.kernel, facts.aliases)
-        self.written = {
-            self.memories[parameter_behind(op.operands[0])] for op in analysis.kernel.find(*WRITES)
-        }
+        self.written = {self.memories[op.operands[0]] for op in analysis.kernel.find(*WRITES)}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op in self.accesses:

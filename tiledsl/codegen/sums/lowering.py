@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import boolean, i32, i64
+from ...ir.ops.arrays import parameters_behind
 from ...ir.ops.indexed import Indexing
-from ...ir.ops.memory import Access, parameter_behind
+from ...ir.ops.memory import Access
 from ...ir.ops.sums import ADDS, wide_dtype
 from ...ir.rewrite import Rewriter
 from ...ir.types import ArrayType, Shape, TileType
@@ -21,7 +22,7 @@ from .scheme import SumScheme
 
 def adds_to(kernel: Kernel, parameter: int) -> list[Op]:
     array = kernel.body.arguments[parameter]
-    return [op for op in kernel.find(*ADDS) if parameter_behind(op.operands[0]) is array]
+    return [op for op in kernel.find(*ADDS) if array in parameters_behind(op.operands[0])]
 
 
 class Prepared:
@@ -74,6 +75,8 @@ class _Lowerer(Rewriter):
 
     def copy_of(self, array: Value) -> tuple[Value, list[Value]]:
         """The array that has this block's copy of a sum, and the copy's index there, if any."""
+        if restride := array.made_by("restride"):
+            return self.restrided_copy(restride), []
         if array not in self.workspaces:
             return array, []
         calculate, workspace = self.builder.elementwise, self.workspaces[array]
@@ -87,8 +90,17 @@ class _Lowerer(Rewriter):
             number = calculate("mod", number, copies)
         return workspace, [number]
 
+    def restrided_copy(self, restride: Op) -> Value:
+        """Its offset and strides are those of a dense sum, as each copy is."""
+        build, (array, offset, *sizes) = self.builder, restride.operands
+        workspace, (number,) = self.copy_of(array)
+        stride = build.value("stride", [workspace], TileType(i64), axis=0)
+        offset = build.elementwise("add", build.elementwise("mul", number, stride), offset)
+        type = ArrayType(workspace.dtype, restride.result.rank)
+        return build.value("restride", [workspace, offset, *sizes], type)
+
     def accumulate(self, access: Access) -> None:
-        build, method = self.builder, self.sums[access.array].method
+        build, method = self.builder, self.sums[parameters_behind(access.array)[0]].method
         (tile,) = access.rest
         if method == "atomic":
             return self.atomic(access.array, *self.indexing(access, tile.shape), tile)

@@ -78,11 +78,22 @@ def _spans(add: Op) -> list[_Span]:
     return spans
 
 
+def is_restrided(adds: Sequence[Op]) -> bool:
+    """Whether some go through a view with other strides, which only a dense copy can take."""
+    return any(add.operands[0].op is not None for add in adds)
+
+
+def _are_comparable(adds: Sequence[Op], is_steady: Callable[[Value], bool]) -> bool:
+    """Origins tell elements apart only within one array."""
+    array, *others = {add.operands[0] for add in adds}
+    return not others and is_steady(array)
+
+
 def _separates(
     index: Value, step: int, adds: Sequence[Op], is_steady: Callable[[Value], bool]
 ) -> bool:
     """Whether `adds` keep apart for values of `index` that differ by `step` or more."""
-    for spans in zip(*map(_spans, adds)):
+    for spans in zip(*map(_spans, adds)) if _are_comparable(adds, is_steady) else ():
         terms = spans[0].terms
         reach = max(s.offset + s.size for s in spans) - min(s.offset for s in spans)
         if (
@@ -123,6 +134,8 @@ def adds_once(nesting: Nesting, adds: Sequence[Op]) -> bool:
             for a, b in zip(first, second)
         )
 
+    if len({add.operands[0] for add in adds}) > 1:
+        return False
     pairs = itertools.combinations(map(_spans, adds), 2)
     return all(map(trips_keep_apart, inside)) and all(never_meet(*pair) for pair in pairs)
 
@@ -132,7 +145,7 @@ def cover(nesting: Nesting, adds: Sequence[Op], grid_axes: Mapping[Value, int]) 
 
     `grid_axes` has the axis of each block id, which may be the counter of a loop.
     """
-    if len(adds) != 1:
+    if len(adds) != 1 or is_restrided(adds):
         return None
     if any(
         op.kind != "for" or Loop.of(op).counter not in grid_axes for op in nesting.around[adds[0]]

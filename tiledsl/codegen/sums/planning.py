@@ -134,6 +134,7 @@ class SumPlanner:
             dtype, shape = self.parameters[place].dtype, arguments[place].shape
             copies = self._copies(each, shape, workers)
             in_place = copies == 1 and (each.method == "store" or dtype is wide_dtype(dtype))
+            in_place &= not places.is_restrided(self.adds[place])
             sums.append(each._replace(in_place=in_place, merged_by=merging_tile(copies, shape)))
         return Scheme(looped, tuple(sums)), workers
 

@@ -1,3 +1,3 @@
 """The declarations of ops. Importing this registers them all."""
 
-from . import control, elementwise, indexed, lists, memory, scheduled, segments, sums, tiles  # noqa: F401
+from . import arrays, control, elementwise, indexed, lists, memory, scheduled, segments, sums, tiles  # noqa: F401

@@ -25,6 +25,9 @@ class Machine(Protocol):
 
     def run_ptx(self, op: Op, operands: Sequence[Any], /) -> Any: ...
 
+    def memory_from(self, address: int, /) -> Any:
+        """The bytes from `address` to the end of their allocation, or None."""
+
 
 Rule = Callable[[Op], None]
 Meaning = Callable[..., Any]

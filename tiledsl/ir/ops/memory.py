@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import DeviceError
 from ..core import Op, Value
 from ..dtypes import boolean, i32, i64
-from ..types import ArrayType, Shape, TileType
+from ..types import Shape, TileType
 from .effects import Effect, reads, writes
-from .kinds import Machine, declare, expect_tiles, expect_types
+from .kinds import Machine, declare, expect_tiles
 from .signatures import expect, optional
 
 READS, WRITES = ("load", "gather"), ("store", "scatter", "atomic")
@@ -74,12 +73,6 @@ def accessed_tile(op: Op) -> Value:
     if op.results:
         return op.result
     return op.operands[-1] if op.kind == "scatter" else Access.of(op).rest[0]
-
-
-def parameter_behind(array: Value) -> Value:
-    while array.op is not None:
-        array = array.op.operands[0]
-    return array
 
 
 def expect_access(op: Op) -> Access:
@@ -159,57 +152,6 @@ def _store(_: Machine, op: Op, array: Any, *operands: Any) -> Any:
     if source.size:
         np.copyto(target, source, where=where)
     return []
-
-
-def _expect_array_axis(op: Op) -> None:
-    expect(0 <= op["axis"] < op.operands[0].rank, f"has no axis {op['axis']}")
-
-
-def _dim_rule(op: Op) -> None:
-    _expect_array_axis(op)
-    expect(op.result.type == TileType(i64), "gives an i64")
-
-
-@declare("dim", "array: array", _dim_rule, axis=int)
-def _dim(_: Machine, op: Op, array: Any) -> Any:
-    """An array's extent."""
-    return np.int64(array.shape[op["axis"]])
-
-
-def _window_rule(op: Op) -> None:
-    _expect_array_axis(op)
-    expect_types(op.results, op.operands[:1], "results")
-
-
-@declare("window", "array: array, start: index, size: index", _window_rule, axis=int)
-def _window(_: Machine, op: Op, array: Any, start: Any, size: Any) -> Any:
-    """The part of an array that lies `size` positions from `start` along an axis."""
-    return array[(slice(None),) * op["axis"] + (slice(int(start), int(start + size)),)]
-
-
-def _view_rule(op: Op) -> None:
-    pointer, *sizes = op.operands
-    expect(isinstance(op.result.type, ArrayType) and pointer.op is None, "views a parameter")
-    expect(pointer.type == ArrayType(op.result.dtype, 1), "keeps its pointer's dtype")
-    expect(len(sizes) == 1 + 2 * op.result.rank, "needs an extent and a stride for each axis")
-
-
-@declare("view", "pointer: array, offset: i64, extents_and_strides: i64*", _view_rule, Effect.READS)
-def _view(_: Machine, op: Op, memory: Any, *sizes: Any) -> Any:
-    """An array in the memory behind a pointer, which is a parameter of one axis."""
-    offset, *rest = map(int, sizes)
-    shape, strides = rest[: op.result.rank], rest[op.result.rank :]
-    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
-    first, last = (offset + sum(pick(end, 0) for end in ends) for pick in (min, max))
-    if all(shape) and not 0 <= first <= last < len(memory):
-        where = f"\n{op.location.excerpt()}" if op.location else ""
-        raise DeviceError(
-            f"this view reaches elements {first} to {last}, but `{op.operands[0].name}` points to"
-            f" {len(memory)}{where}"
-        )
-    byte_strides = [stride * memory.itemsize for stride in strides]
-    start = memory[offset:].view(f"u{memory.itemsize}")
-    return np.lib.stride_tricks.as_strided(start, shape, byte_strides).view(memory.dtype)
 
 
 def farthest_index(size: int) -> int:

@@ -41,9 +41,14 @@ class HostMemory:
         _HOST_MEMORIES[self.address] = self.data
 
 
+def host_memories() -> dict[int, Any]:
+    """The bytes of each `HostMemory`, by its address."""
+    return dict(_HOST_MEMORIES.items())
+
+
 def host_memory_from(address: int) -> Any:
     """The bytes from `address` to the end of the `HostMemory` that has it; or None."""
-    for start, data in list(_HOST_MEMORIES.items()):
+    for start, data in host_memories().items():
         if start <= address < start + len(data):
             return data[address - start :]
     return None

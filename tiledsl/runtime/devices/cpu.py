@@ -11,6 +11,7 @@ from ...codegen.targets import DEFAULT_TARGET, Target
 from ...ir.core import Op
 from ...ir.interpreter import interpret
 from ...ir.ops.lists import ArrayList
+from ..arrays.memory import host_memory_from
 from ..launch.arguments import ArrayArgument
 from ..launch.array_lists import ListArgument
 from ..launch.calls import Call
@@ -29,9 +30,8 @@ class Interpreter:
         call.check_offsets()
         arguments = list(map(_on_host, call.arguments))
         traced = call.variants.traced
-        interpret(
-            traced.probed() if traced.probed else traced.kernel, arguments, call.grid(), _run_ptx
-        )
+        kernel = traced.probed() if traced.probed else traced.kernel
+        interpret(kernel, arguments, call.grid(), _run_ptx, host_memory_from)
 
 
 def _on_host(argument: Any) -> Any:

@@ -13,7 +13,10 @@ import numpy as np
 from ...codegen.program import WORD_BYTES
 from ...codegen.targets import Target
 from ...errors import DeviceError
+from ...ir.dtypes import DTYPES
 from .. import simulator
+from ..arrays.memory import host_memories
+from ..arrays.strided import Strided
 from ..compile.compiled import Compiled
 from ..launch.calls import Call
 from ..launch.plans import Plan
@@ -45,13 +48,28 @@ class _HostMemory:
         if not arrays:
             return simulator.Buffer(self.name, self.address, self.data, writable=True)
         valid = np.zeros(len(self.data), np.uint8)
-        for view in (array.view for array in arrays):
-            elements = view.over(valid, view.address - self.address)
-            elements.view(f"u{view.dtype.itemsize}")[...] = int("01" * view.dtype.itemsize, 16)
+        for array in arrays:
+            _mark(valid, array.view, array.view.address - self.address)
         writable = any(array.is_written for array in arrays)
         return simulator.Buffer(
             f"`{self.name}`", self.address, self.data, writable, valid.view(bool)
         )
+
+
+def _mark(marks: Any, view: Strided, offset: int) -> None:
+    """Sets each byte of a view's elements to 1."""
+    size = view.dtype.itemsize
+    view.over(marks, offset).view(f"u{size}")[...] = int("01" * size, 16)
+
+
+def _addressed(address: int, data: Any, call: Call) -> simulator.Buffer:
+    """A `tile.Array`'s own memory, which an address may reach, but for what arguments write."""
+    taken = np.zeros(len(data), np.uint8)
+    for array in (each.on_host for each in call.arrays if each.is_written):
+        if array.size and 0 <= (offset := array.ctypes.data - address) < len(data):
+            strides = tuple(stride // array.itemsize for stride in array.strides)
+            _mark(taken, Strided(0, DTYPES[f"u{8 * array.itemsize}"], array.shape, strides), offset)
+    return simulator.Buffer(f"the tile.Array at {address:#x}", address, data, True, taken == 0)
 
 
 def _schedule() -> simulator.Schedule:
@@ -108,11 +126,14 @@ class SimulatedGpu(GpuBase):
             self.run(each, parameters[span], call, [*memories, workspace])
 
     def run(self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]) -> None:
+        buffers = [m.as_buffer(call) for m in memories if isinstance(m, _HostMemory)]
+        if call.variants.traced.kernel.find("pointer"):
+            buffers += (_addressed(*pair, call) for pair in host_memories().items())
         plan.executable.launch(
             grid=plan.shape[:3],
             threads=plan.shape[3],
             shared_bytes=plan.shape[-1],
             parameters=parameters,
-            buffers=[m.as_buffer(call) for m in memories if isinstance(m, _HostMemory)],
+            buffers=buffers,
             schedule=_schedule(),
         )

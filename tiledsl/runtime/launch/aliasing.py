@@ -8,7 +8,8 @@ from typing import Any
 from ...errors import LaunchError
 from ...frontend.parameters import Role
 from ...ir import core as ir
-from ...ir.ops.memory import ACCESSES, WRITES, parameter_behind
+from ...ir.ops.arrays import parameters_behind
+from ...ir.ops.memory import ACCESSES, WRITES
 from ..arrays.strided import may_overlap
 from .arguments import ArrayArgument
 from .array_lists import ListArgument
@@ -98,6 +99,6 @@ def check_inputs_kept(arguments: Sequence[Any], aliases: Aliases, kernel: ir.Ker
 
 
 def _accesses(kernel: ir.Kernel, place: int) -> set[ir.Op]:
-    """Of one parameter, and of the windows on it."""
+    """Of one parameter, and of the arrays made from it."""
     parameter = kernel.body.arguments[place]
-    return {op for op in kernel.find(*ACCESSES) if parameter_behind(op.operands[0]) is parameter}
+    return {op for op in kernel.find(*ACCESSES) if parameter in parameters_behind(op.operands[0])}

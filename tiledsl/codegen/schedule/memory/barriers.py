@@ -14,7 +14,7 @@ from ....ir.core import Kernel, Op, Region, Value, number_of
 from ....ir.ops.effects import MemoryEffect
 from ....ir.ops.indexed import INDEXED
 from ....ir.ops.kinds import memory_effects
-from ....ir.ops.memory import Access, accessed_tile, parameter_behind
+from ....ir.ops.memory import Access, accessed_tile
 from ....ir.types import SharedType
 from ... import layouts
 from ...buffers import alloc_behind
@@ -127,7 +127,7 @@ class _Inserter:
         # Global memory is reached asynchronously only where no other access can conflict.
         if effect.until or op.attributes.get("read_only"):
             return None
-        return _Touch(self.memories[parameter_behind(memory)], 0, 1, effect.writes, self.owners(op))
+        return _Touch(self.memories[memory], 0, 1, effect.writes, self.owners(op))
 
     def owners(self, op: Op) -> Hashable:
         if op.kind in INDEXED:

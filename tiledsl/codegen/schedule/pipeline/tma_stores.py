@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from ....ir.core import Kernel, Op, Value
-from ....ir.ops.memory import ACCESSES, READS, Access, accessed_tile, parameter_behind
+from ....ir.ops.arrays import parameters_behind
+from ....ir.ops.memory import ACCESSES, READS, Access, accessed_tile
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType, without_units
 from ... import buffers, layouts
@@ -28,7 +30,9 @@ class _Storer(Rewriter):
         self.warps = kernel.attributes["warps"]
         self.fragments = [op.result for op in kernel.find("mma") if op["engine"] in engines]
         accesses = kernel.find(*ACCESSES)
-        self.access_counts = Counter(parameter_behind(op.operands[0]) for op in accesses)
+        self.access_counts = Counter(
+            p for op in accesses for p in parameters_behind(op.operands[0])
+        )
         # A load that is not read-only may be of the same memory under another name.
         self.may_alias = any(not op["read_only"] for op in kernel.find(*READS))
         self.repeated = kernel.repeated()
@@ -59,7 +63,7 @@ class _Storer(Rewriter):
         allocation = self.builder.op("alloc", [], [type], depth=0, slots=1).result
         matrix = self.builder.value("reshape", [self[tile]], TileType(tile.dtype, shape, layout))
         place = [self[value] for value in access.place]
-        cut = {} if op["boxed"] else {"rows": shape[0]}
+        cut: dict[str, Any] = {} if op["boxed"] else {"rows": shape[0]}
         self.builder.op("tma_store", [*place, matrix, allocation], axes=axes, **cut)
         return []
 
