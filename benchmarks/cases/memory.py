@@ -8,6 +8,7 @@ from peers import memory as peers
 from tiledsl import kernels
 from tiledsl.kernels import elementwise, movement, normalization, transformer
 
+from . import user_kernels
 from .case import Case, named, normal, ours
 
 
@@ -17,8 +18,9 @@ def memory_bound(formula, launches, peer, out, *inputs, eager=None):
         "tiledsl": launches,
         "PyTorch": [eager or functools.partial(formula, *inputs)],
         "torch.compile": [functools.partial(torch.compile(formula, dynamic=False), *inputs)],
-        "Triton": peer(out, *inputs),
     }
+    if peer:
+        contenders["Triton"] = peer(out, *inputs)
     expected = formula(*(x.float() if isinstance(x, torch.Tensor) else x for x in inputs))
     nbytes = sum(x.nbytes for x in (out, *inputs) if isinstance(x, torch.Tensor))
     return Case(out, expected, nbytes / 1e9, "GB/s", contenders)
@@ -45,6 +47,18 @@ def transpose(n):
     launches = ours(movement.transpose, out, [(64, 64), (128, 64), (128, 128)], x)
     eager, peer = functools.partial(out.copy_, x.T), peers.transpose
     return memory_bound(lambda x: x.T.contiguous(), launches, peer, out, x, eager=eager)
+
+
+def stencil(rows, columns):
+    """Five points, by a window with a halo."""
+
+    def formula(x):
+        h = torch.nn.functional.pad(x, (1, 1, 1, 1))
+        return h[:-2, 1:-1] + h[2:, 1:-1] + h[1:-1, :-2] + h[1:-1, 2:]
+
+    out, x = (normal(rows, columns, dtype=torch.float32) for _ in range(2))
+    launches = ours(user_kernels.blur, out, [(4, 256), (8, 128), (16, 128)], x)
+    return memory_bound(formula, launches, None, out, x)
 
 
 def sum_all(n):
@@ -84,6 +98,7 @@ CASES = {
     **named(add, "f32", (1 << 27,)),
     **named(swiglu, "bf16", (1 << 27,)),
     **named(transpose, "bf16", (16384,)),
+    **named(stencil, "f32", (8192, 8192)),
     **named(sum_all, "f32", (1 << 28,)),
     **named(cumsum, "f32", (16384, 4096)),
     **named(residual_rmsnorm, "bf16", (32768, 4096), (131072, 768), (16384, 5120)),

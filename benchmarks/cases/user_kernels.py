@@ -6,6 +6,13 @@ import tiledsl as tile
 
 
 @tile.entry
+def blur(out: tile.Out, x: tile.Tensor):
+    (i, j), (H, W) = out.origin, out.shape
+    h = x[i - 1 : i + H + 1, j - 1 : j + W + 1].load(pad=0)
+    out.store(h[:-2, 1:-1] + h[2:, 1:-1] + h[1:-1, :-2] + h[1:-1, 2:])
+
+
+@tile.entry
 def gemm_bias_gelu_residual(
     z: tile.Out, x: tile.Tensor, y: tile.Tensor, bias: tile.Tensor, residual: tile.Tensor
 ):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..ir.analysis.contiguity import Contiguity
-from ..ir.analysis.ranges import IntegerRanges, Range
+from ..ir.analysis.offsets import split_constant
+from ..ir.analysis.ranges import IntegerRanges, Range, hull
 from ..ir.core import Op, Value
 from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import Access, accessed_tile, is_signed
@@ -48,6 +49,12 @@ class AccessFacts(NamedTuple):
     """The access is a box of the array, clipped only by the array, as TMA needs."""
     row_boxed: bool = False
     """It is no such box, but each of its rows is one, or else is wholly missing."""
+    shift: int = 0
+    """Unless 0: a load starts this many elements past a 16-byte vector, in an array of whole
+    vectors, and only that array clips it."""
+
+    def attributes(self) -> dict[str, Any]:
+        return {name: fact for name, fact in self._asdict().items() if fact or name != "shift"}
 
 
 def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -> AccessFacts:
@@ -80,6 +87,12 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
     length = vector(unit, axis, *(ranges[start].multiple for start in starts), *masks)
     facts = AccessFacts(axis, length, ranges[access.counts[unit]].multiple % length == 0)
     geometry, itemsize = arrays.get(access.array), access.array.dtype.itemsize
+    if geometry and op.kind == "load" and length * itemsize < VECTOR_BYTES:
+        terms, distance = split_constant(access.origins[unit])
+        extent, most = geometry.shape[unit], VECTOR_BYTES // itemsize
+        is_regular = vector(unit, axis, extent, *(ranges[term].multiple for term in terms)) == most
+        if is_regular and _is_clipped_by_array(access, unit, shape[axis], extent, ranges):
+            return facts._replace(shift=distance % most)
     if length * itemsize < VECTOR_BYTES or not geometry or not _suits_tma(geometry, itemsize):
         return facts
     sides = enumerate(zip(access.box(shape), geometry.shape))

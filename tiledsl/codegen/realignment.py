@@ -26,7 +26,7 @@ shares a sector with the next."""
 
 
 def _is_narrow(op: Op, run: int) -> bool:
-    if op.kind not in ("load", "store") or op["contiguous"] is None:
+    if op.kind not in ("load", "store") or op["contiguous"] is None or "shift" in op.attributes:
         return False
     access = Access.of(op)
     is_masked = len(access.rest) > 1 or access.axes[op["contiguous"]] in access.skips

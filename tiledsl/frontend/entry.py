@@ -9,6 +9,7 @@ from ..ir.core import Constant, Kernel, Value
 from ..ir.dtypes import DType, i64
 from ..ir.ops.lists import TABLE
 from ..ir.rewrite import Rewriter
+from ..ir.slicing import slice_loads
 from ..ir.types import ArrayType, TileType, Type
 from . import ragged, views
 from .array_lists import ViewList
@@ -57,9 +58,11 @@ class Entry:
         return {parameter.name: self.assembled(parameter) for parameter in self.parameters}
 
     def finish(self, kernel: Kernel) -> Kernel:
-        return (
-            ragged.SkipSpareSlots(kernel, *self.branch) if self.branch else Rewriter(kernel)
-        ).run()
+        copier = ragged.SkipSpareSlots(kernel, *self.branch) if self.branch else Rewriter(kernel)
+        # A launch lets a `Tensor` be an `Out` too, but only if it is read at that one's pieces.
+        inputs = (leaf.name for leaf in self.call.leaves if leaf.role is Role.TENSOR)
+        unshared = {name for name in inputs if None in self.state.pieces_read.get(name, ())}
+        return slice_loads(copier.run(), unshared)
 
     def argument(self, type: Type, name: str) -> Value:
         self.body.arguments.append(Value(type, name=name))

@@ -102,7 +102,10 @@ def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
         count = widths[-1] // array.dtype.itemsize
         how = f"vectors of {count}" if count > 1 else "single elements"
         how += f", {counted(widths[-1], 'byte')} at a time"
-        how += "; narrower where an edge cuts one" * (len(widths) > 1)
+        if "shift" in op.attributes and count > 1:
+            how += f", shifted by {counted(op['shift'], 'element')}"
+        elif len(widths) > 1:
+            how += "; narrower where an edge cuts one"
     if buffer is not None and _VERBS.get(op.kind) != "store":
         stages = alloc_behind(buffer)["slots"]
         how += f", {stages} stages" if stages > 1 else ", 1 stage" * in_loop

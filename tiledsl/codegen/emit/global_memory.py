@@ -9,7 +9,9 @@ from typing import NamedTuple
 from ...ir.core import Op
 from ...ir.dtypes import i32
 from ...ir.ops.memory import Access, accessed_tile, is_signed
+from ...ir.types import resized
 from .. import buffers, layouts
+from ..access_facts import VECTOR_BYTES
 from ..layouts import COLUMN
 from . import realigned, shared_memory, transfers
 from .places import Place
@@ -73,6 +75,9 @@ def _load(emitter: Emitter, op: Op) -> Registers:
     space = "global.nc" if op["read_only"] else "global"
     if "warp_buffers" in op.attributes:
         return realigned.load(emitter, op, space)
+    most = VECTOR_BYTES // tile.dtype.itemsize
+    if "shift" in op.attributes and layouts.run_length(layout, op["contiguous"]) % most == 0:
+        return _load_shifted(emitter, op, most)
 
     def load(place: Place, length: int) -> Registers:
         loaded: dict[int, Register] = {}
@@ -84,6 +89,26 @@ def _load(emitter: Emitter, op: Op) -> Registers:
         return [loaded[register] for register in range(len(loaded))]
 
     return _in_runs(emitter, op, load)
+
+
+def _load_shifted(emitter: Emitter, op: Op, length: int) -> Registers:
+    """Each run is the end of one aligned vector and the start of the next, and no edge cuts either.
+
+    Of each, the smallest aligned part that has the run's elements is loaded.
+    """
+    tile, axis, shift = op.result, op["contiguous"], op["shift"]
+    place, head = Place(emitter, op, tile.layout, axis), length - shift
+    loaded: dict[int, Register] = {}
+    for offsets, run in transfers.runs(tile.layout, tile.rank, axis, length):
+        for first, count in ((0, head), (head, shift)):
+            at, width = resized(offsets, axis, offsets[axis] + first), 1 << (count - 1).bit_length()
+            extra = 0 if first else width - count
+            address = place.address(resized(at, axis, at[axis] - extra))
+            elements = transfers.load(
+                emitter.writer, "global.nc", address, tile.dtype, width, place.is_inside(at)
+            )
+            loaded.update(zip(run[first : first + count], elements[extra:]))
+    return [loaded[register] for register in range(len(loaded))]
 
 
 @lowers("store")

@@ -48,7 +48,9 @@ class _Finder(Rewriter):
         if op.kind != "find_piece":
             return self.copy(op)
         offsets, rows, slot = self.operands(op)
-        segments = Segments(self.builder, offsets, rows, **AccessFacts()._asdict(), read_only=True)
+        segments = Segments(
+            self.builder, offsets, rows, **AccessFacts().attributes(), read_only=True
+        )
         return (self.walk if self.cursor else self.bisect)(segments, op["size"], slot)
 
     def with_cursor(self, loop: Op) -> Sequence[Value]:
@@ -57,11 +59,9 @@ class _Finder(Rewriter):
         with build.region(*map(self.argument, body.arguments), *self.cursor) as region:
             build.finish([*self.inline(body), *self.cursor])
         build.location, self.cursor = loop.location, []
-        operands, types = (
-            [*self.operands(loop), _ZERO, _ZERO],
-            [*(v.type for v in loop.results), *types],
-        )
-        return build.op("for", operands, types, [region], **loop.attributes).results
+        operands = [*self.operands(loop), _ZERO, _ZERO]
+        carried = [value.type for value in loop.results]
+        return build.op("for", operands, [*carried, *types], [region], **loop.attributes).results
 
     def bisect(self, segments: Segments, size: int, slot: Value) -> list[Value]:
         calculate = self.builder.elementwise

@@ -96,7 +96,7 @@ def report_stages(kernel: Kernel, stages: int, target: Target, options: Options)
 
 def report_narrow_accesses(kernel: Kernel) -> None:
     for op in kernel.find(*ACCESSES):
-        if accessed_tile(op).is_tile and "warp_buffers" not in op.attributes:
+        if accessed_tile(op).is_tile and op.attributes.keys().isdisjoint(["warp_buffers", "shift"]):
             _remark_if_narrow(op)
 
 

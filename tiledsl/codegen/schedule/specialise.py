@@ -59,9 +59,11 @@ class _Specialiser(Rewriter):
             operands, array = self.operands(op), op.operands[0]
             if op.kind not in INDEXED:
                 operands[1 : 1 + array.rank] = self.origins(op)
-            details = self.accesses[op]._asdict()
+            details = self.accesses[op].attributes()
             if op.kind in READS:
-                details["read_only"] = self.memories[parameter_behind(array)] not in self.written
+                details["read_only"] = self.memories[array] not in self.written
+                if not details["read_only"]:  # A shifted load reads its neighbours too.
+                    details.pop("shift", None)
             return self.copy(op, operands, **details)
         if op.kind in ("overlap", "overhang"):
             return self.copy(op, [self.index(operand) for operand in op.operands])

@@ -17,7 +17,8 @@ from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.ops.memory import Access
 from ...ir.ops.tiles import Product
 from ...ir.rewrite import Rewriter
-from ...ir.types import Shape, TileType, unit_reshape_axes
+from ...ir.slicing import Box, box_behind, whole_box
+from ...ir.types import Shape, TileType
 from .. import buffers, exchange
 from ..engines import engine_of
 from ..engines.tensor_cores import k_step
@@ -33,8 +34,6 @@ _BYTES_PER_THREAD = 256
 _SIDE_GRAIN = 64
 _LONGEST_CHAIN = 16
 """Of ops that are done again for each piece."""
-Box = tuple[range, ...]
-"""Some positions along each axis of a tile."""
 
 
 def split_products(kernel: Kernel, context: PassContext) -> Kernel:
@@ -56,10 +55,6 @@ def _shape(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
-def _whole(tile: Value) -> Box:
-    return tuple(map(range, tile.shape))
-
-
 def _halves(positions: range, grain: int) -> tuple[range, range]:
     cut = round_up(ceil_div(len(positions), 2), grain)
     return positions[:cut], positions[cut:]
@@ -67,16 +62,7 @@ def _halves(positions: range, grain: int) -> tuple[range, range]:
 
 def _source_box(op: Op, box: Box) -> Box | None:
     """Where a box of the result lies in the operands, if it is a box there too."""
-    source = op.operands[0]
-    if op.kind in ELEMENTWISE or op.kind == "fill_edge":
-        return box
-    if op.kind == "broadcast":
-        return tuple(range(1) if size == 1 else each for size, each in zip(source.shape, box))
-    if op.kind == "permute":
-        return tuple(box[op["axes"].index(axis)] for axis in range(source.rank))
-    if op.kind == "reshape" and (axes := unit_reshape_axes(source.shape, op.result.shape)):
-        return tuple(box[axes[axis]] if axis in axes else range(1) for axis in range(source.rank))
-    return None
+    return box if op.kind in ELEMENTWISE or op.kind == "fill_edge" else box_behind(op, box)
 
 
 def _repeatable_tiles(kernel: Kernel) -> dict[Value, int]:
@@ -87,7 +73,7 @@ def _repeatable_tiles(kernel: Kernel) -> dict[Value, int]:
             continue
         if op.kind == "load" and op["read_only"]:
             chains[op.result] = 0
-        elif op.kind != "inline_ptx" and _source_box(op, _whole(op.result)) is not None:
+        elif op.kind != "inline_ptx" and _source_box(op, whole_box(op.result)) is not None:
             longest = max(
                 (chains.get(v, _LONGEST_CHAIN) for v in op.operands if v.is_tile), default=0
             )
@@ -106,7 +92,7 @@ class _Splitter(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind != "mma":
             return self.copy(op)
-        return [self.multiply(op, _whole(op.result))]
+        return [self.multiply(op, whole_box(op.result))]
 
     def multiply(self, op: Op, box: Box) -> Value:
         """A box of the result. Splitting k is cheaper, as it leaves the sums in place."""
@@ -181,6 +167,7 @@ class _Splitter(Rewriter):
                 if axis in skips:
                     skips[axis] = self.count(skips[axis], positions)
         details = op.attributes | {"boxed": False, "row_boxed": False}
+        details.pop("shift", None)
         if (axis := op["contiguous"]) is not None:
             details["vector"] = math.gcd(op["vector"], box[axis].start, len(box[axis]))
             details["contiguous"] = axis if len(box[axis]) > 1 else None

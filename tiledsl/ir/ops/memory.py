@@ -121,6 +121,7 @@ def touched(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[An
     reads("array"),
     **PLACED,
     **ACCESS_FACTS,
+    shift=optional(int),
     read_only=optional(bool),
     warp_buffers=optional(tuple),
 )

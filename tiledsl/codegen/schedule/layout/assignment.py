@@ -197,7 +197,7 @@ class _Solver:
         for op in ops:
             if op.kind in ACCESSES:
                 for tile in self.members([accessed_tile(op)]):
-                    rank = 2 if self.to_realign(op) else op["vector"] > 1
+                    rank = 2 if self.to_realign(op) else _run_length(op) > 1
                     seeds.append((tile.dtype.itemsize + 16 * rank, tile, op))
             seeds += [(0, tile, None) for tile in self.members(op.results)]
         # Larger tiles go first, since the smaller ones around them follow from their layouts.
@@ -220,7 +220,9 @@ class _Solver:
         if second is None and (layout := self.to_realign(access)):
             return layout
         shape = accessed_tile(access).shape
-        return layouts.blocked(shape, self.threads, access["contiguous"], access["vector"], second)
+        return layouts.blocked(
+            shape, self.threads, access["contiguous"], _run_length(access), second
+        )
 
     def default(self, tile: Value) -> Layout:
         per_thread = 1 << max(math.prod(tile.shape) // self.threads, 1).bit_length() - 1
@@ -370,3 +372,9 @@ class _Placer(Rewriter):
                 if layout != new.layout:
                     type = replace(new.type, layout=layout)
                     self.versions[old, layout] = self.builder.value("relayout", [new], type)
+
+
+def _run_length(access: Op) -> int:
+    """A shifted load makes whole vectors out of aligned ones."""
+    is_shifted = "shift" in access.attributes
+    return VECTOR_BYTES // access.result.dtype.itemsize if is_shifted else int(access["vector"])
