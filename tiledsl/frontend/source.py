@@ -175,6 +175,7 @@ def _made(node: Definition, code: types.CodeType) -> bool:
     return one == other
 
 
+@functools.lru_cache(maxsize=1024)
 def _instructions(code: types.CodeType) -> list[Any]:
     """What `code` does, wherever it lies. `a.b()` compiles differently beside an `import a`."""
     kept, places = list[dis.Instruction](), dict[int, int]()
