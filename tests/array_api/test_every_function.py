@@ -4,6 +4,7 @@ A row calls `f`, which is NumPy's function on the host and one of our spellings 
 tiles are larger than the arrays on every axis, so each call also meets gaps.
 """
 
+import functools
 import inspect
 import re
 from typing import NamedTuple
@@ -125,6 +126,118 @@ row("einsum", NUMBERS, lambda f, a, b: f("bik,bjk->jbi", a, b, optimize=True), w
 row("outer", ANY, lambda f, a, b: f(a[0, 0], b[0, :, 0]))
 row("trace", NUMBERS, lambda f, a, b: f(a, 1, 1, 2), of_one, widens=True)
 
+row("cbrt deg2rad degrees rad2deg radians sinc", NUMBERS, of_one)
+row("heaviside", NUMBERS, of_two, lambda f, a, b: f(a, 0.5))
+row("fmax fmin", NUMBERS, of_two, lambda f, a, b: f(a / b, b / a), lambda f, a, b: f(1, a))
+row("isneginf isposinf", NUMBERS, of_one, lambda f, a, b: f(a / b))
+row("divmod", NUMBERS, lambda f, a, b: f(a, b)[0], lambda f, a, b: f(a, 3)[1])
+row("modf frexp", FLOATS, lambda f, a, b: f(a / b)[0], lambda f, a, b: f(a / b)[1])
+row("ldexp", FLOATS, lambda f, a, b: f(a, b.astype(np.int8)), lambda f, a, b: f(a, -2))
+row("bitwise_count", BITS, of_one, lambda f, a, b: f(~a))
+row(
+    "polyval",
+    [tile.f64, tile.i64],
+    lambda f, a, b: f([2, 0, 1], a),
+    lambda f, a, b: f(b[0, 0, :2], a),
+)
+row("select", NUMBERS, lambda f, a, b: f([a > 2, b > 1], [b, a + b], 7))
+row("unravel_index", [tile.u32], *(lambda f, a, b, n=n: f(a * 5, (4, 3, 2))[n] for n in range(3)))
+row("allclose array_equal", ANY, lambda f, a, b: f(a, a), lambda f, a, b: f(a, b))
+row(
+    "cross",
+    NUMBERS,
+    lambda f, a, b: f(a[..., :3], b[0, :, 2:5]),
+    lambda f, a, b: f(a[:, :3], b[:, :3], axis=1),
+)
+row("inner", NUMBERS, of_two, widens=True)
+row("vdot", NUMBERS, lambda f, a, b: f(a, b), widens=True)
+row("partition", [tile.f32], lambda f, a, b: f(a, 2)[..., 2], lambda f, a, b: f(a, 1, axis=1)[:, 1])
+row("argpartition", [tile.i8], lambda f, a, b: np.take_along_axis(a, f(a, 2), -1)[..., 2])
+
+
+def with_nans(call):
+    """Where `b` is small, which is all of some rows."""
+    return lambda f, a, b: call(f, a * (b // 3) / (b // 3), b)
+
+
+row("ptp", NUMBERS, *REDUCING)
+row("nansum nanprod", FLOATS, *map(with_nans, along(0, 1)), widens=True)
+row("nancumsum nancumprod", FLOATS, *map(with_nans, along(0, 1)), widens=True)
+SKIPPING = [*along(1), *map(with_nans, [*along(None), *along(0, keepdims=True)])]
+row("nanmax nanmin", [tile.f16, tile.i64], *SKIPPING)
+row("nanmean nanvar nanstd", [tile.f16, tile.i64], *SKIPPING, widens=True)
+row("nanmedian", [tile.f16], *map(with_nans, along(None, 0, -1)), widens=True)
+row("nanargmax nanargmin", FLOATS, lambda f, a, b: f(np.where(b == 1, np.nan, a), axis=-1))
+row(
+    "average",
+    NUMBERS,
+    *REDUCING,
+    lambda f, a, b: f(a, 1, b * b + 1),
+    lambda f, a, b: f(a, -2, b[0, :, 0] ** 2 + 1, keepdims=True),
+    widens=True,
+)
+row(
+    "quantile",
+    [tile.f32, tile.i8],
+    *along(None, 1, (0, 2), q=0.375),
+    *along(-1, q=[0, 0.5, 1]),
+    widens=True,
+)
+row("percentile", [tile.f64], *along(None, -1, q=87.5, keepdims=True), widens=True)
+row(
+    "histogram",
+    NUMBERS,
+    lambda f, a, b: f(a, 4)[0],
+    lambda f, a, b: f(a, 3, (-3, 3))[0],
+    lambda f, a, b: f(a, [-1, 0, 2, 3], weights=b.astype(np.int64))[0],
+)
+row(
+    "digitize",
+    NUMBERS,
+    lambda f, a, b: f(a, np.sort(b[0, 0])),
+    lambda f, a, b: f(a, [3, 1, 0]),
+    lambda f, a, b: f(a, [3, 1, 0], right=True),
+)
+row(
+    "interp",
+    [tile.f64],
+    lambda f, a, b: f(a * 1.5, np.cumsum(abs(b[0, 0]) + 0.5) - 4, b[1, 1]),
+    lambda f, a, b: f(a / b, [-1, 0.1, 2], [5, 0.3, 1], left=9, right=b[0, 0, 0]),
+)
+row("trapezoid", FLOATS, *along(0, -1, dx=0.5), lambda f, a, b: f(a, b, axis=1), widens=True)
+row(
+    "convolve correlate",
+    [tile.i8],
+    *(
+        lambda f, a, b, n=n, mode=mode: f(a[0, 0, :n], b[1, 1, :4], mode)
+        for n in (2, 3, 5)
+        for mode in ("full", "same", "valid")
+    ),
+    widens=True,
+)
+row(
+    "packbits",
+    BITS,
+    *along(0, -1),
+    lambda f, a, b: f(np.hstack([a[0, 0, :5], b[0, 0]]), bitorder="little"),
+)
+
+COMBINING = {
+    "maximum minimum fmax fmin logical_and logical_or logical_xor": ANY,
+    "bitwise_and bitwise_or bitwise_xor": BITS,
+    "logaddexp": FLOATS,
+    "add multiply": NUMBERS,
+}
+COMPARING = "equal not_equal less less_equal greater greater_equal"
+OTHERS = {f"subtract divide floor_divide remainder pow hypot atan2 {COMPARING}": FLOATS}
+for names, dtypes in (COMBINING | OTHERS).items():
+    for name in names.split():
+        row(f"{name}.outer", dtypes[1:2], lambda f, a, b: f(a[0], b[0, 0]))
+        if names in COMBINING:
+            widens = names == "add multiply"
+            row(f"{name}.reduce", dtypes[::2], of_one, widens=widens)
+            row(f"{name}.accumulate", dtypes[1::2], *along(1), widens=widens)
+
 row("ravel flatten transpose matrix_transpose", ANY, of_one, moves=True)
 row("empty_like zeros_like ones_like", ANY, of_one, lambda f, a, b: f(a, np.int16), moves=True)
 row("full_like", ANY, lambda f, a, b: f(a, fill_value=1), moves=True)
@@ -138,13 +251,42 @@ row("broadcast_to", ANY, lambda f, a, b: f(a[:, :1], (2, *b.shape)), moves=True)
 row("broadcast_arrays", ANY, lambda f, a, b: np.stack(f(a[:, :1], b[0])), moves=True)
 row("meshgrid", ANY, lambda f, a, b: np.stack(f(a[0, 0], b[0, :, 0])), moves=True)
 row("stack concat concatenate", ANY, lambda f, a, b: f([a, b], axis=-2), moves=True)
-row("hstack vstack", ANY, lambda f, a, b: f([a, b]), lambda f, a, b: f([a[0, 0]] * 2), moves=True)
+row("fliplr flipud rot90 ascontiguousarray", ANY, of_one, moves=True)
+row("atleast_1d atleast_2d", ANY, lambda f, a, b: f(a[0, 0, 0]), of_one, moves=True)
+row("append", ANY, of_two, lambda f, a, b: f(a, b, 1), moves=True)
+row("hsplit vsplit", ANY, lambda f, a, b: f(a, [1, 2])[2], moves=True)
+row("array_split", ANY, *(lambda f, a, b, n=n: f(a, 4, -1)[n] for n in (1, 3)), moves=True)
+row("ix_", NUMBERS, lambda f, a, b: np.add(*f(a[0, 0], b[0, :, 0])), moves=True)
+row(
+    "lib.stride_tricks.sliding_window_view",
+    ANY,
+    lambda f, a, b: f(a[0], (2, 3)),
+    lambda f, a, b: f(a, 2, axis=1),
+    moves=True,
+)
+row("unpackbits", [tile.u8], *along(0, -1), lambda f, a, b: f(a[0, 0] * 51, bitorder="little"))
+row(
+    "hstack vstack dstack column_stack",
+    ANY,
+    lambda f, a, b: f([a, b]),
+    lambda f, a, b: f([a[0, 0]] * 2),
+    moves=True,
+)
 row("unstack", ANY, lambda f, a, b: f(a, axis=1)[2], moves=True)
 row("split", ANY, lambda f, a, b: f(a, 2, -1)[1], lambda f, a, b: f(a, [1, 3], 1)[1], moves=True)
 row("roll", ANY, *along(None, 1, (0, 2), shift=-7), moves=True)
 row("repeat", ANY, *along(None, 1, repeats=2), *along(0, repeats=[2, 0, 1]), moves=True)
 row("tile", ANY, lambda f, a, b: f(a, (2, 1)), moves=True)
-row("pad", ANY, lambda f, a, b: f(a[0, 0], (1, 2), constant_values=True), moves=True)
+row(
+    "pad",
+    ANY,
+    lambda f, a, b: f(a[0, 0], (1, 2), constant_values=True),
+    *(
+        lambda f, a, b, m=m: f(a[0], ((1, 0), (7, 2)), m)
+        for m in ("edge", "reflect", "symmetric", "wrap")
+    ),
+    moves=True,
+)
 row("diag", ANY, lambda f, a, b: f(a[0], k=1), moves=True)
 row("diagonal", ANY, of_one, lambda f, a, b: f(a, -1, 2, 0), moves=True)
 
@@ -153,6 +295,20 @@ row("full", ANY, lambda f, a, b: f((2, 3), fill_value=1, dtype=a.dtype))
 row("eye identity", ANY, lambda f, a, b: f(3, dtype=a.dtype))
 row("arange", NUMBERS, lambda f, a, b: f(1, 9, 3, dtype=a.dtype))
 row("linspace", FLOATS, lambda f, a, b: f(1, 9, num=5, dtype=a.dtype))
+row("logspace", FLOATS, lambda f, a, b: f(1, 3, num=3, base=2, dtype=a.dtype))
+row(
+    "hanning hamming blackman",
+    [tile.f64],
+    *(lambda f, a, b, n=n: f(n) + a[0, 0, 0] for n in (1, 6)),
+)
+row("tri", ANY, lambda f, a, b: f(3, 4, -1, dtype=a.dtype))
+row(
+    "indices",
+    INTEGERS,
+    lambda f, a, b: f((2, 3), a.dtype),
+    lambda f, a, b: f((2, 3), sparse=True)[0],
+)
+row("tril_indices triu_indices", [tile.i8], lambda f, a, b: np.stack(f(3, 1, 4)))
 row("shape ndim size", ANY, lambda f, a, b: np.array(f(a[:2, :3, :1])))
 row("broadcast_shapes", ANY, lambda f, a, b: np.array(f((3, 1), a[0, 0, :2].shape, 1)))
 row("finfo", FLOATS, lambda f, a, b: np.array([f(a.dtype).eps, f(a.dtype).min], a.dtype))
@@ -171,7 +327,6 @@ REFERENCES = {
     "empty": np.zeros,
     "empty_like": np.zeros_like,
     "flatten": np.ndarray.flatten,
-    "linalg.norm": np.linalg.norm,
     "logsumexp": logsumexp,
     "relu": lambda a: np.maximum(a, 0),
     "silu": lambda a: a / (1 + np.exp(-(a * 1.0))),
@@ -183,10 +338,14 @@ REFERENCES = {
 METHODS = {name for name in dir(tile.Tile) if name[0] != "_" and hasattr(np.ndarray, name)}
 
 
+def in_numpy(name):
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), np)
+
+
 def spellings(name):
-    in_numpy = np.linalg.norm if name == "linalg.norm" else getattr(np, name, None)
+    ours = None if name == "partition" else getattr(tile, name, None)
     is_method = name in METHODS and inspect.isfunction(getattr(tile.Tile, name))
-    found = [getattr(tile, name, None), in_numpy, getattr(tile.Tile, name) if is_method else None]
+    found = [ours, in_numpy(name), getattr(tile.Tile, name) if is_method else None]
     return [each for each in found if each]
 
 
@@ -208,7 +367,7 @@ def our_dtype(name, call, given, numpys):
 
 def expectation(name, call, a, b):
     """NumPy's result in f64, with `MISSING` for our gaps, and the dtype that it should have."""
-    f = REFERENCES.get(name) or getattr(np, name)
+    f = REFERENCES.get(name) or in_numpy(name)
     larger = np.asarray(call(f, padded(a, 0), padded(b, 0)))
     if TABLE[name].moves:
         is_missing = np.isnan(call(f, *(padded(wide(each), np.nan) for each in (a, b))))

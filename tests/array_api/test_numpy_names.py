@@ -63,6 +63,11 @@ ALONG_AXES = {
     ),
     "bincount": lambda a, b: np.bincount(abs(a).astype(int).ravel(), b.ravel(), 6),
     "diff at the ends": lambda a, b: np.diff(a, prepend=0.5).sum(0),
+    "ufuncs": lambda a, b: (
+        np.logaddexp.reduce(a, 1) + np.fmax.accumulate(b, 1).sum(1) + np.nanstd(a, 1)
+    ),
+    "tables": lambda a, b: np.interp(a, [-2, 0, 3], b[0, 0, :3]) + np.quantile(b, 0.3, 0),
+    "exponents": lambda a, b: np.ldexp(*np.frexp(a / 3)) + np.bitwise_count(b.astype(np.int16)),
     "diff": lambda a, b: np.diff(a, 2) + np.diff(b > 0)[..., :-1],
 }
 MOVES = {
@@ -87,6 +92,9 @@ MOVES = {
     "flat": lambda a, b: a.cumsum() + np.sort(b, None) + np.diff(b.ravel(), append=1),
     "decimals": lambda a, b: (a / 7).round(2) + np.round(b.astype(int) * 17, -1),
     "constants": lambda a, b: a.reshape(np.prod(a.shape[:2]), -1) * np.cumsum([1, 2, 3, 4, 0.5]),
+    "grids": lambda a, b: a * np.mgrid[:2, 1:7:2, 0:1:5j][2] + np.add(*np.ogrid[:3, 5:0:-1]),
+    "joins": lambda a, b: np.c_[np.r_[a[0, 0], 7, :2], np.r_[b[0, 0], [1, 2, 3]]],
+    "lists": lambda a, b: np.maximum(a, [0, 1, 2, 1, 0]) + np.add(b, 2**-30, dtype=float),
     "outer": lambda a, b: np.outer(a[0], b[0, 0]),
     "argsort": lambda a, b: (a * 8 + np.asarray([0, 1, 2, 3, a[0, 0, 0] * 0 + 4])).argsort(),
 }
@@ -168,7 +176,7 @@ def test_scalars_have_the_dtype_that_is_called(cpu):
     assert apply(dtypes, np.zeros(1, np.float32))[0] == np.float16(0.1)
 
 
-IN_NUMPY = "acos asin atan acosh asinh atanh log10 hypot logaddexp sign"
+IN_NUMPY = "acos asin atan acosh asinh atanh log10 hypot logaddexp sign cbrt"
 MATH = {name: getattr(np, name) for name in IN_NUMPY.split()} | {
     "softplus": lambda x: np.logaddexp(x, 0),
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -186,13 +194,26 @@ def test_math_is_accurate_over_the_whole_range(name, dtype, device):
     arrays = [x, np.roll(x, 252 if name == "hypot" else 3)][: 1 + (name in ("hypot", "logaddexp"))]
     with np.errstate(all="ignore"):
         expected = MATH[name](*(each.astype(np.longdouble) for each in arrays))
-        found = apply(getattr(tile, name), *arrays)
+        found = apply(getattr(tile, name, MATH[name]), *arrays)
         is_finite = np.isfinite(expected)
         assert_equal(found[~is_finite], expected[~is_finite])
         scale = abs(expected) + (name == "logaddexp")  # Its terms can cancel.
         ulps = 8 + (1.25 * np.minimum(abs(x), 100) if name in ("softplus", "silu") else 0)
         allowed = ulps * info.eps * scale + 100 * info.tiny * (name in ("softplus", "silu"))
         assert x[is_finite & ~(abs(found - expected) <= allowed)].tolist() == []
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_exponents_are_exact_over_the_whole_range(dtype, cpu):
+    info = np.finfo(dtype)
+    sizes = [0, info.smallest_subnormal * 3, info.tiny, 1 + info.eps, 1.5, info.max, np.inf, np.nan]
+    x = np.outer([1, -1], sizes).astype(dtype).reshape(-1, 1)
+    reach = info.maxexp - info.minexp + info.nmant + 9
+    n = np.r_[-reach:reach, 1 << 30, -1 << 30].astype(np.int32)
+    with np.errstate(all="ignore"):
+        assert_equal(apply(np.ldexp, x, n, shape=(len(x), len(n))), np.ldexp(x, n))
+    for place, expected in enumerate(np.frexp(x)):
+        assert_equal(apply(lambda t, place=place: np.frexp(t)[place], x), expected)
 
 
 def test_powers_of_ten_have_whole_logarithms(device):
@@ -225,11 +246,21 @@ def test_softmax_and_logsumexp_skip_gaps_and_do_not_overflow(device):
         (lambda t: np.sum(t, 0, np.float32, None), "from 1 to 3 positional"),
         (lambda t: t.cumsum(0, np.float32, True), "all but axis and dtype by name"),
         (lambda t: np.broadcast(t, (2, 3)), "no counterpart"),
-        (lambda t: np.add.reduce(t), "no counterpart"),
+        (lambda t: np.subtract.reduce(t), "subtract.reduce has no counterpart"),
+        (lambda t: np.exp(t, out=t), "there is no `out`"),
+        (lambda t: np.average(t, weights=[1, 2, 3]), "the weights need"),
+        (lambda t: np.quantile(t, 1.5), "from 0 to 1"),
+        (lambda t: np.cross(t, t, axis=0), "vectors of 3"),
+        (lambda t: np.convolve(t, t), "one axis"),
+        (lambda t: np.interp(t, t[0], t[:, 0]), "has 3 points"),
+        (lambda t: np.ldexp(t, t), "is an integer"),
+        (lambda t: np.unpackbits(t), "takes u8"),
+        (lambda t: np.array_split(t, 3), "into 3 parts"),
+        (lambda t: np.mgrid[1:, :2], "have a stop"),
         (lambda t: tile.arange(t[0, 0]), r"start \+ tile.arange"),
         (lambda t: tile.arange(3, 3), "is empty"),
         (lambda t: t.squeeze(0), "whose size is not 1"),
-        (lambda t: np.pad(t, 1, "edge"), "only the mode"),
+        (lambda t: np.pad(t, 1, "mean"), "only the mode"),
         (lambda t: np.pad(t, -1), "must be positive"),
         (lambda t: np.tril(t[0]), "expected a matrix"),
         (lambda t: np.vecdot(t, t[:, :1]), "vectors of 3 and 1"),

@@ -12,7 +12,8 @@ from tiledsl.frontend import advice
 
 X = np.array([3, 0, 2, 3, 0, 1, 5])
 N = len(X)
-AS_FLOATS, WITH_NAN = X * 0.5 - 1, np.where(X == 0, np.nan, X)
+AS_FLOATS = X * 0.5 - 1
+SPECTRUM = np.fft.fft(AS_FLOATS[:4])
 ERF = np.vectorize(math.erf)
 SOURCE = """
 import numpy as np
@@ -48,15 +49,13 @@ CASES = {
     "t.at[mask].set(t)": (X, MASKED[2:3]),
     "t.bitcast(bool)": (X, [X != 0]),
     "t.imag": (X, [X.imag]),
-    "np.maximum.accumulate(t)": (AS_FLOATS, [np.maximum.accumulate(AS_FLOATS)]),
+    "tile.cummax(t)": (AS_FLOATS, [np.maximum.accumulate(AS_FLOATS)]),
     "tile.cummin(t)": (AS_FLOATS, [np.minimum.accumulate(AS_FLOATS)]),
     "tile.log_softmax(t)": (AS_FLOATS, [np.log(softmax(AS_FLOATS))]),
     "tile.gelu(t)": (AS_FLOATS, [AS_FLOATS * (1 + ERF(AS_FLOATS / math.sqrt(2))) / 2]),
     "tile.erfc(t)": (AS_FLOATS, [[math.erfc(x) for x in AS_FLOATS]]),
-    **{
-        f"np.{name}(t)": (WITH_NAN, [[getattr(np, name)(WITH_NAN)]])
-        for name in ("nansum", "nanmean", "nanmax", "nanmin")
-    },
+    "np.gradient(t)": (AS_FLOATS, [np.gradient(AS_FLOATS)[1:-1]]),
+    "np.fft.fft(t)": (AS_FLOATS, [[*SPECTRUM.real, *SPECTRUM.imag][:N]]),
 }
 
 
@@ -88,7 +87,17 @@ def test_each_suggestion_does_what_was_meant(statement, cpu, tmp_path):
         names = re.findall(r"(\w+) = ", code)
         parts = (code, names[-1]) if names else ("pass", code)
         found = run(*parts, x, tmp_path / f"suggested_{n}.py")
-        np.testing.assert_allclose(found[: len(expected)], expected, rtol=1e-12, err_msg=code)
+        np.testing.assert_allclose(
+            found[: len(expected)], expected, rtol=1e-12, atol=1e-15, err_msg=code
+        )
+
+
+@pytest.mark.parametrize("statement", ["np.random.rand(4)", "np.random.default_rng(0)"])
+def test_what_stands_for_np_random_is_uniform(statement, cpu, tmp_path):
+    (code,) = re.findall("`(.*?)`", refusal(statement, X, tmp_path / "refused.py"))
+    counted = f"tile.bincount(({code} * 7).astype(int), minlength=7)"
+    counts = run("seed, n = 1, 4096", counted, X, tmp_path / "counted.py")
+    assert counts.sum() == 4096 and abs(counts - 4096 / 7).max() < 100
 
 
 def test_no_suggestion_is_left_untried(cpu, tmp_path):
@@ -103,8 +112,8 @@ def test_no_suggestion_is_left_untried(cpu, tmp_path):
         ("tile.power(t, 2)", "; use tile.pow"),
         ("tile.hstack((t, t))", "; use np.hstack"),
         ("t.sort()", "; use tile.sort"),
-        ("t.partition(2)", "has no `partition`"),
-        ("tile.nancumsum(t)", "has no `nancumsum`"),
+        ("t.partition(2)", "; use np.partition"),
+        ("tile.nanquantile(t)", "has no `nanquantile`"),
         ("tile.logaddexp2(t, t)", "has no `logaddexp2`"),
     ],
 )

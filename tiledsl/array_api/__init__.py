@@ -1,3 +1,13 @@
 """NumPy's functions, written over the frontend's primitives. They add no ops to the IR."""
 
-from . import bits, numpy_forms, updates  # noqa: F401 - a tile's members and NumPy's calls need them
+# A tile's members and NumPy's calls need these.
+from . import (  # noqa: F401
+    bits,
+    numpy_forms,
+    numpy_math,
+    numpy_shapes,
+    numpy_signals,
+    numpy_statistics,
+    ufuncs,
+    updates,
+)

@@ -53,7 +53,12 @@ def arange(
 
 @kernel_only
 def linspace(
-    start: float, stop: float, num: int = 50, endpoint: bool = True, *, dtype: DType | None = None
+    start: Operand,
+    stop: Operand,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DType | None = None,
 ) -> Tile:
     """`num` evenly spaced floats. `start` and `stop` may be run-time scalars."""
     start, stop = (rules.as_scalar(end, "an end of linspace") for end in (start, stop))

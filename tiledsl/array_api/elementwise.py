@@ -136,7 +136,7 @@ def signbit(x: Operand) -> Tile:
     return less(copysign(1, x), 0)
 
 
-def _in_floats(function: Callable[..., Tile]) -> Callable[..., Tile]:
+def in_floats(function: Callable[..., Tile]) -> Callable[..., Tile]:
     """Works in f32 or f64 and rounds once, with the dtypes that `exp` takes and gives."""
 
     @functools.wraps(function)
@@ -151,35 +151,40 @@ def _in_floats(function: Callable[..., Tile]) -> Callable[..., Tile]:
             return result.astype(dtype)
         return weak.with_twin(result, operands, function)
 
-    return kernel_only(worked)
+    return worked
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def acos(x: Tile, /) -> Tile:
     """The inverse of `cos`."""
     return fn.atan2(fn.sqrt((1 - x) * (1 + x)), x)
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def asin(x: Tile, /) -> Tile:
     """The inverse of `sin`."""
     return fn.atan2(x, fn.sqrt((1 - x) * (1 + x)))
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def atan(x: Tile, /) -> Tile:
     """The inverse of `tan`."""
     return fn.atan2(x, 1)
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def acosh(x: Tile, /) -> Tile:
     """The inverse of `cosh`."""
     near = fn.log1p(x - 1 + fn.sqrt((x - 1) * (x + 1)))
     return where(x < 1, math.nan, where(x > _HUGE, fn.log(x) + math.log(2), near))
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def asinh(x: Tile, /) -> Tile:
     """The inverse of `sinh`."""
     size = abs(x)
@@ -187,13 +192,15 @@ def asinh(x: Tile, /) -> Tile:
     return copysign(where(size > _HUGE, fn.log(size) + math.log(2), near), x)
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def atanh(x: Tile, /) -> Tile:
     """The inverse of `tanh`."""
     return copysign(fn.log1p(2 * abs(x) / (1 - abs(x))) / 2, x)
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def log10(x: Tile, /) -> Tile:
     """The logarithm to base 10."""
     rough = fn.log(x) * math.log10(math.e)
@@ -201,7 +208,8 @@ def log10(x: Tile, /) -> Tile:
     return where(fn.pow(10, fn.round(rough)) == x, fn.round(rough), rough)
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def hypot(a: Tile, b: Tile, /) -> Tile:
     """sqrt(a * a + b * b), with no overflow on the way."""
     longer, shorter = fn.maximum(abs(a), abs(b)), fn.minimum(abs(a), abs(b))
@@ -209,20 +217,23 @@ def hypot(a: Tile, b: Tile, /) -> Tile:
     return where(fn.isinf(a) | fn.isinf(b), math.inf, length)
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def logaddexp(a: Tile, b: Tile, /) -> Tile:
     """log(exp(a) + exp(b)), with no overflow on the way."""
     apart = where(a == b, 0, abs(a - b))  # Equal infinities have no difference.
     return fn.maximum(a, b) + fn.log1p(fn.exp(-apart))
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def softplus(x: Tile, /) -> Tile:
     """log(1 + exp(x)), with no overflow on the way."""
     return logaddexp(x, 0)
 
 
-@_in_floats
+@kernel_only
+@in_floats
 def silu(x: Tile, /) -> Tile:
     """x * sigmoid(x)."""
     return x * fn.sigmoid(x)

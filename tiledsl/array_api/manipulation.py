@@ -16,6 +16,7 @@ from ..frontend.tiles import Operand, Tile
 from ..ir.types import Shape, resized
 
 Axes = int | Sequence[int]
+_PAD_MODES = "constant", "edge", "reflect", "symmetric", "wrap"
 
 
 @kernel_only
@@ -167,18 +168,31 @@ def tile(t: Operand, reps: Axes) -> Tile:
 @kernel_only
 @weak.preserved
 def pad(t: Tile, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0) -> Tile:
-    """Add positions that hold `constant_values` before and after each axis."""
+    """Add positions before and after each axis: `constant_values`, or copies of the tile's own."""
     t = rules.as_tile(t)
-    if mode != "constant":
-        raise CompileError(f'pad has only the mode "constant", not {mode!r}; use tile.concat')
+    if mode not in _PAD_MODES:
+        raise CompileError(f"pad has only the modes {', '.join(_PAD_MODES)}; not {mode!r}")
     value = rules.as_scalar(constant_values, "the value to pad with")
     for axis, widths in enumerate(np.broadcast_to(pad_width, (t.ndim, 2)).tolist()):
+        if mode != "constant":
+            t = _padded_with_copies(t, axis, widths, mode)
+            continue
         before, after = (
             [shapes.full(resized(t.shape, axis, width), value, t.dtype)] if width else []
             for width in widths
         )
         t = shapes.cat([*before, t, *after], axis)
     return t
+
+
+def _padded_with_copies(t: Tile, axis: int, widths: Sequence[int], mode: Any) -> Tile:
+    limits.spend(sum(widths))
+    places = np.pad(np.arange(size := t.shape[axis]), widths, mode).tolist()
+    before, after = (
+        [shapes.take(t, axis, range(n, n + 1)) for n in side]
+        for side in (places[: widths[0]], places[widths[0] + size :])
+    )
+    return shapes.cat([*before, t, *after], axis)
 
 
 concatenate, permute_dims = concat, transpose

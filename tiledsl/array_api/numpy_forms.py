@@ -5,7 +5,6 @@ NumPy has these beyond the array API standard, or gives them other parameters th
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError
-from ..frontend import advice, limits, ordering, reductions, shapes, weak
+from ..frontend import advice, ordering, reductions, shapes, weak
 from ..frontend import functions as fn
 from ..frontend import promotion as rules
 from ..frontend.numpy_calls import numpy_form
@@ -23,8 +22,9 @@ from ..ir.dtypes import DType, boolean, f32, f64
 from .creation import asarray, diagonals, eye
 from .data_types import finfo
 from .elementwise import add, isfinite, multiply, square
+from .linalg import tensordot, vecdot
 from .manipulation import moveaxis, ravel
-from .statistics import count_nonzero, std, var
+from .statistics import count_nonzero, count_present, std, var
 
 
 def _accumulating(
@@ -127,6 +127,13 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "std": _by_name(std, "axis", "dtype"),
     "sort": _sorting(ordering.sort),
     "argsort": _sorting(ordering.argsort),
+    # A sorted tile is partitioned at every place.
+    "partition": lambda t, kth, axis=-1: _sorting(ordering.sort)(t, axis),
+    "argpartition": lambda t, kth, axis=-1: _sorting(ordering.argsort)(t, axis),
+    "array_equal": lambda a, b: (
+        asarray(a).shape == asarray(b).shape and (asarray(a) == asarray(b)).all()
+    ),
+    "vdot": lambda a, b: vecdot(ravel(asarray(a)), ravel(asarray(b))),
 }
 for _name, _form in _FORMS.items():
     numpy_form(_name)(_form)
@@ -153,7 +160,7 @@ def _mean(
 def _median(t: Tile, axis: int | None = None, *, keepdims: bool = False) -> Tile:
     peak = reductions.max(t := as_floats(asarray(t)), axis, keepdims)
     rows = ordering.sort(ravel(t) if axis is None else moveaxis(t, axis, -1))
-    count = count_nonzero(Tile(shapes.ones(rows.shape)._value, rows._gaps), -1, keepdims=True)
+    count = count_present(rows, -1, keepdims=True)
     is_middle = abs(2 * shapes.iota(rows.shape[-1]) - (count - 1)) <= 1
     return fn.where(fn.isnan(peak), peak, _mean(rows, -1, where=is_middle).reshape(peak.shape))
 
@@ -195,6 +202,11 @@ def _isclose(
     return close | fn.isnan(a) & fn.isnan(b) if equal_nan else close
 
 
+@numpy_form("allclose")
+def _allclose(*args: Any, **kwargs: Any) -> Tile:
+    return reductions.all(_isclose(*args, **kwargs))
+
+
 @numpy_form("linalg.norm")
 def _norm(t: Tile, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tile:
     t = asarray(t)
@@ -223,32 +235,19 @@ def _trace(
     return reductions.sum(_diagonal(t, offset, axis1, axis2), -1, dtype=dtype)
 
 
-@numpy_form("split")
-def _split(t: Tile, indices_or_sections: Any, axis: int = 0) -> tuple[Tile, ...]:
-    size = t.shape[axis := rules.as_axis(axis, t.ndim)]
-    cuts: Any = rules.constant_ints(indices_or_sections, "where to split")
-    if isinstance(count := indices_or_sections, int):
-        if count <= 0 or size % count:
-            raise CompileError(f"cannot split {size} positions into {count} equal parts")
-        cuts = range(size // count, size, size // count)
-    limits.spend(len(cuts))
-    bounds = itertools.pairwise([None, *cuts, None])
-    return tuple(t[(*[slice(None)] * axis, slice(*pair))] for pair in bounds)
+@numpy_form("cross")
+def _cross(a: Any, b: Any, *, axis: int = -1) -> Tile:
+    a, b = (moveaxis(asarray(each), axis, -1) for each in (a, b))
+    if (a.shape[-1], b.shape[-1]) != (3, 3):
+        raise CompileError(f"np.cross takes vectors of 3, not of {a.shape[-1]} and {b.shape[-1]}")
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return shapes.stack(parts, axis)
 
 
-def _with_rank(tiles: Any, rank: int) -> list[Tile]:
-    return [t[(None,) * (rank - t.ndim)] for t in map(asarray, tiles)]
-
-
-@numpy_form("hstack")
-def _hstack(tiles: tuple[Tile, ...]) -> Tile:
-    parts = _with_rank(tiles, 1)
-    return shapes.cat(parts, int(parts[0].ndim > 1))
-
-
-@numpy_form("vstack")
-def _vstack(tiles: tuple[Tile, ...]) -> Tile:
-    return shapes.cat(_with_rank(tiles, 2))
+@numpy_form("inner")
+def _inner(a: Any, b: Any) -> Tile:
+    a, b = asarray(a), asarray(b)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 
 @numpy_form("issubdtype")

@@ -16,6 +16,10 @@ from ..ir.types import resized
 from .elementwise import isfinite, square
 
 
+def count_present(t: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+    return reductions.sum(Tile(shapes.ones(t.shape, i32)._value, t._gaps), axis, keepdims)
+
+
 @kernel_only
 @weak.preserved
 def var(
@@ -34,7 +38,7 @@ def var(
     squares = square(t - reductions.mean(t, axis, keepdims=True))
     if not ddof and not correction:
         return converted(reductions.mean(squares, axis, keepdims), dtype)
-    count = reductions.sum(Tile(shapes.ones(t.shape, i32)._value, t._gaps), axis, keepdims)
+    count = count_present(t, axis, keepdims=keepdims)
     divisor = fn.maximum(count.astype(t.dtype) - (ddof or correction), 0)
     return converted(reductions.sum(squares, axis, keepdims) / divisor, dtype)
 

@@ -27,6 +27,10 @@ NONZERO = (
     f"{_CONSTANT}. `tile.argsort(t.ravel() == 0)` starts with the flat positions that are not"
     " zero, and `tile.count_nonzero(t)` says how many they are"
 )
+RANDOM = (
+    "np.random keeps a state, which blocks cannot share; give each position its own offset, as in"
+    " `tile.rand(seed, start + tile.arange(n))`. There are also tile.randn and tile.randint"
+)
 _UNIQUE = (
     f"{_CONSTANT}. Count small integers with `tile.bincount(t, minlength=n)`; or sort, and mark"
     " the first of each run: `s = tile.sort(t.ravel());"
@@ -39,15 +43,20 @@ _BY_NAMES = {
     "extract compress": MASKS,
     "put putmask place put_along_axis fill_diagonal copyto add.at": IMMUTABLE,
     "imag": "no dtype is complex; write `tile.zeros_like(t)`",
-    "cummax maximum.accumulate": "for floats, write `tile.scan(t, axis, -tile.inf, tile.maximum)`",
-    "cummin minimum.accumulate": "for floats, write `tile.scan(t, axis, tile.inf, tile.minimum)`",
+    "cummax": "write `np.maximum.accumulate(t, axis)`",
+    "cummin": "write `np.minimum.accumulate(t, axis)`",
+    "fft rfft": (
+        "no dtype is complex. Multiply by each part of the transform's matrix: `k ="
+        " tile.arange(n); angle = -2 * tile.pi / n * tile.outer(k, k);"
+        " parts = t[:n] @ tile.stack([tile.cos(angle), tile.sin(angle)])`"
+    ),
+    "gradient": (
+        "its ends would be the tile's, not the array's. Load one more position on each side, and"
+        " write `(t[2:] - t[:-2]) / 2`"
+    ),
     "log_softmax": "write `t - tile.logsumexp(t, axis, keepdims=True)`",
     "gelu": "write `t * (1 + tile.erf(t * 0.5**0.5)) / 2`",
     "erfc": "write `1 - tile.erf(t)`, which loses digits as t grows",
-    "nansum": "write `t.sum(axis, where=~tile.isnan(t))`",
-    "nanmean": "write `t.mean(axis, where=~tile.isnan(t))`",
-    "nanmax": "write `t.max(axis, where=~tile.isnan(t), initial=-tile.inf)`",
-    "nanmin": "write `t.min(axis, where=~tile.isnan(t), initial=tile.inf)`",
 }
 INSTEAD = {name: text for names, text in _BY_NAMES.items() for name in names.split()}
 """For the functions that other array libraries have."""

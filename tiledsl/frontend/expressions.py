@@ -250,6 +250,8 @@ class Expressions:
         container, key = as_sequence(current(container)), as_sequence(key)
         if isinstance(container, Tile | Tensor):
             return container[key]
+        if id(container) in numpy_calls.INDEXERS:
+            return numpy_calls.INDEXERS[id(container)](key)
         if isinstance(container, Partition):
             raise CompileError(f"{container} has no subscripts; use .load(index)")
         if isinstance(container, dict) and text.is_run_time(key):
@@ -335,7 +337,7 @@ class Expressions:
             given = {keyword.arg: value} if keyword.arg else host_values.observe(dict, value)
             if twice := kwargs.keys() & given:
                 raise CompileError(f"the argument `{min(twice)}` is given twice")
-            kwargs |= given
+            kwargs |= {name: as_constant(each, name) for name, each in given.items()}
         return kwargs
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from ..errors import CompileError
 from . import advice
 from .context import FUNCTIONS
 
@@ -21,6 +22,8 @@ MEMBERS: dict[str, Callable[..., Any]] = {}
 """What does the work of those members of a tile that are no function's."""
 NUMPY_FORMS: dict[str, Callable[..., Any]] = {}
 """By their names in `numpy`: functions that `tile` lacks, or that take other parameters there."""
+INDEXERS: dict[int, Callable[[Any], Any]] = {}
+"""What a subscript of `np.mgrid` and its like does, by their ids."""
 
 _UNRELATED = {"broadcast"}
 _KEYWORDS = {
@@ -31,18 +34,11 @@ _KEYWORDS = {
     "full_like": {"fill_value": "value"},
     "swapaxes": {"axis1": "first", "axis2": "second"},
 }
-MAKERS = {
-    "arange",
-    "array",
-    "asarray",
-    "empty",
-    "eye",
-    "full",
-    "identity",
-    "linspace",
-    "ones",
-    "zeros",
-}
+_MAKERS = (
+    "arange array asarray empty eye full identity indices linspace logspace ones tri zeros"
+    " blackman hamming hanning tril_indices triu_indices"
+)
+MAKERS = set(_MAKERS.split())
 """They give a tile even of constants."""
 _IDLE = {
     "copy": {"array", "asarray", "astype", "meshgrid", "nan_to_num", "reshape"},
@@ -76,21 +72,32 @@ def numpy_form(name: str) -> Callable[[F], F]:
     return register
 
 
+def _key(function: Any) -> Hashable:
+    """Each read of a ufunc's method makes a new object."""
+    owner = getattr(function, "__self__", None)
+    return (owner, function.__name__) if isinstance(owner, np.ufunc) else id(function)
+
+
 @functools.cache
-def _names() -> dict[int, str]:
+def _names() -> dict[Hashable, str]:
     names = [*sorted(FUNCTIONS.keys() & vars(np).keys() - _UNRELATED), *NUMPY_FORMS]
-    return {id(operator.attrgetter(name)(np)): name for name in names}
+    return {_key(operator.attrgetter(name)(np)): name for name in names}
 
 
 def name_of(function: Any) -> str | None:
     """The name of one of NumPy's functions, if tiles have a counterpart."""
-    return _names().get(id(function))
+    return _names().get(_key(function))
 
 
 def is_numpys(function: Any) -> bool:
     owner = getattr(function, "__self__", function)
     module = getattr(function, "__module__", None) or ""
-    return module.partition(".")[0] == "numpy" or isinstance(owner, np.ufunc)
+    return module.partition(".")[0] == "numpy" or isinstance(owner, np.ufunc) or is_random(function)
+
+
+def is_random(function: Any) -> bool:
+    owner = getattr(function, "__self__", function)
+    return (getattr(owner, "__module__", None) or "").startswith("numpy.random")
 
 
 def counterpart(name: str) -> Callable[..., Any]:
@@ -111,6 +118,8 @@ def method(name: str) -> Callable[..., Tile]:
 def our_keywords(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords of a call to `name`, which may be NumPy's or the array API standard's."""
     ours, renamed = {}, _KEYWORDS.get(name, {})
+    if kwargs.pop("out", None) is not None:
+        raise CompileError("tiles are immutable, so there is no `out`; assign the result")
     for keyword, value in kwargs.items():
         if (new := renamed.get(keyword, keyword)) in ours:
             raise TypeError(f"{name}() got multiple values for argument '{keyword}'")

@@ -17,6 +17,7 @@ from ..errors import CompileError
 from ..ir.core import Constant, Region, Value
 from ..ir.dtypes import DType, boolean
 from . import (
+    advice,
     arithmetic,
     cells,
     debugging,
@@ -127,10 +128,15 @@ def _call_numpy(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     """Of constants, NumPy works out the result itself, and an array becomes a tile."""
     name, given = numpy_calls.name_of(function), (*args, *kwargs.values())
     is_ours = any(map(is_traced, leaves(given))) or any(type(each) is DType for each in given)
+    if numpy_calls.is_random(function):
+        raise CompileError(advice.RANDOM)
     if name is None:
         if is_ours:
             raise CompileError(numpy_calls.refusal(function))
         return call_host(function, list(args), kwargs)
+    if is_ours and isinstance(function, np.ufunc):
+        dtype, asarray = kwargs.pop("dtype", None), numpy_calls.counterpart("asarray")
+        args = [asarray(a, dtype) if isinstance(a, tuple) or dtype is not None else a for a in args]
     if is_ours or name in numpy_calls.MAKERS:
         return _call_language(numpy_calls.counterpart(name), args, kwargs)
     limits.spend_on_items(limits.size_of(given))
