@@ -115,7 +115,7 @@ def store_of_floats_as_integers(out, x, ids, t, n):
 
 @mistake
 def numpy_on_a_tile(out, x, ids, t, n):
-    out.store(np.linalg.inv(t)
+    out.store(np.linalg.inv(t))
 
 
 @mistake
