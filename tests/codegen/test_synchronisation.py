@@ -8,6 +8,7 @@ import dataclasses
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 from support import normal, poison, whole
 
@@ -109,6 +110,12 @@ def fused_gemm(k, rows=64, dtype=tile.f16, has_residual=False):
     return lambda: own(fused, stages=2)(z, x, y, residual, 32)
 
 
+def grouped_gemm():
+    """Each segment's end cuts a piece, whose last strip of rows leaves by TMA one row at a time."""
+    z = tile.partition(poison((200, 64), tile.f16), (64, 64), offsets=np.array([0, 100, 105, 200]))
+    own(products.grouped_gemm, stages=2)(z, halves(200, 128), halves(3, 128, 64))
+
+
 def attention():
     q, k = normal((1, 1, 384, 32), tile.f16), normal((1, 1, 120, 32), tile.f16, 1)
     own(products.flash_attention, stages=2)(out(q.shape, (1, 1, 64, 32)), q, k, k, 0.2, 32)
@@ -144,6 +151,7 @@ CASES = {
     "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
     "ring": ("sm_90a", gemm(256, 192, 256, (128, 128), stages=2)),
     "pairs": ("sm_90a", gemm(256, 168, 72, (64, 64), stages=2)),
+    "ragged": ("sm_90a", grouped_gemm),
     "prologue": ("sm_90a", fused_gemm(128)),
     "prologue in pairs": ("sm_90a", fused_gemm(104)),
     "prologue and cast": ("sm_90a", fused_gemm(96, 128, tile.i8)),
@@ -168,6 +176,7 @@ SPARE = {
     },
     "ring": _INIT,
     "pairs": _INIT,
+    "ragged": _INIT,
     "prologue": _INIT,
     "prologue in pairs": _INIT,
     "prologue and cast": _INIT
@@ -239,3 +248,7 @@ def test_a_slot_that_threads_have_read_is_released_through_a_proxy_fence():
     ) as error:
         run(ptx.replace("fence.proxy.async.shared::cta;", "", 1))
     assert error.value.kind == "missing-proxy-fence"
+
+
+def test_the_ragged_case_sends_single_rows():
+    assert len(re.findall(r"cp.async.bulk.tensor.2d.global", recorded("ragged")[0])) == 2

@@ -23,6 +23,7 @@ class ViewList:
     _dtype: DType
     _rank: int
 
+    stands_for = list
     _as_tile_advice = "; take a view with [i], and load a tile of that"
 
     def __repr__(self) -> str:
@@ -32,10 +33,14 @@ class ViewList:
         length: int = number(dim(self._table, 0))
         return length
 
+    def __bool__(self) -> bool:
+        return True  # An empty one is refused.
+
     def __iter__(self) -> NoReturn:
         raise CompileError(
             f"the length of {self} is known only at run time; write"
-            f" `for i in range(len({self._name}))`, and use {self._name}[i]"
+            f" `for i in range(len({self._name}))`, and use {self._name}[i]. To unroll"
+            f" it, annotate `{self._name}` as tuple[tile.{self._kind.__name__}, ...]"
         )
 
     def __getitem__(self, key: Any) -> Tensor:

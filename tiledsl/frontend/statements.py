@@ -87,6 +87,8 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"a kernel cannot make a dataclass; declare {function.__name__} as a typing.NamedTuple"
         )
     if isinstance(function, types.MethodType):
+        if (function.__module__, function.__name__) == ("collections", "_replace"):
+            return function(*args, **kwargs)  # It reads nothing of a record's members.
         return call(function.__func__, function.__self__, *args, **kwargs)
     if isinstance(function, Closure):
         outer = function.frame

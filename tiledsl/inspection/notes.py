@@ -47,6 +47,9 @@ def _note(
     op: Op, instructions: list[str], in_loop: bool, users: dict[Value, list[Op]]
 ) -> str | None:
     uses_shared = any(".shared" in name for name in instructions)
+    if op.kind == "item":
+        name = op.operands[0].name
+        return f"choose an array of {name}: reads its address, shape and strides from a table"
     if op.kind == "mma":
         return _product(op, instructions)
     if op.operands and isinstance(op.operands[0].type, ArrayType):

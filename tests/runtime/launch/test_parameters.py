@@ -16,6 +16,7 @@ from support.parameter_kernels import (
 
 import tiledsl as tile
 from tiledsl.device import asarray, full, zeros
+from tiledsl.runtime.devices.cuda import MOST_TABLES
 
 
 def test_tuples(anywhere):
@@ -141,7 +142,8 @@ def test_aligned_lists_move_in_vectors():
         return descend[1].compile(arrays, arrays, 1.0, 1024)
 
     assert "st.global.v4" in ptx(4096, 8).ptx and ptx(4096, 8) is ptx(400, 12, 5000)
-    assert "of params: vectors of 2, 16 bytes at a time" in ptx(4096, 8).explain()
+    assert "of params: vectors of 4, 16 bytes at a time" in ptx(4096, 8).explain()
+    assert "choose an array of grads: reads its address" in ptx(4096, 8).explain()
 
 
 def test_bad_lists_are_refused_before_anything_is_written(cpu):
@@ -174,6 +176,8 @@ def test_mistakes_with_a_list_say_what_to_write(cpu):
 
     for use, message in [
         (lambda xs: xs[1:], "takes one integer"),
+        (lambda xs: list(xs), r"write `for i in range\(len\(xs\)\)`.*tuple\[tile.Tensor, \.\.\.\]"),
+        (list, "is known only at run time"),
         (lambda xs: tile.exp(xs), r"take a view with \[i\]"),
         (lambda xs: xs[0].partition((1,)).store((0,), 1), "is read-only"),
     ]:
@@ -181,6 +185,18 @@ def test_mistakes_with_a_list_say_what_to_write(cpu):
             kernel[1]([poison(1)], use)
     with pytest.raises(tile.CompileError, match=r"annotate `outs` tuple\[X, \.\.\.\]"):
         of_outs[1]([])
+
+
+def test_a_list_and_a_record_answer_as_in_python(cpu):
+    @tile.entry
+    def kernel(out: tile.Mut, xs: list[tile.Tensor] | None, line: Line):
+        out[0], out[1] = len(xs) if xs else -1, isinstance(xs, list)
+        out[2] = (line if line.slope > 0 else line._replace(slope=7.0)).slope
+
+    out = np.zeros(3)
+    for xs, slope, expected in ([out[:0]], 2, [1, 1, 2]), (None, -2, [-1, 0, 7]):
+        kernel[1](out, xs, Line(slope, None))
+        assert out.tolist() == expected
 
 
 def test_replays_follow_every_argument(any_gpu):
@@ -215,6 +231,17 @@ def test_lists_that_are_bound_lazy_or_in_a_graph(anywhere):
     with tile.Stream():
         descend[2].lazy(kept, [tile.lazy(full, 4, 1.0), full(9, 1.0)], 100.0).sync()
     assert (np.concatenate([p.numpy() for p in kept]) == -122).all()
+
+
+def test_a_graph_and_a_bound_launch_keep_their_tables(any_gpu):
+    params, grads = [zeros(4)], [full(4, 1.0)]
+    bound, graph = descend[1].bind(params, grads, 1.0), descend[1].lazy(params, grads, 1.0).graph()
+    others = [zeros(4) for _ in range(MOST_TABLES + 1)]
+    for other in others:
+        descend[1].bind([other], grads, 1.0)
+    bound()
+    graph.launch()
+    assert (params[0].numpy() == -2).all() and not any(other.numpy().any() for other in others)
 
 
 def test_pytorch_tensors_in_lists_and_graphs(torch):
