@@ -166,6 +166,58 @@ def test_a_new_tile_has_numpys_value_in_f64(name, args, device):
     assert_close(found, expected, slack=3e-16)
 
 
+WEAK = {
+    "diff": lambda i: np.diff(i * 0.07, prepend=0.1),
+    "median": lambda i: np.median(i * 0.07, 0) + np.median(i) / 3 + np.median(i * 0.1, (1, 0)),
+    "norm": lambda i: np.linalg.norm(i * 0.07, 3, 1) + np.linalg.norm(i),
+    "vecdot": lambda i: np.vecdot(i * 0.07, i),
+    "nan_to_num": lambda i: np.nan_to_num(i * 0.07),
+    "mean": lambda i: np.mean(i * 0.07, where=i > 2),
+    "like": lambda i: np.full_like(i * 0.5, 0.1) + np.ones_like(i / 2) * 0.3,
+    "eye": lambda i: np.eye(3, 4, 1) * 0.1 + np.identity(3)[:, :1] / 3 + i,
+    "isin": lambda i: np.isin(i + 2**24, [2.0**24, 2.0**24 + 3]),
+    "searchsorted": lambda i: np.searchsorted([2.0**24 + 0.5, 2.0**24 + 4.5], i + 2**24),
+}
+
+
+@pytest.mark.parametrize("name", WEAK)
+def test_python_floats_keep_their_digits(name, cpu):
+    i = np.arange(1, 13).reshape(3, 4)
+    expected = WEAK[name](i)
+    found = apply(WEAK[name], i, shape=expected.shape, dtype=tile.f64)
+    np.testing.assert_allclose(found, expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize(("dtype", "high"), [(np.int8, 120), (np.uint8, 240), (np.float16, 6e4)])
+def test_steps_on_the_way_do_not_overflow_a_narrow_dtype(dtype, high, device):
+    t = np.array([high, 0 if dtype is np.uint8 else -high, 2], dtype)
+    line = apply(lambda t: np.linspace(t.max(), t.min(), 3), t, dtype=tile.f64)
+    assert_equal(line, np.linspace(high, float(t.min()), 3))
+    cubes = apply(lambda t: np.einsum("i,i,ij->j", t, t, tile.diag(t)), t, dtype=tile.f64)
+    np.testing.assert_allclose(cubes, t.astype(float) ** 3, rtol=1e-7)
+
+
+def test_a_shift_past_the_greatest_index_still_rolls(device):
+    t = np.array([1, 2, 2**63 + 4], np.uint64)
+    assert_equal(apply(lambda t: np.roll(t, t.max()), t), np.roll(t, (2**63 + 4) % 3))
+
+
+def test_foreign_dtypes_serve_in_annotations_on_the_host_and_in_exports(compiling, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    @tile.entry
+    def kernel(out: tile.Pointer[np.float32], x: torch.float16, dtype: tile.Const[object]):
+        assert x.dtype == np.dtype("f2") == x.dtype == np.dtype(x.dtype)
+        tile.view(out, (1,))[0] = x.astype(dtype)
+
+    out = tile.device.zeros(1, torch.float32)
+    tile.export(tmp_path / "k", [kernel[1].compile(out, 1, d) for d in (np.int8, torch.float64)])
+    loaded = tile.load_exported(tmp_path / "k")["kernel"]
+    for dtype, expected in (torch.int8, 2), (np.float64, np.float16(2.7)), (np.dtype("i1"), 2):
+        loaded[1](out, 2.7, dtype)
+        assert out.numpy()[0] == expected
+
+
 def test_scalars_have_the_dtype_that_is_called(cpu):
     def dtypes(t):
         assert tile.f16(2).dtype == np.float16 and np.uint8(t).dtype == tile.u8

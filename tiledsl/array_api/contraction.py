@@ -62,7 +62,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tile:
     while rest:
         term, *rest = rest
         needed = wanted + [label for later in rest for label in later.labels]
-        result = _product(result, term, needed, sizes)
+        result = _product(result, term, needed, sizes, is_summed=len(wanted) < len(sizes))
     return result.summed_to(wanted).arranged(*([label] for label in wanted))
 
 
@@ -76,7 +76,10 @@ def _labels(word: str, rank: int) -> Labels:
     return labels
 
 
-def _product(a: _Term, b: _Term, needed: Labels, sizes: dict[str | int, int]) -> _Term:
+def _product(
+    a: _Term, b: _Term, needed: Labels, sizes: dict[str | int, int], *, is_summed: bool
+) -> _Term:
+    """`is_summed` says whether the whole `einsum` has a sum, here or in another product."""
     a, b = a.summed_to(needed + b.labels), b.summed_to(needed + a.labels)
     batch = [label for label in a.labels if label in b.labels and label in needed]
     summed = [label for label in a.labels if label not in needed]
@@ -85,5 +88,8 @@ def _product(a: _Term, b: _Term, needed: Labels, sizes: dict[str | int, int]) ->
     each = [[label] for label in batch]
     left, right = a.arranged(*each, rows, summed), b.arranged(*each, summed, columns)
     labels = batch + rows + columns
+    if is_summed and not summed:  # A term of a sum is as wide as the sum.
+        wide = rules.accumulator_dtype(rules.promote([left, right]))
+        left, right = (t if t.dtype is wide else t.astype(wide) for t in (left, right))
     product = left @ right if summed else left * right
     return _Term(product.reshape([sizes[label] for label in labels]), labels)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import CompileError
-from ..frontend import arithmetic, limits, shapes
+from ..frontend import arithmetic, limits, shapes, weak
 from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
 from ..frontend.functions import where
-from ..frontend.reductions import converted
+from ..frontend.reductions import as_floats, converted
 from ..frontend.tiles import Operand, Tile
 from ..ir.dtypes import DType, f32
 from .manipulation import broadcast_arrays, pad, ravel
@@ -61,11 +61,13 @@ def linspace(
     dtype: DType | None = None,
 ) -> Tile:
     """`num` evenly spaced floats. `start` and `stop` may be run-time scalars."""
-    start, stop = (rules.as_scalar(end, "an end of linspace") for end in (start, stop))
+    ends = (rules.as_scalar(end, "an end of linspace") for end in (start, stop))
+    # Their difference may not fit their own dtype.
+    first, last = (end * 1.0 if rules.is_number(end) else as_floats(end) for end in ends)
     places = shapes.iota(num)
-    values = places * ((stop - start) / max(num - endpoint, 1)) + start
+    values = places * ((last - first) / max(num - endpoint, 1)) + first
     if endpoint and num > 1:
-        values = where(places == num - 1, stop, values)
+        values = where(places == num - 1, last, values)
     if dtype is not None and rules.as_dtype(dtype).is_integer:
         raise CompileError("linspace gives floats; round them, and convert with .astype")
     return converted(values, dtype)
@@ -75,7 +77,9 @@ def linspace(
 def full_like(t: Operand, value: Operand, dtype: DType | None = None) -> Tile:
     """A whole tile of `value`, with the shape and dtype of `t`."""
     t = rules.as_tile(t)
-    return shapes.full(t.shape, value, t.dtype if dtype is None else dtype)
+    if dtype is not None:
+        return shapes.full(t.shape, value, dtype)
+    return weak.with_twin(shapes.full(t.shape, value, t.dtype), [t, value], full_like)
 
 
 @kernel_only

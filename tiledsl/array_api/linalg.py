@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ..errors import CompileError
-from ..frontend import matrices, reductions
+from ..frontend import matrices, reductions, weak
 from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
 from ..frontend.tiles import Operand, Tile
@@ -32,7 +32,8 @@ def vecdot(a: Tile, b: Tile, *, axis: int = -1) -> Tile:
     a, b = moveaxis(a, axis, -1), moveaxis(b, axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise CompileError(f"cannot multiply vectors of {a.shape[-1]} and {b.shape[-1]} elements")
-    return reductions.sum(a.astype(rules.accumulator_dtype(rules.promote([a, b]))) * b, -1)
+    total = reductions.sum(a.astype(rules.accumulator_dtype(rules.promote([a, b]))) * b, -1)
+    return weak.with_twin(total, [a, b], vecdot)
 
 
 @kernel_only

@@ -13,6 +13,7 @@ from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
 from ..frontend.numpy_calls import anywhere
 from ..frontend.tiles import Operand, Tile
+from ..ir.dtypes import u64
 from ..ir.types import Shape, resized
 
 Axes = int | Sequence[int]
@@ -118,6 +119,7 @@ def roll(t: Tile, shift: Axes | Tile, axis: Axes | None = None) -> Tile:
         return roll(ravel(t), shift, 0).reshape(t.shape)
     if isinstance(shift, Tile):
         size = t.shape[axis := rules.as_axis(axis, t.ndim)]
+        shift = shift % size if shift.dtype is u64 else shift  # As an index it would saturate.
         shift = Tile(rules.as_index(shift, "a shift")) % size
         return t[(*[slice(None)] * axis, shapes.iota(size) - shift)]
     shifts, axes = rules.constant_ints(shift, "a shift"), rules.constant_ints(axis, "an axis")

@@ -54,8 +54,9 @@ def _extreme(reduce: Callable[..., Tile], pick: Callable[..., Tile]) -> Callable
         initial: Operand | None = None,
         where: Operand = True,
     ) -> Tile:
+        t = asarray(t)
         if initial is not None:
-            initial = _like(asarray(t), initial)
+            initial = _like(t, initial)
             return pick(reduce(_only(where, t, initial), axis, keepdims), initial)
         if where is not True:
             raise CompileError("with `where`, give an `initial`, which a result of nothing will be")
@@ -99,15 +100,22 @@ def _sorting(function: Callable[..., Tile]) -> Callable[..., Tile]:
     return form
 
 
+def _eye(rows: int, columns: int | None = None, k: int = 0, dtype: DType | None = None) -> Tile:
+    return eye(rows, columns, k, boolean) * 1.0 if dtype is None else eye(rows, columns, k, dtype)
+
+
 _FORMS: dict[str, Callable[..., Any]] = {
     "array": lambda values, dtype=None: asarray(values, dtype),
     "copy": lambda t: t,
     "fabs": lambda x: fn.abs(x * 1.0),
     "rint": lambda x: fn.round(x * 1.0),
-    "identity": lambda n, dtype=f32: eye(n, dtype=dtype),
     # NumPy's are f64, so with no dtype these are weak.
+    "eye": _eye,
+    "identity": lambda n, dtype=None: _eye(n, dtype=dtype),
+    "empty": lambda shape, dtype=None: shapes.full(shape, 0.0, dtype),
     "zeros": lambda shape, dtype=None: shapes.full(shape, 0.0, dtype),
     "ones": lambda shape, dtype=None: shapes.full(shape, 1.0, dtype),
+    "dtype": lambda dtype: rules.as_dtype(dtype),
     "shape": lambda t: t.shape,
     "ndim": lambda t: t.ndim,
     "size": lambda t, axis=None: t.size if axis is None else t.shape[axis],
@@ -157,9 +165,11 @@ def _mean(
 
 
 @numpy_form("median")
-def _median(t: Tile, axis: int | None = None, *, keepdims: bool = False) -> Tile:
+def _median(t: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     peak = reductions.max(t := as_floats(asarray(t)), axis, keepdims)
-    rows = ordering.sort(ravel(t) if axis is None else moveaxis(t, axis, -1))
+    axes = range(t.ndim) if axis is None else rules.as_axes(axis, t.ndim)
+    rows = moveaxis(t, axes, range(-len(axes), 0))
+    rows = ordering.sort(rows.reshape(*rows.shape[: t.ndim - len(axes)], -1))
     count = count_present(rows, -1, keepdims=True)
     is_middle = abs(2 * shapes.iota(rows.shape[-1]) - (count - 1)) <= 1
     return fn.where(fn.isnan(peak), peak, _mean(rows, -1, where=is_middle).reshape(peak.shape))
@@ -189,7 +199,8 @@ def _nan_to_num(t: Tile, *, nan: Operand = 0.0, posinf: Any = None, neginf: Any 
     high = finfo(t).max if posinf is None else posinf
     low = finfo(t).min if neginf is None else neginf
     finite = fn.where(t == math.inf, high, fn.where(t == -math.inf, low, t))
-    return fn.where(fn.isnan(t), nan, finite).astype(t.dtype)
+    result = fn.where(fn.isnan(t), nan, finite)
+    return result if result.dtype is t.dtype else result.astype(t.dtype)
 
 
 @numpy_form("isclose")

@@ -10,7 +10,7 @@ from ..frontend import reductions, shapes
 from ..frontend.context import kernel_only
 from ..frontend.functions import isnan, where
 from ..frontend.tiles import Operand, Tile
-from ..ir.dtypes import i64
+from ..ir.dtypes import f64, i64
 from .creation import asarray
 from .manipulation import ravel
 from .statistics import count_nonzero
@@ -29,10 +29,22 @@ def _queries(values: Any) -> Any:
     return values if is_number else asarray(values)[..., None]
 
 
+def _comparable(a: Any, b: Any) -> tuple[Any, Any]:
+    """Python floats meet integers in f64, and still do once a list of them is a tile."""
+    for floats, other in (a, b), (b, a):
+        if (
+            isinstance(floats, Tile)
+            and floats._twin is not None
+            and rules.dtype_of(other).is_integer
+        ):
+            return asarray(a, f64), asarray(b, f64)
+    return a, b
+
+
 @kernel_only
 def searchsorted(ordered: Tile, values: Operand, side: str = "left", sorter: Any = None) -> Tile:
     """How many of a sorted row are less than each value, or with "right", are not greater."""
-    ordered, values = asarray(ordered), _queries(values)
+    ordered, values = _comparable(asarray(ordered), _queries(values))
     ordered = ordered if sorter is None else ordered[sorter]
     if ordered.ndim != 1 or side not in ("left", "right"):
         raise CompileError('searchsorted takes one row, and a side of "left" or "right"')
@@ -44,7 +56,8 @@ def searchsorted(ordered: Tile, values: Operand, side: str = "left", sorter: Any
 @kernel_only
 def isin(t: Operand, among: Any, *, invert: bool = False) -> Tile:
     """Whether each value is among the values present in `among`."""
-    found = reductions.any(_queries(t) == ravel(asarray(among)), -1)
+    queries, places = _comparable(_queries(t), ravel(asarray(among)))
+    found = reductions.any(queries == places, -1)
     return ~found if invert else found
 
 

@@ -91,7 +91,8 @@ def _slab(t: Tile, axis: int, value: Operand) -> Tile:
     value = rules.as_scalar(value, "a value to put beside a tile")
     slab = shapes.full(resized(t.shape, axis, 1), value, rules.promote([t, value]))
     along = gaps.crossing(t._gaps, [axis])
-    return Tile(slab._value, tuple(gap for gap in t._gaps if gap not in along))
+    slab = Tile(slab._value, tuple(gap for gap in t._gaps if gap not in along))
+    return weak.with_twin(slab, [t, value], lambda wide, new: _slab(wide, axis, new))
 
 
 def _cumulative(

@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.dtypes import DTYPES, DType
+from ..ir.dtypes import DTYPES, spelled
+
+
+def is_function(value: Any) -> bool:
+    """`int` and `float` count as functions, but `np.int32` as a dtype."""
+    is_numpys = isinstance(value, type) and issubclass(value, np.generic) and spelled(value)
+    return callable(value) and hasattr(value, "__name__") and not is_numpys
 
 
 def encode(value: Any) -> Any:
@@ -21,10 +27,10 @@ def encode(value: Any) -> Any:
         return value
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]
-    if isinstance(value, DType):
-        return {"dtype": value.name}
-    if callable(value) and hasattr(value, "__name__"):
+    if is_function(value):
         return value.__name__
+    if dtype := spelled(value):
+        return {"dtype": dtype.name}
     raise TypeError(f"a {type(value).__name__} cannot be saved in a file")
 
 

@@ -18,7 +18,7 @@ from ..runtime.compile.interface import Interface
 from ..runtime.compile.variants import Variants
 from ..runtime.kernel import Kernel
 from ..runtime.launch.definitions import Definition
-from .constants import decode, spelling
+from .constants import decode, is_function, spelling
 from .export import FORMAT, MANIFEST, VERSION, encode_call
 from .stored import ExportedTrace, Members
 from .stored_sums import SummingTrace
@@ -149,4 +149,4 @@ def _show_form(form: Any, is_constant: bool) -> str:
 def _has_function(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_has_function, value))
-    return callable(value) and hasattr(value, "__name__")
+    return is_function(value)

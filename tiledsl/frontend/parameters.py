@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from ..errors import CompileError
-from ..ir.dtypes import DType, boolean, f64, i64, tf32
+from ..ir.dtypes import DType, boolean, f64, i64, spelled, tf32
 from .fingerprints import MISSING, read_cell
 from .pointers import Pointer
 from .source import Source
@@ -176,9 +176,9 @@ def _parameter(name: str, annotation: Any, scope: dict[str, Any]) -> Parameter:
         others = [choice for choice in choices if choice is not types.NoneType]
         if len(others) == 1 and (inner := _parameter(name, others[0], scope)).dtype is None:
             return replace(inner, optional=True)
-    elif typing.get_origin(annotation) is Pointer and isinstance(choices[0], DType):
-        if choices[0] is not tf32:
-            return Parameter(name, Role.POINTER, pointee=choices[0])
+    elif typing.get_origin(annotation) is Pointer:
+        if (pointee := spelled(choices[0])) and pointee is not tf32:
+            return Parameter(name, Role.POINTER, pointee=pointee)
     elif typing.get_origin(annotation) is list:
         if choices not in ((Tensor,), (Mut,)):
             raise CompileError(
@@ -192,12 +192,12 @@ def _parameter(name: str, annotation: Any, scope: dict[str, Any]) -> Parameter:
         return Parameter(name, Role.TUPLE, members=members, repeats=repeats)
     elif isinstance(annotation, type) and hasattr(annotation, "_fields"):
         return _record(name, annotation, scope)
-    elif isinstance(annotation, DType):
-        return Parameter(name, Role.SCALAR, annotation)
     elif isinstance(annotation, type) and annotation in _VIEWS:
         return Parameter(name, _VIEWS[annotation])
     elif isinstance(annotation, type) and annotation in _NUMBERS:
         return Parameter(name, Role.NUMBER, _NUMBERS[annotation])
+    elif dtype := spelled(annotation):
+        return Parameter(name, Role.SCALAR, dtype)
     raise CompileError(
         f"annotate `{name}` as tile.Tensor, tile.Out, tile.Mut, tile.Sum, tile.Pointer[dtype],"
         " tile.Const[...], int, float, bool, a dtype, a list of views, or a tuple of these"

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
-from ..ir.dtypes import DTYPES, FROM_NUMPY, DType, boolean, f32, f64, i32, i64, u64
+from ..ir.dtypes import DTYPES, FROM_NUMPY, DType, boolean, f32, f64, i32, i64, spelled, u64
 from ..ir.types import Shape
 from .context import builder
 from .gaps import Gaps
@@ -28,7 +28,8 @@ def dtype_of(operand: Any) -> DType:
         return operand.dtype
     if isinstance(operand, int | float):
         return boolean if isinstance(operand, bool) else i64 if isinstance(operand, int) else f64
-    advice = getattr(operand, "_as_tile_advice", "")
+    advice = "; make one tile of it with tile.asarray" if isinstance(operand, tuple) else ""
+    advice = getattr(operand, "_as_tile_advice", advice)
     raise CompileError(f"expected a tile or a number, not {describe(operand)}{advice}")
 
 
@@ -146,11 +147,9 @@ def as_view_index(index: Any) -> Value:
 
 def as_dtype(dtype: Any) -> DType:
     """NumPy's, PyTorch's and Python's serve too, and "int8". Not "i8": in NumPy it is our i64."""
-    if isinstance(dtype, DType):
-        return dtype
-    for ours in FROM_NUMPY.values():
-        if dtype == ours.numpy.name if isinstance(dtype, str) else ours.__eq__(dtype):
-            return ours
+    named = (ours for ours in FROM_NUMPY.values() if ours.numpy.name == dtype)
+    if found := next(named, None) if isinstance(dtype, str) else spelled(dtype):
+        return found
     raise CompileError(f"expected a dtype such as tile.f32, not {describe(dtype)}")
 
 

@@ -149,7 +149,8 @@ def as_floats(t: Operand, dtype: DType | None = None) -> Tile:
             f"this is worked in floats, not {dtype}; convert its result with .astype"
         )
     tile = rules.as_tile(t) if dtype is None else arithmetic.astype(t, dtype)
-    return _widened(tile) if tile.dtype.is_float else tile.astype(f32)
+    floats = _widened(tile) if tile.dtype.is_float else tile.astype(f32)
+    return weak.with_twin(floats, [tile], lambda wide: wide)
 
 
 def _reduced(t: Tile, axis: Axes, identity: Operand, fn: Any, keepdims: bool) -> Tile:

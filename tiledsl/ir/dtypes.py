@@ -101,6 +101,13 @@ DTYPES = {dtype.name: dtype for dtype in (boolean, *_INTEGERS, *_FLOATS)}
 FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype is not tf32}
 
 
+def spelled(thing: object) -> DType | None:
+    """The dtype that this is, or that NumPy, PyTorch or Python means by it. Text is none."""
+    if isinstance(thing, DType | str):
+        return thing if isinstance(thing, DType) else None
+    return next((ours for ours in FROM_NUMPY.values() if ours.__eq__(thing)), None)
+
+
 def _named(name: str) -> DType:
     return DTYPES[name]
 

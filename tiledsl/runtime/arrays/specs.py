@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 import numpy as np
 
 from ...errors import LaunchError
-from ...ir.dtypes import FROM_NUMPY, DType, tf32
+from ...ir.dtypes import FROM_NUMPY, DType, spelled, tf32
 from ...ir.types import Shape
 
 A = TypeVar("A")
@@ -75,12 +75,12 @@ def as_shape(shape: int | Sequence[int]) -> Shape:
 
 
 def as_dtype(dtype: Any) -> DType:
-    """Takes tiledsl's dtypes and NumPy's."""
+    """Takes tiledsl's dtypes, NumPy's and PyTorch's."""
     if dtype is tf32:
         raise LaunchError("tf32 is a dtype of tiles; keep the array in f32, and cast in the kernel")
     if dtype is not None:  # NumPy would take it for f64.
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            return dtype if isinstance(dtype, DType) else FROM_NUMPY[np.dtype(dtype)]
+            return spelled(dtype) or FROM_NUMPY[np.dtype(dtype)]
     raise LaunchError(f"{dtype} is not one of tiledsl's dtypes")
 
 
