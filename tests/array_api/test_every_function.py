@@ -63,7 +63,7 @@ MATH = "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh"
 row(f"{MATH} acos asin atan acosh asinh atanh softplus silu fabs rint", NUMBERS, of_one)
 row("abs negative positive square sign relu real conj conjugate copy", NUMBERS, of_one)
 row("floor ceil trunc reciprocal", FLOATS, lambda f, a, b: f(a * 0.75))
-row("round", NUMBERS, of_one, lambda f, a, b: f(a / 8))
+row("round around", NUMBERS, of_one, lambda f, a, b: f(a / 8))
 row("isnan isinf isfinite signbit", NUMBERS, of_one, lambda f, a, b: f(a / b))
 row("nan_to_num", FLOATS, lambda f, a, b: f(a / b, nan=7, posinf=8, neginf=-9))
 row("logical_not", ANY, of_one)
@@ -74,7 +74,7 @@ row("subtract divide floor_divide remainder fmod", NUMBERS, of_two, lambda f, a,
 row("atan2 hypot logaddexp copysign", NUMBERS, of_two)
 row("nextafter", FLOATS, lambda f, a, b: (f(a, b) > a) * 1 - (f(a, b) < a))
 row("isclose", NUMBERS, of_two, lambda f, a, b: f(a, b, 0.25, atol=1))
-row("pow", NUMBERS, lambda f, a, b: f(a, 3))
+row("pow", NUMBERS, lambda f, a, b: f(a, 3), lambda f, a, b: f(a, abs(b)))
 row("bitwise_and bitwise_or bitwise_xor", BITS, of_two)
 row("bitwise_left_shift bitwise_right_shift", INTEGERS, lambda f, a, b: f(a, b & 3))
 row("where", ANY, lambda f, a, b: f(a > b, a, b[0]))
@@ -416,8 +416,8 @@ def test_the_table_has_every_function_and_method():
     functions = {name for name in dir(tile) if inspect.isfunction(getattr(tile, name))}
     ours = {name for name in functions if "array_api" in getattr(tile, name).__module__}
     shared = {name for name in functions if hasattr(np, name)} - {"broadcast", "partition"}
-    # Those are not NumPy's, or are attributes. `view` is held against NumPy's as `bitcast`.
-    others = {"fill", "view", "T", "mT", "dtype"}
+    # Those are not NumPy's, or are attributes. `view` and `item` have tests of their own.
+    others = {"fill", "item", "view", "T", "mT", "dtype"}
     assert (ours | shared | METHODS | NUMPY_FORMS.keys()) - others - TABLE.keys() == set()
 
 

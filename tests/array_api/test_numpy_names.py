@@ -95,6 +95,7 @@ MOVES = {
     "grids": lambda a, b: a * np.mgrid[:2, 1:7:2, 0:1:5j][2] + np.add(*np.ogrid[:3, 5:0:-1]),
     "joins": lambda a, b: np.c_[np.r_[a[0, 0], 7, :2], np.r_[b[0, 0], [1, 2, 3]]],
     "lists": lambda a, b: np.maximum(a, [0, 1, 2, 1, 0]) + np.add(b, 2**-30, dtype=float),
+    "list operands": lambda a, b: [[1], [2], [3]] * a - (b == [0, 1, 2, 1, 0]),
     "outer": lambda a, b: np.outer(a[0], b[0, 0]),
     "argsort": lambda a, b: (a * 8 + np.asarray([0, 1, 2, 3, a[0, 0, 0] * 0 + 4])).argsort(),
 }
@@ -309,7 +310,7 @@ def test_softmax_and_logsumexp_skip_gaps_and_do_not_overflow(device):
         (lambda t: np.unpackbits(t), "takes u8"),
         (lambda t: np.array_split(t, 3), "into 3 parts"),
         (lambda t: np.mgrid[1:, :2], "have a stop"),
-        (lambda t: tile.arange(t[0, 0]), r"start \+ tile.arange"),
+        (lambda t: tile.arange(t[0, 0]), r"arange\(start, start \+ 8\)"),
         (lambda t: tile.arange(3, 3), "is empty"),
         (lambda t: t.squeeze(0), "whose size is not 1"),
         (lambda t: np.pad(t, 1, "mean"), "only the mode"),

@@ -140,6 +140,37 @@ def test_many_branches_keep_one_gap(cpu):
     assert steps.compile(out, X[0], 3, 40).ir.count("minimum") == 1
 
 
+@pytest.mark.parametrize("trips", [0, 3])
+def test_gaps_that_a_trip_only_moves_are_carried(device, trips):
+    def step(t):
+        return tile.cat((t[:, 1:], t[:, :1]), 1)[::-1] + 1
+
+    @tile.entry
+    def turned(out: tile.Out, x: tile.Tensor, trips: int):
+        t = x.partition(out.shape).load((0, 0))
+        for _ in range(trips):
+            t = step(t)
+        out.store(t.fill(99) + t.sum(0).fill(-99))
+
+    expected = padded(X, (8, 8))
+    for _ in range(trips):
+        expected = np.roll(expected, -1, 1)[::-1] + 1
+    sums = np.nansum(expected, 0)
+    expected = np.nan_to_num(expected, nan=99) + np.where(np.isnan(expected).all(0), -99, sums)
+    assert_equal(turned(tile.partition(poison((8, 8)), (8, 8)), X, trips), expected)
+
+
+def test_a_gap_that_the_counter_picks_is_refused(cpu):
+    def total(t):
+        sums = tile.zeros(8)
+        for row in range(8):
+            sums += t[row]
+        return sums
+
+    with pytest.raises(tile.CompileError, match="differ from trip to trip"):
+        hanging(total, (8,))
+
+
 def test_gaps_that_change_from_trip_to_trip_are_refused_at_any_size(device):
     @tile.entry
     def total(out: tile.Out, x: tile.Tensor, fills: tile.Const[bool]):

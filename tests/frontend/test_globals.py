@@ -269,3 +269,16 @@ def test_a_kernel_that_is_given_new_code(cpu, tmp_path):
     old.__wrapped__.__code__ = new.__wrapped__.__code__
     old[1](out)
     assert out[0] == 22
+
+
+def test_a_small_array_is_a_constant_tile(cpu):
+    taps = np.arange(6, dtype=np.int32)
+
+    def function(n):
+        return (taps[1:] * n).sum() + len(taps)
+
+    assert launched(function) == 81 and compiled(function) is compiled(function)
+    taps[2] = 0
+    assert launched(function) == 71
+    taps.shape = 2, 3
+    assert launched(function) == 62

@@ -166,3 +166,11 @@ def test_bitcast_clip_and_run_time_python_math(device):
     assert_equal(apply(lambda t: t.bitcast(tile.i32), x, dtype=tile.i32), x.view(np.int32))
     assert_equal(apply(lambda t: tile.clip(t, -2, 3), x), x.clip(-2, 3))
     assert apply(lambda t: math.sqrt(int(tile.sum(t * 0 + 2))), x, shape=()) == 4
+
+
+def test_integer_powers_wrap_and_negative_ones_truncate(device):
+    bases, exponents = np.int8([[-128], [-3], [-1], [0], [1], [2]]), np.int8([0, 1, 6, 7, 64, 127])
+    assert_equal(apply(operator.pow, bases, exponents, shape=(6, 6)), bases**exponents)
+    assert_equal(apply(lambda t: 2**t, exponents), np.int8(2) ** exponents)
+    found = apply(operator.pow, bases, np.int8([-1, -2]), shape=(6, 2))
+    assert found.tolist() == [[0, 0], [0, 0], [-1, 1], [0, 0], [1, 1], [0, 0]]

@@ -289,6 +289,22 @@ def test_a_kernel_agrees_with_cpython(cpu, function):
     expect_agreement(function)
 
 
+def test_only_the_loop_that_has_to_be_is_unrolled():
+    def nested(mem, n, flag):
+        for _ in range(2):
+            for i in range(2):
+                for _ in range(2):
+                    mem[0] += (3, 5)[i]
+        return 0
+
+    assert run.compile(np.zeros(4, np.int64), nested, 1, True).ir.count("for(") == 3
+
+
+def test_a_negative_exponent_of_an_int_fails_the_launch(cpu):
+    with pytest.raises(tile.LaunchError, match="exponent must be 0 or more"):
+        run[1](np.zeros(4, np.int64), lambda mem, n, flag: 2**n, -1, True)
+
+
 def chosen_iterator(mem, n, flag):
     a, b = reversed((1, n)) if flag else (1, n)
     return 10 * a + b
@@ -424,6 +440,64 @@ def rounding_and_math(mem, n, flag):
     mem[0] = 10 * round(n + 0.5) + math.trunc(-n / 2)
     mem[1] = round(1e6 * (math.hypot(n, 2) + math.atan(n) + math.log(abs(n) + 1, 3)))
     return int(math.copysign(math.fabs(n), flag - 0.5)) + math.isfinite(n)
+
+
+@agrees
+def short_loops_are_unrolled_where_they_must_be(mem, n, flag):
+    t, parts, pair, weights = np.arange(16) * n, [], (), (3, 5, 7)
+    for stage in range(1, 3):
+        t = t.reshape(-1, 2**stage).sum(1)
+    for i in range(3):
+        for j in range(i):
+            parts.append(weights[j] * t[j] + tick(mem))
+            if flag:
+                continue
+            mem[1] += 1
+    for _ in range(2):
+        pair += (tick(mem),)
+    return sum(parts) + 100 * sum(pair)
+
+
+@agrees
+def a_loop_may_halve_a_tile_and_count_for_a_shape(mem, n, flag):
+    t, size = np.arange(8) + n, 1
+    for _ in range(3):
+        t = t[::2] * 2 + t[1::2]
+    for _ in range(2):
+        size *= 2
+    return t.item() + np.arange(n, n + 3 * size, 3).sum()
+
+
+class State(NamedTuple):
+    total: int
+    scale: int
+
+
+@agrees
+def a_named_tuple_is_replaced_in_a_loop(mem, n, flag):
+    state = State(1, 2)
+    for i in range(n):
+        state = state._replace(total=state.total + i)
+    return 10 * state.total + state._asdict()["scale"]
+
+
+@agrees
+def run_time_exponents(mem, n, flag):
+    mem[0], mem[1] = 2**n, n**flag
+    return 3**n + (-1) ** n + n**n + 0**n
+
+
+@refused("a loop carries only tiles and numbers")
+def empty_tuple_grows_in_a_loop(mem, n, flag):
+    items = ()
+    for i in range(n):
+        items += (i,)
+
+
+@refused("a constant is needed here")
+def long_loop_needs_a_constant(mem, n, flag):
+    for i in range(65):
+        mem[0] += (1, 2)[i % 2]
 
 
 @refused("a list of the host's")

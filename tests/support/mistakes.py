@@ -7,7 +7,7 @@ import numpy as np
 
 import tiledsl as tile
 
-TABLE = np.ones(4)
+TABLE = np.ones(400)
 MISTAKES = {}
 
 
@@ -145,7 +145,7 @@ def run_time_shape(out, x, ids, t, n):
 
 @mistake
 def run_time_index_into_a_tuple(out, x, ids, t, n):
-    for i in range(2):
+    for i in range(n):
         out.store((t, -t)[i])
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from ..errors import CompileError
 from ..frontend import arithmetic, limits, shapes, weak
 from ..frontend import promotion as rules
+from ..frontend.axis_ranges import constant_distance
 from ..frontend.context import kernel_only
 from ..frontend.functions import where
 from ..frontend.reductions import as_floats, converted
-from ..frontend.tiles import Operand, Tile
+from ..frontend.tiles import Operand, Tile, not_constant
 from ..ir.dtypes import DType, f32
 from .manipulation import broadcast_arrays, pad, ravel
 
@@ -38,13 +39,13 @@ def astype(t: Operand, dtype: DType, *, random: Tile | None = None) -> Tile:
 def arange(
     start: float, stop: float | None = None, step: float = 1, dtype: DType | None = None
 ) -> Tile:
-    """From `start` by `step` up to `stop`, or with one argument from 0. All are constants."""
+    """From `start` by `step` up to `stop`, or with one argument from 0. Its length is constant."""
     start, stop = (0, start) if stop is None else (start, stop)
     if any(isinstance(bound, Tile) for bound in (start, stop, step)):
-        raise CompileError(
-            "the bounds of arange must be constants, since they decide its length; for a"
-            " run-time start, write start + tile.arange(n)"
-        )
+        if isinstance(step, Tile) or (distance := constant_distance(start, stop)) is None:
+            fault = "the length of arange must be a constant, as in tile.arange(start, start + 8)"
+            raise not_constant(fault, start, stop, step)
+        return converted(arange(0, distance, step) + start, dtype)
     if (count := math.ceil((stop - start) / step)) <= 0:
         raise CompileError(f"this range from {start} to {stop} is empty, and a tile cannot be")
     first = float(start) if isinstance(stop, float) else start

@@ -15,10 +15,10 @@ from ..errors import CompileError
 from ..frontend import advice, ordering, reductions, shapes, weak
 from ..frontend import functions as fn
 from ..frontend import promotion as rules
-from ..frontend.numpy_calls import numpy_form
+from ..frontend.numpy_calls import implements, numpy_form
 from ..frontend.reductions import Axes, as_floats
-from ..frontend.tiles import Operand, Tile
-from ..ir.dtypes import DType, boolean, f32, f64
+from ..frontend.tiles import Operand, Tile, number
+from ..ir.dtypes import DType, boolean, f32, f64, i64, u64
 from .creation import asarray, diagonals, eye
 from .data_types import finfo
 from .elementwise import add, isfinite, multiply, square
@@ -175,6 +175,16 @@ def _median(t: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
     return fn.where(fn.isnan(peak), peak, _mean(rows, -1, where=is_middle).reshape(peak.shape))
 
 
+@implements("item")
+def _item(t: Tile) -> Any:
+    if t.size != 1:
+        raise CompileError(f".item() takes one element, not {t}; index it first")
+    scalar = rules.as_scalar(t.reshape(()), "this element")
+    if t.dtype is u64:  # No Python number of a kernel holds it.
+        return scalar
+    return number(rules.coerce(scalar, (boolean, i64, f64)[rules.level(t.dtype)]))
+
+
 @numpy_form("where")
 def _where(condition: Any, *arms: Any) -> Tile:
     if not arms:
@@ -190,6 +200,9 @@ def _round(t: Tile, decimals: int = 0) -> Tile:
     wide, scale = as_floats(t) if t.dtype.is_float else t.astype(f64), 10.0 ** abs(digits)
     rounded = fn.round(wide * scale) / scale if digits > 0 else fn.round(wide / scale) * scale
     return weak.with_twin(rounded.astype(t.dtype), [t], lambda wide: _round(wide, digits))
+
+
+numpy_form("around")(lambda t, decimals=0: _round(t, decimals))
 
 
 @numpy_form("nan_to_num")

@@ -13,11 +13,14 @@ from ..ir.ops.elementwise import ARITHMETIC
 from ..ir.types import TileType
 from . import gaps, integers, weak
 from . import promotion as rules
-from .context import builder
+from .context import builder, trace
 from .tiles import Tile, number
 
 _ON_BOOL_TILES = {"add": "or", "mul": "and"}
 _SYMBOLS = {"shl": "<<", "shr": ">>", "and": "&", "or": "|", "xor": "^", "not": "~", "neg": "-"}
+
+
+_NEGATIVE_EXPONENT = "an integer's exponent must be 0 or more; convert the base to a float"
 
 
 def binary(kind: str, a: Any, b: Any) -> Tile:
@@ -126,6 +129,22 @@ def _float_divmod(a: Any, b: Any) -> tuple[Tile, Tile]:
     return select(b == 0, plain, select(whole == 0, apply("copysign", 0, plain), whole)), remainder
 
 
+def _integer_power(base: Any, exponent: Tile, dtype: DType) -> Tile:
+    """By squaring. A tile with a negative exponent gives the true power, truncated."""
+    if dtype is boolean:
+        raise CompileError("`**` does not take bool values; convert them with .astype")
+    if exponent._is_number:
+        trace().check(rules.coerce(exponent >= 0, boolean), [_NEGATIVE_EXPONENT], always=False)
+    exponent = astype(exponent, dtype if exponent.dtype is boolean else exponent.dtype)
+    factor, result = astype(base, dtype), astype(1, dtype)
+    # The power of an even base has wrapped to 0 once the exponent reaches 64.
+    is_even = isinstance(base, int) and base % 2 == 0
+    vanishes = exponent >> 6 != 0 if is_even else (exponent < 0) & (abs(factor) != 1)
+    for bit in range(6 if is_even else exponent.dtype.bits):
+        result, factor = select(exponent >> bit & 1, result * factor, result), factor * factor
+    return select(vanishes, 0, result)
+
+
 def power(base: Any, exponent: Any) -> Tile:
     dtype = rules.promote([base, exponent])
     if not isinstance(base, Tile) and not isinstance(exponent, Tile):
@@ -137,11 +156,12 @@ def power(base: Any, exponent: Any) -> Tile:
             factor = astype(base, dtype)
             return weak.with_twin(factor * factor, [base], lambda wide: wide * wide)
         return apply("pow", base, exponent)
-    if not isinstance(exponent, int) or exponent < 0:
-        raise CompileError(
-            "an integer's exponent must be a constant, 0 or more; convert the base to a float,"
-            " or write 2 ** n as 1 << n"
-        )
+    if isinstance(exponent, Tile):
+        raised = _integer_power(base, exponent, dtype)
+        is_number = rules.is_number(base) and exponent._is_number
+        return Tile(raised._value, raised._gaps, is_number=is_number)
+    if exponent < 0:
+        raise CompileError(_NEGATIVE_EXPONENT)
     result: Tile = base * 0 + 1
     for bit in f"{exponent:b}":
         result = result * result * base if bit == "1" else result * result

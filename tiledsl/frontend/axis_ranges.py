@@ -199,6 +199,12 @@ def window_length(item: slice) -> int | None:
     return int(length) if not others and length > 0 and length.denominator == 1 else None
 
 
+def constant_distance(start: Any, stop: Any) -> int | None:
+    """`stop - start`, if the run-time terms of the two cancel."""
+    terms = _terms((stop, 1), (start, -1))
+    return None if terms is None or terms.keys() - {None} else terms.get(None, 0)
+
+
 def _terms(*weighted: tuple[Any, int]) -> dict[Value | None, int] | None:
     """A sum of integers as the weight of each run-time term in it, and under None the rest."""
     terms: Counter[Value | None] = Counter()

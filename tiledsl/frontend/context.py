@@ -16,6 +16,7 @@ from ..ir.verifier import is_launch_constant
 from .dependencies import Dependencies
 from .probes import Probes
 from .source import Definition, Source
+from .unrolling import Unrolling
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,6 +55,7 @@ class Trace:
     tuples: dict[Location | None, bool]
     """Where an iterator is made a tuple, and whether that departs from what Python would do."""
     probes: Probes
+    unrolling: Unrolling
     arguments: Sequence[Any] = ()
     """For `tile.static`: this launch's scalar, or something with a `shape`, for each parameter."""
     block_ids: Sequence[Value] = ()

@@ -12,6 +12,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..errors import CompileError, Location
 from ..ir.core import Constant
 from . import host_values, limits, numpy_calls, surprises, text
@@ -25,13 +27,14 @@ from .lists import Change, FrozenList, current
 from .operators import ARITHMETIC, COMPARISONS, choose, negation, operate, truth
 from .scopes import Frame, did_you_mean
 from .syntax import Comprehension
-from .tiles import Tile, describe
+from .tiles import Tile, describe, not_constant
 from .views import Partition, Tensor, as_operand
 
 # What a mistake in a kernel makes Python raise, as in `1 // 0` or a call with too few arguments.
 _USER_ERRORS = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
 # What other array libraries and kernel languages call things.
 _ELSEWHERE = {
+    "flat": ".ravel()",
     "load": "x.load_like(out) or x.partition(shape).load(index)",
     "program_id": "tile.block_id",
     "to": ".astype",
@@ -63,9 +66,8 @@ class _At:
 
 def _as_key(value: Any) -> Any:
     if text.is_run_time(value) or isinstance(value, FrozenList):
-        raise CompileError(
-            f"a dict's keys and a set's items are hashable constants, not {describe(value)}"
-        )
+        fault = f"a dict's keys and a set's items are hashable constants, not {describe(value)}"
+        raise not_constant(fault, *host_values.leaves(value))
     return value
 
 
@@ -266,7 +268,7 @@ class Expressions:
         if is_of_tiles and not hasattr(type(owner), name):
             rules.dtype_of(owner := as_operand(owner))  # Its error says how to load a tile.
         if (value := host_values.attribute(owner, name)) is not MISSING:
-            return as_constant(value, lambda: ast.unparse(node))
+            return host_values.as_variable(value, lambda: ast.unparse(node))
         if isinstance(owner, FrozenList) and name in Change.NAMES:
             return Change(owner, name)
         advice = f"; use {_ELSEWHERE[name]}" if name in _ELSEWHERE else None
@@ -276,6 +278,8 @@ class Expressions:
             advice = ATOMICS
         if isinstance(owner, Tile) or (inspect.ismodule(owner) and owner.__name__ == "tiledsl"):
             advice = advice or numpy_calls.advice_for(name)
+        if isinstance(owner, Tile | Tensor) and hasattr(np.ndarray, name):
+            advice = advice or ""  # It is no misspelling.
         advice = did_you_mean(name, dir(owner)) if advice is None else advice
         raise CompileError(f"{describe(owner)} has no `{name}`{advice}")
 

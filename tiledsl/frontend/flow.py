@@ -39,13 +39,6 @@ class _AlsoAssigns(Exception):
     """A loop's body has written these cells, so the loop has to carry them."""
 
 
-def _is_resized(old: Any, new: Any) -> bool:
-    if isinstance(old, tuple) and isinstance(new, tuple):
-        return old is not new and (len(old) != len(new) or any(map(_is_resized, old, new)))
-    are_tiles = isinstance(old, Tile) and isinstance(new, Tile)
-    return are_tiles and bool(old.shape) and old.shape != new.shape
-
-
 class Flow(Expressions):
     loop_depth = 0
 
@@ -163,7 +156,8 @@ class Flow(Expressions):
         if isinstance(iterable, Items) and isinstance(iterable.items, range) and not iterable.state:
             iterable.lose_place()
             iterable = iterable.items  # It is reversed.
-        if isinstance(iterable, range):
+        here = builder().location
+        if isinstance(iterable, range) and not trace().unrolling.applies(here, iterable):
             iterable = LoopRange((iterable.start, iterable.stop, iterable.step))
         with self.at(node.iter):
             if isinstance(iterable, LoopRange):
@@ -251,7 +245,9 @@ class Flow(Expressions):
             trace().probes.move(region, builder().scopes[-1].region)
             return True
         self.frame.variables = before
-        resizes = any(_is_resized(settled(old), latest[name]) for name, old in before.items())
+        resizes = any(
+            merging.is_resized(settled(old), latest[name]) for name, old in before.items()
+        )
         if not resizes or isinstance(node.test, ast.Constant) or isinstance(after[BROKE], Tile):
             return False
         self.frame.variables = before | dict.fromkeys(FLAGS, False)

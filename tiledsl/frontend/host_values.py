@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import CompileError
 from ..ir.dtypes import DType
-from .context import trace
+from .context import FUNCTIONS, trace
 from .fingerprints import MISSING, fingerprint
 from .lists import FrozenList, ListOrTuple
 
@@ -22,6 +22,7 @@ _ATOMS = {int, float, bool, complex, str, bytes, range, DType, types.NoneType, t
 _COLLECTIONS = {tuple, FrozenList, ListOrTuple, list, dict, set, frozenset, slice}
 _CLOSED = enum.Enum, np.dtype, np.generic, type, types.ModuleType, types.FunctionType
 _SHORT = 16
+MAX_TABLE = 256
 _TRACING = "tiledsl.frontend.", "tiledsl.array_api."
 _FIXED_MODULES = ("tiledsl", "math", "numpy", "operator")
 _OF_ANY_RECORD = {"__new__", "__repr__", "__getnewargs__", "__replace__", "__annotate__"}
@@ -43,6 +44,21 @@ def as_constant(value: Any, name: str | Callable[[], str]) -> Any:
         name = name if isinstance(name, str) else name()
         raise CompileError(f"`{name}` is an array outside the kernel; pass it as an argument")
     return value
+
+
+def as_variable(value: Any, name: str | Callable[[], str]) -> Any:
+    """As `as_constant`, but a small NumPy array, such as a filter's taps, is a tile."""
+    if type(value) is not np.ndarray or not 0 < value.size <= MAX_TABLE:
+        return as_constant(value, name)
+    for read in ("@.tobytes()", "@.shape", "@.dtype"):
+        trace().dependencies.watch(read, value)
+    return as_tile(value)
+
+
+def as_tile(array: np.ndarray[Any, Any]) -> Any:
+    """NumPy's floats are f64 by default, so those are weak, as Python's are."""
+    dtype = None if array.dtype == float else array.dtype
+    return FUNCTIONS["asarray"](as_constant(array.tolist(), "an array"), dtype)
 
 
 def _frozen(value: Sequence[Any], name: str | Callable[[], str]) -> Sequence[Any]:

@@ -17,7 +17,7 @@ from .context import NeedsTuples, builder, trace
 from .host_values import observe
 from .lists import current
 from .scopes import Unusable
-from .tiles import Tile, describe
+from .tiles import Tile, describe, not_constant
 from .views import Tensor
 
 DONE: Any = object()
@@ -41,7 +41,9 @@ class LoopRange:
         return isinstance(other, range | LoopRange) and self._refuse()
 
     def _refuse(self) -> NoReturn:
-        raise CompileError("only a `for` statement can go over a range with run-time bounds")
+        raise not_constant(
+            "only a `for` statement can go over a range with run-time bounds", *self.bounds
+        )
 
     __bool__ = __iter__ = _refuse
     __hash__ = object.__hash__

@@ -13,6 +13,10 @@ from .cells import Cell
 from .context import trace
 
 _UNKNOWN = object()
+_CHANGED = (
+    "a run-time branch or loop may have changed this list under another name, or by a"
+    " method; loop over tile.static_range, or in place of `a += b`, write `a = a + b`"
+)
 
 
 class Identity:
@@ -110,10 +114,8 @@ def current(value: Any) -> Any:
         if successor is None or successor is value:
             break
         if not isinstance(successor, FrozenList):
-            raise CompileError(
-                "a run-time branch or loop may have changed this list under another name, or by a"
-                " method; loop over tile.static_range, or in place of `a += b`, write `a = a + b`"
-            )
+            trace().unrolling.blame_same(_CHANGED, getattr(successor, "reason", ""))
+            raise CompileError(_CHANGED)
         value = successor
     if not nested_in(value) or all(map(operator.is_, items := list(map(current, value)), value)):
         return value

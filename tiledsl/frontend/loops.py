@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 from ..errors import CompileError, Location
 from ..ir.builder import Scope
 from ..ir.core import Constant, Region, Value
 from ..ir.dtypes import boolean, f64, i32, i64
+from ..ir.ops.effects import Effect
+from ..ir.ops.kinds import KINDS
 from ..ir.types import TileType
 from . import cells, choices, gaps, integers, weak
 from . import promotion as rules
-from .context import builder
+from .context import builder, trace
 from .gaps import ALWAYS, NEVER, Gap, Gaps
-from .lists import entangle
+from .lists import FrozenList, entangle
 from .merging import (
     UNSET,
     Form,
@@ -23,6 +26,7 @@ from .merging import (
     Variables,
     common_nest,
     is_numeric,
+    is_resized,
     pairs,
     placeholder,
     quoted,
@@ -46,6 +50,8 @@ class _Carry:
     """The gaps that every trip leaves behind."""
     occasional_gaps: Gaps = ()
     """Those that only some trips do. For each, the loop carries whether it is there."""
+    mask_axes: tuple[tuple[int, ...], ...] = ()
+    """Gaps that each trip makes of the last one's are carried as masks: one along each of these."""
     stays_weak: bool = True
 
     @property
@@ -62,19 +68,28 @@ class _Carry:
         flags = (
             Constant(gap in rules.gaps_of(self.first), boolean) for gap in self.occasional_gaps
         )
-        return [*self.values(first), *flags]
+        return [*self.values(first), *flags, *self.masks(())]
 
     def values(self, leaf: Any) -> list[Value]:
         assert self.form is not None
         twins = [weak.twin_of(leaf, self.form.shape)] if self.has_twin else []
         return [self.form.value(leaf), *twins]
 
+    def masks(self, missing: Sequence[Gap]) -> list[Value]:
+        assert self.form is not None
+        shape, masks = self.form.shape, []
+        for axes in self.mask_axes:
+            mask = gaps.along([gap for gap in missing if {*gap.axes} == {*axes}], shape, axes)
+            masks.append(gaps.from_mask(mask, shape, axes, None).value)
+        return masks
+
     def types(self) -> list[TileType]:
         if self.form is None:
             return []
         dtypes = [self.form.dtype, *[f64] * self.has_twin]
         own = [TileType(dtype, self.form.shape) for dtype in dtypes]
-        return own + [TileType(boolean)] * len(self.occasional_gaps)
+        sizes = [tuple(self.form.shape[axis] for axis in axes) for axes in self.mask_axes]
+        return own + [TileType(boolean, s) for s in [()] * len(self.occasional_gaps) + sizes]
 
     def at(self, values: Iterator[Value], has_started: Callable[[], Value]) -> Any:
         """The leaf that holds the first value until `has_started`, and a later one after."""
@@ -89,16 +104,19 @@ class _Carry:
             else:
                 applies = builder().elementwise("xor", has_started(), gap in first)
             missing.append(gaps.only_when(gap, applies, self.form.shape))
+        missing += [Gap(axes, mask) for axes, mask in zip(self.mask_axes, values)]
         twin = twin if self.stays_weak else None
         return Tile(value, tuple(missing), is_number=self.form.is_number, twin=twin)
 
-    def learn(self, form: Form, conditions: dict[Gap, Value]) -> bool:
+    def learn(self, form: Form, conditions: dict[Gap, Value], changing: Sequence[Gap]) -> bool:
         """Take in what a trip leaves behind. True if that is nothing new."""
-        known = self.form, set(self.later_gaps), self.occasional_gaps
+        known = self.form, set(self.later_gaps), self.occasional_gaps, self.mask_axes
+        axes = [*self.mask_axes, *(tuple(sorted(gap.axes)) for gap in changing)]
+        self.mask_axes = tuple(dict.fromkeys(axes))
         sometimes = (gap for gap, applies in conditions.items() if applies != ALWAYS)
         self.form, self.occasional_gaps = form, gaps.union(self.occasional_gaps, sometimes)
         self.later_gaps = tuple(gap for gap in conditions if gap not in self.occasional_gaps)
-        return known == (form, set(self.later_gaps), self.occasional_gaps)
+        return known == (form, set(self.later_gaps), self.occasional_gaps, self.mask_axes)
 
 
 @dataclass
@@ -169,12 +187,14 @@ class LoopTracer:
     ) -> Variables:
         """If the loop can end early, `starts` is the first value of the first variable assigned."""
         build, breaks = builder(), {} if starts is None else {"breaks": True}
+        note_values = trace().unrolling.note_values
         for _ in range(self.MAX_TRACES):
             carried = [c for carries in self.carries.values() for c in carries]
             types = [type for carry in carried for type in carry.types()]
             index, arguments = Value(TileType(i64)), [Value(type) for type in types]
             with build.inside(Scope(Region([index, *arguments]), bounds=self.bounds)) as region:
-                started = build.elementwise("ne", index, self.bounds[0])
+                note_values(self.location, region.arguments, self.bounds)
+                started = self.started = build.elementwise("ne", index, self.bounds[0])
                 inside = self._variables(arguments, lambda started=started: started)  # type: ignore[misc]
                 after = body(Tile(index, is_number=True), inside)
                 build.location = self.location
@@ -183,6 +203,7 @@ class LoopTracer:
             if yielded is not None:
                 first = _first_values(carried, region)
                 loop = build.op("for", self.bounds + first, types, [region], None, **breaks)
+                note_values(self.location, loop.results, self.bounds)
                 return self._variables(loop.results, lambda: self._has_trips(starts))
         raise CompileError("the dtypes of this loop's variables never settle; give them dtypes")
 
@@ -221,9 +242,9 @@ class LoopTracer:
             # A trip that never sets it, or that has returned, may hand on any value.
             final = self.variables[name] if after[name] is UNSET else after[name]
             try:
-                for carry, (first, last) in zip(
-                    carries, () if fault else pairs(self.variables[name], final)
-                ):
+                # An empty tuple has no carry, and yet it may grow.
+                leaves = () if fault else pairs(self.variables[name], final)
+                for (first, last), carry in zip(leaves, chain(carries, repeat(_carry_of(None)))):
                     if carry.form is None or first is not carry.first:
                         if not same(first, last):
                             raise Mismatch(first, last)
@@ -238,11 +259,14 @@ class LoopTracer:
                         raise Mismatch(first, last)
                     whole = rules.gaps_of(first)
                     conditions = gaps.conditions(rules.gaps_of(last), form.shape, whole)
-                    _expect_steady(name, conditions, depth)
-                    settled &= carry.learn(form, conditions)
+                    changing = [
+                        gaps.only_when(gap, conditions.pop(gap), form.shape)
+                        for gap in self._changing(name, conditions, depth)
+                    ]
+                    settled &= carry.learn(form, conditions, changing)
                     flags = (conditions.get(gap, NEVER) for gap in carry.occasional_gaps)
                     carry.stays_weak = weak.needs_twin(form.dtype, [last])
-                    yielded += *carry.values(last), *flags
+                    yielded += *carry.values(last), *flags, *carry.masks(changing)
             except Mismatch as mismatch:
                 fault = Unusable(
                     f"{quoted(name)} is {mismatch.args[0]} before {self.where}, but"
@@ -252,6 +276,9 @@ class LoopTracer:
                     assigned_at.get(name),
                     iterators=mismatch.iterators,
                 )
+                # A list's cell goes from None to a list when a trip changes it.
+                if is_resized(*mismatch.values) or isinstance(mismatch.values[1], FrozenList):
+                    trace().unrolling.blame_loop(fault.reason, self.location)
             except CompileError as error:
                 fault = Unusable(error.message, assigned_at.get(name))
             if fault is not None:
@@ -267,6 +294,19 @@ class LoopTracer:
             return None
         return yielded
 
+    def _changing(self, name: str, missing: Iterable[Gap], depth: int) -> list[Gap]:
+        """The gaps that are made inside the loop. One of a trip's own would spoil a sum."""
+        changing = [gap for gap in missing if builder().depth(gap.value) >= depth]
+        for gap in changing:
+            if not _follows_from_gaps(gap.value, depth, self.started):
+                source = f" from the load at {gap.source}" if gap.source else ""
+                raise CompileError(
+                    f"{quoted(name)} is carried round a loop with missing positions{source},"
+                    " which differ from trip to trip. Call .fill(identity) on the value being"
+                    " accumulated, as in `total += tile.exp(t).fill(0)`"
+                )
+        return changing
+
 
 def _first_values(carried: Sequence[_Carry | _ViewCarry], body: Region) -> list[Value]:
     uses: dict[Value, set[str]] = {argument: set() for argument in body.arguments}
@@ -281,13 +321,18 @@ def _first_values(carried: Sequence[_Carry | _ViewCarry], body: Region) -> list[
     return first
 
 
-def _expect_steady(name: str, missing: Iterable[Gap], depth: int) -> None:
-    """A loop carries only gaps that are made outside it."""
-    for gap in missing:
-        if builder().depth(gap.value) >= depth:
-            source = f" from the load at {gap.source}" if gap.source else ""
-            raise CompileError(
-                f"{quoted(name)} is carried round a loop with missing positions{source},"
-                " which differ from trip to trip. Call .fill(identity) on the value being"
-                " accumulated, as in `total += tile.exp(t).fill(0)`"
-            )
+def _follows_from_gaps(value: Value, depth: int, started: Value) -> bool:
+    """Whether all that it takes from the trip of a loop is the gaps that the trip begins with."""
+    pending, seen = [value], {started}
+    while pending:
+        if (each := pending.pop()) in seen or builder().depth(each) < depth:
+            continue
+        seen.add(each)
+        if (op := each.op) is None:
+            if each.dtype is not boolean:
+                return False
+        elif op.kind in ("for", "if") or KINDS[op.kind].effect is not Effect.PURE:
+            return False
+        else:
+            pending += op.operands
+    return True

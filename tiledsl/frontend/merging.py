@@ -61,6 +61,7 @@ class Mismatch(Exception):
 
     def __init__(self, *values: Any) -> None:
         super().__init__(*map(describe, values))
+        self.values = values
         self.iterators = tuple(each.place for each in values if isinstance(each, KernelIterator))
         self.advice = f". {choices.RULE}" if any(map(choices.form_of, values)) else ""
 
@@ -88,6 +89,13 @@ def rebuild(nest: Any, leaves: Iterator[Any]) -> Any:
 def _plain(items: list[Any], *nests: Any) -> tuple[Any, ...]:
     may_be_list = any(isinstance(nest, FrozenList | ListOrTuple) for nest in nests)
     return ListOrTuple(items) if may_be_list else tuple(items)
+
+
+def is_resized(old: Any, new: Any) -> bool:
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return old is not new and (len(old) != len(new) or any(map(is_resized, old, new)))
+    are_tiles = isinstance(old, Tile) and isinstance(new, Tile)
+    return are_tiles and bool(old.shape) and old.shape != new.shape
 
 
 def is_numeric(leaf: Any) -> bool:

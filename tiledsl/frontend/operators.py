@@ -13,7 +13,7 @@ from ..ir.core import Constant, Value, slice_of
 from ..ir.dtypes import boolean
 from . import limits, merging, text
 from . import promotion as rules
-from .context import builder, trace
+from .context import FUNCTIONS, builder, trace
 from .host_values import is_stand_in, leaves, observe
 from .iterators import DONE, Iterator, Lookahead, LoopRange, as_sequence, items_of, iterate
 from .lists import FrozenList, ListOrTuple
@@ -74,6 +74,8 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
     """Apply an arithmetic operator or an ordering."""
     if any(isinstance(each, Tensor) for each in operands):
         operands = tuple(map(as_operand, operands))
+    if any(map(rules.shape_of, operands)):
+        operands = tuple(FUNCTIONS["asarray"](o) if isinstance(o, tuple) else o for o in operands)
     if all(isinstance(each, Tile | int | float) for each in operands):
         limits.before_call(function, operands)
         if function is operator.pos and python_types(operands[0]) == {bool}:
@@ -141,6 +143,8 @@ def _compared(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """A view is compared by its elements with numbers, and with those of another."""
     for view, other in ((a, b), (b, a)):
         if isinstance(view, Tensor | Partition) and isinstance(other, Tile | int | float):
+            return operate(function, a, b)
+        if rules.shape_of(view) and isinstance(other, tuple):
             return operate(function, a, b)
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a._is_one_tile and b._is_one_tile:
         return operate(function, a, b)

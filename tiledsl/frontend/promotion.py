@@ -13,7 +13,7 @@ from ..ir.dtypes import DTYPES, FROM_NUMPY, DType, boolean, f32, f64, i32, i64, 
 from ..ir.types import Shape
 from .context import builder
 from .gaps import Gaps
-from .tiles import CONSTANT_ADVICE, Tile, describe
+from .tiles import CONSTANT_ADVICE, Tile, describe, not_constant
 
 MAX_TILE_SIZE = 1 << 20
 
@@ -159,7 +159,8 @@ def constant_ints(values: Any, role: str) -> tuple[int, ...]:
         if isinstance(item, bool) or not isinstance(item, int):
             advice = CONSTANT_ADVICE if isinstance(item, Tile) else ""
             found = describe(item)
-            raise CompileError(f"{role} must be made of constant integers, not {found}{advice}")
+            fault = f"{role} must be made of constant integers, not {found}{advice}"
+            raise not_constant(fault, *items)
     return items
 
 

@@ -12,7 +12,7 @@ from ..errors import CompileError, Location
 from .cells import EMPTY, Cell
 from .context import NeedsTuples, trace
 from .fingerprints import MISSING
-from .host_values import as_constant
+from .host_values import as_variable
 from .lists import current
 from .source import Source
 from .syntax import Comprehension, names_of
@@ -109,7 +109,7 @@ class Frame:
                 known, frame = [*frame.local, *known], frame.enclosing
             advice = did_you_mean(name, [*frame.local, *known])
             raise CompileError(f"`{name}` is not defined{advice}")
-        return as_constant(value, name)
+        return as_variable(value, name)
 
 
 def did_you_mean(name: str, known: list[str]) -> str:

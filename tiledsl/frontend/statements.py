@@ -32,7 +32,7 @@ from . import promotion as rules
 from .context import builder, trace
 from .fingerprints import can_change
 from .flow import Flow
-from .host_values import as_constant, is_traced, leaves, observe
+from .host_values import as_constant, as_tile, is_traced, leaves, observe
 from .iterators import drained, items_of
 from .lists import Change, current
 from .merging import quoted
@@ -87,7 +87,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"a kernel cannot make a dataclass; declare {function.__name__} as a typing.NamedTuple"
         )
     if isinstance(function, types.MethodType):
-        if (function.__module__, function.__name__) == ("collections", "_replace"):
+        if function.__module__ == "collections" and function.__name__ in ("_replace", "_asdict"):
             return function(*args, **kwargs)  # It reads nothing of a record's members.
         return call(function.__func__, function.__self__, *args, **kwargs)
     if isinstance(function, Closure):
@@ -151,8 +151,7 @@ def _from_numpy(result: Any, name: str) -> Any:
     if not isinstance(result, np.ndarray):
         return as_constant(result, name)
     limits.spend(result.size)
-    dtype = None if result.dtype == float else result.dtype
-    return numpy_calls.counterpart("asarray")(as_constant(result.tolist(), name), dtype)
+    return as_tile(result)
 
 
 def _call_language(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

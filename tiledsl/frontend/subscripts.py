@@ -14,7 +14,7 @@ from . import promotion as rules
 from .context import builder, kernel_only
 from .lists import FrozenList
 from .shapes import iota, reshape, stack, take
-from .tiles import Tile, describe
+from .tiles import Tile, describe, not_constant
 
 
 def chosen(t: Tile, axis: int, index: Tile) -> Tile:
@@ -182,7 +182,8 @@ def subscript(t: Tile, key: Any) -> Tile:
         if isinstance(item, slice):
             bounds = [bound for bound in (item.start, item.stop, item.step) if bound is not None]
             if any(isinstance(bound, Tile) for bound in bounds):
-                raise CompileError(f"a tile's slice must be made of constants{advice.SLICES}")
+                fault = f"a tile's slice must be made of constants{advice.SLICES}"
+                raise not_constant(fault, *bounds)
             rules.constant_ints(bounds, "a tile's slice")
             if not everything[item]:
                 raise CompileError(f"this slice of {len(everything)} positions is empty")

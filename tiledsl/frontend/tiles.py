@@ -10,6 +10,7 @@ from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType
 from . import advice
+from .context import ACTIVE
 from .gaps import Gaps
 from .numpy_calls import MEMBERS, method
 
@@ -92,6 +93,10 @@ class Tile:
         """The same bits, read as another dtype. One of another width scales the last axis."""
         reread: Tile = MEMBERS["bitcast"](self, dtype)
         return reread
+
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        return MEMBERS["item"](self)
 
     def fill(self, value: Operand) -> Tile:
         """A full tile, with `value` wherever this one is missing."""
@@ -189,7 +194,7 @@ class Tile:
         return describe(self)
 
     def __bool__(self) -> NoReturn:
-        raise CompileError(f"a constant is needed here, not {self}{CONSTANT_ADVICE}")
+        raise not_constant(f"a constant is needed here, not {self}{CONSTANT_ADVICE}", self)
 
     __index__ = __float__ = __bool__
 
@@ -210,6 +215,13 @@ def _spread(first: Any, more: tuple[int, ...]) -> Any:
 def number(value: Value) -> Any:
     """The Python number for a 64-bit or bool scalar: itself, if it is known now."""
     return value.number if isinstance(value, Constant) else Tile(value, is_number=True)
+
+
+def not_constant(message: str, *things: Any) -> CompileError:
+    """The error for `things` that have to be constants, which unrolling a loop may make them."""
+    if state := ACTIVE.get():
+        state.unrolling.blame_values(message, [t._value for t in things if isinstance(t, Tile)])
+    return CompileError(message)
 
 
 def describe(thing: object) -> str:

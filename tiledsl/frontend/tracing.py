@@ -22,6 +22,7 @@ from .probes import NeedsSteps, Probes
 from .scopes import Frame
 from .source import Source
 from .statements import Walker, call
+from .unrolling import Place, Unrolling
 
 
 class Traced(NamedTuple):
@@ -42,9 +43,10 @@ def trace_kernel(
 ) -> Traced:
     """`arguments` has one for each parameter of the IR. Only `tile.static` looks at them."""
     tuples: dict[Location | None, bool] = {}
-    has_steps = False
+    has_steps, unrolled = False, set[Place]()
     while True:
-        state = Trace(Builder(body := Region()), call, tuples, Probes(has_steps), arguments)
+        probes, unrolling = Probes(has_steps), Unrolling(unrolled)
+        state = Trace(Builder(body := Region()), call, tuples, probes, unrolling, arguments)
         entry = Entry(state, parameters, form)
         try:
             _walk(state, function, source, entry.variables)
@@ -54,12 +56,15 @@ def trace_kernel(
             tuples |= needed.places
         except NeedsSteps:
             has_steps = True
+        except CompileError as error:
+            if not unrolling.may_cure(error.message):
+                raise
     kernel = entry.finish(raw := Kernel(function.__name__, body))
     verify(kernel)
     for (message, _, _), location in state.warnings.items():
         warn(message, location)
-    probed = functools.cache(lambda: entry.finish(state.probes.put_into(raw)))
-    return Traced(kernel, state.dependencies, state.pieces_read, probed if state.probes else None)
+    probed = functools.cache(lambda: entry.finish(probes.put_into(raw)))
+    return Traced(kernel, state.dependencies, state.pieces_read, probed if probes else None)
 
 
 def _walk(
