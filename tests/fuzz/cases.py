@@ -52,6 +52,8 @@ class Array:
     row_multiple: int = 1
     offset: int = 0
     piece: tuple | None = None
+    is_address: bool = False
+    """The kernel gets only its address, so the buffer is on the device."""
 
     def build(self, buffer=None):
         """The buffer, and the argument's view of it."""
@@ -215,6 +217,9 @@ class Case:
         for name, array in self._arrays().items():
             with np.errstate(all="ignore"):
                 buffers[name], view = array.build()
+            if array.is_address:
+                buffers[name] = tile.device.asarray(buffers[name])
+                view = buffers[name][array.offset :].ptr
             is_out = array.piece is not None
             arguments[name] = tile.partition(view, array.piece, offsets=offsets) if is_out else view
             arguments |= {alias: view for alias, out in self._aliases().items() if out == name}
@@ -227,12 +232,13 @@ class Case:
         on_gpu = os.environ.get("TILEDSL_DEVICE") == "cuda"
         kernel = self.prepared()[0]
         for device in ("cpu", "cuda" if on_gpu else "sim"):
-            _, arguments, buffers = self.prepared()
             settings = {"TILEDSL_DEVICE": device, "TILEDSL_SIM_SCHEDULE": self.schedule}
             settings["TILEDSL_TARGET"] = _gpu_target(self.target) if on_gpu else self.target
             with mock.patch.dict(os.environ, settings):
+                _, arguments, buffers = self.prepared()
                 kernel(**arguments)
             for name, buffer in buffers.items():
+                buffer = buffer.numpy() if isinstance(buffer, tile.Array) else buffer
                 _compare(device, name, buffer, *expected[name])
         if assemble and not on_gpu:
             # The simulator's variant has line information, so this one is already compiled.

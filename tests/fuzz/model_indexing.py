@@ -1,7 +1,5 @@
 """The model of gather, scatter and atomics."""
 
-import functools
-
 import numpy as np
 from fuzz.model_numbers import (
     BOOL,
@@ -24,6 +22,7 @@ COMMUTING = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
+ATOMICS = [*COMMUTING, "exchange", "cas"]
 
 
 class Places:
@@ -31,7 +30,8 @@ class Places:
 
     def __init__(self, view, indices, mask, values=()):
         indices = [i if isinstance(i, Tile) else Tile(i) for i in indices]
-        tests = [(i, (i.values >= 0) & (i.values < n)) for i, n in zip(indices, view.data.shape)]
+        places = [view.locate(axis, index.values) for axis, index in enumerate(indices)]
+        tests = [(index, place >= 0) for index, place in zip(indices, places)]
         if mask is not None:
             tests.append((as_tile(mask, BOOL), as_tile(mask, BOOL).values))
         if any(((t.slack > 0) & t.present).any() for t, _ in tests):
@@ -41,7 +41,7 @@ class Places:
         shape = np.broadcast_shapes(*(t.shape for t in tested + values))
         self.gaps = [gap for t in tested + values for gap in t.broadcast(shape).gaps]
         self.active = np.asarray(Tile(np.zeros(shape), self.gaps).present & view.is_inside)
-        self.elements = tuple(self.of(index.values).astype(np.int64) for index in indices)
+        self.elements = tuple(map(self.of, places))
         self.values = [self.of(value.values) for value in values]
         self.slack = sum(self.of(value.slack) for value in values)
 
@@ -107,7 +107,3 @@ class Indexed:
         unit = np.minimum(quantum(old), places.pooled(self, np.minimum, np.inf, quantum(terms)))
         may_flush = (self.dtype == F32) & (unit < np.finfo(F32).tiny)
         return may_flush | is_shared & ~always_fits(size, unit, self.dtype)
-
-
-for _name in [*COMMUTING, "exchange", "cas"]:
-    setattr(Indexed, f"atomic_{_name}", functools.partialmethod(Indexed._atomic, _name))

@@ -1,21 +1,65 @@
 """The model of views, and of a launch."""
 
 import dataclasses
+import functools
+import math
+import operator
 
 import numpy as np
 from fuzz import model_numpy, model_random  # noqa: F401 - they add functions to `language`
-from fuzz.model_indexing import Indexed
+from fuzz.model_indexing import ATOMICS, Indexed
 from fuzz.model_numbers import Undefined
 from fuzz.model_tiles import Tile, as_tile, language, provides
 
 
+def looked_up(places, indices):
+    """-1 for an index that is outside."""
+    is_inside = (indices >= 0) & (indices < len(places))
+    return np.append(places, -1)[np.where(is_inside, indices, len(places)).astype(np.int64)]
+
+
+def _named(places, positions):
+    return looked_up(places, np.array([min(max(p, -1), len(places)) for p in positions], np.int64))
+
+
+def _clipped(places, item):
+    size, step = len(places), item.step or 1
+    start, stop = item.start, item.stop
+    if step > 0:
+        start = start and max(start, start % step)
+        return places[start : stop and max(stop, 0) : step]
+    if start is not None and start < 0:
+        return places[:0]
+    return places[start : None if stop is None or stop < 0 else min(stop, size) : step]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """The place in the data of each position, with -1 for one that is missing."""
+
+    places: np.ndarray
+    window: np.ndarray | None = None
+    """The same, for a load or a store of the whole. Rules write only slices that are windows."""
+
+    def sliced(self, item):
+        if item == slice(None):
+            return self
+        named = range(item.start or 0, item.stop or 0, item.step or 1)[: 1 << 16]
+        is_window = 0 < len(named) < 1 << 16
+        return Axis(_clipped(self.places, item), _named(self.places, named) if is_window else None)
+
+    def picked(self, indices):
+        if ((indices.slack > 0) & indices.present).any():
+            raise Undefined("indices must be known")
+        return Axis(np.where(indices.present, looked_up(self.places, indices.values), -1))
+
+
 @dataclasses.dataclass
 class View(Indexed):
-    """`data` is the part of the view that lies in the array, and `shape` may hang over it."""
-
     data: np.ndarray
     slack: np.ndarray
-    shape: tuple
+    axes: tuple = None
+    """By default, all of the data."""
     is_inside: bool = True
     """False once an index has fallen outside."""
     origin: tuple = ()
@@ -23,34 +67,83 @@ class View(Indexed):
     segment: int = 0
     segment_range: tuple = ()
 
-    @property
-    def dtype(self):
-        return self.data.dtype
+    def __post_init__(self):
+        if self.axes is None:
+            self.axes = tuple(Axis(np.arange(size)) for size in self.data.shape)
+        self.shape = tuple(len(axis.places) for axis in self.axes)
+        self.dtype, self.size = self.data.dtype, math.prod(self.shape)
+
+    def moved(self, move, axes):
+        return View(move(self.data), move(self.slack), axes and tuple(axes), self.is_inside)
+
+    def along(self, axes):
+        return View(self.data, self.slack, tuple(axes), self.is_inside)
+
+    def locate(self, axis, indices):
+        return looked_up(self.axes[axis].places, indices)
 
     @property
     def T(self):
         return self.permute(range(len(self.shape))[::-1])
 
     def permute(self, axes):
-        shape = tuple(self.shape[axis] for axis in axes)
-        return View(self.data.transpose(axes), self.slack.transpose(axes), shape, self.is_inside)
+        return self.moved(lambda array: array.transpose(axes), tuple(self.axes[n] for n in axes))
+
+    transpose = permute
+
+    def plain(self):
+        """The same view, as all of its data. Its places must be evenly spaced, and all present."""
+
+        def as_slice(places):
+            step = places[1] - places[0] if len(places) > 1 else 1
+            stop = places[-1] + step if len(places) else 0
+            return slice(places[0] if len(places) else 0, stop if stop >= 0 else None, step)
+
+        key = (*(as_slice(axis.places) for axis in self.axes), ...)
+        return self.moved(lambda array: array[key], None)
+
+    def reshape(self, shape):
+        view = self.plain().moved(lambda array: array.reshape(shape), None)
+        if not np.shares_memory(view.data, self.data):
+            raise Undefined("a view cannot be a copy")
+        return view
+
+    def without(self, axis, place):
+        view, before = self, (slice(None),) * axis
+        if place < 0:
+            shape = (*self.data.shape[:axis], 1, *self.data.shape[axis + 1 :])
+            view, place = View(np.zeros(shape, self.dtype), np.zeros(shape), self.axes, False), 0
+        return view.moved(
+            lambda a: a[(*before, place, ...)], self.axes[:axis] + self.axes[axis + 1 :]
+        )
+
+    def with_unit(self, axis):
+        axes = (*self.axes[:axis], Axis(np.arange(1)), *self.axes[axis:])
+        return self.moved(lambda array: np.expand_dims(array, axis), axes)
 
     def narrowed(self, key):
+        """Rules never part a tile of indices from a scalar index, which would move its axis."""
+        view, axis = self, 0
+        for item in () if key is ... else key if isinstance(key, tuple) else (key,):
+            if item is None:
+                view = view.with_unit(axis)
+            elif isinstance(item, slice | Tile):
+                own = view.axes[axis]
+                own = own.sliced(item) if isinstance(item, slice) else own.picked(item)
+                view = view.along((*view.axes[:axis], own, *view.axes[axis + 1 :]))
+            else:
+                view, axis = view.without(axis, *_named(view.axes[axis].places, [item])), axis - 1
+            axis += 1
+        return view
+
+    def names_elements(self, key):
         items = key if isinstance(key, tuple) else (key,)
-        data, slack, shape, is_inside = self.data, self.slack, [], self.is_inside
-        for item, size in zip((*items, *[slice(None)] * len(self.shape)), self.shape):
-            before = (slice(None),) * len(shape)
-            if isinstance(item, slice):
-                item = slice(*(b if b is None else max(b, 0) for b in (item.start, item.stop)))
-                shape.append(len(range(size)[item]))
-            elif not 0 <= item < data.shape[len(shape)]:
-                stand_in = (*data.shape[: len(shape)], 1, *data.shape[len(shape) + 1 :])
-                data, slack = np.zeros(stand_in, data.dtype), np.zeros(stand_in)
-                item, is_inside = 0, False
-            data, slack = data[(*before, item, ...)], slack[(*before, item, ...)]
-        return View(data, slack, tuple(shape), is_inside)
+        is_full = len(items) == len(self.shape) and all(isinstance(i, Tile | int) for i in items)
+        return items if is_full and any(isinstance(i, Tile) and i.shape for i in items) else None
 
     def __getitem__(self, key):
+        if indices := self.names_elements(key):
+            return self.gather(indices)
         view = self.narrowed(key)
         if view.shape:
             return view
@@ -61,49 +154,75 @@ class View(Indexed):
         return int(view.load().values)
 
     def __setitem__(self, key, value):
-        self.narrowed(key).store(value)
+        if indices := self.names_elements(key):
+            self.scatter(indices, value)
+        elif value is not _UPDATED:
+            self.narrowed(key).store(value.load() if isinstance(value, View) else value)
 
-    def piece(self, index, shape):
-        """A size of None takes the whole axis."""
-        sizes = tuple(whole if size is None else size for size, whole in zip(shape, self.shape))
-        origin = tuple(i * size for i, size in zip(index, sizes))
-        key = (*(slice(max(o, 0), max(o + size, 0)) for o, size in zip(origin, sizes)), ...)
-        return View(self.data[key], self.slack[key], sizes, self.is_inside, origin, self.shape)
+    def _updated(self, function, t):
+        self.store(function(self.load(), t))
+        return _UPDATED
 
-    def partition(self, shape):
-        return Partition(self, shape)
+    __isub__ = functools.partialmethod(_updated, operator.sub)
+    __imul__ = functools.partialmethod(_updated, operator.mul)
 
-    def view_like(self, out):
-        skipped = len(out.shape) - len(self.shape)
-        whole = out.array_shape[skipped:]
-        data, slack = np.broadcast_to(self.data, whole), np.broadcast_to(self.slack, whole)
-        key = (*(slice(o, o + n) for o, n in zip(out.origin, out.data.shape)), ...)[skipped:]
-        return View(data[key], slack[key], out.shape[skipped:], self.is_inside)
-
-    def load_like(self, out, pad=None):
-        return self.view_like(out).load(pad)
+    def __sub__(self, t):
+        return self.load() - t
 
     def __add__(self, elements):
         """A pointer is a view of one axis."""
         return self[elements:]
 
-    def _corner(self):
-        return (*map(slice, self.data.shape), ...)
+    def part(self, origin, sizes):
+        axes = zip(self.axes, origin, sizes)
+        return self.along(Axis(_named(own.places, range(o, o + n))) for own, o, n in axes)
+
+    def piece(self, index, shape):
+        """A size of None takes the whole axis."""
+        sizes = tuple(whole if size is None else size for size, whole in zip(shape, self.shape))
+        origin = tuple(i * size for i, size in zip(index, sizes))
+        return dataclasses.replace(self.part(origin, sizes), origin=origin, array_shape=self.shape)
+
+    def partition(self, shape):
+        return Partition(self, shape)
+
+    def view_like(self, out):
+        axes = zip(self.axes, out.axes[len(out.shape) - len(self.shape) :])
+        return self.along(
+            Axis(looked_up(own.places, np.minimum(piece.places, 0) if size == 1 else piece.places))
+            for size, (own, piece) in zip(self.shape, axes)
+        )
+
+    def load_like(self, out, pad=None):
+        return self.view_like(out).load(pad)
+
+    def whole(self):
+        """A view of the one tile, and the indices of all of it. An axis of size 1 has no gap."""
+        view = self.along(Axis(a.places if a.window is None else a.window) for a in self.axes)
+        for axis, own in enumerate(view.axes):
+            if len(own.places) == 1:
+                view = view.without(axis, own.places[0]).with_unit(axis)
+        return view, tuple(map(Tile, np.indices(view.shape, sparse=True)))
 
     def load(self, pad=None):
-        values = np.array(language.full(self.shape, pad or 0, self.dtype).values)
-        slack = np.zeros(self.shape)
-        if self.is_inside:
-            values[self._corner()], slack[self._corner()] = self.data, self.slack
-        positions = np.indices(self.shape, sparse=True)
-        long_axes = [axis for axis, size in enumerate(self.shape) if size > 1 and pad is None]
-        return Tile(values, [([a], positions[a] < self.data.shape[a]) for a in long_axes], slack)
+        if not self.shape:
+            return self.with_unit(0).load(pad)[0]
+        view, indices = self.whole()
+        return view.gather(indices, pad=pad)
 
     def store(self, t):
-        t, corner = as_tile(t, self.dtype).broadcast(self.shape), self._corner()
-        written = np.asarray(t.present)[corner] & self.is_inside
-        np.copyto(self.data, t.values[corner], where=written)
-        np.copyto(self.slack, t.slack[corner], where=written)
+        view, indices = (self if self.shape else self.with_unit(0)).whole()
+        view.scatter(indices, as_tile(t, self.dtype).broadcast(view.shape))
+
+    def _atomic(self, operation, *arguments, mask=None):
+        if isinstance(arguments[0], tuple):
+            return super()._atomic(operation, *arguments, mask=mask)
+        view, indices = self.whole()
+        return view._atomic(operation, indices, *arguments, mask=mask)
+
+
+_UPDATED = object()
+"""What `v[key] -= t` assigns, once the view has been written."""
 
 
 @dataclasses.dataclass
@@ -121,22 +240,32 @@ class Partition:
     def store(self, index, t):
         self.view.piece(index, self.shape).store(t)
 
+    def _atomic(self, operation, index, *values, mask=None):
+        return self.view.piece(index, self.shape)._atomic(operation, *values, mask=mask)
+
+
+for _name in ATOMICS:
+    for _kind in (View, Partition):
+        setattr(_kind, f"atomic_{_name}", functools.partialmethod(_kind._atomic, _name))
+
 
 class ViewList(list):
     def __getitem__(self, index):
         if -len(self) <= index < len(self):
             return super().__getitem__(index)
         empty = np.zeros((0,) * len(self[0].shape), self[0].dtype)
-        return View(empty, np.zeros(empty.shape), empty.shape, is_inside=False)
+        return View(empty, np.zeros(empty.shape), is_inside=False)
 
 
 @provides("view")
-def view(pointer, shape, strides=None):
+def view(pointer, shape, strides=None, dtype=None):
+    """An address, like a pointer, is a view of one axis."""
+
     def strided(row):
         in_bytes = strides and [stride * row.itemsize for stride in strides]
         return np.ndarray(shape, row.dtype, row.view(np.uint8), 0, in_bytes)
 
-    return View(strided(pointer.data), strided(pointer.slack), shape)
+    return pointer.plain().moved(strided, None)
 
 
 def enter_block(block, grid, precise):
@@ -146,7 +275,7 @@ def enter_block(block, grid, precise):
 
 
 def block_view(data, slack, piece, block, ragged=None):
-    view, block = View(data, slack, data.shape), (*block, *[0] * len(piece or ()))
+    view, block = View(data, slack), (*block, *[0] * len(piece or ()))
     if piece is None or ragged is None:
         return view if piece is None else view.piece(block, piece)
     segment, start, stop, number = ragged.pieces()[block[0]]

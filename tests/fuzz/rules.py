@@ -6,7 +6,7 @@ To cover a new operation, add a rule here that writes it, and its meaning to the
 import math
 
 import numpy as np
-from fuzz import flow_rules, index_rules, numpy_rules, view_rules  # noqa: F401 - for their rules
+from fuzz import flow_rules, index_rules, numpy_rules, view_rules, window_rules  # noqa: F401
 from fuzz.model_numbers import DTYPES, INTEGERS, STORAGE, Undefined
 from fuzz.model_tiles import INLINE_PTX
 from fuzz.parameter_rules import ragged_opening

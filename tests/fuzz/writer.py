@@ -5,6 +5,7 @@ every variable, and need not work out those of their results.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import math
 
@@ -248,6 +249,15 @@ class Writer:
         self.parameters[name] = f"tile.Pointer[tile.{dtype}]"
         return name
 
+    def view_of_memory(self, dtype, size, content, offset, sizes):
+        """An expression for a view, with the shape and strides in `sizes`, of new memory."""
+        name = self.pointer(dtype, size, content)
+        if self.chance(0.7):
+            return f"tile.view({name} + {offset}, {sizes})"
+        self.parameters[name] = "int"
+        self.arguments[name] = dataclasses.replace(self.arguments[name], is_address=True)
+        return f"tile.view({name}, {sizes}, dtype=tile.{dtype})"
+
     def input(self, dtype, shape, **details):
         """An expression for a new view to read: a parameter, one of a list, or a pointer's."""
         if shape and self.chance(0.08):
@@ -262,14 +272,14 @@ class Writer:
             strides[axis], size = size, size * shape[axis]
             size += -size % multiple
         offset = self.pick([0, 0, 16, 1, 3])
-        pointer = self.pointer(dtype, size + offset, details.get("content", "small"))
 
         def given(number):
             return self.scalar_parameter("int", number) if self.chance(0.4) else number
 
         lists = [shape, strides][: self.pick([1, 2, 2])]
         listed = ", ".join(f"({''.join(f'{given(n)}, ' for n in sizes)})" for sizes in lists)
-        return f"tile.view({pointer} + {given(offset)}, {listed})"
+        content = details.get("content", "small")
+        return self.view_of_memory(dtype, size + offset, content, given(offset), listed)
 
     def out(self, dtype, piece, **details):
         """A new `Out` on the kernel's grid. Its piece gains leading axes if the grid has more."""
@@ -288,6 +298,9 @@ class Writer:
         if self.chance(0.5):
             return f"tile.block_id({self.random.randrange(len(self.grid) or 1)})"
         return self.scalar_parameter("int", self.pick([0, 1, 1, 2, 3, -1]))
+
+    def step(self):
+        return self.scalar_parameter("int", self.pick([1, 2, 3]))
 
     def far_number(self):
         """An integer parameter that wraps to something small in a narrow dtype, or in a product."""
@@ -402,7 +415,12 @@ def narrowed(w, view, extents, rank):
     def bounds(extent):
         start = w.pick(["", "", "1", "8", None]) or (w.number() if w.chance(0.3) else "")
         stop = w.pick(["", "", str(extent + 2), str(extent * 3 // 4)])
-        return f"{start}:{f'{extent} - {w.number()}' if w.chance(0.2) else stop}"
+        stop = f"{extent} - {w.number()}" if w.chance(0.2) else stop
+        if w.chance(0.8):
+            return f"{start}:{stop}"
+        if w.chance(0.3):
+            return f"{stop}:{start}:{w.pick([-1, -1, -2])}"
+        return f"{start}:{stop}:{w.pick([1, 2, 2, 3]) if w.chance(0.7) else w.step()}"
 
     items = [bounds(n) if a in order[:rank] else w.index(n) for a, n in enumerate(extents)]
     return f"{view}[{', '.join(items)}]"
@@ -412,7 +430,7 @@ def own_view(w, dtype, extents, content=None):
     """A new variable for a block's own part of a `Mut` or of a pointer's memory, or for a slab."""
     blocks, shape = w.block_ids(), (*w.grid, *extents)
     if w.chance(0.2):
-        view = f"tile.view({w.pointer(dtype, math.prod(shape), content)}, {shape})[{blocks}:]"
+        view = f"{w.view_of_memory(dtype, math.prod(shape), content, 0, shape)}[{blocks}:]"
     elif w.grid and w.chance(0.2):
         shapes = [(*w.grid[1:], *extents)] * w.grid[0]
         others = blocks.partition(" ")[2]
