@@ -119,9 +119,9 @@ def merge_attention(
     """Joins up to `most` parts of `paged_attention`. A piece is one head of one sequence."""
     assert parts.shape[0] <= most
     b, h = tile.block_id(0), tile.block_id(1)
-    logs = lse[:, b, h].partition((most,)).load((0,))[:, None]
+    logs = lse[:most, b, h].load()[:, None]
     weights = tile.exp(logs - tile.maximum(tile.max(logs), LEAST_F32))
-    ys, total = parts[:, b, h].partition((most, out.shape[2])).load((0, 0)), tile.sum(weights)
+    ys, total = parts[:most, b, h, : out.shape[2]].load(), tile.sum(weights)
     out.store(tile.sum(ys * weights, axis=0) * tile.where(total == 0, 0, 1 / total))
 
 

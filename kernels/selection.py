@@ -9,9 +9,8 @@ from ._device.loads import as_f32
 
 @tile.entry
 def embedding(out: tile.Out, table: tile.Tensor, indices: tile.Tensor) -> None:
-    rows = indices.partition(out.shape[:1]).load((tile.block_id(0),))
-    columns = out.origin[1] + tile.iota(out.shape[1])
-    out.store(table.gather((rows[:, None], columns), pad=math.nan))
+    (i, j), (H, W) = out.origin, out.shape
+    out.store(table[indices[i : i + H], j : j + W].load(pad=math.nan))
 
 
 @tile.entry
@@ -37,7 +36,7 @@ def topk(
     best, places = tile.topk(x.partition((rows, chunk)).load((i, j)), k)
     places += j * chunk
     if origins is not None:
-        places = origins.gather((i * rows + tile.iota(rows)[:, None], places))
+        places = origins[i * rows + tile.iota(rows)[:, None], places]
     values.store(best)
     indices.store(places)
 
@@ -70,5 +69,5 @@ def topk_of_runs(
     candidates = x[i].gather(starts[:, None] + tile.iota(run, tile.i32), pad=-math.inf)
     best, places = tile.topk(candidates.reshape((-1,)), k)
     values.store(best)
-    indices.store(starts)  # Only memory can be indexed by a tile.
-    indices.store(indices[0].gather(places // run) + places % run)
+    indices.store(starts)  # Indexing a tile would compare every pair of places.
+    indices.store(indices[0][places // run] + places % run)

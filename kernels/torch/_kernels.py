@@ -51,5 +51,5 @@ def embedding_backward(
     dtable: tile.Mut, dy: tile.Tensor, indices: tile.Tensor, piece: tile.Const[tuple[int, ...]]
 ) -> None:
     i, j = tile.block_id(0), tile.block_id(1)
-    rows, columns = indices.partition(piece[:1]).load((i,)), j * piece[1] + tile.iota(piece[1])
-    dtable.atomic_add((rows[:, None], columns), dy.partition(piece).load((i, j)).astype(tile.f32))
+    rows = dtable[indices.partition(piece[:1]).load((i,))]
+    rows.partition(piece).atomic_add((0, j), dy.partition(piece).load((i, j)))
