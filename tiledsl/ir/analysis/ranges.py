@@ -213,7 +213,7 @@ class IntegerRanges:
             self._learn(op.result, Range(0, op.result.shape[0] - 1, 1))
         elif op.kind in _TESTS:
             self._learn(op.result, _TESTS[op.kind](*inputs))
-        elif op.result.dtype.kind != "bool":
+        elif op.result.dtype is not boolean or op.kind == "select":
             self._learn(op.result, RULES[op.kind](*inputs))
 
     def __getitem__(self, value: Value) -> Range:
