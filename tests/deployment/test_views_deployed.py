@@ -5,6 +5,7 @@ import pytest
 from support import assert_equal, poison, run_python, whole
 
 import tiledsl as tile
+from tiledsl.codegen.targets import TARGETS
 from tiledsl.testing import assert_matches_interpreter
 
 
@@ -58,6 +59,20 @@ def test_lazy_work_streams_and_graphs(compiling):
     graph.launch()
     assert_equal(y.array.numpy(), mix(out(), A, B, 0 * ROWS))
     assert_equal(assert_matches_interpreter(mix, out(), A, B, ROWS), EXPECTED)
+
+
+def test_as_a_pytorch_operator():
+    torch = pytest.importorskip("torch")
+    y, operator = torch.empty(4, 4), tile.torch_op(mix, "tests::mix_views")
+    operator(tile.partition(y, (2, 4)), *map(torch.from_numpy, (A, B, ROWS)))
+    assert_equal(y.numpy(), EXPECTED)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_runs_them(monkeypatch, target):
+    monkeypatch.setenv("TILEDSL_DEVICE", "sim")
+    monkeypatch.setenv("TILEDSL_TARGET", target)
+    assert_equal(mix(out(), A, B, ROWS), EXPECTED)
 
 
 def test_the_command_line_runs_its_ir(tmp_path):

@@ -205,6 +205,18 @@ def test_a_view_shows_the_stores_so_far(cpu, stops):
     assert [stop["x"].tolist() for stop in stops] == [[0, 0], [7, 0], [7, 7]]
 
 
+def test_views_with_steps_rows_and_choices(cpu, stops):
+    @tile.entry
+    def kernel(x: tile.Tensor, y: tile.Tensor, n: int):
+        _views = x[::-2, None, 1], x[tile.arange(3) * 2][n:], (x if n == 0 else y)[n]
+        breakpoint()
+
+    x = np.arange(8).reshape(4, 2)
+    kernel[1](x, -x, 1)
+    shown = [view.tolist() for view in stops[0]["_views"]]
+    assert shown == [[[7], [3]], [[4, 5], [None, None]], [-2, -3]]
+
+
 def test_lists_sums_and_ragged_pieces(cpu, stops):
     @tile.entry
     def kernel(out: tile.Out, total: tile.Sum, xs: list[tile.Tensor]):

@@ -22,6 +22,7 @@ def own_part(s, t, i):
 
 def rows(s, t, i):
     s[[3, 0], :4] += t
+    s[1:, :4][i : i + 1] -= t[0]
 
 
 def carried(s, t, i):

@@ -1,5 +1,7 @@
 """Assignments and atomics on all of a window, a piece or a tile of a partition."""
 
+import functools
+import itertools
 import re
 
 import numpy as np
@@ -62,6 +64,22 @@ def test_a_window_serves_as_its_tile(cpu, function):
     x, k = whole(8), np.array([2, 4, 0, 1, 3, 3, 7, 0])
     expected = [function(x, k, slice(i, i + 4)) for i in (0, 4)]
     assert_equal(kernel(tile.partition(poison(8), (4,)), x, k), np.concatenate(expected))
+
+
+def test_a_container_holds_the_view_and_not_its_tile(cpu):
+    @tile.entry
+    def kernel(a: tile.Out, b: tile.Out, ms: list[tile.Mut]):
+        outs = [a]
+        outs.append(b)
+        for out, (other, _) in zip(outs, itertools.product(outs[::-1], [0])):
+            out[:2], other[2:] = 1, 2
+        functools.reduce(lambda first, _: first, outs).store(a.at[0].set(b[3]) + 1)
+        outs[1] += 10
+        ms[0][:2] += b[:2]
+
+    m = np.zeros(2, np.float32)
+    a, b = kernel(*(tile.partition(poison(4), (4,)) for _ in range(2)), [m])
+    assert (a.tolist(), b.tolist(), m.tolist()) == ([3, 2, 3, 3], [11, 11, 12, 12], [11, 11])
 
 
 def test_an_element_is_read_again_after_a_write(device):

@@ -29,7 +29,7 @@ from . import (
     text,
 )
 from . import promotion as rules
-from .context import builder, trace
+from .context import FUNCTIONS, builder, trace
 from .fingerprints import can_change
 from .flow import Flow
 from .host_values import as_constant, as_tile, is_traced, leaves, observe
@@ -39,9 +39,8 @@ from .merging import quoted
 from .python_builtins import Partial, call_host
 from .scopes import Frame
 from .source import Definition, find_source
-from .sums import Sum
-from .tiles import describe
-from .views import Tensor, as_operand
+from .tiles import Tile, describe
+from .views import Partition, Tensor, as_operand
 
 _LANGUAGE = ["tiledsl", "frontend"], ["tiledsl", "array_api"]
 
@@ -157,15 +156,25 @@ def _from_numpy(result: Any, name: str) -> Any:
 def _call_language(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kwargs = numpy_calls.our_keywords(function.__name__, kwargs)
     args, kwargs = list(map(drained, args)), {name: drained(v) for name, v in kwargs.items()}
-    if function not in (Tensor.view_like, Tensor.load_like, Sum.view_like):
-        owners = int(bool(args) and getattr(type(args[0]), function.__name__, None) is function)
-        args = [*args[:owners], *map(as_operand, args[owners:])]
+    if (first := _first_operand(function, args)) is not None:
+        args = [*args[:first], *map(as_operand, args[first:])]
         kwargs = {name: as_operand(value) for name, value in kwargs.items()}
     with cells.undone() as written:
         result = function(*args, **kwargs)
     if written:
         raise CompileError(f"a combining function cannot change {quoted(next(iter(written)))}")
     return result
+
+
+def _first_operand(function: Any, args: Sequence[Any]) -> int | None:
+    """From which argument on a function takes tiles. One such as `list.append` takes anything."""
+    name = function.__name__
+    if args and getattr(type(args[0]), name, None) is function:
+        is_ours = isinstance(args[0], Tile | Tensor | Partition)
+        if is_ours and name not in ("view_like", "load_like"):
+            return 1
+    is_numeric = FUNCTIONS.get(name) is function or ".array_api." in function.__module__
+    return 0 if is_numeric else None
 
 
 def _call_python(function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -243,8 +252,9 @@ class Walker(Flow):
         with self.at(target):
             old = self.subscript(target, container, key)
         new = operators.update(function, old, self.evaluate(node.value))
-        with self.at(target):
-            self.store(container, key, new)
+        if not isinstance(old, Tensor):  # A view has been updated in place.
+            with self.at(target):
+                self.store(container, key, new)
 
     def _Assert(self, node: ast.Assert) -> None:
         test, operands = node.test, []

@@ -103,11 +103,8 @@ class Tensor(Atomics):
     def __setitem__(self, key: Any, value: Operand | Tensor) -> None:
         if indices := narrowing.element_indices(self, key):
             self.scatter(indices, loaded(value))
-            return
-        view = self._narrowed(key)
-        # After `v[a:b] += t` has updated a view, Python assigns that view to itself.
-        if not (isinstance(value, Tensor) and view._elements() == value._elements()):
-            view.store(loaded(value))
+        else:
+            self._narrowed(key).store(loaded(value))
 
     def _update(self, function: Callable[[Any, Any], Any], operand: Any) -> None:
         """`view += operand` and its like."""
@@ -116,8 +113,7 @@ class Tensor(Atomics):
 
     def _elements(self) -> tuple[object, ...]:
         """Equal for views that are known to be the same."""
-        ranges = (replace(each, shifts_at=None) for each in self._ranges)
-        return self._array, *ranges, self._axes
+        return self._array, self._ranges, self._axes
 
     def _strides(self) -> list[Value]:
         """For each axis of the array."""
