@@ -132,6 +132,15 @@ def test_importing_is_light():
     assert "numpy" in loaded and not heavy & loaded
 
 
+def test_ml_dtypes_is_imported_only_for_its_own_dtypes():
+    script = """if True:
+        import sys, numpy as np, tiledsl as tile, tiledsl.kernels as library
+        x = tile.spec((8, 64), np.float16)
+        library.normalization.softmax.compile(x.partition((1, 64)), x).ptx
+        print("ml_dtypes" in sys.modules, tile.device.ones(1, "bfloat16").numpy().dtype)"""
+    assert run_python("-c", script).stdout.split() == ["False", "bfloat16"]
+
+
 def test_tests_are_in_folders_and_import_no_other_test():
     assert [path.name for path in (ROOT / "tests").glob("*.py")] == ["conftest.py"]
     tests = list((ROOT / "tests").rglob("test_*.py"))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
-
 from ..errors import CompileError
 from ..frontend import promotion as rules
 from ..frontend.numpy_calls import anywhere
 from ..frontend.tiles import Tile
 from ..ir.core import Constant
-from ..ir.dtypes import TF32_SPARE_BITS, DType, boolean, f64, tf32
+from ..ir.dtypes import TF32_SPARE_BITS, DType, boolean, f64, float_format, tf32
 
 _KINDS = {
     "bool": {"bool"},
@@ -49,7 +47,7 @@ def _dtype(of: Any) -> DType:
 
 
 def mantissa_bits(dtype: DType) -> int:
-    return int(ml_dtypes.finfo(dtype.numpy).nmant) - (TF32_SPARE_BITS if dtype is tf32 else 0)
+    return int(float_format(dtype).nmant) - (TF32_SPARE_BITS if dtype is tf32 else 0)
 
 
 @anywhere
@@ -57,7 +55,7 @@ def finfo(dtype: Any) -> FloatInfo:
     """The limits of a float dtype, or of a tile's."""
     if not (dtype := _dtype(dtype)).is_float:
         raise CompileError(f"{dtype} is not a float; integers have tile.iinfo")
-    info, eps = ml_dtypes.finfo(dtype.numpy), 2.0 ** -mantissa_bits(dtype)
+    info, eps = float_format(dtype), 2.0 ** -mantissa_bits(dtype)
     tiny, largest = float(info.tiny), (2 - eps) * 2.0**127 if dtype is tf32 else float(info.max)
     return FloatInfo(
         dtype.bits, eps, largest, -largest, tiny, tiny * eps, tiny, mantissa_bits(dtype), dtype

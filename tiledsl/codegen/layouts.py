@@ -10,13 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..ir.types import Digit, Layout, Shape, regrouping
 from .targets import WARP
 
 ROW, COLUMN = 0, 1
-Table = NDArray[np.int64]
+Table = np.ndarray[Any, np.dtype[np.int64]]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
-from ..ir.dtypes import DTYPES, FROM_NUMPY, DType, boolean, f32, f64, i32, i64, spelled, u64
+from ..ir.dtypes import BY_LONG_NAME, DTYPES, DType, boolean, f32, f64, i32, i64, spelled, u64
 from ..ir.types import Shape
 from .context import builder
 from .gaps import Gaps
@@ -147,8 +147,7 @@ def as_view_index(index: Any) -> Value:
 
 def as_dtype(dtype: Any) -> DType:
     """NumPy's, PyTorch's and Python's serve too, and "int8". Not "i8": in NumPy it is our i64."""
-    named = (ours for ours in FROM_NUMPY.values() if ours.numpy.name == dtype)
-    if found := next(named, None) if isinstance(dtype, str) else spelled(dtype):
+    if found := BY_LONG_NAME.get(dtype) if isinstance(dtype, str) else spelled(dtype):
         return found
     raise CompileError(f"expected a dtype such as tile.f32, not {describe(dtype)}")
 

@@ -1,11 +1,14 @@
-"""Element types."""
+"""Element types.
+
+ml_dtypes is imported only once bf16 or fp8 needs it, since its release 0.7 takes most of a second.
+"""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 Kind = Literal["bool", "signed", "unsigned", "float"]
@@ -17,7 +20,10 @@ class DType:
 
     name: str
     kind: Kind
-    numpy: np.dtype[Any]
+    itemsize: int
+    """Bytes in memory. A bool takes one."""
+    _long_name: str
+    """NumPy's, which is also PyTorch's."""
 
     def __repr__(self) -> str:
         return self.name
@@ -29,18 +35,22 @@ class DType:
         if isinstance(other, np.dtype | type):
             return bool(self.numpy == other)
         if isinstance(other, str):  # Not NumPy's codes: its "i8" is eight bytes.
-            return other in (self.name, self.numpy.name)
-        return type(other).__module__ == "torch" and str(other) == f"torch.{self.numpy.name}"
+            return other in (self.name, self._long_name)
+        return type(other).__module__ == "torch" and str(other) == f"torch.{self._long_name}"
 
     __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)
 
-    @property
-    def itemsize(self) -> int:
-        """Bytes in memory. A bool takes one."""
-        return self.numpy.itemsize
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self not in _EXTENSIONS:
+            return np.dtype(self._long_name)
+        import ml_dtypes
+
+        extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self._long_name))
+        return extension
 
     @property
     def bits(self) -> int:
@@ -76,36 +86,55 @@ class DType:
         return 0, (1 << self.bits) - 1
 
 
-boolean = DType("bool", "bool", np.dtype(np.bool_))
-i8 = DType("i8", "signed", np.dtype(np.int8))
-i16 = DType("i16", "signed", np.dtype(np.int16))
-i32 = DType("i32", "signed", np.dtype(np.int32))
-i64 = DType("i64", "signed", np.dtype(np.int64))
-u8 = DType("u8", "unsigned", np.dtype(np.uint8))
-u16 = DType("u16", "unsigned", np.dtype(np.uint16))
-u32 = DType("u32", "unsigned", np.dtype(np.uint32))
-u64 = DType("u64", "unsigned", np.dtype(np.uint64))
-f16 = DType("f16", "float", np.dtype(np.float16))
-bf16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
-f32 = DType("f32", "float", np.dtype(np.float32))
-f64 = DType("f64", "float", np.dtype(np.float64))
-tf32 = DType("tf32", "float", np.dtype(np.float32))
-f8e4m3 = DType("f8e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn))
-f8e5m2 = DType("f8e5m2", "float", np.dtype(ml_dtypes.float8_e5m2))
+boolean = DType("bool", "bool", 1, "bool")
+i8 = DType("i8", "signed", 1, "int8")
+i16 = DType("i16", "signed", 2, "int16")
+i32 = DType("i32", "signed", 4, "int32")
+i64 = DType("i64", "signed", 8, "int64")
+u8 = DType("u8", "unsigned", 1, "uint8")
+u16 = DType("u16", "unsigned", 2, "uint16")
+u32 = DType("u32", "unsigned", 4, "uint32")
+u64 = DType("u64", "unsigned", 8, "uint64")
+f16 = DType("f16", "float", 2, "float16")
+bf16 = DType("bf16", "float", 2, "bfloat16")
+f32 = DType("f32", "float", 4, "float32")
+f64 = DType("f64", "float", 8, "float64")
+tf32 = DType("tf32", "float", 4, "float32")
+f8e4m3 = DType("f8e4m3", "float", 1, "float8_e4m3fn")
+f8e5m2 = DType("f8e5m2", "float", 1, "float8_e5m2")
 TF32_SPARE_BITS = 13
 """A tf32 is an f32 whose lowest bits are clear."""
 
 _INTEGERS = i8, i16, i32, i64, u8, u16, u32, u64
 _FLOATS = f16, bf16, f32, f64, tf32, f8e4m3, f8e5m2
 DTYPES = {dtype.name: dtype for dtype in (boolean, *_INTEGERS, *_FLOATS)}
-FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype is not tf32}
+_EXTENSIONS = bf16, f8e4m3, f8e5m2
+BY_LONG_NAME = {d._long_name: d for d in (boolean, *_INTEGERS, f16, f32, f64, *_EXTENSIONS)}
+"""Those that arrays can have. A search of them meets those of ml_dtypes last."""
+
+
+@functools.cache
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """Raises `KeyError` if there is none, as for the other byte order."""
+    if (ours := BY_LONG_NAME[dtype.name]).numpy != dtype:
+        raise KeyError(dtype)
+    return ours
+
+
+def float_format(dtype: DType) -> np.finfo[Any]:
+    """For tf32, it is that of f32."""
+    if dtype not in _EXTENSIONS:
+        return np.finfo(dtype.numpy)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype.numpy)
 
 
 def spelled(thing: object) -> DType | None:
     """The dtype that this is, or that NumPy, PyTorch or Python means by it. Text is none."""
     if isinstance(thing, DType | str):
         return thing if isinstance(thing, DType) else None
-    return next((ours for ours in FROM_NUMPY.values() if ours.__eq__(thing)), None)
+    return next((ours for ours in BY_LONG_NAME.values() if ours.__eq__(thing)), None)
 
 
 def _named(name: str) -> DType:
@@ -115,7 +144,7 @@ def _named(name: str) -> DType:
 def convert(values: Any, dtype: DType) -> Any:
     """The meaning of a cast: it rounds once, and saturates to integers and to fp8."""
     values = np.asarray(values)
-    source = FROM_NUMPY[values.dtype]
+    source = from_numpy(values.dtype)
     if source is dtype:
         return values
     with np.errstate(all="ignore"):
@@ -141,7 +170,7 @@ def convert(values: Any, dtype: DType) -> Any:
 
 def largest(dtype: DType) -> float:
     """The greatest finite value of a float type."""
-    return float(ml_dtypes.finfo(dtype.numpy).max)
+    return float(float_format(dtype).max)
 
 
 def _round_to_odd(values: Any) -> Any:

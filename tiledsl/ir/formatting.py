@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .core import Op
-from .dtypes import FROM_NUMPY, convert
+from .dtypes import convert, from_numpy
 
 
 def format_print(op: Op, operands: Sequence[Any]) -> str:
@@ -36,7 +36,7 @@ def format_tile(values: Any, present: Any, spec: str, most: int = 0, depth: int 
 
 
 def _format_number(value: Any, spec: str) -> str:
-    dtype = FROM_NUMPY[value.dtype]
+    dtype = from_numpy(value.dtype)
     if not dtype.is_float:
         return format(value.item(), spec)
     if spec or not np.isfinite(value):

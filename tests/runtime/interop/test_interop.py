@@ -12,7 +12,7 @@ from support.host import PIECE, add, copy_slowly, counting_long_launches, increm
 import tiledsl as tile
 import tiledsl.kernels as K
 from tiledsl.device import arange, asarray, empty, full, zeros
-from tiledsl.ir.dtypes import FROM_NUMPY
+from tiledsl.ir.dtypes import BY_LONG_NAME
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import dlpack
 
@@ -74,7 +74,7 @@ def test_dlpack_arguments_are_used_in_place(anywhere, wrapped):
 
 
 def test_every_dtype_crosses_dlpack(any_gpu):
-    for dtype in FROM_NUMPY.values():
+    for dtype in BY_LONG_NAME.values():
         array = asarray(whole((2, 3), dtype))
         back = asarray(DLPack(array))
         assert (back.dtype, back.ptr, back.strides) == (dtype, array.ptr, array.strides)

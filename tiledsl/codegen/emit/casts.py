@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import ml_dtypes
-
 from ...ir.core import Constant, Op
-from ...ir.dtypes import TF32_SPARE_BITS, DType, bf16, f8e5m2, f16, f32, largest, tf32
+from ...ir.dtypes import TF32_SPARE_BITS, DType, bf16, f8e5m2, f16, f32, float_format, largest, tf32
 from .state import Emitter, Registers, constant, llvm_type, lowers
 from .writer import Index, Register, Writer, literal
 
@@ -111,7 +109,7 @@ def _from_fp8(writer: Writer, value: Register, source: DType) -> Register:
 
 
 def _to_fp8(writer: Writer, value: Register, result: DType) -> Register:
-    limits = ml_dtypes.finfo(result.numpy)
+    limits = float_format(result)
     mantissa_bits, least_exponent = int(limits.nmant), int(limits.minexp)
     size = writer.call("float", "llvm.fabs.f32", value)
     size = writer.call("float", "llvm.minnum.f32", size, _f32(largest(result)))

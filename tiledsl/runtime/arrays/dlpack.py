@@ -19,7 +19,7 @@ _KIND_CODES = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}
 _CODES = {
     dtype: {dtypes.bf16: 4, dtypes.f8e4m3: 10, dtypes.f8e5m2: 12}.get(dtype)
     or _KIND_CODES[dtype.kind]
-    for dtype in dtypes.FROM_NUMPY.values()
+    for dtype in dtypes.BY_LONG_NAME.values()
 }
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
 

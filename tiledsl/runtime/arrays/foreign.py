@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.dtypes import FROM_NUMPY, DType
+from ...ir.dtypes import BY_LONG_NAME, DType, from_numpy
 from ...ir.types import dense_strides
 from .. import driver
 from ..interop.libraries import is_cupy, is_instance, is_torch
@@ -66,9 +66,10 @@ def locate(value: Any, is_written: bool = False) -> Placement:
 
 
 def _in_elements(address: int, numpy_dtype: Any, shape: Any, byte_strides: Any) -> Strided:
-    dtype = FROM_NUMPY.get(numpy_dtype)
-    if dtype is None:
-        raise BadArray(f"has dtype {numpy_dtype}, which kernels do not take")
+    try:
+        dtype = from_numpy(numpy_dtype)
+    except KeyError:
+        raise BadArray(f"has dtype {numpy_dtype}, which kernels do not take") from None
     shape, size = tuple(shape), dtype.itemsize
     if byte_strides is None:
         byte_strides = [stride * size for stride in dense_strides(shape)]
@@ -81,7 +82,7 @@ def _in_elements(address: int, numpy_dtype: Any, shape: Any, byte_strides: Any) 
 @functools.cache
 def _torch_dtypes() -> dict[Any, DType]:
     torch = sys.modules["torch"]
-    return {getattr(torch, numpy.name, None): dtype for numpy, dtype in FROM_NUMPY.items()}
+    return {getattr(torch, name, None): dtype for name, dtype in BY_LONG_NAME.items()}
 
 
 def _torch_tensor(tensor: Any) -> Placement:

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 import numpy as np
 
 from ...errors import LaunchError
-from ...ir.dtypes import FROM_NUMPY, DType, spelled, tf32
+from ...ir.dtypes import BY_LONG_NAME, DType, from_numpy, spelled, tf32
 from ...ir.types import Shape
 
 A = TypeVar("A")
@@ -80,7 +80,8 @@ def as_dtype(dtype: Any) -> DType:
         raise LaunchError("tf32 is a dtype of tiles; keep the array in f32, and cast in the kernel")
     if dtype is not None:  # NumPy would take it for f64.
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            return spelled(dtype) or FROM_NUMPY[np.dtype(dtype)]
+            ours = BY_LONG_NAME.get(dtype) if isinstance(dtype, str) else spelled(dtype)
+            return ours or from_numpy(np.dtype(dtype))
     raise LaunchError(f"{dtype} is not one of tiledsl's dtypes")
 
 

@@ -15,7 +15,6 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ...errors import TileError
@@ -163,4 +162,4 @@ def _compiler() -> str | None:
         return None
     if not files or _sources() != _SOURCES_AT_IMPORT:
         return None
-    return digest(files, sys.version_info[:2], np.__version__, ml_dtypes.__version__)
+    return digest(files, sys.version_info[:2], np.__version__)
