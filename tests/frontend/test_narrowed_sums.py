@@ -46,6 +46,18 @@ def test_the_total_is_numpys(device, function):
     assert_equal(add[3](poison((8, 4)).T, x, function), expected)
 
 
+def test_elements_that_tiles_choose_count_every_repeat(device):
+    @tile.entry
+    def kernel(counts: tile.Sum, pairs: tile.Sum, x: tile.Tensor):
+        t = x.partition((4,)).load(tile.block_id(0))
+        counts[t] += 3
+        counts[t] -= 2
+        pairs[t[:, None], t].add(1)
+
+    counts, pairs = kernel[2](poison(3), poison((2, 2), tile.i8), np.array([1, 0, 1, 1, 2, 5, 0]))
+    assert (counts.tolist(), pairs.tolist()) == ([2, 3, 1], [[2, 3], [3, 9]])
+
+
 def test_two_sums_cannot_change_places(cpu):
     @tile.entry
     def kernel(a: tile.Sum, b: tile.Sum):

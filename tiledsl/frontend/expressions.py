@@ -26,6 +26,7 @@ from .iterators import DONE, Iterator, as_made, as_sequence, items_of, iterate
 from .lists import Change, FrozenList, current
 from .operators import ARITHMETIC, COMPARISONS, choose, negation, operate, truth
 from .scopes import Frame, did_you_mean
+from .sums import SumPartition
 from .syntax import Comprehension
 from .tiles import Tile, describe, not_constant
 from .views import Partition, Tensor, as_operand
@@ -255,7 +256,8 @@ class Expressions:
         if id(container) in numpy_calls.INDEXERS:
             return numpy_calls.INDEXERS[id(container)](key)
         if isinstance(container, Partition):
-            raise CompileError(f"{container} has no subscripts; use .load(index)")
+            method = ".add(index, t)" if isinstance(container, SumPartition) else ".load(index)"
+            raise CompileError(f"{container} has no subscripts; use {method}")
         if isinstance(container, dict) and text.is_run_time(key):
             _as_key(key)
         if isinstance(container, FrozenList) and isinstance(key, slice):

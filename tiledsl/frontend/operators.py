@@ -17,6 +17,7 @@ from .context import FUNCTIONS, builder, trace
 from .host_values import is_stand_in, leaves, observe
 from .iterators import DONE, Iterator, Lookahead, LoopRange, as_sequence, items_of, iterate
 from .lists import FrozenList, ListOrTuple
+from .sums import SumElements
 from .tiles import Tile, describe, number
 from .views import Partition, Tensor, as_operand
 
@@ -100,7 +101,7 @@ def update(function: Callable[..., Any], old: Any, operand: Any) -> Any:
     if isinstance(old, dict | set):
         kind = type(old).__name__
         trace().warn(f"this makes a new {kind}, and its other names keep the old; write a = a | b")
-    if isinstance(old, Tensor):
+    if isinstance(old, Tensor | SumElements):
         old._update(function, operand)
         return old
     if not isinstance(old, FrozenList):

@@ -11,7 +11,7 @@ from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean, i64
 from ..ir.ops.sums import wide_dtype
-from . import arithmetic, boxes, gaps, indexing
+from . import arithmetic, boxes, gaps, indexing, narrowing
 from . import promotion as rules
 from .boxes import Box
 from .context import builder, trace
@@ -25,9 +25,16 @@ class Sum(Tensor):
     _as_tile_advice = "; a tile.Sum cannot be read, so add to it with .add(t)"
     _is_one_tile = False
 
-    def __getitem__(self, key: Any) -> Self:
-        """A narrower view, even with every axis indexed."""
-        return self._narrowed(key)
+    def __getitem__(self, key: Any) -> Any:
+        """A narrower view, even with every axis indexed; or the elements that tiles choose."""
+        indices = narrowing.element_indices(self, key)
+        return SumElements(self, indices) if indices else self._narrowed(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(value, SumElements) or value._sum is not self or not value._is_updated:
+            if narrowing.element_indices(self, key):
+                self._expect_writable()
+            super().__setitem__(key, value)
 
     def partition(self, shape: Sequence[int]) -> SumPartition:
         """Cut the view into a grid of tiles of `shape`."""
@@ -58,13 +65,17 @@ class Sum(Tensor):
         builder().op("scatter_accumulate", places.operands())
 
     def _update(self, function: Callable[[Any, Any], Any], operand: Any) -> None:
+        self.add(self._addend(function, operand))
+
+    def _addend(self, function: Callable[[Any, Any], Any], operand: Any) -> Any:
+        """What `+= operand` or `-= operand` adds."""
         if function not in (operator.add, operator.sub):
             self._expect_writable()
         addend = loaded(operand)
         if function is operator.sub:  # In the wide dtype, where -(-128) does not wrap.
             rules.expect_convertible(addend, self.dtype, "add")
             addend = -arithmetic.astype(addend, wide_dtype(self.dtype))
-        self.add(addend)
+        return addend
 
     def _strides(self) -> list[Value]:
         """Blocks add to dense copies, so a sum counts as dense whatever its argument is."""
@@ -86,6 +97,28 @@ class Sum(Tensor):
             f"`{self._name}` is a tile.Sum, which can only be added to; use .add(t),"
             " .partition(shape).add(index, t) or .scatter_add(indices, t)"
         )
+
+
+class SumElements:
+    """`s[indices]`, with every axis of a `tile.Sum` indexed and some by tiles."""
+
+    _as_tile_advice = Sum._as_tile_advice
+
+    def __init__(self, view: Sum, indices: Indices) -> None:
+        self._sum, self._indices = view, indices
+        self._is_updated = False
+        """After `s[indices] += t`, Python assigns this to `s[indices]`."""
+
+    def __repr__(self) -> str:
+        return f"elements of `{self._sum._name}`"
+
+    def add(self, t: Operand) -> None:
+        """As `scatter_add`, so an index that repeats adds each time."""
+        self._sum.scatter_add(self._indices, t)
+
+    def _update(self, function: Callable[[Any, Any], Any], operand: Any) -> None:
+        self.add(self._sum._addend(function, operand))
+        self._is_updated = True
 
 
 class SumPartition(Partition):
