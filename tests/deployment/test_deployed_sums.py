@@ -19,7 +19,7 @@ def exported(path, *variants):
 
 
 def test_an_export_serves_other_sizes_with_no_compiler(compiling, tmp_path, monkeypatch):
-    kernel = exported(tmp_path, column_sums[5, 2].compile(*SPECS, target="sm_80"))
+    kernel = exported(tmp_path, column_sums[5, 2].compile(*SPECS))
     monkeypatch.setenv("TILEDSL_JIT", "off")
     # The same sizes; whole tiles and more copies; too few blocks to cover the sum; and none.
     for shape, grid in [
@@ -34,7 +34,7 @@ def test_an_export_serves_other_sizes_with_no_compiler(compiling, tmp_path, monk
 
 
 def test_an_export_that_cannot_serve_says_so_or_compiles(compiling, tmp_path, monkeypatch):
-    one_copy = column_sums[1, 2].compile(SPECS[0], tile.spec((5, 21), tile.f32), target="sm_80")
+    one_copy = column_sums[1, 2].compile(SPECS[0], tile.spec((5, 21), tile.f32))
     kernel, x, total = exported(tmp_path, one_copy), whole((37, 21)), poison(21)
     monkeypatch.setenv("TILEDSL_JIT", "off")
     with pytest.raises(tile.CompileError, match="fewer blocks that add to one place"):
@@ -47,7 +47,7 @@ def test_an_export_that_cannot_serve_says_so_or_compiles(compiling, tmp_path, mo
 def test_an_export_keeps_its_loops_when_the_compiler_would_have_none(compiling, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         limit_blocks(patch, 4)
-        kernel = exported(tmp_path, anew(column_sums)[5, 2].compile(*SPECS, target="sm_80"))
+        kernel = exported(tmp_path, anew(column_sums)[5, 2].compile(*SPECS))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEDSL_JIT", "off")
         x = whole((37, 21))
@@ -60,7 +60,7 @@ def test_unordered_code_is_not_given_to_a_caller_who_wants_order(compiling, tmp_
         total[0:4].add(1)
         total[2:6].add(1)
 
-    kernel = exported(tmp_path, twice[2].compile(tile.spec(7, tile.f32), target="sm_80"))
+    kernel = exported(tmp_path, twice[2].compile(tile.spec(7, tile.f32)))
     monkeypatch.setenv("TILEDSL_JIT", "off")
     assert kernel[2](poison(7)).tolist() == [2, 2, 4, 4, 2, 2, 0]
     with pytest.raises(tile.CompileError, match="ordered=False"):
