@@ -98,6 +98,34 @@ def test_blocks_that_loop_keep_their_totals_in_registers(device, monkeypatch):
         assert compiled._arrangement.workers[:2] == (2, 2) and methods(compiled) == ["store"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "piece", "workers"),
+    [
+        ((32768, 4096), (128, 64), (32, 64)),  # More blocks would gain nothing,
+        ((32768, 4096), (1, 4096), (512, 1)),  # and fewer would have too few bytes in flight.
+        ((256, 65536), (128, 64), (1, 1024)),  # One copy needs no merge.
+        ((1024, 1024), (128, 64), (8, 16)),
+    ],
+)
+def test_blocks_loop_only_while_enough_remain(shape, piece, workers):
+    specs = tile.spec(shape[1], tile.bf16), tile.spec(shape, tile.bf16)
+    compiled = column_sums[tuple(map(tile.cdiv, shape, piece))].compile(*specs, piece)
+    assert compiled._arrangement.workers == workers
+    assert len(steps(compiled)) == 1 + (workers[0] > 1)
+
+
+@pytest.mark.parametrize(("size", "second"), [(8192, "store"), (16384, "update")])
+def test_totals_leave_registers_for_the_kernel(size, second):
+    @tile.entry
+    def moments(first: tile.Sum, second: tile.Sum, x: tile.Tensor):
+        t = x[tile.block_id(0), 0:size].load()
+        first[0:size].add(t)
+        second[0:size].add(t * t)
+
+    vector, x = tile.spec(size, tile.f32), tile.spec((4096, size), tile.f32)
+    assert methods(moments[4096].compile(vector, vector, x)) == ["store", second]
+
+
 def test_the_workspace_is_bounded_and_says_what_that_costs():
     arguments = tile.spec(1 << 24, tile.f32), tile.spec(1 << 24, tile.f32), in_a_loop
     compiled = adding[1000].compile(*arguments)

@@ -43,20 +43,29 @@ class Model:
     def T(self):
         return Model(self.array.T)
 
+    def reshape(self, shape):
+        return Model(self.array.reshape(shape))
+
+    def __iadd__(self, t):
+        self.add(t)
+
+    def __setitem__(self, key, added):
+        assert added is None
+
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
-        if key and all(isinstance(item, slice) and item.stop is not None for item in key):
-            return Model(self.array, [(item.start, item.stop - item.start) for item in key])
+        if key and all(np.ndim(item) or getattr(item, "stop", None) is not None for item in key):
+            return Model(self.array, [np.r_[item] for item in key])
         if any(type(i) is int and not 0 <= i < size for i, size in zip(key, self.array.shape)):
             return Model(np.zeros(self.array.shape[sum(type(i) is int for i in key) :], int))
-        return Model(self.array[(*key, ...)])
+        return Model(self.array[key if ... in key else (*key, ...)])
 
     def partition(self, shape):
         return Model(self.array, tile_shape=shape)
 
     def places(self, index):
-        spans = [(i * size, size) for i, size in zip(index, self.tile_shape or ())] or self.spans
-        return np.ix_(*(start + np.arange(size) for start, size in spans or ()))
+        spans = [i * size + np.arange(size) for i, size in zip(index, self.tile_shape or ())]
+        return np.ix_(*(spans or self.spans or ()))
 
     def load(self, index):
         padded = np.pad(self.array, [(0, 2 * size) for size in self.tile_shape])
@@ -113,30 +122,44 @@ class Writer:
             for each in [number, *[self.pick([0, 1])] * self.pick([0, 0, 1])]:
                 self.statement(each, names, depth + 1)
 
+    def narrowed(self, view, shape, index, names):
+        """Another view, with the shape and the index of a tile of it."""
+        same_rank = ["", "[1:]", "[::2]", "[1::2]", "[..., ::3]"]
+        first, second = (view + self.pick(same_rank) for _ in "12")
+        chosen = f"({first} if ({self.index(names)}) % 2 == 0 else {second})"
+        return self.pick(
+            [
+                (f"{first}.T", shape[::-1], index[::-1]),
+                (first, shape, index),
+                (chosen, shape, index),
+                (f"{first}[{index[0]}]", shape[1:], index[1:]),
+                (f"{view}.reshape((-1,))", shape[-1:], index[-1:]),
+                (f"{view}[None]", [2, *shape], ["0", *index])
+                if len(shape) < 3
+                else (view, shape, index),
+            ]
+        )
+
     def addition(self, number, names):
         view, shape, index = f"s{number}", list(self.pieces[number]), list(self.homes[number])
         kind = "tile"
         for _ in range(self.pick(range(self.wildness + 1)) if shape else 0):
             index[self.pick(range(len(index)))] = self.index(names)
-            kind = self.pick(["tile", "tile", "window", "scatter"])
-        if shape and self.wildness and not self.pick(range(3)):
-            change = self.pick([".T", "[1:]", "[index]"])
-            if change == ".T":
-                view, shape, index = f"{view}.T", shape[::-1], index[::-1]
-            elif change == "[1:]":
-                view += change
-            else:
-                view, shape = f"{view}[{index.pop(0)}]", shape[1:]
+            kind = self.pick(["tile", "tile", "tile", "window", "window", "rows", "scatter"])
+        if shape and self.wildness and self.pick([0, 1]):
+            view, shape, index = self.narrowed(view, shape, index, names)
         t = f"values({tuple(shape)}, {' + '.join(self.pick(names) for _ in '12')})"
         if not shape:
             return f"{view}.add({t})"
-        if kind == "window":
+        if kind in ("window", "rows"):
             starts = [
                 f"({i}) * {self.pick([size, size, 2])} - {self.pick([0, 0, 1])} + n - 1"
                 for i, size in zip(index, shape)
             ]
-            windows = (f"{start} : {start} + {size}" for start, size in zip(starts, shape))
-            return f"{view}[{', '.join(windows)}].add({t})"
+            windows = [f"{start} : {start} + {size}" for start, size in zip(starts, shape)]
+            if kind == "rows":
+                windows[0] = f"tile.iota({shape[0]}) // 2 + ({index[0]})"
+            return f"{view}[{', '.join(windows)}]" + self.pick([f".add({t})", f" += {t}"])
         if kind == "scatter":
             axes = ["".join(", None" for _ in shape[axis + 1 :]) for axis in range(len(shape))]
             places = [
@@ -159,13 +182,13 @@ def test_random_sums(device, number, tmp_path, monkeypatch):
     function = runpy.run_path(str(tmp_path / "kernel.py"))["kernel"]
     print(source)
     for name, choices in {
-        "MANY_BLOCKS": [1, 2, 4, 4096],
-        "ENOUGH_BLOCKS": [1, 1, 3],
+        "ENOUGH_BLOCKS": [1, 2, 3, 512],
         "MOST_BYTES": [0, 512, 1 << 28, 1 << 28],
         "MOST_SPREAD": [2, 32],
     }.items():
         monkeypatch.setattr(planning, name, pick(choices))
-    monkeypatch.setattr(promotion, "MOST_ELEMENTS", pick([8, 1 << 16, 1 << 16]))
+    monkeypatch.setattr(promotion, "ROOM", pick([0, 1 << 14, 1 << 14]))
+    monkeypatch.setattr(promotion, "LARGEST_TOTAL", 8)
 
     def extent(size, home):
         tiles = grid[writer.blocks.index(home)] if home in writer.blocks else 1

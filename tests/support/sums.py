@@ -42,4 +42,4 @@ def anew(kernel):
 
 def limit_blocks(monkeypatch, blocks):
     monkeypatch.setattr(planning, "MANY_BLOCKS", blocks)
-    monkeypatch.setattr(planning, "ENOUGH_BLOCKS", 1)
+    monkeypatch.setattr(planning, "ENOUGH_BLOCKS", blocks // 2 + 1)

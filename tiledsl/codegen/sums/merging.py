@@ -12,8 +12,8 @@ from ...ir.dtypes import DType, i32, i64
 from ...ir.ops.sums import wide_dtype
 from ...ir.types import ArrayType, Shape, TileType
 
-TILE_ELEMENTS = 4096
-NARROWEST, WIDEST = 16, 1024
+TILE_ELEMENTS = 8192
+NARROWEST, WIDEST = 8, 1024
 """Of the part of the sum that a block makes."""
 ENOUGH_BLOCKS = 256
 _INDEX = TileType(i64)

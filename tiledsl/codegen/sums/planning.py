@@ -21,19 +21,22 @@ from ..layouts import ceil_div, round_up
 from . import places
 from .lowering import Prepared, adds_to
 from .merging import WIDEST, merging_kernel, merging_tile
+from .promotion import largest_tile
 from .scheme import Scheme, SumScheme
 
 MIB = 1 << 20
-CHEAP_BYTES = 16 * MIB
-"""A workspace of this size is still in the L2 cache when it is merged."""
+FREE_SHARE, CHEAP_SHARE = 256, 32
+"""Such a fraction of the bytes that a launch loads makes a workspace free, or cheap."""
+CACHED_BYTES = 16 * MIB
+"""A cheap workspace is also still in the L2 cache when it is merged."""
 MOST_BYTES = 256 * MIB
 """Only a workspace with one copy of each sum is larger."""
-MANY_BLOCKS = 4096
+MANY_BLOCKS = 2048
 """More than this make no GPU busier."""
-ENOUGH_BLOCKS, ENOUGH_ELEMENTS = 512, 1 << 21
-"""A workspace grows past what is cheap to keep this many blocks, or fewer that hold this much."""
-ENOUGH_WITH_PRODUCTS = 128
-"""However large its tiles, such a block uses only one multiprocessor."""
+ENOUGH_BLOCKS, BYTES_IN_FLIGHT = 512, 4 * MIB
+"""This many blocks keep a GPU's memory nearly busy, and so do fewer that load this much at once."""
+PROCESSORS, BLOCK_ELEMENTS = 128, 16384
+"""A block uses one multiprocessor, unless it has larger tiles and no products, and so a cluster."""
 SPREAD_BYTES, MOST_SPREAD = MIB, 32
 """Atomics on one address wait for each other, so a small sum has several copies for them too."""
 ALIGNMENT = 256
@@ -95,10 +98,12 @@ class SumPlanner:
         self.prepared: Callable[[Shape], Prepared] = functools.cache(
             functools.partial(Prepared, kernel)
         )
-        tiles = (value for op in kernel.body.walk() for value in op.results if value.is_tile)
-        largest = max((math.prod(tile.shape) for tile in tiles), default=1)
-        least = ENOUGH_WITH_PRODUCTS if kernel.find("mma") else 1
-        self.enough = min(max(ENOUGH_ELEMENTS // largest, least), ENOUGH_BLOCKS)
+        loaded = (op.result for op in kernel.find("load", "gather"))
+        self.loaded = max(sum(math.prod(t.shape) * t.dtype.itemsize for t in loaded), 1)
+        """The bytes of a block's loads, each counted once."""
+        cluster = 1 if kernel.find("mma") else ceil_div(largest_tile(kernel), BLOCK_ELEMENTS)
+        least = ceil_div(PROCESSORS, cluster)
+        self.enough = min(max(BYTES_IN_FLIGHT // self.loaded, least), ENOUGH_BLOCKS)
         self.is_split_by_hand = not kernel.repeated().isdisjoint(kernel.find("mma"))
         """Its blocks already loop over products, so its grid is likely to suit the GPU."""
 
@@ -161,12 +166,19 @@ class SumPlanner:
         def halved(axis: int) -> Shape:
             return (*workers[:axis], ceil_div(workers[axis], 2), *workers[axis + 1 :])
 
-        workers = grid
+        def is_worth_halving(workers: Shape, blocks_left: int) -> bool:
+            if self.is_split_by_hand or blocks_left < self.enough:
+                return False
+            share = FREE_SHARE if blocks_left >= 2 * self.enough else CHEAP_SHARE
+            allowed = min(math.prod(grid) * self.loaded // share, CACHED_BYTES)
+            return nbytes(workers) > allowed or math.prod(workers) > MANY_BLOCKS
+
+        workers, alone = grid, tuple(1 if axis in axes else n for axis, n in enumerate(grid))
+        if all(grid) and math.prod(alone) >= 2 * self.enough and not self.is_split_by_hand:
+            return alone  # One copy needs no merge.
         while all(grid) and (choices := [halved(axis) for axis in axes if workers[axis] > 1]):
             fewer = min(choices, key=nbytes)
-            is_wasteful = nbytes(workers) > CHEAP_BYTES or math.prod(workers) > MANY_BLOCKS
-            can_spare = math.prod(fewer) >= self.enough and not self.is_split_by_hand
-            if nbytes(workers) <= MOST_BYTES and not (is_wasteful and can_spare):
+            if nbytes(workers) <= MOST_BYTES and not is_worth_halving(workers, math.prod(fewer)):
                 break
             workers = fewer
         return workers

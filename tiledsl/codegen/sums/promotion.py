@@ -15,8 +15,13 @@ from ...ir.rewrite import Rewriter
 from .padding import access_with, padded, whole_box
 from .places import Nesting
 
-MOST_ELEMENTS, MOST_BESIDE_PRODUCTS = 65536, 16384
-"""Of all the running totals. Only a kernel without products gets more warps for larger tiles."""
+ROOM, LARGEST_TOTAL = 16384, 65536
+"""Elements of all the running totals. One may be larger, if it then gets more warps or blocks."""
+
+
+def largest_tile(kernel: Kernel) -> int:
+    tiles = (value for op in kernel.body.walk() for value in op.results if value.is_tile)
+    return max((math.prod(tile.shape) for tile in tiles), default=1)
 
 
 @dataclass(eq=False)
@@ -46,7 +51,7 @@ class Promoter(Rewriter):
             array, origins, _, skips, (tile,), axes = Access.of(add)
             total = _Total([], self.nesting.depth(array, *origins))
             places.setdefault((array, *origins, *skips, axes, tile.shape), total).adds.append(add)
-        room = MOST_BESIDE_PRODUCTS if kernel.find("mma") else MOST_ELEMENTS
+        room = ROOM if kernel.find("mma") else max(ROOM, min(largest_tile(kernel), LARGEST_TOTAL))
         for total in places.values():
             first, size = total.adds[0], math.prod(total.adds[0].operands[-1].shape)
             is_alone = len(total.adds) == 1
