@@ -13,9 +13,10 @@ from tiledsl.runtime import driver
 SHAPE, GRID = (24, 20), (3, 2)
 
 
-def test_later_launches_are_replays(any_gpu):
-    kernel = anew(column_sums)[GRID]
-    xs = [whole(SHAPE, seed=seed) for seed in range(4)]
+@pytest.mark.parametrize("blocks", [3, 1], ids=["with a workspace", "in place"])
+def test_later_launches_are_replays(any_gpu, blocks):
+    kernel = anew(column_sums)[blocks, 2]
+    xs = [whole((8 * blocks, 20), seed=seed) for seed in range(4)]
     arrays = [(full(20, np.nan), asarray(x)) for x in xs]
     for pair in arrays[:2]:
         kernel(*pair)

@@ -75,8 +75,9 @@ def joined_plan(
     if not plans:
         return None
     main, name = main or plans[0], variants.traced.kernel.name
+    steps = Steps(name, plans, arrangement.nbytes, offsets)
     return main._replace(
-        executable=Steps(name, plans, arrangement.nbytes, offsets),
+        executable=steps if len(plans) > 1 or offsets else main.executable,
         info=main.info._replace(slots=tuple(slots)),
         deciding=sorted(place for place in deciding if place < count),
         added=arguments[count:],
