@@ -47,6 +47,10 @@ def _plus(x: tile.Tile, y: tile.Tile | None) -> tile.Tile:
     return x if y is None else x + y
 
 
+def _minus(t: tile.Tile, parts: list[tile.Tile]) -> tile.Tile:
+    return t - parts[0] - parts[1] if parts else t
+
+
 def _times(x: tile.Tile, y: tile.Tile | None) -> tile.Tile:
     return x if y is None else x * y
 
@@ -90,31 +94,29 @@ def layer_norm(
 @tile.entry
 def norm_backward(
     dx: tile.Out,
-    pivots: tile.Out | None,
-    rests: tile.Out | None,
-    scales: tile.Out,
+    sums: tuple[tile.Sum, ...],
+    moments: tuple[tile.Out, ...],
     dy: tile.Tensor,
     x: tile.Tensor,
     weight: tile.Tensor | None,
+    has_mean: tile.Const[bool],
     eps: float = 1e-5,
     chunk: tile.Const[int | None] = None,
 ) -> None:
-    """For `layer_norm`, or with no `pivots` and `rests` for `rms_norm`.
+    """For `layer_norm`, or with no mean for `rms_norm`. `sums` are `dweight` and any `dbias`.
 
-    Those and `scales` are columns. A row's mean is its pivot plus its rest, which stay apart
-    because one f32 would round it.
+    Long rows leave no registers for sums. They have `moments` for `norm_weight_backward` instead:
+    columns of the scale, and of the mean in two parts, which one f32 would round.
     """
     dys, ws, xs = held(dy, dx, chunk), held(weight, dx, chunk), held(x, dx, chunk)
-    shift = tile.zeros(())
-    if pivots is not None and rests is not None:
+    shift, mean = tile.zeros(()), []
+    if has_mean:
         pivot = row_pivot(xs, dx)
-        rest = row_mean(dx, chunk, lambda x: x - pivot, xs)
+        mean = [pivot, row_mean(dx, chunk, lambda x: x - pivot, xs)]
         shift = row_mean(dx, chunk, _times, dys, ws)
-        pivots.store(pivot)
-        rests.store(rest)
 
     def centred(x: tile.Tile) -> tile.Tile:
-        return x if pivots is None else x - pivot - rest
+        return _minus(x, mean)
 
     scale = tile.rsqrt(row_mean(dx, chunk, lambda x: centred(x) ** 2, xs) + eps)
     covariance = row_mean(dx, chunk, lambda dy, w, x: _times(dy, w) * centred(x), dys, ws, xs)
@@ -123,32 +125,25 @@ def norm_backward(
         return (_times(dy, w) - shift - centred(x) * (covariance * scale * scale)) * scale
 
     store_rows(dx, chunk, gradient, dys, ws, xs)
-    scales.store(scale)
+    for column, moment in zip(moments, [scale, *mean]):
+        column.store(moment)
+    if sums:
+        assert isinstance(dys, tile.Tile) and isinstance(xs, tile.Tile)
+        for total, terms in zip(sums, (dys * centred(xs) * scale, dys)):
+            total.view_like(dx).add(terms.sum(axis=0))
 
 
 @tile.entry
 def norm_weight_backward(
-    dweight: tile.Out,
-    dbias: tile.Out | None,
+    sums: tuple[tile.Sum, ...],
+    moments: tuple[tile.Tensor, ...],
     dy: tile.Tensor,
     x: tile.Tensor,
-    pivots: tile.Tensor | None,
-    rests: tile.Tensor | None,
-    scales: tile.Tensor,
-    depth: tile.Const[int],
-    trips: int,
+    piece: tile.Const[tuple[int, ...]],
 ) -> None:
-    """Each row of the outputs is a piece high, and sums `trips` tiles of `depth` rows."""
-    shape, first, j = (depth, dweight.shape[1]), tile.block_id(0) * trips, tile.block_id(1)
-    dys, xs = dy.partition(shape), x.partition(shape)
-    weight_terms, bias_terms = tile.zeros(shape), tile.zeros(shape)
-    for i in range(first, min(first + trips, xs.count[0])):
-        g, t = dys.load((i, j)).astype(tile.f32), xs.load((i, j)).astype(tile.f32)
-        for part in pivots, rests:
-            if part is not None:
-                t -= part.partition((depth, 1)).load((i, 0))
-        weight_terms += (g * t * scales.partition((depth, 1)).load((i, 0))).fill(0)
-        bias_terms += g.fill(0)
-    dweight.store(tile.sum(weight_terms, axis=0))
-    if dbias is not None:
-        dbias.store(tile.sum(bias_terms, axis=0))
+    """The grid has a block for each `piece` of `x`."""
+    i, j = tile.block_id(0), tile.block_id(1)
+    g, t = [each.partition(piece).load((i, j)).astype(tile.f32) for each in (dy, x)]
+    scale, *mean = [column.partition((piece[0], 1)).load((i, 0)) for column in moments]
+    for total, terms in zip(sums, (g * _minus(t, mean) * scale, g)):
+        total.partition(piece[1:]).add((j,), terms.sum(axis=0))

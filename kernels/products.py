@@ -154,23 +154,23 @@ def _nibbles(words: tile.Tile) -> tile.Tile:
 
 @tile.entry
 def int4_gemm(
-    z: tile.Out,
+    z: tile.Sum,
     x: tile.Tensor,
     packed: tile.Tensor,
     scales: tile.Tensor,
     zeros: tile.Tensor | None,
     run: tile.Const[int],
-    BK: tile.Const[int] = 128,
+    sizes: tile.Const[tuple[int, ...]],
 ) -> None:
-    """The matrices along `z`'s first axis sum to `x @ ((nibbles - zeros) * scales).T`.
+    """`x @ ((nibbles - zeros) * scales).T`. The grid's first axis cuts the depth into parts.
 
     `run` divides both `BK` and the length of the group that shares a scale.
     """
-    group = x.shape[1] // scales.shape[1]
+    (BM, BN, BK), group = sizes, x.shape[1] // scales.shape[1]
     assert x.shape[1] == 8 * packed.shape[1] and group % run == 0 and BK % run == 0
-    (_, BM, BN), i, j = z.shape, tile.block_id(1), tile.block_id(2)
+    i, j = tile.block_id(1), tile.block_id(2)
     xs, ws = x.partition((BM, BK)), packed.partition((BN, BK // 8))
-    rows = z.origin[2] + tile.iota(BN)[:, None, None]
+    rows = j * BN + tile.iota(BN)[:, None, None]
     # The product is transposed, since tensor cores take only their left factor from registers.
     acc = tile.zeros((BN, BM), tile.f32)
     for k in range(*_share(xs.count[1], tile.block_id(0), tile.num_blocks(0))):
@@ -179,4 +179,4 @@ def int4_gemm(
         shift = (8 if zeros is None else zeros.gather(at, pad=0)) * scale
         w = _nibbles(ws.load((j, k), pad=0)).reshape((BN, -1, run)) * scale - shift
         acc = tile.mma(w.reshape((BN, BK)).astype(x.dtype), xs.load((i, k)).T, acc)
-    z.store(acc.T)
+    z.partition((BM, BN)).add((i, j), acc.T)

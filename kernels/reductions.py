@@ -1,8 +1,16 @@
-"""Kernels that add along an axis. A block walks along it in tiles that are `depth` long."""
+"""Kernels that add along axes. Given a `depth`, a block walks along one in tiles that long."""
 
 import tiledsl as tile
 
-from ._tiling.pieces import replaced
+from ._tiling.pieces import Shape, replaced
+
+
+@tile.entry
+def sum(total: tile.Sum, x: tile.Tensor, piece: tile.Const[Shape], axes: tile.Const[Shape]) -> None:
+    """The grid has a block for each `piece` of `x`. `total` has an extent of 1 along `axes`."""
+    block = [tile.block_id(axis) for axis in range(x.ndim)]
+    t = x.partition(piece).load(tuple(block)).sum(axes, keepdims=True)
+    total.partition(t.shape).add(tuple(0 if n in axes else i for n, i in enumerate(block)), t)
 
 
 @tile.entry

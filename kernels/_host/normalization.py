@@ -9,7 +9,9 @@ from .._tiling.pieces import along, for_rows
 from .arguments import as_float, check, check_rank, output, outputs
 from .arrays import Array, empty
 from .launch import matrix_shape, reshaped, writing_as
-from .reductions import sum_into
+
+_LONGEST_WITH_SUMS = 4096
+"""A block has the registers for such a row and its running totals, and so reads it only once."""
 
 
 def _check_rows(name: str, x: Array, **vectors: Array | None) -> tile.DType:
@@ -135,28 +137,15 @@ def _norm_backward(
     dx, *vectors = outputs(out, dy, (x.shape, dtype), *[vector] * (2 if centred else 1), dy=dy, x=x)
     shape = matrix_shape(x)
     dy, x = reshaped(dy, shape), reshaped(x, shape)
-    scales = empty(dy, (shape[0], 1), tile.f32)
-    means = [empty(dy, scales.shape, tile.f32) if centred else None for _ in range(2)]
-    piece, chunk = for_rows(shape, held=2)
+    sums, (piece, chunk) = tuple(vectors), for_rows(shape, held=2)
+    count = 0 if shape[1] <= _LONGEST_WITH_SUMS else 3 if centred else 1
+    moments = tuple(empty(dy, (shape[0], 1), tile.f32) for _ in range(count))
     if shape[1]:
-        columns = [_partition(column, (piece[0], 1)) for column in (*means, scales)]
+        columns = tuple(tile.partition(each, (piece[0], 1)) for each in moments)
         with writing_as(dx, shape) as rows:
-            kernels.norm_backward(tile.partition(rows, piece), *columns, dy, x, weight, eps, chunk)
-        _sum_over_rows(vectors, dy, x, means, scales)
-    return dx, *vectors
-
-
-def _partition(array: Array | None, piece: tuple[int | None, ...]) -> object:
-    return None if array is None else tile.partition(array, piece)
-
-
-def _sum_over_rows(
-    vectors: Sequence[Array], dy: Array, x: Array, means: Sequence[Array | None], scales: Array
-) -> None:
-    (depth, width), trips = along(x.shape, 0)
-    shape = max(tile.cdiv(x.shape[0], depth * trips), 1), x.shape[1]
-    terms = [empty(dy, shape, tile.f32) for _ in vectors]
-    dweight, dbias = (_partition(term, (1, width)) for term in [*terms, None][:2])
-    kernels.norm_weight_backward(dweight, dbias, dy, x, *means, scales, depth, trips)
-    for vector, term in zip(vectors, terms):
-        sum_into(vector[None], term)
+            outs = tile.partition(rows, piece), () if moments else sums, columns
+            kernels.norm_backward(*outs, dy, x, weight, centred, eps, chunk)
+    if moments:
+        part, _ = along(shape, 0)
+        kernels.norm_weight_backward[tuple(map(tile.cdiv, shape, part))](sums, moments, dy, x, part)
+    return dx, *sums

@@ -103,7 +103,8 @@ def matmul(
         parts = empty(z, (config.parts, *z.shape), tile.f32 if dtype.is_float else tile.i32)
         partitions = tile.partition(parts, (1, *config.piece))
         config.applied_to(kernels.partial_gemm)(partitions, a, b, tf32, config.step)
-        _merge(z, parts, *last_steps)
+        piece = pieces.fitted(z.shape, pieces.ELEMENTWISE // 2)
+        kernels.merge_products(tile.partition(z, piece), parts, *last_steps)
     return out
 
 
@@ -114,11 +115,6 @@ def _along_the_depth(a: Array, b: Array) -> tuple[Array, Array]:
     if a.shape[-2] >= _WORTH_A_COPY:
         b = swapped(with_dense_rows(swapped(b)))
     return a, b
-
-
-def _merge(z: Array, parts: Array, *last_steps: object) -> None:
-    piece = pieces.fitted(z.shape, pieces.ELEMENTWISE // 2)
-    kernels.merge_products(tile.partition(z, piece), parts, *last_steps)
 
 
 def _as_rows(dense: Array) -> Array:
@@ -168,10 +164,6 @@ def int4_matmul(
     config, a = configs.for_int4((rows, columns), depth, dtype), reshaped(a, (rows, depth))
     kernel, run = config.applied_to(kernels.int4_gemm), math.gcd(depth // groups, config.step)
     with writing_as(out, (rows, columns)) as z:
-        parts = z[None] if config.parts == 1 else empty(z, (config.parts, rows, columns), tile.f32)
-        kernel(
-            tile.partition(parts, (1, *config.piece)), a, packed, scales, zeros, run, config.step
-        )
-        if config.parts > 1:
-            _merge(z, parts)
+        grid = config.parts, *map(tile.cdiv, z.shape, config.piece)
+        kernel[grid](z, a, packed, scales, zeros, run, (*config.piece, config.step))
     return out

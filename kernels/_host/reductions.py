@@ -35,24 +35,11 @@ def sum_into(out: Array, x: Array) -> None:
     """Sum along the axes where `out`, which has the rank of `x`, has an extent of 1."""
     if x.ndim > 1 and set(out.shape) == {1} and is_dense(x):
         out, x = out.reshape(1), x.reshape(-1)
-    if x.shape == out.shape:
-        over_positions(movement.copy, [out], [x])
-    while x.shape != out.shape:
-        # The longest axis goes first, which leaves the least to read again.
-        axis = max(
-            (i for i in range(x.ndim) if x.shape[i] != out.shape[i]), key=lambda i: x.shape[i]
-        )
-        x = _partial_sums(x, axis, out)
-
-
-def _partial_sums(x: Array, axis: int, out: Array | None = None) -> Array:
-    """One sum for each block along `axis`. They go to `out` if they have its shape."""
-    piece, trips = along(x.shape, axis)
-    shape = replaced(x.shape, axis, max(tile.cdiv(x.shape[axis], piece[axis] * trips), 1))
-    if out is None or out.shape != shape:
-        out = empty(x, shape, tile.f32)
-    pieces = tile.partition(out, replaced(piece, axis, 1))
-    return kernels.partial_sums(pieces, x, axis, piece[axis], trips)
+    axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] != out.shape[axis])
+    if not axes:
+        return over_positions(movement.copy, [out], [x])
+    piece, _ = along(x.shape, max(axes, key=x.shape.__getitem__))
+    kernels.sum[tuple(map(tile.cdiv, x.shape, piece))](out, x, piece, axes)
 
 
 def cumsum(
@@ -68,6 +55,8 @@ def cumsum(
     piece, trips = along(x.shape, axis)
     span, totals = piece[axis] * trips, None
     if span < x.shape[axis]:
-        totals = cumsum(_partial_sums(x, axis), axis, reverse)
+        sums = empty(x, replaced(x.shape, axis, tile.cdiv(x.shape[axis], span)), tile.f32)
+        pieces = tile.partition(sums, replaced(piece, axis, 1))
+        totals = cumsum(kernels.partial_sums(pieces, x, axis, piece[axis], trips), axis, reverse)
     spans = *piece[:axis], None if totals is None else span, *piece[axis + 1 :]
     return kernels.cumsum(tile.partition(out, spans), x, totals, axis, piece[axis], reverse)

@@ -85,7 +85,9 @@ def test_norm_gradients(device, shape, dtype, centred):
 
 
 @pytest.mark.parametrize("centred", [False, True])
-@pytest.mark.parametrize("shape", [(300, 130), (2, LONG), (0, 5), (7,)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(300, 130), (2, LONG), (33, 4100), (0, 5), (0, 4100), (7,)], ids=str
+)
 def test_norm_gradients_of_other_shapes(no_clusters, shape, centred):
     check_norm_gradients(shape, tile.f32, centred)
 

@@ -33,6 +33,11 @@ def test_axes_of_a_strided_sum(cpu, shape, axis):
     assert_equal(K.sum(x, axis, keepdims=True), x.sum(axis, keepdims=True))
 
 
+def test_several_axes_at_once(device):
+    x = whole((70, 3, 130))
+    assert_equal(K.sum(x, (0, 2)), x.sum((0, 2)))
+
+
 def test_a_narrow_sum_into_f32_is_not_rounded(cpu):
     x = np.ones(1001, tile.bf16.numpy)
     assert K.sum(x, out=poison(())) == 1001

@@ -36,6 +36,7 @@ CASES = {
     **each(K.gradients, "where_backward", OUT, OUT, X, X),
     **each(K.gradients, "clip_backward", OUT, X, X, -1.0, 1.0),
     **each(K.movement, "copy", OUT, X),
+    "sum": (K.reductions.sum[8, 1], tile.spec((1, 32), tile.f32), ROWS, (1, 32), (0,)),
     **each(K.reductions, "partial_sums", tile.spec(4, tile.f32).partition((1,)), X, 0, 32, 8),
     **each(K.reductions, "cumsum", X.partition((None,)), X, None, 0, 32),
     **each(K.transformer, "residual_add elementwise_mul fused_swiglu", OUT, X, X),
@@ -57,8 +58,15 @@ CASES = {
     **each(K.products, "partial_gemm", SQUARES.partition((1, 16, 16)), HALVES, HALVES, False, 16),
     **each(K.products, "merge_products", ROW, tile.spec((2, 8, 32), tile.f32), None, VECTOR),
     **each(K.products, "grouped_gemm", HALVES.partition((16, 16), INDICES), HALVES, SQUARES, 16),
-    **each(
-        K.products, "int4_gemm", SQUARES.partition((1, 16, 16)), HALVES, WORDS, SCALES, None, 16, 16
+    "int4_gemm": (
+        K.products.int4_gemm[2, 4, 4],
+        HALVES,
+        HALVES,
+        WORDS,
+        SCALES,
+        None,
+        16,
+        (16,) * 3,
     ),
     "varlen_attention": (
         K.flash.varlen_attention,
@@ -86,8 +94,11 @@ CASES = {
     **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
     **each(K.normalization, "online_softmax", LONG_ROW, ROWS, 32),
     **each(K.normalization, "softmax_backward", ROW, ROWS, ROWS),
-    **each(K.normalization, "norm_backward", ROW, CELL, CELL, CELL, ROWS, ROWS, VECTOR),
-    **each(K.normalization, "norm_weight_backward", ROW, ROW, ROWS, ROWS, *[COLUMN] * 3, 1, 1),
+    **each(K.normalization, "norm_backward", ROW, (VECTOR,) * 2, (), ROWS, ROWS, VECTOR, True),
+    "norm_weight_backward": (
+        K.normalization.norm_weight_backward[8, 1],
+        *((VECTOR,) * 2, (COLUMN,) * 3, ROWS, ROWS, (1, 32)),
+    ),
     **each(K.losses, "cross_entropy", CELL, ROWS, TARGETS, -100, 32),
     **each(K.losses, "cross_entropy_backward", LONG_ROW, COLUMN, ROWS, TARGETS, -100, 32),
     **each(K.selection, "embedding", ROW, ROWS, tile.spec(8, tile.i64)),
