@@ -12,14 +12,14 @@ from pathlib import Path
 import host
 import torch
 import triton
-from cases import memory, products, uneven
+from cases import memory, products, sums, uneven
 from triton.testing import do_bench
 
 COLUMNS = ["tiledsl", "PyTorch", "torch.compile", "Triton"]
 SECTIONS = {
-    "Memory-bound, GB/s": memory.CASES | uneven.MEMORY_CASES,
+    "Memory-bound, GB/s": memory.CASES | sums.MEMORY_CASES | uneven.MEMORY_CASES,
     "Compute-bound, TFLOP/s": products.CASES,
-    "Users' kernels, TFLOP/s": products.USER_CASES | uneven.PRODUCT_CASES,
+    "Users' kernels, TFLOP/s": products.USER_CASES | sums.PRODUCT_CASES | uneven.PRODUCT_CASES,
 }
 TOLERANCES = {torch.float32: 1e-6, torch.bfloat16: 5e-3}
 
