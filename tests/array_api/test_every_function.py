@@ -421,6 +421,12 @@ def test_the_table_has_every_function_and_method():
     assert (ours | shared | METHODS | NUMPY_FORMS.keys()) - others - TABLE.keys() == set()
 
 
+def test_the_manual_names_what_exists_only_under_np():
+    named = set(re.findall(r"`(?:np\.)?([\w.]+)", read("docs/tiles.md")))
+    methods = r"\.(reduce|accumulate|outer)$"
+    assert {re.sub(methods, "", name) for name in NUMPY_FORMS} - named == set()
+
+
 def test_each_name_of_the_standard_is_here_or_has_a_reason_in_the_manual():
     standard = pytest.importorskip("array_api_strict")
     names = {name for name in standard.__all__ if "strict" not in name.lower()}
