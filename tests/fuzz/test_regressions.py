@@ -186,3 +186,18 @@ def test_padding_keeps_the_digits_of_python_floats(device):
         z.store(tile.pad(tile.iota(3) * 0.1, 1, constant_values=0.3))
 
     assert_equal(kernel(tile.partition(poison(5, tile.f64), (5,))), [0.3, 0, 0.1, 0.2, 0.3])
+
+
+def test_a_while_that_starts_constant_may_lie_between_two_loops(device):
+    @tile.entry
+    def kernel(z: tile.Out, n: int):
+        total = 0
+        while total < n:
+            step = 1
+            while step < 6:
+                for i in range(step, n):
+                    total += i
+                step += 2
+        z.store(total)
+
+    assert_equal(kernel(tile.partition(poison(1, tile.i64), (1,)), 5), [10 + 7])

@@ -245,9 +245,8 @@ class Flow(Expressions):
             trace().probes.move(region, builder().scopes[-1].region)
             return True
         self.frame.variables = before
-        resizes = any(
-            merging.is_resized(settled(old), latest[name]) for name, old in before.items()
-        )
+        kept = before.keys() & latest.keys()  # An inner loop drops the outer one's GOES_ON.
+        resizes = any(merging.is_resized(settled(before[name]), latest[name]) for name in kept)
         if not resizes or isinstance(node.test, ast.Constant) or isinstance(after[BROKE], Tile):
             return False
         self.frame.variables = before | dict.fromkeys(FLAGS, False)
