@@ -121,3 +121,16 @@ def test_a_partition_of_rows_takes_a_run_time_index(device):
     x = whole((10, 4))
     out = pages(tile.partition(poison((12, 4)), (4, 4)), x, ROWS)
     assert_equal(out, np.pad(x[ROWS], ((0, 6), (0, 0)), constant_values=-9))
+
+
+def test_a_loop_carries_the_gaps_of_a_window_of_rows(device):
+    @tile.entry
+    def row_sums(out: tile.Out, x: tile.Tensor, r: tile.Tensor):
+        rows, i, total = x[r[:6]], out.origin[0], tile.zeros(4)
+        for k in range(0, x.shape[1], 2):
+            total += rows[i : i + 4, k : k + 2].sum(axis=1)
+        out.store(total.fill(-99))
+
+    x = whole((9, 5))
+    out = row_sums(tile.partition(poison(8), (4,)), x, ROWS)
+    assert_equal(out, np.append(x.sum(axis=1), -99)[[*ROWS, 9, 9]])

@@ -70,8 +70,14 @@ class Rows(NamedTuple):
 
     def at(self, places: Any) -> Tile:
         """The indices at a place, or a tile of places. Outside the tile, they mean nothing."""
-        is_outside = isinstance(places, int) and not 0 <= places < self.indices.shape[0]
-        return Tile(self.indices)[0 if is_outside else places]
+        if isinstance(places, int):
+            return Tile(self.indices)[places if 0 <= places < self.indices.shape[0] else 0]
+        # A loop can carry the gaps that these make only if they are made outside it.
+        return Tile(builder().lifted(_taken, self.indices, places._value), places._gaps)
+
+
+def _taken(indices: Value, places: Value) -> Value:
+    return Tile(indices)[Tile(places)]._value
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ def _rows_of(span: Span) -> Tile:
     indices, first = Tile(span.within.rows.indices), number_of(span.origin)
     if first is not None and 0 <= first <= indices.size - span.size:
         return indices[first : first + span.size]
-    return indices[number(span.origin) + shapes.iota(span.size)]
+    return span.within.rows.at(number(span.origin) + shapes.iota(span.size))
 
 
 def gather(view: Tensor, where: Any, mask: Any, pad: Any) -> Tile:

@@ -123,6 +123,20 @@ class Builder:
                     self.scopes[outer].known[_key(op)] = op.result
                 self._place(op, min(outer, depth))
 
+    def lifted(self, make: Callable[..., Value], *operands: Value) -> Value:
+        """A pure function's result, made once and as far out as it can be, even if it reduces."""
+        for operand in operands:
+            self.hoist(operand)
+        scopes, depth = self.scopes, max(map(self.depth, operands))
+        known, key = scopes[depth].known, (make, *operands)
+        if key not in known:
+            self.scopes = scopes[: depth + 1]
+            try:
+                known[key] = make(*operands)
+            finally:
+                self.scopes = scopes
+        return known[key]
+
     def _place(self, op: Op, depth: int) -> None:
         self.scopes[depth].region.ops.append(op)
         self._depths.update(dict.fromkeys(op.results, depth))
