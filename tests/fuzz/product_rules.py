@@ -1,7 +1,7 @@
 """Rules for matrix products, with the shapes and alignments that reach each way of doing them."""
 
 from fuzz.flow_rules import counting, jump
-from fuzz.index_rules import gathered
+from fuzz.index_rules import gathered, loaded
 from fuzz.model_numbers import DTYPES, FP8, NAMES, STORAGE, accumulator
 from fuzz.writer import require, rule
 
@@ -115,9 +115,19 @@ def stream(w, dtype, size, depth, extent, side, out=None):
         view = f"{w.input(stored, (2, *extents), **details(w))}[{w.index(2)}]"
     else:
         view = w.input(stored, extents, **details(w))
+    if w.chance(0.1):
+        other = w.input(stored, (2 * extents[0], extents[1]), **details(w))
+        view = w.assign(f"{view} if {w.number()} % 2 else {other}[::2]", w.name("v"))
+    if w.chance(0.1) and size <= 128:
+        view, place = f"{view}[{':, ' * (step == -1)}{loaded(w, (size,), across)}]", "0"
     tiles = w.assign(f"{view}.partition({shape})", w.name("s"))
-    index = ", ".join((place, "{0}")[::step])
-    text = f"{tiles}.load(({index})){'.T' * is_transposed}"
+    text = f"{tiles}.load(({', '.join((place, '{0}')[::step])}))"
+    if w.chance(0.2):
+        shifts = (w.scalar_parameter("int", w.pick([0, 0, -8, 8, -3])) for _ in range(2))
+        starts = f"{place} % 4 * {size} + {next(shifts)}", f"{{0}} * {depth} + {next(shifts)}"
+        windows = [f"{start} : {start} + {n}" for start, n in zip(starts, (size, depth))]
+        text = f"{w.assign(view, w.name('v'))}[{', '.join(windows[::step])}].load()"
+    text += ".T" * is_transposed
     text += ".astype(tile.tf32)" * (dtype == "tf32")
     text = computed(text, "* 2", dtype) if w.chance(0.15) else text
     return text, f"{tiles}.count[{int(step == 1)}]"
