@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support import assert_equal, poison, run_python, whole
+from support import assert_equal, poison, whole
 
 import tiledsl as tile
+from tiledsl import cli
 from tiledsl.codegen.targets import TARGETS
 from tiledsl.testing import assert_matches_interpreter
 
@@ -75,11 +76,12 @@ def test_every_target_runs_them(monkeypatch, target):
     assert_equal(mix(out(), A, B, ROWS), EXPECTED)
 
 
-def test_the_command_line_runs_its_ir(tmp_path):
+def test_the_command_line_runs_its_ir(cpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "mix.ir").write_text(mix.compile(out(), A, B, ROWS).ir)
     for name, array in {"a": A, "b": B, "rows": ROWS}.items():
         np.save(tmp_path / f"{name}.npy", array)
-    arguments = "run", "mix.ir", "f32:4x4", "a.npy", "b.npy", "rows.npy", "-o", "out.npz"
-    done = run_python("-m", "tiledsl", *arguments, cwd=tmp_path, TILEDSL_DEVICE="sim")
-    assert done.returncode == 0, done.stderr
+    assert (
+        cli.main(["run", "mix.ir", "f32:4x4", "a.npy", "b.npy", "rows.npy", "-o", "out.npz"]) == 0
+    )
     assert_equal(np.load(tmp_path / "out.npz")["out"], EXPECTED)
