@@ -122,6 +122,8 @@ def _moving(function, move_gaps=None):
     def moved(t, *args, **kwargs):
         values, slack = (function(each, *args, **kwargs) for each in (t.values, t.slack))
         missing = (move_gaps or function)(~t.present, *args, **kwargs)
+        if move_gaps:
+            slack = slack + unknown_where(move_gaps(np.isinf(t.slack), *args, **kwargs))
         if isinstance(values, tuple | list):
             return tuple(loosely(v, ~m, s) for v, m, s in zip(values, missing, slack))
         result = loosely(np.asarray(values, t.dtype), ~missing, slack)
@@ -256,7 +258,9 @@ def _cumulative(function, identity):
             return result
         first = result[(*[slice(None)] * axis, slice(1))]
         # Where nothing is present, the initial value may be missing too.
-        unknown = unknown_where(~result.present.any(axis, keepdims=True))
+        unknown = unknown_where(
+            ~(result.present & (result.slack < np.inf)).any(axis, keepdims=True)
+        )
         first = Tile(np.full(first.shape, identity, first.dtype), (), unknown)
         return language.cat((first, result), axis)
 
@@ -360,7 +364,7 @@ def bincount(t, weights=None, *, minlength):
     if not (t.present & terms.present).any():
         raise Undefined("with nothing present, the result may be missing or 0")
     # Negative values are not counted, so they must not count from the end.
-    bins = language.where(t < 0, t.astype(I64) * 0 + minlength, t.astype(I64))
+    bins = language.where(t.astype(I64) < 0, minlength, t.astype(I64))
     return language.zeros((minlength,), accumulator(terms.dtype)).at[bins].add(terms)
 
 

@@ -9,7 +9,7 @@ import dataclasses
 import numpy as np
 from fuzz.model_numbers import BOOL, Undefined, accumulator, cast
 from fuzz.model_reductions import sum_slack
-from fuzz.model_tiles import Tile, as_tile, loosely, provides
+from fuzz.model_tiles import Tile, as_tile, loosely, provides, unknown_where
 
 
 def _places(index, size):
@@ -99,7 +99,8 @@ class At:
         values, slack = self.t.values.flatten(), self.t.slack.flatten()
         for place, *written in zip(*self._writes(value)):
             values[place], slack[place] = written
-        return Tile(values.reshape(self.t.shape), self.t.gaps, slack.reshape(self.t.shape))
+        slack = slack.reshape(self.t.shape) + unknown_where(np.isinf(self.t.slack))
+        return Tile(values.reshape(self.t.shape), self.t.gaps, slack)
 
     def add(self, value):
         t, (places, values, slack) = self.t, self._writes(value)

@@ -51,6 +51,7 @@ def provides(name, *, method=False):
 class Tile:
     """`slack` bounds how far a device may be from `values`: 0 is exact, and infinity is unknown.
 
+    A position that is unknown may also be missing.
     Each of `gaps` is the axes that it lies along, and a mask that is true where it does not lie.
     """
 
@@ -118,13 +119,13 @@ class Tile:
     def __getitem__(self, key):
         items = key if isinstance(key, tuple) else (key,)
         items = tuple(int(item) if isinstance(item, Tile) else item for item in items)
-        for axis, item in enumerate(item for item in items if item is not None):
+        for axis, (place, item) in enumerate(p for p in enumerate(items) if p[1] is not None):
             if isinstance(item, int) and not -self.shape[axis] <= item < self.shape[axis]:
                 gaps = [(axes, mask) for axes, mask in self.gaps if axis not in axes]
                 is_open = any(LOOSE in axes for axes, _ in self.gaps)
                 gaps = [(axes, mask) for axes, mask in gaps if LOOSE not in axes]
                 zeros = Tile(np.zeros(self.shape, self.dtype), gaps, unknown_where(is_open))
-                return zeros[(*items[:axis], 0, *items[axis + 1 :])]
+                return zeros[(*items[:place], 0, *items[place + 1 :])]
         old, new, destinations = 0, 0, {}
         for item in (*items, *[slice(None)] * self.ndim):
             destinations[old] = [] if isinstance(item, int) else [new]

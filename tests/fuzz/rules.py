@@ -122,6 +122,7 @@ def where(w):
 def python_floats_in_f64(w):
     t = w.tile(lambda t: t.level != FLOAT)
     a, b = (w.pick(["0.1", "2e50", "(-1e-60)", w.scalar_parameter("float", 0.3)]) for _ in "ab")
+    require(t.ndim or a != b)  # That `where` would be a plain constant.
     formula = w.pick([f"tile.where({t}, {a}, {b})", f"({t} * {a})", f"tile.maximum({t} / 3, {b})"])
     w.keep(w.assign(w.pick([f"{formula}.astype(tile.f64)", f"{formula} * {partner(w, t, 'f64')}"])))
 
