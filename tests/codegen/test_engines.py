@@ -2,8 +2,9 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
-from support import assert_equal, poison, whole, wide
+from support import assert_close, assert_equal, normal, poison, whole, wide
 
 import tiledsl as tile
 from tiledsl.codegen.targets import TARGETS
@@ -40,3 +41,29 @@ def test_wgmma_can_do_without_tma(device, target_with):
     assert_equal(products.gemm(*arguments), wide(x) @ wide(y))
     ptx = products.gemm.compile(*arguments).ptx
     assert "wgmma" in ptx and "cp.async.bulk" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("piece", "depth", "order"), [((32, 32), 16, "CC"), ((48, 16), 8, "FF"), ((16, 40), 20, "CF")]
+)
+def test_f64_products_use_tensor_cores(device, piece, depth, order):
+    x, y = (
+        np.asarray(normal(shape, tile.f64), order=o)
+        for shape, o in zip([(50, 44), (44, 42)], order)
+    )
+
+    @tile.entry
+    def gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        xs, ys, acc = (
+            x.partition((piece[0], depth)),
+            y.partition((depth, piece[1])),
+            tile.zeros(piece, tile.f64),
+        )
+        for k in range(xs.count[1]):
+            acc += xs.load((tile.block_id(0), k)) @ ys.load((k, tile.block_id(1)))
+        z.store(acc)
+
+    arguments = tile.partition(poison((50, 42), tile.f64), piece), x, y
+    assert_close(gemm(*arguments), x @ y, slack=1e-15)
+    for target, shape in ("sm_90a", "m16n8k4"), ("sm_80", "m8n8k4"):
+        assert shape in gemm.compile(*arguments, target=target).ptx

@@ -65,6 +65,6 @@ def test_the_ir_is_valid_after_every_pass(name, target):
 
 
 def test_opt_keeps_to_the_target_that_it_is_given(capsys):
-    words = "--target", "sm_75", "--option", "stages=3", INPUTS["pipeline_copies"]
-    text = opt(capsys, "--pass", "pipeline_copies", *words)
+    words = "--target", "sm_75", "--option", "stages=3", INPUTS["pipeline_loads"]
+    text = opt(capsys, "--pass", "pipeline_loads", *words)
     assert 'target="sm_75"' in text and set(re.findall(r"slots=(\d+)", text)) == {"1"}

@@ -87,6 +87,30 @@ def raises_peaks(peaks: tile.Mut, x: tile.Tensor):
     peaks.atomic_max((tile.iota(64) % 4,), x.partition((64,)).load((0,)))
 
 
+@tile.entry
+def routed(z: tile.Out, x: tile.Tensor, y: tile.Tensor, rows: tile.Tensor):
+    """The left factor is gathered, and the right one is two pages."""
+    xs, ys = (
+        x[rows.partition((128,)).load((tile.block_id(0),))].partition((128, 32)),
+        y.partition((16, 64)),
+    )
+    acc = tile.zeros(z.shape)
+    for k in range(xs.count[1]):
+        acc += xs.load((0, k), pad=0) @ tile.cat([ys.load((2 * k, 0)), ys.load((2 * k + 1, 0))])
+    z.store(acc)
+
+
+@tile.entry
+def counts(bins: tile.Mut, x: tile.Tensor):
+    for i in range(x.shape[0] // 512):
+        bins.atomic_add((x.partition((512,)).load((i,)),), 1)
+
+
+def routed_gemm():
+    rows = np.arange(512)[::-1].copy()
+    own(routed, stages=3)(out((512, 64), (128, 64)), halves(512, 128), halves(128, 64), rows)
+
+
 def own(kernel, **options):
     """A copy that shares no plan with other tests."""
     return tile.entry(kernel.__wrapped__, **options)
@@ -149,6 +173,8 @@ CASES = {
     "plain copies": ("sm_75", gemm(64, 192, 64, (64, 64))),
     "cp.async": ("sm_80", gemm(64, 256, 64, (64, 64))),
     "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
+    "gathered and paged": ("sm_90a", routed_gemm),
+    "tally": ("sm_90a", lambda: counts[1](whole(200, tile.i32), whole(1024, tile.u8, limit=199))),
     "ring": ("sm_90a", gemm(256, 192, 256, (128, 128), stages=2)),
     "pairs": ("sm_90a", gemm(256, 168, 72, (64, 64), stages=2)),
     "ragged": ("sm_90a", grouped_gemm),
@@ -172,9 +198,11 @@ SPARE = {
     ),
     "cluster in place": _WARP_BUFFER,
     "swapped maximum": {
-        f"bar.warp.sync {n}": "it only brings the lanes together again" for n in (1, 2, 3, 4)
+        f"bar.warp.sync {n}": "it only brings the lanes together again" for n in (1, 2)
     },
+    "tally": {"bar.sync 1": "each thread clears the bins that it read last"},
     "ring": _INIT,
+    "gathered and paged": _INIT,
     "pairs": _INIT,
     "ragged": _INIT,
     "prologue": _INIT,

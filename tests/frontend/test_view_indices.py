@@ -106,11 +106,11 @@ def test_chosen_rows_as_a_factor(device):
     assert_equal(y, x[tokens].astype(np.float32) @ w.astype(np.float32))
 
 
-def test_chosen_rows_load_by_one_gather_in_vectors():
+def test_chosen_rows_are_copied_in_vectors():
     x, tokens = tile.spec((512, 512), tile.bf16), tile.spec(512, tile.i32)
     compiled = routed.compile(tile.partition(x, (64, 64)), x, tokens, x)
-    (gather,) = (line for line in compiled.scheduled_ir.splitlines() if "gather(" in line)
-    assert "contiguous=1, vector=8" in gather
+    copies = [line for line in compiled.scheduled_ir.splitlines() if "copy_gathered(" in line]
+    assert copies and all("vector=8" in line for line in copies)
 
 
 def test_a_partition_of_rows_takes_a_run_time_index(device):

@@ -147,7 +147,7 @@ def test_windows_take_the_fast_paths_of_a_product(target, copy):
     anywhere = shifted_product.compile(
         tile.partition(tile.spec((512, 512), tile.f32), (128, 128)), x, w, at, 0, target=target
     )
-    assert "overlap" not in even.scheduled_ir
+    assert "overlap(" not in even.scheduled_ir
     assert "overhang" not in even.scheduled_ir
     for compiled in (even, anywhere):
         assert copy in compiled.scheduled_ir

@@ -33,6 +33,24 @@ EPILOGUES = {
 }
 
 
+def gathered(array, shape, at):
+    rows, columns = (n * size + tile.iota(size) for n, size in zip(at, shape))
+    return array.gather((rows[:, None], columns))
+
+
+def paged(array, shape, at):
+    rows = shape[0] // 2 if shape[0] % 16 == 0 else shape[0]
+    pages, count = array.partition((rows, shape[1])), shape[0] // rows
+    return tile.cat([pages.load((at[0] * count + n, at[1])) for n in range(count)])
+
+
+SPELLINGS = {
+    "load": lambda array, shape, at: array.partition(shape).load(at),
+    "gathered": gathered,
+    "paged": paged,
+}
+
+
 class Recipe(NamedTuple):
     form: str
     """`one` product; two `sharing` a left factor; two `in turn`, in two loops; or a chain.
@@ -45,6 +63,8 @@ class Recipe(NamedTuple):
     epilogue: str
     centres: bool
     """Whether each row of a piece loses its maximum, which takes shared memory of its own."""
+    spelling: str
+    """How the factors of `x` and `y` are reached."""
 
 
 @tile.entry
@@ -56,11 +76,11 @@ def pipeline(
     residual: tile.Tensor,
     recipe: tile.Const[tuple],
 ):
-    form, BK, left, right, epilogue, centres = recipe
+    form, BK, left, right, epilogue, centres, spelling = recipe
     (BM, BN), i, j = z.shape, tile.block_id(0), tile.block_id(1)
 
-    def factor(prologue, array, shape, at):
-        return PROLOGUES[prologue](tile, array.partition(shape).load(at)).astype(tile.f16)
+    def factor(prologue, array, shape, at, spelling="load"):
+        return PROLOGUES[prologue](tile, SPELLINGS[spelling](array, shape, at)).astype(tile.f16)
 
     acc, other, trips = tile.zeros((BM, BN)), tile.zeros((BM, BN)), y.partition((BK, BN)).count[0]
     queries = factor(left, x, (BM, 32), (i, 0)) if form in CHAINS else None
@@ -71,8 +91,8 @@ def pipeline(
             a = (queries @ factor(right, w, (BK, 32), (k, 0)).T).astype(tile.f16)
             queries = -queries if form == "carried" else queries
         else:
-            a = factor(left, x, (BM, BK), (i, k))
-        acc = tile.mma(a, factor(right, y, (BK, BN), (k, j)), acc)
+            a = factor(left, x, (BM, BK), (i, k), spelling)
+        acc = tile.mma(a, factor(right, y, (BK, BN), (k, j), spelling if BN < 128 else "load"), acc)
         if form == "sharing":
             other = tile.mma(a, factor("none", w, (BK, BN), (k, j)), other)
     if form == "in turn":
@@ -120,6 +140,7 @@ def check(pick, is_loaded):
         pick(["none", *PROLOGUES]),
         pick(list(EPILOGUES)),
         pick([False, False, False, True]),
+        pick(["load", *SPELLINGS]),
     )
     piece = pick([p for p in PIECES if recipe.form != "sharing" or p[1] <= 128])
     side = math.isqrt(max(700, (8 << 20) // math.prod(piece)))

@@ -23,7 +23,7 @@ def test_the_text_is_valid():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"fma"', '"banana"', "needs `engine` to be one of wgmma, mma_sync, fma"),
+        ('"fma"', '"banana"', "needs `engine` to be one of wgmma, mma_sync, mma_f64, fma"),
         (
             "vector=4",
             "vectors=4",

@@ -52,7 +52,7 @@ _OPT = """\
 examples:
   tiledsl opt --list
   tiledsl opt --pass specialise --pass choose_warps add.ir
-  tiledsl opt --pass pipeline_copies --option stages=2 loop.ir
+  tiledsl opt --pass pipeline_loads --option stages=2 loop.ir
 
 TILEDSL_DUMP=folder makes any compile write its IR after each pass.
 """

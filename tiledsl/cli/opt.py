@@ -11,6 +11,7 @@ from ..codegen.schedule.pipeline.stages import stage_counts
 from ..codegen.targets import Options, find_target
 from ..errors import CompileError
 from ..ir import Kernel, parse
+from ..ir.ops.scheduled import FETCHES
 from ..ir.text.legacy import modernise
 from ..ir.verifier import verify
 from ..runtime import settings
@@ -43,7 +44,7 @@ def opt_command(request: argparse.Namespace) -> None:
 def _run(name: str, kernel: Kernel, context: PassContext) -> Kernel:
     try:
         stages = stage_counts(kernel, context)[0]
-        if context.options.stages and not kernel.find("fetch"):  # The pipeline is built already.
+        if context.options.stages and not kernel.find(*FETCHES):  # The pipeline is built already.
             stages = stages._replace(in_loops=context.options.stages)
         kernel = _PASSES[name](kernel, replace(context, stages=stages))
     except (LookupError, AssertionError, ValueError, TypeError) as error:

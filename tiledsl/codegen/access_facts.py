@@ -15,6 +15,7 @@ from ..ir.ops.memory import Access, accessed_tile, is_signed
 VECTOR_BYTES = 16
 LINE_BYTES = 128
 MAX_BOX_RANK = 5
+LONGEST_DENSE_ROW = 9
 FARTHEST_BOX = (1 << 31) - (1 << 21)
 """A window that starts farther from 0 than this is moved here, to fit TMA's 32-bit coordinates."""
 
@@ -52,9 +53,19 @@ class AccessFacts(NamedTuple):
     shift: int = 0
     """Unless 0: a load starts this many elements past a 16-byte vector, in an array of whole
     vectors, and only that array clips it."""
+    unit_axis: int | None = None
+    """For indices: an array axis with a stride of 1, along which any vectors lie."""
+    dense: tuple[int, int] | None = None
+    """For whole rows too short for a vector, which follow each other in memory: the tile axis
+    along which they do, and the elements in a vector. The first row starts on one."""
 
     def attributes(self) -> dict[str, Any]:
-        return {name: fact for name, fact in self._asdict().items() if fact or name != "shift"}
+        """As an op records them."""
+        return {
+            name: fact
+            for name, fact in self._asdict().items()
+            if name not in ("shift", "unit_axis", "dense") or fact != self._field_defaults[name]
+        }
 
 
 def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -> AccessFacts:
@@ -69,12 +80,13 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
     if op.kind in INDEXED:
         (_, mask, indices, _), contiguity = Indexing.of(op), Contiguity(ranges)
         best = AccessFacts(max((axis for axis, size in enumerate(shape) if size > 1), default=None))
-        for unit in units if op.kind != "atomic" else ():
+        best = best._replace(unit_axis=max(units, default=None))
+        for unit in units:
             steady = mask, *indices[:unit], *indices[unit + 1 :]
             for axis in range(len(shape)):
                 constant = (contiguity.constant(value, axis) for value in steady)
                 length = vector(unit, axis, contiguity.counting(indices[unit], axis), *constant)
-                best = AccessFacts(axis, length) if length > best.vector else best
+                best = AccessFacts(axis, length, unit_axis=unit) if length > best.vector else best
         return best
 
     access = Access.of(op)
@@ -87,6 +99,8 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
     length = vector(unit, axis, *(ranges[start].multiple for start in starts), *masks)
     facts = AccessFacts(axis, length, ranges[access.counts[unit]].multiple % length == 0)
     geometry, itemsize = arrays.get(access.array), access.array.dtype.itemsize
+    if rows := _dense_rows(op, axis, alignment, strides, ranges):
+        return facts._replace(dense=rows)
     if geometry and op.kind == "load" and length * itemsize < VECTOR_BYTES:
         terms, distance = split_constant(access.origins[unit])
         extent, most = geometry.shape[unit], VECTOR_BYTES // itemsize
@@ -101,6 +115,28 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
     can_cut = all(is_box or extent > 1 for is_box, extent in zip(clipped, geometry.shape))
     row_boxed = clipped[unit] and can_cut and not all(clipped)
     return facts._replace(boxed=all(clipped), row_boxed=row_boxed)
+
+
+def _dense_rows(
+    op: Op, axis: int, alignment: int, strides: list[Range], ranges: IntegerRanges
+) -> tuple[int, int] | None:
+    access, tile = Access.of(op), accessed_tile(op)
+    unit, width, most = access.axes[axis], tile.shape[axis], VECTOR_BYTES // tile.dtype.itemsize
+    is_whole = ranges[access.origins[unit]].point == 0 and ranges[access.counts[unit]].low >= width
+    if (
+        width > LONGEST_DENSE_ROW
+        or width % most == 0
+        or not is_whole
+        or access.rest[1:]
+        or access.skips
+    ):
+        return None
+    for row, array_axis in enumerate(access.axes):
+        if strides[array_axis].point == width and tile.shape[row] > 1:
+            others = (s.multiple for a, s in enumerate(strides) if a not in (unit, array_axis))
+            start = width * ranges[access.origins[array_axis]].multiple
+            return (row, most) if math.gcd(alignment, start, *others) == most else None
+    return None
 
 
 def splits_lines(load: Op, arrays: dict[Value, Geometry]) -> bool:

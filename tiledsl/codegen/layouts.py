@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..ir.types import Digit, Layout, Shape, regrouping
 from .targets import WARP
 
 ROW, COLUMN = 0, 1
+LONGEST_RUN = 16
 Table = np.ndarray[Any, np.dtype[np.int64]]
 
 
@@ -131,6 +132,20 @@ def projected(source: Layout, shape: Shape) -> Layout:
     return renamed(source, {axis: axis for axis, size in enumerate(shape) if size > 1})
 
 
+def expanded(source: Layout, old: Shape, new: Shape) -> Layout:
+    """One that `source` broadcasts to without moving. Spare threads take the new positions."""
+    reach = {axis: 1 for axis in reversed(range(len(new))) if old[axis] < new[axis]}
+    threads = []
+    for digit in source.threads:
+        for axis in reach if digit.axis is None else ():
+            count = math.gcd(digit.size & -digit.size, new[axis] // reach[axis])
+            threads.append(Digit(count, axis, reach[axis]))
+            digit, reach[axis] = digit._replace(size=digit.size // count), reach[axis] * count
+        threads.append(digit)
+    added = (Digit(new[axis] // stride, axis, stride) for axis, stride in reach.items())
+    return layout(threads, (*added, *source.registers))
+
+
 def unreplicated(source: Layout) -> Layout:
     """The layout with its spare threads moved into the padding of the first axis."""
     threads, reach = [], source.extent(0)
@@ -237,13 +252,68 @@ def blocked(
         assert best is not None
         return best
 
-    counts = deal(0, 1)[1]
+    return _dealt(shape, threads, order, runs, deal(0, 1)[1])
+
+
+def _dealt(
+    shape: Shape, threads: int, order: Sequence[int], runs: Sequence[int], counts: Sequence[int]
+) -> Layout:
+    """Along each axis of `order`, a count of threads take runs in turn. Spare threads replicate."""
     thread_digits = [Digit(*digit) for digit in zip(counts, order, runs)]
     thread_digits.append(Digit(threads // math.prod(counts), None, 0))
     register_digits = [Digit(run, axis, 1) for axis, run in zip(order, runs)]
-    for axis, run, count, needed in zip(order, runs, counts, units):
-        register_digits.append(Digit(ceil_div(needed, count), axis, run * count))
+    for axis, run, count in zip(order, runs, counts):
+        register_digits.append(Digit(ceil_div(shape[axis], run * count), axis, run * count))
     return layout(thread_digits, register_digits)
+
+
+def is_renaming(source: Layout, result: Layout) -> bool:
+    """Whether each thread holds the same elements in both."""
+
+    def ordered(digits: Sequence[Digit]) -> tuple[Digit, ...]:
+        return _merged(sorted(digits, key=lambda digit: (digit.axis, digit.stride)))
+
+    return source.threads == result.threads and ordered(source.registers) == ordered(
+        result.registers
+    )
+
+
+def alternatives(shape: Shape, usual: Layout, fastest: int | None) -> list[Layout]:
+    """The other ways to deal a tile to the same threads, in runs as long or half as long, that
+    pad no more.
+
+    Where a thread holds all of the fastest axis, it also gets runs along the next.
+    """
+    threads = math.prod(digit.size for digit in usual.threads)
+    order = sorted(
+        (a for a, size in enumerate(shape) if size > 1), key=lambda a: (a != fastest, -a)
+    )
+    if not order:
+        return []
+    longest = math.gcd(run_length(usual, order[0]), shape[order[0]], LONGEST_RUN)
+
+    def deals(vector: int, position: int, used: int) -> Iterator[tuple[int, ...]]:
+        if position == len(order):
+            yield ()
+            return
+        units = ceil_div(shape[order[position]], 1 if position else vector)
+        for count in reversed(divisors(threads // used)):
+            if count < 2 * units and splits_at_warp(used * count):
+                yield from ((count, *rest) for rest in deals(vector, position + 1, used * count))
+
+    found = []
+    vectors = [longest, longest // 2] if longest > 2 else [longest]
+    for vector, counts in ((v, counts) for v in vectors for counts in deals(v, 0, 1)):
+        runs = [vector] + [1] * len(order)
+        found.append(_dealt(shape, threads, order, runs, counts))
+        if counts[0] == 1 and len(order) > 1:
+            runs[1] = math.gcd(ceil_div(shape[order[1]], counts[1]), LONGEST_RUN)
+            found.append(_dealt(shape, threads, order, runs, counts))
+    return [
+        each
+        for each in dict.fromkeys(found)
+        if each != usual and each.register_count <= usual.register_count
+    ]
 
 
 def stretched(shape: Shape, threads: int, axis: int, run: int, wanted: int) -> Layout:

@@ -13,6 +13,8 @@ from .layouts import divisors, round_up
 from .targets import WARP, WARPGROUP
 
 MAX_BOX_SIDE = 256
+STORED_ROWS = 16
+"""Each warp sends its own strips of an accumulator."""
 EDGE_BOX_ROWS = 8, 1
 """The boxes in which a tile travels when a slice cuts it short."""
 MAX_PARAMETER_BYTES = 4096
@@ -51,12 +53,16 @@ class TensorMap(NamedTuple):
 def tensor_map(kernel: Kernel, op: Op, rows: int = 0) -> TensorMap:
     access = Access.of(op)
     (buffer,) = (value.type for value in access.rest if isinstance(value.type, SharedType))
-    if not rows:
-        most = buffer.shape[0] if op.kind == "tma_load" else 16
-        most //= 2 if op.attributes.get("multicast") else 1
-        rows = 8 * max(n for n in divisors(most // 8) if 8 * n <= MAX_BOX_SIDE)
+    sides = op.attributes.get("box", ())[::-1]
+    if op.kind == "tma_store":
+        sides = (rows or STORED_ROWS, *[1] * len(sides[1:]))
+    elif not sides:
+        most = op.attributes.get("part", (0, buffer.shape[0]))[1] // (
+            2 if op.attributes.get("multicast") else 1
+        )
+        sides = (rows or 8 * max(n for n in divisors(most // 8) if 8 * n <= MAX_BOX_SIDE),)
     others = [axis for axis in reversed(range(access.array.rank)) if axis not in access.axes]
-    box = (buffer.swizzle // buffer.dtype.itemsize, rows, *[1] * len(others))
+    box = (buffer.swizzle // buffer.dtype.itemsize, *sides, *[1] * len(others))
     parameter = kernel.body.arguments.index(access.array)
     rounds = buffer.dtype is not access.array.dtype
     return TensorMap(parameter, (*access.axes[::-1], *others), box, buffer.swizzle, rounds)

@@ -16,6 +16,8 @@ def bytes_needed(op: Op, threads: int) -> int:
     if op.kind in exchange.EXCHANGES:
         plan = exchange.plan(op, threads)
         return plan.nbytes if isinstance(plan, exchange.ThroughShared) else 0
+    if op.kind == "tally":
+        return op.result.layout.extent(0) * op.result.dtype.itemsize
     if op.kind in ("reduce", "scan"):
         return sum(t.nbytes(r.dtype) for t in partials.trades(op) for r in op.results)
     return 8 if op.kind == "print" else 0  # Where in the log the block's record goes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, fields
 
 from ..errors import CompileError
@@ -11,6 +12,7 @@ WARP = 32
 WARPGROUP = 128
 REGISTER_FILE = 65536
 PRODUCER_REGISTERS = 24
+_NEEDS_PTX_81 = re.compile(r"st\.async|red\.relaxed\S*\.v\d")
 
 
 def registers_at_launch(threads: int) -> int:
@@ -37,8 +39,14 @@ class Target:
     """Whether it has instructions for bf16."""
     has_wide_mma: bool = True
     """Whether `mma.sync` takes 32 bytes of each row, not 16, and also takes bf16 and tf32."""
+    has_wide_f64_mma: bool = False
+    """Whether `mma.sync` takes 16 rows of f64, not 8."""
+    has_warp_reductions: bool = True
+    """Whether one instruction reduces a warp's 32-bit integers."""
     has_narrow_floats: bool = False
     """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
+    has_vector_atomics: bool = False
+    """Whether one instruction adds 16 bytes of floats to global memory."""
     has_clusters: bool = False
     engines: tuple[str, ...] = ("mma_sync", "fma")
     """The ways to multiply matrices, from the fastest. Each is a module of `engines/`."""
@@ -51,14 +59,22 @@ class Target:
         return self.name[-1].isdecimal()
 
     def ptx_version_for(self, llvm: str) -> int:
-        return max(self.ptx_version, 81) if "st.async" in llvm else self.ptx_version
+        return max(self.ptx_version, 81 if _NEEDS_PTX_81.search(llvm) else 0)
 
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_75", 65, 64 * KIB, has_async_copies=False, has_bf16=False, has_wide_mma=False),
-        Target("sm_80", 70, 163 * KIB),
+        Target(
+            "sm_75",
+            65,
+            64 * KIB,
+            has_async_copies=False,
+            has_bf16=False,
+            has_wide_mma=False,
+            has_warp_reductions=False,
+        ),
+        Target("sm_80", 70, 163 * KIB, engines=("mma_sync", "mma_f64", "fma")),
         Target("sm_86", 71, 99 * KIB),
         Target("sm_89", 78, 99 * KIB),
         Target(
@@ -66,12 +82,30 @@ TARGETS = {
             80,
             227 * KIB,
             has_narrow_floats=True,
+            has_vector_atomics=True,
             has_clusters=True,
-            engines=("wgmma", "mma_sync", "fma"),
+            has_wide_f64_mma=True,
+            engines=("wgmma", "mma_sync", "mma_f64", "fma"),
             tma_engines=("wgmma",),
         ),
-        Target("sm_100", 86, 227 * KIB, has_narrow_floats=True, has_clusters=True),
-        Target("sm_120", 87, 99 * KIB, has_narrow_floats=True, has_clusters=True),
+        Target(
+            "sm_100",
+            86,
+            227 * KIB,
+            has_narrow_floats=True,
+            has_vector_atomics=True,
+            has_clusters=True,
+            has_wide_f64_mma=True,
+            engines=("mma_sync", "mma_f64", "fma"),
+        ),
+        Target(
+            "sm_120",
+            87,
+            99 * KIB,
+            has_narrow_floats=True,
+            has_vector_atomics=True,
+            has_clusters=True,
+        ),
     )
 }
 DEFAULT_TARGET = "sm_90a"

@@ -15,6 +15,7 @@ from ..codegen.access_facts import AccessFacts
 from ..codegen.facts import Edges, FactAnalysis, Facts
 from ..ir.core import Kernel, Op
 from ..ir.ops.arrays import array_name
+from ..ir.ops.indexed import INDEXED
 
 Assumptions = dict[str, Any]
 
@@ -67,8 +68,9 @@ def breaches(
     ops, facts = list(trimmed.kernel.body.walk()), trimmed.facts(arguments, grid, aliases)
     accesses = dict(zip(trimmed.accesses, facts.accesses))
     for access in assumed["accesses"]:
-        if need := _breach(access, accesses[ops[access["op"]]]):
-            yield f"`{array_name(ops[access['op']].operands[0])}` {need}"
+        op = ops[access["op"]]
+        if need := _breach(access, op, accesses[op]):
+            yield f"`{array_name(op.operands[0])}` {need}"
     narrow = {trimmed.narrowable[number] for number in facts.narrow}
     if not narrow.issuperset(ops[place] for place in assumed["narrow"]):
         yield "indices that fit 32 bits"
@@ -96,9 +98,10 @@ def strength(assumed: Assumptions) -> tuple[int, ...]:
     )
 
 
-def _breach(assumed: dict[str, Any], actual: AccessFacts) -> str | None:
+def _breach(assumed: dict[str, Any], op: Op, actual: AccessFacts) -> str | None:
     vector = assumed["vector"]
-    if assumed["contiguous"] not in (None, actual.contiguous):
+    takes_any_stride = op.kind in INDEXED and vector == 1
+    if not takes_any_stride and assumed["contiguous"] not in (None, actual.contiguous):
         return "with a stride of 1 on the same axis"
     if actual.vector % vector:
         return f"aligned to {vector} elements"

@@ -12,6 +12,8 @@ from . import promotion as rules
 from .context import builder, kernel_only
 from .tiles import Operand, Tile
 
+MOST_SELECTED = 16
+"""Up to this many of the greatest cost less to find one by one than to sort."""
 Words = tuple[Tile, ...]
 """Unsigned integers that are compared in turn."""
 
@@ -44,13 +46,13 @@ def _values(keys: Tile, dtype: DType, *, descending: bool) -> Tile:
     return (bits ^ top if dtype.kind == "signed" else bits).astype(dtype)
 
 
-def _ranked(t: Tile, keys: Tile, index: Tile) -> Words:
+def _ranked(t: Tile, keys: Tile, index: Tile, widest: int = 64) -> Words:
     """Words that order by key and then by index, with missing positions after all others."""
     is_short = keys.dtype.bits <= 16 and math.prod(index.shape) < 1 << 15
     half, whole = (u16, u32) if is_short else (u32, u64)
     keys = Tile(keys._value, t._gaps).fill(keys.dtype.limits[1])
     index = Tile(index.astype(half).broadcast(t.shape)._value, t._gaps).fill(half.limits[1])
-    if keys.dtype is u64:
+    if keys.dtype is u64 or whole.bits > widest:
         return keys, index
     return (keys.astype(whole) << half.bits | index.astype(whole),)
 
@@ -149,6 +151,21 @@ def _bitonic(words: Words, axis: int, count: int) -> Words:
     return tuple(shapes.take(word, axis, range(count)) for word in words)
 
 
+def _by_selection(words: Words, axis: int, count: int) -> Words:
+    """The `count` least, in order, found one at a time. The last word tells positions apart."""
+    shape = resized(words[0].shape, axis, count)
+    found = tuple(shapes.full(shape, 0, word.dtype) for word in words)
+    for turn in range(count):
+        least = [reductions.min(words[0], axis, keepdims=True)]
+        if len(words) > 1:
+            tied = functions.where(words[0] == least[0], words[1], words[1].dtype.limits[1])
+            least.append(reductions.min(tied, axis, keepdims=True))
+        found = _choose(positions(found[0], axis) == turn, tuple(least), found)
+        is_taken = words[-1] == least[-1]
+        words = tuple(functions.where(is_taken, word.dtype.limits[1], word) for word in words)
+    return found
+
+
 def _sorted_gaps(t: Tile, axis: int) -> gaps.Gaps:
     """Missing positions sort last, where the gap of an edge already is."""
     crossing = gaps.crossing(t._gaps, [axis])
@@ -175,7 +192,9 @@ def sort(t: Tile, axis: int = -1, descending: bool = False) -> Tile:
 
 def _sort_stably(t: Tile, axis: int, descending: bool, count: int) -> tuple[Tile, Tile]:
     keys = _keys(t, descending=descending, merges_zeros=True)
-    words = _bitonic(_ranked(t, keys, positions(t, axis)), axis, count)
+    is_few = count <= MOST_SELECTED and 4 * count <= t.shape[axis]
+    words = _ranked(t, keys, positions(t, axis), widest=32 if is_few else 64)
+    words = (_by_selection if is_few else _bitonic)(words, axis, count)
     keys, order = _unranked(words, keys.dtype)
     missing = _sorted_gaps(t, axis)
     if count < t.shape[axis]:

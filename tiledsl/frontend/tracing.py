@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..errors import CompileError, Location, warn
 from ..ir.builder import Builder
 from ..ir.core import Kernel, Region
+from ..ir.masking import mask_gathers
 from ..ir.verifier import verify
 from . import surprises
 from .context import ACTIVE, NeedsTuples, Trace
@@ -59,7 +60,7 @@ def trace_kernel(
         except CompileError as error:
             if not unrolling.may_cure(error.message):
                 raise
-    kernel = entry.finish(raw := Kernel(function.__name__, body))
+    kernel = mask_gathers(entry.finish(raw := Kernel(function.__name__, body)))
     verify(kernel)
     for (message, _, _), location in state.warnings.items():
         warn(message, location)

@@ -14,7 +14,7 @@ from .listings import Listing, short
 from .ptx import access_bytes, opcodes
 from .resources import counted
 
-_VERBS = {"tma_load": "load", "copy_async": "load", "tma_store": "store"}
+_VERBS = {"tma_load": "load", "copy_async": "load", "copy_gathered": "gather", "tma_store": "store"}
 
 
 def notes(kernel: Kernel, ptx: Listing) -> dict[Op, str]:
@@ -91,6 +91,7 @@ def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
     buffer = next((v for v in op.operands if isinstance(v.type, SharedType)), None)
     tiles = [value for value in (*op.results, *op.operands) if value.is_tile]
     moved = op.operands[-1] if op.kind == "scatter" else next(iter(tiles), buffer)
+    moved = buffer if op.kind == "copy_gathered" else moved
     array = op.operands[0]
     what = f"{_typed(moved)} of " if moved is not None and moved.shape else "an element of "
 

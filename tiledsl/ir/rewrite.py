@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 from .builder import Builder
@@ -19,7 +19,7 @@ class Rewriter:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.builder = Builder(Region(list(kernel.body.arguments)))
-        self.copies: dict[Value, Value] = {}
+        self.copies: MutableMapping[Value, Value] = {}
 
     def __getitem__(self, value: Value) -> Value:
         return self.copies.get(value, value)
@@ -35,10 +35,14 @@ class Rewriter:
     def visit(self, ops: Sequence[Op]) -> None:
         for op in ops:
             self.builder.location = op.location
-            for old, new in zip(op.results, self.rewrite(op)):
-                self.copies[old] = new
-                if not isinstance(new, Constant):
-                    new.name = new.name or old.name
+            self.keep(op, self.rewrite(op))
+
+    def keep(self, op: Op, results: Sequence[Value]) -> None:
+        """Let `results` stand for those of `op`."""
+        for old, new in zip(op.results, results):
+            self.copies[old] = new
+            if not isinstance(new, Constant):
+                new.name = new.name or old.name
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         """Build what replaces `op`, and give the values that replace its results."""

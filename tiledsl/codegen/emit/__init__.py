@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     arrays,
     cluster_reduction,
     control,
+    copies,
     global_memory,
     indexed,
     lists,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 
@@ -42,8 +43,26 @@ def _arithmetic(emitter: Emitter, op: Op) -> Registers:
     if op.kind == "fma" and dtype is bf16 and not emitter.target.has_bf16:
         sums = once_each(rows, lambda *row: _fma_to_odd(emitter.writer, *row))
         return narrowed(emitter.writer, sums, dtype)
+    if (
+        op.kind in _FUSABLE
+        and dtype.is_float
+        and dtype.bits == 16
+        and len(rows) % 2 == 0
+        and (dtype is not bf16 or emitter.target.has_narrow_floats)
+    ):
+        return _in_pairs(emitter.writer, op.kind, rows)
     counted = emitter.offsets.compute(op.kind, rows) if dtype.kind == "signed" else None
     return counted or compute(emitter.writer, op.kind, dtype, rows, precise)
+
+
+def _in_pairs(writer: Writer, kind: str, rows: list[tuple[Register, ...]]) -> Registers:
+    """One instruction works on two 16-bit floats, and rounds as f32 and a cast would."""
+
+    @functools.cache
+    def both(*pair: tuple[Register, ...]) -> Registers:
+        return writer.elements(writer.binary(_FUSABLE[kind], *map(writer.vector, zip(*pair))))
+
+    return [result for pair in zip(rows[::2], rows[1::2]) for result in both(*pair)]
 
 
 def _fma_to_odd(writer: Writer, *operands: Register) -> Register:

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...ir.core import Constant, Op
-from ...ir.dtypes import TF32_SPARE_BITS, DType, bf16, f8e5m2, f16, f32, float_format, largest, tf32
+from ...ir.dtypes import (
+    TF32_SPARE_BITS,
+    DType,
+    bf16,
+    f8e5m2,
+    f16,
+    f32,
+    float_format,
+    i32,
+    i64,
+    largest,
+    tf32,
+)
 from .state import Emitter, Registers, constant, llvm_type, lowers
 from .writer import Index, Register, Writer, literal
 
@@ -164,4 +176,7 @@ def _round_to_odd(writer: Writer, value: Register, source: DType) -> Register:
 @lowers("cast")
 def _cast(emitter: Emitter, op: Op) -> Registers:
     (source,) = op.operands
-    return cast(emitter, emitter[source], source.dtype, op.result.dtype)
+    results = cast(emitter, emitter[source], source.dtype, op.result.dtype)
+    if (source.dtype, op.result.dtype) == (i32, i64):
+        emitter.offsets.widened.update(zip(results, emitter[source]))
+    return results

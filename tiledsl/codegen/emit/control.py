@@ -11,18 +11,24 @@ from ...ir.types import dense_strides
 from .. import program
 from . import transfers
 from .state import Emitter, Registers, lowers
-from .transfers import Address, packed
+from .transfers import Address
 from .writer import Index, Register, Writer, literal
 
 
-def _is_packed(emitter: Emitter, value: Value) -> bool:
-    """16-bit elements cross a branch in pairs, or LLVM would give each a register."""
-    return value.dtype.bits == 16 and emitter.layout(value).register_count % 2 == 0
+def _per_word(emitter: Emitter, value: Value) -> int:
+    """Narrow elements cross a branch in whole words, or LLVM would give each a register."""
+    count = {16: 2, 8: 4}.get(value.dtype.bits, 1)
+    return 1 if emitter.layout(value).register_count % count else count
 
 
 def _flat(emitter: Emitter, values: Sequence[Value]) -> Registers:
-    tiles = (packed(emitter, emitter[v]) if _is_packed(emitter, v) else emitter[v] for v in values)
-    return [register for tile in tiles for register in tile]
+    words: Registers = []
+    for value in values:
+        count, registers = _per_word(emitter, value), emitter[value]
+        for start in range(0, len(registers), count):
+            run = registers[start : start + count]
+            words += transfers.to_words(emitter.writer, run) if count > 1 else run
+    return words
 
 
 def _split(
@@ -30,11 +36,15 @@ def _split(
 ) -> tuple[Registers, ...]:
     remaining, tiles = iter(registers), []
     for value in values:
-        tile: Registers = []
+        tile, count = list[Register](), _per_word(emitter, value)
         while len(tile) < emitter.layout(value).register_count:
             word = [next(remaining)]
-            is_pair = _is_packed(emitter, value)
-            tile += transfers.from_words(emitter.writer, word, value.dtype, 2) if is_pair else word
+            is_packed = count > 1
+            tile += (
+                transfers.from_words(emitter.writer, word, value.dtype, count)
+                if is_packed
+                else word
+            )
         tiles.append(tile)
     return tuple(tiles)
 

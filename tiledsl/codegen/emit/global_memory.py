@@ -1,25 +1,20 @@
-"""Lowers accesses to global memory: loads, stores and copies to shared memory."""
+"""Lowers loads and stores of global memory."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 from ...ir.core import Op
-from ...ir.dtypes import i32
 from ...ir.ops.memory import Access, accessed_tile, is_signed
-from ...ir.types import resized
-from .. import buffers, layouts
+from ...ir.types import Shape, resized
+from .. import dense, layouts
 from ..access_facts import VECTOR_BYTES
-from ..layouts import COLUMN
-from . import realigned, shared_memory, transfers
+from . import realigned, transfers
 from .places import Place
 from .state import Emitter, Registers, lowers
-from .transfers import Address
-from .writer import TRUE, Index, Register, Writer, literal
-
-PLAIN_COPIES_AT_ONCE = 8
+from .writer import TRUE, Index, Register, literal
 
 
 @lowers("overlap")
@@ -51,13 +46,44 @@ def _counted(emitter: Emitter, limit: Index, origin: Index, size: int) -> Regist
     return [writer.convert("trunc", count.register, "i32")]
 
 
-def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, int], Registers]) -> Registers:
+Runs = Iterable[tuple[Shape, int, list[int]]]
+"""The offsets of a row, the elements from there to a vector, and that vector's registers."""
+
+
+def _in_dense_runs(
+    emitter: Emitter, op: Op, length: int, transfer: Callable[[Place, Runs], Registers]
+) -> Registers:
+    """Transfer runs of rows as stretches; but by elements in a tile whose edge cuts a run."""
+    tile, column, row = accessed_tile(op), op["contiguous"], dense.row_axis(op)
+    layout, width = tile.layout, tile.shape[column]
+    places, rows = layouts.register_places(layout, tile.rank), layouts.run_length(layout, row)
+    stretches = []
+    for at in (at for at in places if at[column] == at[row] % rows == 0):
+        spots = (resized(at, row, at[row] + n) for n in range(rows))
+        run = [places[resized(spot, column, n)] for spot in spots for n in range(width)]
+        stretches += [(at, n, run[n : n + length]) for n in range(0, len(run), length)]
+    place = Place(emitter, op, layout, column)
+    if isinstance(count := place.counts[row], int) and count % rows == 0:
+        return transfer(place, stretches)
+    is_cut = (emitter.index(count) % rows).compare("ne", 0)
+    singly = [(at, 0, [register]) for at, register in places.items()]
+    arms = [
+        functools.partial(transfer, Place(emitter, op, layout, column), r)
+        for r in (singly, stretches)
+    ]
+    return emitter.writer.branch(is_cut, arms)
+
+
+def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, Runs], Registers]) -> Registers:
     """Transfer in vectors; but where the edge cuts one, its thread goes an element at a time."""
-    layout, axis = emitter.layout(accessed_tile(op)), op["contiguous"]
+    tile, axis = accessed_tile(op), op["contiguous"]
+    if length := dense.dense_run(op, layout := emitter.layout(tile)):
+        return _in_dense_runs(emitter, op, length, transfer)
     length = transfers.run_length(layout, axis, op["vector"])
 
     def with_runs(length: int) -> Registers:
-        return transfer(Place(emitter, op, layout, axis), length)
+        runs = ((at, 0, run) for at, run in transfers.runs(layout, tile.rank, axis, length))
+        return transfer(Place(emitter, op, layout, axis), runs)
 
     if length == 1 or op["whole_vectors"]:
         return with_runs(length)
@@ -71,21 +97,20 @@ def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, int], Register
 
 @lowers("load")
 def _load(emitter: Emitter, op: Op) -> Registers:
-    tile, layout = op.result, emitter.layout(op.result)
+    tile = op.result
     space = "global.nc" if op["read_only"] else "global"
     if "warp_buffers" in op.attributes:
         return realigned.load(emitter, op, space)
     most = VECTOR_BYTES // tile.dtype.itemsize
-    if "shift" in op.attributes and layouts.run_length(layout, op["contiguous"]) % most == 0:
+    if "shift" in op.attributes and layouts.run_length(tile.layout, op["contiguous"]) % most == 0:
         return _load_shifted(emitter, op, most)
 
-    def load(place: Place, length: int) -> Registers:
+    def load(place: Place, runs: Runs) -> Registers:
         loaded: dict[int, Register] = {}
-        for offsets, run in transfers.runs(layout, tile.rank, op["contiguous"], length):
-            address, inside = place.address(offsets), place.is_inside(offsets)
-            loaded.update(
-                zip(run, transfers.load(emitter.writer, space, address, tile.dtype, length, inside))
-            )
+        for offsets, further, run in runs:
+            address, inside = place.address(offsets, further), place.is_inside(offsets)
+            elements = transfers.load(emitter.writer, space, address, tile.dtype, len(run), inside)
+            loaded.update(zip(run, elements))
         return [loaded[register] for register in range(len(loaded))]
 
     return _in_runs(emitter, op, load)
@@ -119,105 +144,13 @@ def _store(emitter: Emitter, op: Op) -> None:
     layout, registers = emitter.layout(tile), emitter[tile]
     mask = emitter.spread(masks[0], tile) if masks else [TRUE] * len(registers)
 
-    def store(place: Place, length: int) -> Registers:
+    def store(place: Place, runs: Runs) -> Registers:
         is_owner = emitter.is_owner(layout)
-        for offsets, run in transfers.runs(layout, tile.rank, op["contiguous"], length):
+        for offsets, further, run in runs:
             when = writer.both(is_owner, place.is_inside(offsets), mask[run[0]])
-            transfers.store(
-                writer, "global", place.address(offsets), [registers[r] for r in run], when
-            )
+            address = place.address(offsets, further)
+            transfers.store(writer, "global", address, [registers[r] for r in run], when)
         return []
 
     _in_runs(emitter, op, store)
     return None
-
-
-class _Copy(NamedTuple):
-    """One vector, which is zeros unless it is `inside` the array."""
-
-    target: Address
-    source: Address
-    inside: Register
-    when: Register
-
-
-def _start_copy(writer: Writer, copy: _Copy, nbytes: int) -> None:
-    """A copy told to read no bytes writes zeros."""
-    instruction = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global"
-    text = f"{instruction} {copy.target.operand(0)}, {copy.source.operand(1)}, {nbytes}"
-    operands = [copy.target.base.register, copy.source.base.register]
-    if copy.inside != TRUE:
-        text += ", #2"
-        operands.append(writer.select(copy.inside, literal(nbytes), literal(0)))
-    writer.asm(f"{text};", *operands, when=copy.when)
-
-
-def _copy_plainly(writer: Writer, copies: list[_Copy], nbytes: int) -> None:
-    """Through registers, in batches, so that several loads are in flight at once."""
-    for first in range(0, len(copies), PLAIN_COPIES_AT_ONCE):
-        batch, loaded = copies[first : first + PLAIN_COPIES_AT_ONCE], []
-        for copy in batch:
-            reads = writer.both(copy.when, copy.inside)
-            loaded.append(transfers.load(writer, "global.nc", copy.source, i32, nbytes // 4, reads))
-        for copy, words in zip(batch, loaded):
-            transfers.store(writer, "shared", copy.target, words, copy.when)
-
-
-@lowers("copy_async")
-def _copy_async(emitter: Emitter, op: Op) -> None:
-    """Fills the whole buffer. Without `cp.async`, it is done at once and needs no wait."""
-    writer, (buffer,), length = emitter.writer, Access.of(op).rest, op["vector"]
-    layout = layouts.blocked(buffer.shape, emitter.threads, COLUMN, length)
-    place, nbytes = Place(emitter, op, layout, COLUMN), length * buffer.dtype.itemsize
-    in_buffer, is_owner = emitter.bounds(layout, buffer.shape), emitter.is_owner(layout)
-    targets = shared_memory.addresses(emitter, buffer, layout.threads)
-    count, copies = emitter.index(place.counts[COLUMN]), list[_Copy]()
-    for offsets, _ in transfers.runs(layout, 2, COLUMN, length):
-        when = writer.both(is_owner, in_buffer(offsets))
-        if not op["whole_vectors"]:
-            left = count - place.position[COLUMN] - offsets[COLUMN]
-            when = writer.both(when, (left - 1).compare("uge", length - 1))
-        copy = _Copy(targets[offsets], place.address(offsets), place.is_inside(offsets), when)
-        if emitter.target.has_async_copies:
-            _start_copy(writer, copy, nbytes)
-        else:
-            copies.append(copy)
-    _copy_plainly(writer, copies, nbytes)
-    if not op["whole_vectors"]:
-        with writer.when((count % length).compare("ne", 0)):
-            _copy_cut_vectors(emitter, op, count - count % length)
-
-
-def _copy_cut_vectors(emitter: Emitter, op: Op, first_column: Index) -> None:
-    """The one vector of each row that the edge cuts goes by plain loads and stores.
-
-    `cp.async` could read part of it, but compute-sanitizer takes that for a read of the whole.
-    """
-    writer, (buffer,) = emitter.writer, Access.of(op).rest
-    shape = buffer.shape[0], op["vector"]
-    layout = layouts.blocked(shape, emitter.threads, COLUMN, 1)
-    place = Place(emitter, op, layout, COLUMN, first_column)
-    in_buffer, is_owner = emitter.bounds(layout, shape), emitter.is_owner(layout)
-    elements = {
-        at: transfers.load(
-            writer, "global.nc", place.address(at), buffer.dtype, 1, place.is_inside(at)
-        )
-        for at in layouts.register_places(layout, 2)
-    }
-    for at, element in elements.items():
-        row, column = (start + offset for start, offset in zip(place.position, at))
-        offset = buffers.offset(buffers.type_of(buffer), row, first_column + column)
-        when = writer.both(is_owner, in_buffer(at))
-        transfers.store(writer, "shared", Address(emitter[buffer] + offset), element, when)
-
-
-@lowers("commit_copies")
-def _commit_copies(emitter: Emitter, op: Op) -> None:
-    if emitter.target.has_async_copies:
-        emitter.writer.asm("cp.async.commit_group;")
-
-
-@lowers("wait_copies")
-def _wait_copies(emitter: Emitter, op: Op) -> None:
-    if emitter.target.has_async_copies:
-        emitter.writer.asm(f"cp.async.wait_group {op['pending']};")

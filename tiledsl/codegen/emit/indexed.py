@@ -2,32 +2,59 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
-from ...ir.core import Op
+from ...ir.core import Op, Value
 from ...ir.dtypes import DType, bf16
 from ...ir.ops.indexed import Indexing
 from ...ir.ops.memory import accessed_tile
+from ...ir.types import Shape
+from .. import layouts
+from ..access_facts import VECTOR_BYTES
 from . import arithmetic, transfers
 from .state import Emitter, Registers, llvm_type, lowers
 from .transfers import Address
-from .writer import Register, literal
+from .writer import Index, Register, literal
 
 _OPERATIONS = {"max": "maximum", "min": "minimum"}
 
 
-def _runs(emitter: Emitter, op: Op) -> Iterator[tuple[list[int], Address, Register]]:
-    """Each run of a thread's registers, its address, and whether it is accessed."""
-    (array, mask, indices, _), tile = Indexing.of(op), accessed_tile(op)
-    memory, layout, axis = emitter[array], emitter.layout(tile), op["contiguous"]
+def indexed_runs(
+    emitter: Emitter, op: Op, tile: Value, axis: int | None, length: int
+) -> Iterator[tuple[Shape, list[int], Address, Register]]:
+    """Each run of a thread's registers: its offsets, those registers, its address and its mask."""
+    array, mask, indices, _ = Indexing.of(op)
+    memory, itemsize, unit = emitter[array], array.dtype.itemsize, op.attributes.get("unit_axis")
     masks, places = emitter.spread(mask, tile), [emitter.spread(index, tile) for index in indices]
+    # The indices that vary least are added first, so that addresses share their partial sums.
+    order = sorted(range(array.rank), key=lambda a: 0 if a == unit else len(set(places[a])))
+
+    @functools.cache
+    def moved(address: Index, array_axis: int, index: Register) -> Index:
+        stride = itemsize if array_axis == unit else memory.strides[array_axis] * itemsize
+        return address + emitter.index(index).widened() * stride
+
+    for offsets, run in transfers.runs(emitter.layout(tile), tile.rank, axis, length):
+        address, further = memory.address, 0
+        for array_axis in order:
+            index = places[array_axis][run[0]]
+            if array_axis == unit:
+                index, further = emitter.offsets.split(index)
+            address = moved(address, array_axis, index)
+        yield offsets, run, Address(address, further * itemsize), masks[run[0]]
+
+
+def _runs(
+    emitter: Emitter, op: Op, longest: int = 0
+) -> Iterator[tuple[list[int], Address, Register]]:
+    """Each run of a thread's registers, its address, and whether it is accessed."""
+    layout = emitter.layout(tile := accessed_tile(op))
     is_inside = emitter.bounds(layout, tile.shape)
     is_owner = [] if op.kind == "gather" else [emitter.is_owner(layout)]
-    length = transfers.run_length(layout, axis, op["vector"])
-    for offsets, run in transfers.runs(layout, tile.rank, axis, length):
-        steps = (emitter.index(p[run[0]]).widened() * s for p, s in zip(places, memory.strides))
-        address = Address(memory.address + sum(steps) * array.dtype.itemsize)
-        yield run, address, emitter.writer.both(*is_owner, is_inside(offsets), masks[run[0]])
+    length = transfers.run_length(layout, op["contiguous"], op["vector"], longest)
+    for offsets, run, address, mask in indexed_runs(emitter, op, tile, op["contiguous"], length):
+        yield run, address, emitter.writer.both(*is_owner, is_inside(offsets), mask)
 
 
 @lowers("gather")
@@ -69,20 +96,80 @@ def _atomic(emitter: Emitter, op: Op) -> Registers:
     instruction, type = _instruction(emitter, operation, dtype), llvm_type(dtype)
     word = f"i{dtype.bits}"
     carrier = type if dtype.is_float and operation == "add" and dtype.bits > 16 else word
+    if instruction and operation not in ("exchange", "cas") and op.result not in emitter.users:
+        return _reduce_in_memory(emitter, op, instruction)
     olds = []
-    for (register,), address, when in _runs(emitter, op):
+    for (register,), address, when in _runs(emitter, op, longest=1):
         values = [emitter[value][register] for value in Indexing.of(op).values]
         if instruction is None:
-            old = _swap_until_done(emitter, op, address.base.register, values[0], when)
+            old = _swap_until_done(
+                emitter, op, (address.base + address.offset).register, values[0], when
+            )
         else:
             # PTX lists what is expected before what replaces it.
             words = [writer.convert("bitcast", value, carrier) for value in reversed(values)]
             listed = ", ".join(f"#{number + 1}" for number in range(len(words)))
-            text = f"atom.relaxed.gpu.global.{instruction} $0, [#0], {listed};"
+            text = f"atom.relaxed.gpu.global.{instruction} $0, {address.operand(0)}, {listed};"
             zero = Register(carrier, "zeroinitializer")
             (old,) = writer.asm(text, address.base.register, *words, outputs=[zero], when=when)
         olds.append(writer.convert("bitcast", old, type))
     return olds
+
+
+def _reduce_in_memory(emitter: Emitter, op: Op, instruction: str) -> Registers:
+    """Updates whose old values go unused do not wait for an answer, and floats go in vectors."""
+    writer, dtype, (values,) = emitter.writer, op.result.dtype, Indexing.of(op).values
+    most = VECTOR_BYTES if emitter.target.has_vector_atomics and dtype.bits <= 32 else 4
+    for run, address, when in _runs(emitter, op, max(most // dtype.itemsize * dtype.is_float, 1)):
+        words = transfers.to_words(writer, [emitter[values][register] for register in run])
+        if dtype.bits == 64:
+            words = [writer.convert("bitcast", emitter[values][run[0]], "i64")]
+        form = instruction + "x2" * (dtype.bits == 16 and len(run) > 1)
+        source = "#1"
+        if len(words) > 1:
+            operation, _, type = form.rpartition(".")
+            form, source = (
+                f"{operation}.v{len(words)}.{type}",
+                transfers.listed("#", range(1, len(words) + 1)),
+            )
+        text = f"red.relaxed.gpu.global.{form} {address.operand(0)}, {source};"
+        writer.asm(text, address.base.register, *words, when=when)
+    return []
+
+
+@lowers("tally")
+def _tally(emitter: Emitter, op: Op) -> Registers:
+    writer, (mask, indices, values, identity), totals = emitter.writer, op.operands, op.result
+    base, itemsize = emitter.shared + op["scratch"], totals.dtype.itemsize
+    length = transfers.run_length(totals.layout, 0, VECTOR_BYTES // itemsize)
+    own = base + emitter.position(totals.layout.threads, 1)[0] * itemsize
+    runs = [
+        (Address(own, at * itemsize), run)
+        for (at,), run in transfers.runs(totals.layout, 1, 0, length)
+    ]
+    for address, _ in runs:
+        transfers.store(
+            writer, "shared", address, emitter[identity] * length, emitter.is_owner(totals.layout)
+        )
+    emitter.barrier()
+    text = (
+        f"red.relaxed.cta.shared.{_instruction(emitter, op['operation'], totals.dtype)} [#0], #1;"
+    )
+    is_owner, is_inside = (
+        emitter.is_owner(values.layout),
+        emitter.bounds(values.layout, values.shape),
+    )
+    columns = (emitter.spread(operand, values) for operand in (mask, indices, values))
+    for at, is_sent, index, value in zip(
+        layouts.register_places(values.layout, values.rank), *columns
+    ):
+        bin = base + emitter.index(index) * itemsize
+        writer.asm(text, bin.register, value, when=writer.both(is_owner, is_inside(at), is_sent))
+    emitter.barrier()
+    loaded: dict[int, Register] = {}
+    for address, run in runs:
+        loaded.update(zip(run, transfers.load(writer, "shared", address, totals.dtype, length)))
+    return [loaded[register] for register in range(len(loaded))]
 
 
 def _swap_until_done(

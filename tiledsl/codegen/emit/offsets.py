@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .writer import Register, Writer, literal
 
 _SMALL = 1 << 30
+_NEAR = 1 << 20
 
 
 class _Sum(NamedTuple):
@@ -24,6 +25,20 @@ class Offsets:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.sums: dict[Register, _Sum] = {}
+        self.widened: dict[Register, Register] = {}
+        """For an i64 that is a cast i32: that i32."""
+
+    def split(self, index: Register) -> tuple[Register, int]:
+        """A register and a small literal that add up to `index`, if that is not negative."""
+        index = self.widened.get(index, index)
+        total = self.sums.get(index)
+        # An i32 sum that wrapped upwards is negative. One that wrapped downwards need not be.
+        is_exact = total and (total.offset >= 0 or index.type == "i64")
+        return (
+            (total.base, total.offset)
+            if total and is_exact and abs(total.offset) < _NEAR
+            else (index, 0)
+        )
 
     def counting(self, base: Register, offsets: list[int], reach: int) -> list[Register]:
         return [self._made(_Sum(base, offset, reach)) for offset in offsets]

@@ -79,10 +79,11 @@ class Place:
         past = (skip.compare("sle", offsets[axis]) for axis, skip in self.skips.items())
         return self.emitter.writer.both(self.reaches, self.bounds(offsets), *past)
 
-    def address(self, offsets: Shape) -> Address:
+    def address(self, offsets: Shape, further: int = 0) -> Address:
+        """Of the element that lies `further` elements in memory past the one at `offsets`."""
         row = tuple(0 if axis == self.contiguous else o for axis, o in enumerate(offsets))
         if row not in self.rows:
             steps = (stride * (o * self.itemsize) for stride, o in zip(self.strides, row) if o)
             self.rows[row] = self.emitter.index(sum(steps, self.start))
         along = 0 if self.contiguous is None else offsets[self.contiguous]
-        return Address(self.rows[row], along * self.itemsize)
+        return Address(self.rows[row], (along + further) * self.itemsize)

@@ -67,6 +67,11 @@ class _Reducer(Combiner):
 
     def butterfly(self, items: Items, distances: Sequence[int]) -> Items:
         """Combine the items of the lanes at these distances, so that all get the same bits."""
+        if len(distances) == WARP.bit_length() - 1 and (
+            name := _warp_instruction(self.emitter, self.op)
+        ):
+            text = f"redux.sync.{name} $0, #0, -1;"
+            return {k: tuple(self.writer.asm(text, *v, outputs=["i32"])) for k, v in items.items()}
         # A lane that fused its own product into the sum would round differently from its partner.
         emitter, options, is_symmetric = self.emitter, self.emitter.options, _is_symmetric(self.op)
         emitter.options = replace(options, precise=options.precise or is_symmetric)
@@ -152,3 +157,19 @@ def _known_multiple(kernel: Kernel, count: Value) -> int:
 def _is_symmetric(op: Op) -> bool:
     kinds = [inner.kind for inner in op.regions[0].ops[:-1]]
     return len(kinds) == 1 and kinds[0] in ("add", "mul", "minimum", "maximum", "and", "or", "xor")
+
+
+def _warp_instruction(emitter: Emitter, op: Op) -> str | None:
+    """What follows `redux.sync`, if that does this reduction."""
+    dtype, (combiner,) = op.results[0].dtype, op.regions
+    if not (emitter.target.has_warp_reductions and dtype.is_integer and dtype.bits == 32):
+        return None
+    first = combiner.ops[0]
+    if (
+        not _is_symmetric(op)
+        or first.kind == "mul"
+        or set(first.operands) != set(combiner.arguments)
+    ):
+        return None
+    sign = "b" if first.kind in ("and", "or", "xor") else "s" if dtype.kind == "signed" else "u"
+    return f"{first.kind[:3]}.{sign}32" if combiner.yielded == first.results else None

@@ -81,6 +81,10 @@ class Emitter:
         counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         return {op: next(counters[op.kind]) for op in self.kernel.body.walk()}
 
+    @functools.cached_property
+    def users(self) -> dict[Value, list[Op]]:
+        return self.kernel.users()
+
     def __getitem__(self, value: Value) -> Any:
         return [constant(value)] if isinstance(value, Constant) else self.values[value]
 

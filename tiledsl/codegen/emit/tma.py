@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ...ir.core import Op, Value
@@ -35,13 +36,18 @@ class _Boxes:
         )
         self.origin = [emitter.index(register) for register in narrow]
         self.rank, (self.columns, self.rows) = len(self.origin), self.map.box[:2]
+        self.sides = op.attributes.get("box", ())[::-1]
         self.text = f"[#0, {listed('#', range(1, self.rank + 1))}]"
 
     def at(self, row: Index | int, column: Index | int, is_inside: Register = TRUE) -> Registers:
         """A box that lies before the array's first row is loaded as zeros."""
-        top = self.writer.select(is_inside, (self.origin[1] + row).register, literal(-self.rows))
-        others = (coordinate.register for coordinate in self.origin[2:])
-        return [self.address, (self.origin[0] + column).register, top, *others]
+        corner = [self.origin[0] + column, *self.origin[1:]]
+        for axis, side in enumerate(self.sides[:-1], 1):
+            corner[axis], row = corner[axis] + row % side, row // side
+        corner[len(self.sides) or 1] += row
+        registers = [coordinate.register for coordinate in corner]
+        registers[1] = self.writer.select(is_inside, registers[1], literal(-self.rows))
+        return [self.address, *registers]
 
 
 def _rows_present(emitter: Emitter, op: Op) -> Index:
@@ -57,7 +63,7 @@ class _Loader:
         self.emitter, self.writer, self.op = emitter, emitter.writer, op
         self.buffer, ring, slot = Access.of(op).rest
         self.barrier = emitter[ring].full(emitter.index(slot))
-        self.height = self.buffer.shape[ROW]
+        self.top, self.height = op.attributes.get("part", (0, self.buffer.shape[ROW]))
 
     def send(
         self,
@@ -74,7 +80,7 @@ class _Loader:
         )
         for column in range(0, self.buffer.shape[COLUMN], boxes.columns):
             for row in rows:
-                offset = buffers.plain_offset(buffers.type_of(self.buffer), row, column)
+                offset = buffers.plain_offset(buffers.type_of(self.buffer), self.top + row, column)
                 target = self.emitter[self.buffer] + offset
                 corner = boxes.at(row, column, is_inside)
                 self.writer.asm(text, *corner, target.register, self.barrier, *masks)
@@ -82,7 +88,7 @@ class _Loader:
 
     def whole(self) -> Registers:
         boxes = _Boxes(self.emitter, self.op)
-        return self.send(boxes, range(0, self.height, boxes.rows))
+        return self.send(boxes, range(0, self.height, math.prod(boxes.map.box[1:])))
 
     def half_for_both(self) -> Registers:
         boxes, half = _Boxes(self.emitter, self.op), self.height // 2

@@ -7,10 +7,13 @@ from ...ir.ops.tiles import Product
 from ..emit.state import Emitter, Registers, lowers
 from .engine import Engine
 from .fma import MultiplyAdds
+from .mma_f64 import MmaF64
 from .mma_sync import MmaSync
 from .wgmma import Wgmma
 
-ENGINES: dict[str, Engine] = {each.name: each for each in (Wgmma(), MmaSync(), MultiplyAdds())}
+ENGINES: dict[str, Engine] = {
+    each.name: each for each in (Wgmma(), MmaSync(), MmaF64(), MultiplyAdds())
+}
 
 
 def engine_of(product: Op) -> Engine:

@@ -24,6 +24,10 @@ class Engine(abc.ABC):
     name: str
     uses_tensor_cores = False
 
+    def takes(self, dtype: DType) -> bool:
+        """Whether it is meant for such factors at all. If not, it is passed over in silence."""
+        return True
+
     def obstacle(self, product: Op, target: Target, options: Options) -> Obstacle | None:
         return None
 

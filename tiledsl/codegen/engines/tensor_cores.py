@@ -1,4 +1,4 @@
-"""What `mma.sync` and wgmma share: their dtypes, and accumulators in fragments of 16 rows."""
+"""What the tensor cores' engines share: their dtypes, and accumulators in fragments of 16 rows."""
 
 from __future__ import annotations
 
@@ -43,6 +43,9 @@ class TensorCores(Engine):
     uses_tensor_cores = True
     warps_together = 1
     """The warps that issue an instruction together, one above another."""
+
+    def takes(self, dtype: DType) -> bool:
+        return dtype.name != "f64"
 
     def obstacle(self, product: Op, target: Target, options: Options) -> Obstacle | None:
         left, _, total = Product.of(product)

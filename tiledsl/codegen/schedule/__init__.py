@@ -16,7 +16,7 @@ from .context import PassContext, Strategy
 from .memory.allocation import describe_usage
 from .memory.synchronisation import synchronise
 from .passes import PASSES, Pass
-from .pipeline.copies import pipeline_copies
+from .pipeline.loads import pipeline_loads
 from .pipeline.stages import stage_counts
 from .splitting import split_products
 from .warps import oversized_tile
@@ -49,9 +49,9 @@ def _run(
 
 def _deepest_pipeline(kernel: Kernel, context: PassContext) -> Kernel:
     """Of those that fit shared memory, or else the shallowest."""
-    kernel = _run(kernel, context, split_products, pipeline_copies)
+    kernel = _run(kernel, context, split_products, pipeline_loads)
     for stages in stage_counts(kernel, context):
-        pipelined = _run(kernel, replace(context, stages=stages), pipeline_copies, synchronise)
+        pipelined = _run(kernel, replace(context, stages=stages), pipeline_loads, synchronise)
         if pipelined.attributes["shared_bytes"] <= context.target.shared_bytes:
             remarks.report_stages(kernel, stages.in_loops, context.target, context.options)
             break

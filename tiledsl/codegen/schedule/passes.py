@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ...ir.core import Kernel
+from .atomics import combine_atomics
 from .context import PassContext
 from .grid import flatten_grid
 from .layout.assignment import assign_layouts
@@ -15,17 +16,19 @@ from .layout.clusters import spread_over_cluster
 from .memory.allocation import allocate_shared_memory
 from .memory.synchronisation import synchronise
 from .memory.waits import place_waits
-from .pipeline.copies import pipeline_copies
+from .pipeline.loads import pipeline_loads
 from .pipeline.multicast import multicast_loads
 from .pipeline.operands import share_operands
 from .pipeline.peeling import peel_edges
 from .pipeline.prefetch import prefetch_loads
 from .pipeline.rotation import rotate_products
+from .pipeline.sinking import sink_waits
 from .pipeline.stagger import stagger_late_loads
 from .pipeline.subtiling import subtile_epilogue
 from .pipeline.tma_stores import store_by_tma
 from .pipeline.warp_specialisation import specialise_warps
 from .ragged import find_pieces
+from .simplify import simplify
 from .specialise import specialise
 from .splitting import split_products
 from .warps import choose_warps
@@ -35,6 +38,10 @@ Pass = Callable[[Kernel, PassContext], Kernel]
 PASSES: list[Pass] = [
     # First, so that no other pass needs the launch.
     specialise,
+    # Before anything is decided by how the kernel is spelled.
+    simplify,
+    # It makes reductions and tiles, which the choice of warps has to see.
+    combine_atomics,
     # Buffers and layouts depend on the engines and the number of threads.
     choose_warps,
     # If nothing below fits, scheduling starts again here with the next strategy.
@@ -54,7 +61,7 @@ PASSES: list[Pass] = [
     multicast_loads,
     flatten_grid,
     # If the result does not fit, scheduling starts again here with fewer stages.
-    pipeline_copies,
+    pipeline_loads,
     # The fetches that are left are TMA's.
     specialise_warps,
     # What no pipeline waits for. Rotation moves these waits.
@@ -62,6 +69,8 @@ PASSES: list[Pass] = [
     # These two reorder the producer's loop, and then the consumers'.
     stagger_late_loads,
     rotate_products,
+    # Rotation looks for each wait right behind its product.
+    sink_waits,
     # Only now is it known whether the kernel is persistent.
     find_pieces,
     # It copies loops, so it follows all that changes them.

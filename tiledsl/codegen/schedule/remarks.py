@@ -11,6 +11,7 @@ from ...ir.core import Kernel, Op
 from ...ir.ops.arrays import array_name
 from ...ir.ops.indexed import INDEXED
 from ...ir.ops.memory import ACCESSES, accessed_tile
+from ...ir.ops.scheduled import FETCHES
 from ..access_facts import VECTOR_BYTES
 from ..journal import remark
 from ..targets import Options, Target
@@ -25,7 +26,7 @@ def report_slow_factor(product: Op, load: Op | None, side: int) -> None:
     """A factor goes through registers into shared memory. `load` is where it comes from, as is."""
     missed = "copying straight to shared memory"
     if load is None:
-        reason = f"the {('left', 'right')[side]} factor is computed, or gathered"
+        reason = f"the {('left', 'right')[side]} factor is computed, or gathered in scraps"
         remedy = "tensor cores take a 16-bit left factor from registers; load any other as it is"
         remark(product.location, missed, reason, remedy)
         return
@@ -84,7 +85,7 @@ def report_overflow(kernel: Kernel, target: Target) -> None:
 
 
 def report_stages(kernel: Kernel, stages: int, target: Target, options: Options) -> None:
-    inner = [op for op in kernel.find("fetch") if op not in kernel.body.ops]
+    inner = [op for op in kernel.find(*FETCHES) if op not in kernel.body.ops]
     if inner and not target.has_async_copies:
         if (options.stages or 1) > 1:
             reason = f"{target.name} has no asynchronous copies"

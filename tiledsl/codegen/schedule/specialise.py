@@ -9,7 +9,7 @@ from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import i32, i64
 from ...ir.ops.arrays import parameters_behind
 from ...ir.ops.control import Loop
-from ...ir.ops.indexed import INDEXED
+from ...ir.ops.indexed import INDEXED, Indexing
 from ...ir.ops.memory import READS, WRITES, Access, farthest_index, is_signed
 from ...ir.rewrite import Rewriter
 from ...ir.types import ArrayType, TileType
@@ -59,6 +59,8 @@ class _Specialiser(Rewriter):
             operands, array = self.operands(op), op.operands[0]
             if op.kind not in INDEXED:
                 operands[1 : 1 + array.rank] = self.origins(op)
+            else:
+                operands[2 : 2 + array.rank] = map(self.index, Indexing.of(op).indices)
             details = self.accesses[op].attributes()
             if op.kind in READS:
                 details["read_only"] = self.memories[array] not in self.written

@@ -14,11 +14,14 @@ from ..engines.engine import Engine, Obstacle
 from ..journal import remark
 from ..layouts import ceil_div, power_of_two
 from ..targets import WARP, Target
+from . import pressure
 from .context import PassContext
 from .pipeline.operands import fetchable_load
 
 ELEMENTS_PER_THREAD = 32
 MAX_ELEMENTS_PER_THREAD = 2048
+CROWDED_THREAD, ROOMY_THREAD = 96, 64
+"""Registers that hold tiles. Warps are added to take a thread from over the one to the other."""
 
 
 def choose_warps(kernel: Kernel, context: PassContext) -> Kernel:
@@ -64,8 +67,8 @@ class _Widener(Rewriter):
 
 def _fastest_engine(product: Op, context: PassContext) -> tuple[Engine, Obstacle | None]:
     """It comes with what stopped the next faster one. The slowest takes everything."""
-    last = None
-    for engine in map(ENGINES.__getitem__, context.target.engines):
+    last, dtype = None, Product.of(product).left.dtype
+    for engine in (ENGINES[name] for name in context.target.engines if ENGINES[name].takes(dtype)):
         if (obstacle := engine.obstacle(product, context.target, context.options)) is None:
             break
         last = obstacle
@@ -96,8 +99,19 @@ def _for_tiles(kernel: Kernel, size: int) -> int:
     # Sixteen warps would pad a tile that is only a little too large for eight.
     most = 16 if size > 12 * WARP * ELEMENTS_PER_THREAD else 8
     many = power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), most)
+    many = max(many, _to_spare_registers(kernel, size))
     # Thirty-two warps leave a thread only 64 registers, so they come last.
     return 32 if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD else max(few, many)
+
+
+def _to_spare_registers(kernel: Kernel, size: int) -> int:
+    """Where many tiles are alive at once, a thread takes fewer elements of each."""
+    if size <= 4 * WARP * 8:
+        return 1
+    words = pressure.peak_words(kernel)
+    if words <= CROWDED_THREAD * max(size // ELEMENTS_PER_THREAD, 4 * WARP):
+        return 1
+    return power_of_two(ceil_div(words, WARP * ROOMY_THREAD), 16)
 
 
 def _for_products(products: list[Op], largest_size: int, target: Target) -> int:

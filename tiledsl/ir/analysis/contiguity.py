@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from ..core import Value
+from ..core import Op, Value
 from ..ops.elementwise import ELEMENTWISE
 from ..types import unit_reshape_axes
 from .ranges import IntegerRanges
@@ -46,6 +46,10 @@ class Contiguity:
             return self._find(op.operands[0], op["axes"][axis] if op.attributes else axis, depth)
         if op.kind == "reshape" and (back := unit_reshape_axes(value.shape, op.operands[0].shape)):
             return self._find(op.operands[0], back[axis], depth)
+        if op.kind in ("cat", "slice"):
+            return self._through_pieces(op, axis, depth)
+        if op.kind == "gather":
+            return min(self._find(operand, axis, depth)[0] for operand in op.operands[1:]), 1
         if op.kind not in ELEMENTWISE or op.kind == "inline_ptx":
             return 1, 1
         runs = [self._find(operand, axis, depth) for operand in op.operands]
@@ -63,6 +67,18 @@ class Contiguity:
             return runs[0]
         if op.kind in ("add", "sub"):
             return constant, max(aligned(0, 1), aligned(1, 0) if op.kind == "add" else 1)
+        if op.kind in ("floordiv", "mod") and self._ranges[op.operands[1]].low > 0:
+            within = aligned(0, 1)  # No such run crosses a multiple of the divisor.
+            return (max(constant, within), 1) if op.kind == "floordiv" else (constant, within)
         if op.kind in ("lt", "le"):
             return max(constant, aligned(0, 1) if op.kind == "lt" else aligned(1, 0)), 1
         return constant, 1
+
+    def _through_pieces(self, op: Op, axis: int, depth: int) -> tuple[int, int]:
+        """A cat's or a slice's runs are its operands', unless a cut falls inside them."""
+        cuts = [part.shape[axis] for part in op.operands] if op.kind == "cat" else [op["start"]]
+        if op["axis"] == axis and op.attributes.get("step", 1) != 1:
+            return 1, 1
+        runs = zip(*(self._find(operand, axis, depth) for operand in op.operands))
+        constant, counting = (math.gcd(*each, *cuts * (op["axis"] == axis)) for each in runs)
+        return constant, counting

@@ -67,6 +67,18 @@ def _mod(a: Range, b: Range) -> Range | None:
     return Range(0, b.high - 1, math.gcd(a.multiple, b.multiple))
 
 
+def _and(a: Range, b: Range) -> Range | None:
+    bounds = [each.high for each in (a, b) if each.low >= 0]
+    return Range(0, min(bounds), 1) if bounds else None
+
+
+def _shr(a: Range, b: Range) -> Range | None:
+    if b.low < 0 or b.high >= 32:
+        return None
+    corners = a.low >> b.low, a.low >> b.high, a.high >> b.low, a.high >> b.high
+    return Range(min(corners), max(corners), 1)
+
+
 def _extreme(pick: Callable[[int, int], int]) -> Callable[[Range, Range], Range]:
     def rule(a: Range, b: Range) -> Range:
         if a.high <= b.low or b.high <= a.low:
@@ -84,6 +96,8 @@ RULES: dict[str, Callable[..., Range | None]] = {
     "mul": _mul,
     "floordiv": _floordiv,
     "mod": _mod,
+    "and": _and,
+    "shr": _shr,
     "minimum": _extreme(min),
     "maximum": _extreme(max),
     "select": lambda test, a, b: hull(a, b) if test.point is None else a if test.point else b,
@@ -127,7 +141,7 @@ def tracked_ops(kernel: Kernel) -> list[Op]:
     deciding = slice_of([op.operands[0] for op in selects if op.result.dtype.is_integer])
 
     def is_tracked(op: Op) -> bool:
-        if op.kind in _TESTS:
+        if op.kind in _TESTS and op.result.dtype is boolean:
             is_test = op.result.type == TileType(boolean) and op.result in deciding
             return is_test and all(map(is_integral, op.operands))
         has_rule = op.kind in RULES and all(map(is_integral, op.operands + op.results))
@@ -211,7 +225,7 @@ class IntegerRanges:
             self._learn(op.result, _tile_start(*inputs, size=op["size"]))
         elif op.kind == "iota":
             self._learn(op.result, Range(0, op.result.shape[0] - 1, 1))
-        elif op.kind in _TESTS:
+        elif op.kind in _TESTS and op.result.dtype is boolean:
             self._learn(op.result, _TESTS[op.kind](*inputs))
         elif op.result.dtype is not boolean or op.kind == "select":
             self._learn(op.result, RULES[op.kind](*inputs))

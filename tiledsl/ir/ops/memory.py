@@ -29,6 +29,8 @@ PLACED: dict[str, Any] = {"axes": tuple, "skipping": optional(tuple)}
 ACCESS_FACTS: dict[str, Any] = {
     "contiguous": optional(int, None),
     "vector": optional(int),
+    "unit_axis": optional(int),
+    "dense": optional(tuple),
     **dict.fromkeys(["whole_vectors", "boxed", "row_boxed"], optional(bool)),
 }
 """What specialising writes into an access. `AccessFacts` says what each means."""

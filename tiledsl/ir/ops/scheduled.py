@@ -8,6 +8,7 @@ from __future__ import annotations
 from ..core import Op
 from ..types import RingType, SharedType, TileType, Type
 from .effects import Effect, MemoryEffect, Proxy, reads, writes
+from .indexed import INDEXING
 from .kinds import KINDS, OpKind, Rule, expect_types
 from .memory import PLACE, PLACED, expect_access
 from .signatures import Attribute, Signature, expect, optional
@@ -73,6 +74,16 @@ _declare(
     scratch=optional(int),
 )
 
+_declare(
+    "tally",
+    "For each position of its result, combines the values that the indices send there.",
+    "mask: tile, indices: tile, values: tile, identity: scalar",
+    _gives(TileType),
+    Effect.PURE,
+    operation=str,
+    scratch=optional(int),
+)
+
 # Buffers
 
 _declare(
@@ -112,10 +123,24 @@ _declare(
 
 # Copies
 
+COPY_FOR = {"fetch": "copy_async", "fetch_gathered": "copy_gathered"}
+FETCHES = tuple(COPY_FOR)
+
+
+def has_own_buffer(fetch: Op) -> bool:
+    """The later parts of a stack use the first one's."""
+    return not fetch.attributes.get("part", (0,))[0]
+
+
+def is_by_tma(fetch: Op) -> bool:
+    return bool(fetch.attributes.get("tma"))
+
+
 _declare(
     "fetch",
     "A load into a buffer of its own, until pipelining replaces it with copies. One that is `late`"
-    " feeds an epilogue, and has a single slot.",
+    " feeds an epilogue, and has a single slot. With a `box`, the buffer's rows run along several"
+    " axes, of those sizes. With a `part`, it fills only so many rows, from such a row.",
     PLACE,
     _transfer(SharedType),
     Effect.READS,
@@ -123,6 +148,8 @@ _declare(
     **PLACED,
     vector=int,
     whole_vectors=bool,
+    box=optional(tuple),
+    part=optional(tuple),
     tma=bool,
     rows=optional(int),
     late=optional(bool),
@@ -139,6 +166,39 @@ _declare(
     **PLACED,
     vector=int,
     whole_vectors=bool,
+    box=optional(tuple),
+    part=optional(tuple),
+)
+_declare(
+    "stack",
+    "The one buffer that several fetches each fill a `part` of.",
+    "parts: buffer*",
+    lambda op: expect_types(op.results * len(op.operands), op.operands, "parts"),
+    Effect.PURE,
+)
+_declare(
+    "fetch_gathered",
+    "A `fetch` of a gather. The buffer's columns run along the last of the tile's `axes`, and its"
+    " rows along the others.",
+    INDEXING,
+    _gives(SharedType),
+    Effect.READS,
+    reads("array"),
+    axes=tuple,
+    vector=int,
+    unit_axis=optional(int),
+)
+_declare(
+    "copy_gathered",
+    "Starts a gather to a buffer by `cp.async`.",
+    f"{INDEXING}, buffer: buffer",
+    None,
+    Effect.WRITES,
+    reads("array", until="wait_copies"),
+    writes("buffer", until="wait_copies"),
+    axes=tuple,
+    vector=int,
+    unit_axis=optional(int),
 )
 _declare("commit_copies", "Closes a group of copies.")
 _declare(
@@ -157,6 +217,8 @@ _declare(
     reads("array", proxy=Proxy.ASYNC, until="acquire"),
     writes("buffer", proxy=Proxy.ASYNC, until="acquire"),
     **PLACED,
+    box=optional(tuple),
+    part=optional(tuple),
     rows=optional(int),
     multicast=optional(bool),
 )
@@ -171,6 +233,7 @@ _declare(
     reads("buffer", proxy=Proxy.ASYNC, until="drain_stores", per_warp=True),
     writes("array", proxy=Proxy.ASYNC, until="drain_stores"),
     **PLACED,
+    box=optional(tuple),
     rows=optional(int),
 )
 _declare("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer")

@@ -186,7 +186,7 @@ def _scan(machine: Machine, op: Op, *operands: Any) -> Any:
     return [np.moveaxis(row[order], 0, op["axis"]) for row in rows]
 
 
-ENGINES = "wgmma", "mma_sync", "fma"
+ENGINES = "wgmma", "mma_sync", "mma_f64", "fma"
 _FACTOR_READS = [
     effect
     for side in ("left", "right")
@@ -234,11 +234,13 @@ def _mma_rule(op: Op) -> None:
     *_FACTOR_READS,
     engine=optional(*ENGINES),
     asynchronous=optional(bool),
+    overlaps=optional(bool),
     k=optional(int),
     warps=optional(tuple),
     transposed=optional(tuple),
 )
 def _mma(_: Machine, op: Op, a: Any, b: Any, accumulator: Any) -> Any:
-    """`left @ right + accumulator`. Scheduling gives it its attributes, and may use buffers."""
+    """`left @ right + accumulator`. Scheduling gives it its attributes, and may use buffers.
+    One that `overlaps` may still be running when the next trip's starts."""
     wide = np.float64 if op.result.dtype.is_float else np.int64
     return convert(a.astype(wide) @ b.astype(wide) + accumulator.astype(wide), op.result.dtype)

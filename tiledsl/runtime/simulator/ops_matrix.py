@@ -20,12 +20,13 @@ from .ops_memory import commit_group, groups_left_pending
 from .reports import Fault, Kind, Unsupported
 from .shadow import Access
 from .tensor_maps import CHUNK, swizzle
-from .values import F32, PRED, S32, U32, U64, WARP, WARPGROUP, Array, Lanes, Type
+from .values import F32, F64, PRED, S32, U32, U64, WARP, WARPGROUP, Array, Lanes, Type
 
 _STEP_BYTES = 32
 """Of each row of a factor, whatever its type. Turing's shapes take half as many."""
 _WGMMA_SHAPES = " ".join(f"m64n{n}k{k}" for n in range(8, 257, 8) for k in (8, 16, 32))
 _MMA_SHAPES = "m8n8k16 m16n8k8 m16n8k16 m16n8k32"
+_F64_SHAPES = "m8n8k4 m16n8k4"
 _HALF_STEP_SHAPES = {"f16": "m16n8k8", "bf16": "m16n8k8", "s8": "m8n8k16", "u8": "m8n8k16"}
 _TOTALS = dict.fromkeys(("f16", "bf16", "tf32", "e4m3", "e5m2"), F32) | {"s8": S32, "u8": S32}
 _SWIZZLE_BYTES = (0, 128, 64, 32)
@@ -148,8 +149,10 @@ def _types(instruction: Instruction, shapes: str) -> tuple[Type, Type]:
     return total, left
 
 
-@decodes("mma.sync.aligned", f"{_MMA_SHAPES} row col")
+@decodes("mma.sync.aligned", f"{_MMA_SHAPES} {_F64_SHAPES} row col")
 def _mma(instruction: Instruction) -> Gated:
+    if all(type_ is F64 for type_ in instruction.types):
+        return _mma_f64(instruction)
     total_type, factor = _types(instruction, _MMA_SHAPES)
     rows, depth = map(int, instruction.choice(_MMA_SHAPES)[1:].split("n8k"))
     writes = [instruction.writer(target, total_type) for target in instruction.vector(0)]
@@ -166,6 +169,24 @@ def _mma(instruction: Instruction) -> Gated:
         left = _left_matrix(_gather(lefts, block, lanes), factor, rows)
         product = left @ _left_matrix(_gather(rights, block, lanes), factor, 8).swapaxes(1, 2)
         total = _accumulator_fragments(product) + _gather(addends, block, lanes)
+        for write, values in zip(writes, lanes.spread(total)):
+            write(block.registers, lanes, values)
+
+    return _by_warps(run)
+
+
+def _mma_f64(instruction: Instruction) -> Gated:
+    """Lane `i` has step `i % 4` of row or column `i // 4`, in a register for every 8 rows."""
+    strips = 1 + _F64_SHAPES.split().index(instruction.choice(_F64_SHAPES))
+    writes = [instruction.writer(target, F64) for target in instruction.vector(0)]
+    operands = [[instruction.reader(s, F64) for s in instruction.vector(n)] for n in (1, 2, 3)]
+    if [len(writes), *map(len, operands)] != (counts := [2 * strips, strips, 1, 2 * strips]):
+        raise ValueError("mma takes {}, {}, {} and {} registers".format(*counts))
+
+    def run(block: Block, lanes: Lanes) -> None:
+        lefts, rights, addends = (_gather(reads, block, lanes) for reads in operands)
+        left = lefts.reshape(strips, -1, 8, 4).swapaxes(0, 1).reshape(-1, 8 * strips, 4)
+        total = _accumulator_fragments(left @ rights.reshape(-1, 8, 4).swapaxes(1, 2)) + addends
         for write, values in zip(writes, lanes.spread(total)):
             write(block.registers, lanes, values)
 

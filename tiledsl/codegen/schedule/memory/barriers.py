@@ -15,6 +15,8 @@ from ....ir.ops.effects import MemoryEffect
 from ....ir.ops.indexed import INDEXED
 from ....ir.ops.kinds import memory_effects
 from ....ir.ops.memory import Access, accessed_tile
+from ....ir.ops.scheduled import COPY_FOR
+from ....ir.ops.tiles import is_asynchronous
 from ....ir.types import SharedType
 from ... import layouts
 from ...buffers import alloc_behind
@@ -56,6 +58,16 @@ def insert_barriers(kernel: Kernel) -> None:
     _Inserter(kernel).region(kernel.body, frozenset())
 
 
+def _refills(loop: Op) -> list[Op]:
+    """The copies of a pipelined loop. Its own barrier has freed the slots that they fill."""
+    waits = [op for op in loop.regions[0].ops if op.kind == "wait_copies"]
+    rings = [
+        each.op for wait in waits for each in wait.operands if each.op and each.op["slots"] > 1
+    ]
+    copies = (op for op in loop.walk() if op.kind in COPY_FOR.values())
+    return [op for op in copies if alloc_behind(op.operands[-1]) in rings]
+
+
 class _Inserter:
     def __init__(self, kernel: Kernel) -> None:
         self.threads = WARP * kernel.attributes["warps"]
@@ -64,6 +76,7 @@ class _Inserter:
             kernel.users(),
         )
         self.in_rings = ring_allocations(kernel)
+        self.refills = {op for loop in kernel.find("for") for op in _refills(loop)}
         # Blocks never share what they write, so a persistent kernel's outer loop does not count.
         outer = [
             op for outer in kernel.find("warp_specialise") for r in outer.regions for op in r.ops
@@ -112,6 +125,16 @@ class _Inserter:
             return [self.shared(op, writes=True)], [self.shared(op, writes=False)]
         if op.kind == "wait_copies":  # Others may look at what was copied only from now.
             return [], [self.shared(alloc_behind(each), writes=True) for each in op.operands]
+        if op.kind == "wait_mma":  # A product reads until now, through any barrier since its issue.
+            ops = (inner for each in op.operands if each.op for inner in each.op.walk())
+            return [], [
+                touch for each in filter(is_asynchronous, ops) for touch in self.touches(each)[1]
+            ]
+        if op in self.refills:
+            return [], []
+        if op.kind == "if" and [each.kind for each in op.walk()][-1] in COPY_FOR.values():
+            # A barrier inside would have to be passed again for the next trip's copies.
+            return [touch for each in op.regions[0].ops for touch in self.touches(each)[0]], []
         found = [(self.touch(op, *pair), pair[1]) for pair in memory_effects(op)]
         return (
             [touch for touch, _ in found if touch],

@@ -1,15 +1,17 @@
 """Gives each asynchronous op the wait that its effects name.
 
-A pipelined loop already has its own, since how many stay pending is what makes it a pipeline.
+A loop of copies already has its own, since how many stay pending is what makes it a pipeline.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.core import Kernel, Op, Region, Value
+from ....ir.core import Constant, Kernel, Op, Region, Value
+from ....ir.dtypes import boolean
 from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
+from ....ir.types import TileType
 from ...buffers import alloc_behind
 from ..context import PassContext
 from .effects import ring_allocations, shared_effects
@@ -26,6 +28,10 @@ def _pending(ops: Sequence[Op], wait: str) -> list[Op]:
     return list(dict.fromkeys(found))
 
 
+def _overlapping(body: Region) -> list[Op]:
+    return [op for op in body.ops if "overlaps" in op.attributes]
+
+
 class _Waiter(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
@@ -35,7 +41,7 @@ class _Waiter(Rewriter):
         self.product_after: dict[Op, Op] = {}
         for region in kernel.regions():
             self.plan_copies(region)
-            if all(op.operands for op in region.ops if op.kind == "wait_mma"):
+            if not _overlapping(region):
                 self.plan_products(region)
 
     def plan_copies(self, region: Region) -> None:
@@ -79,12 +85,46 @@ class _Waiter(Rewriter):
                 self.drain(op.regions[1])
             build.location = op.location
             return build.op(op.kind, regions=[producer, consumer]).results
+        if op.kind == "for" and _overlapping(op.regions[0]):
+            return self.overlap(op)
         results = self.copy(op)
         if product := self.product_after.get(op):
             (sums,) = results if op is product else [self[product.result]]
             ready = build.value("wait_mma", [sums], sums.type, pending=0)
             ready.name, self.copies[product.result] = product.result.name, ready
             return [ready] if op is product else results
+        return results
+
+    def wait(self, accumulators: Sequence[Value], pending: int) -> list[Value]:
+        types = [accumulator.type for accumulator in accumulators]
+        return self.builder.op("wait_mma", accumulators, types, pending=pending).results
+
+    def overlap(self, loop: Op) -> list[Value]:
+        """Keeps one trip's products running while the next trip's are issued."""
+        build, (body,) = self.builder, loop.regions
+        carries = [body.yielded.index(op.result) for op in _overlapping(body)]
+        releases = [op for op in body.ops if op.kind == "release"]
+
+        def release_if(holds_slots: Value) -> None:
+            with build.region() as releasing:
+                for op in releases:
+                    self.copy(op)
+            build.op("if", [holds_slots], regions=[releasing, Region()])
+
+        holds_slots = Value(TileType(boolean), name="holds_slots")
+        with build.region(*map(self.argument, body.arguments), holds_slots) as region:
+            self.visit([op for op in body.ops[:-1] if op not in releases])
+            self.wait([], pending=len(carries))
+            release_if(holds_slots)
+            build.finish([*self.operands(body.ops[-1]), Constant(True, boolean)])
+        build.location = loop.location
+        operands = [*self.operands(loop), Constant(False, boolean)]
+        *results, holds_slots = build.op(
+            "for", operands, [v.type for v in operands[3:]], [region], **loop.attributes
+        ).results
+        for carry, finished in zip(carries, self.wait([results[c] for c in carries], pending=0)):
+            results[carry] = finished
+        release_if(holds_slots)
         return results
 
     def drain(self, region: Region) -> None:

@@ -1,4 +1,4 @@
-"""Turns the fetches that TMA cannot take into `cp.async` copies, some trips ahead in loops.
+"""Turns the fetches that TMA does not take into `cp.async` copies, and gives those their stage.
 
 A target without `cp.async` has one stage, and its copies are plain loads and stores.
 """
@@ -7,131 +7,115 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.core import Constant, Kernel, Op, Region, Value, number_of, slice_of
-from ....ir.dtypes import i32, i64, u64
-from ....ir.ops.control import Loop, ends_early
-from ....ir.ops.effects import Effect
-from ....ir.ops.kinds import KINDS
+from ....ir.core import Constant, Kernel, Op, Region, Value, number_of
+from ....ir.dtypes import boolean, i32, u32, u64
+from ....ir.ops.control import Loop
+from ....ir.ops.scheduled import COPY_FOR, has_own_buffer, is_by_tma
 from ....ir.rewrite import Rewriter
-from ....ir.types import TileType
 from ...journal import remark
-from ..context import PassContext
-
-
-def pipeline_copies(kernel: Kernel, context: PassContext) -> Kernel:
-    """Turns the fetches that are not TMA's into copies, some trips ahead in loops."""
-    return _Copier(kernel, context.stages.in_loops).run()
+from .dependences import Dependences, first_parts
+from .expansion import can_expand
 
 
 def _is_copy(op: Op) -> bool:
-    return op.kind == "fetch" and not op["tma"]
+    return op.kind in COPY_FOR and not is_by_tma(op)
 
 
-def _address_ops(loop: Op, fetch: Op) -> list[Op] | None:
-    """The ops of the loop's body that place `fetch`, if they can run for a later trip."""
-    (body,) = loop.regions
-    inputs = slice_of(fetch.operands)
-    ops = [op for op in body.ops if not inputs.isdisjoint(op.results)]
-    repeatable = all(
-        (
-            KINDS[op.kind].effect is Effect.PURE
-            or op.kind == "view"
-            or op.attributes.get("read_only")
-        )
-        and not op.regions
-        and not op.result.is_tile
-        for op in ops
-    )
-    return ops if repeatable and inputs.isdisjoint(Loop.of(loop).carries) else None
-
-
-def _early_copies(loop: Op) -> dict[Op, list[Op]]:
-    """The loop's copies that can start some trips ahead, each with the ops that place it."""
-    early = {}
-    for fetch in filter(_is_copy, loop.regions[0].ops):
-        # A loop that breaks would leave copies in flight.
-        if ends_early(loop) or not number_of(Loop.of(loop).step):
+def _early_copies(loop: Op, dependences: Dependences) -> list[Op]:
+    early = []
+    for fetch in filter(_is_copy, dependences.ops):
+        if not can_expand(loop):
             reason = "the loop may break, or its step is not a constant"
             remark(fetch.location, "loading ahead", reason, "loop over a plain range")
-        elif (ops := _address_ops(loop, fetch)) is None:
-            reason = "the tile's place depends on a carried value, a branch or a tile"
+        elif dependences.feeders(fetch) is None:
+            reason = "the tile's place depends on a carried value that is loaded or summed"
             remark(fetch.location, "loading ahead", reason, "work it out from the loop's index")
         else:
-            early[fetch] = ops
+            early.append(fetch)
     return early
 
 
-class _Copier(Rewriter):
+class Copier(Rewriter):
+    """Writes each trip as if it ran alone, with a ring of slots for the copies that can lead."""
+
     def __init__(self, kernel: Kernel, stages: int) -> None:
         super().__init__(kernel)
-        self.stages = stages
-        self.ahead: dict[Op, Value] = {}
-        """For each fetch that a loop runs ahead: the slot that holds this trip's tile."""
+        self.stages, self.users = stages, kernel.users()
+        self.firsts = first_parts(kernel)
+        self.slots: dict[Op, Value] = {}
+        self.overlapping: set[Op] = set()
+        self.leads: dict[Op, int] = {}
+        """Of each ring's commit, and of the branch that holds its copies."""
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         build = self.builder
-        if op in self.ahead:
-            return [self.ahead[op]]
+        if op in self.slots:
+            return [self.slots[op]]
         if _is_copy(op):
-            allocation = build.value("alloc", [], op.result.type, slots=1)
-            self.start(op, allocation)
+            first = self.firsts[op]
+            buffer = (
+                build.value("alloc", [], op.result.type, slots=1)
+                if first is op
+                else self[first.result]
+            )
+            self.start(op, buffer)
             build.op("commit_copies")
-            return [allocation]
-        if op.kind == "for" and self.stages > 1 and (early := _early_copies(op)):
-            return self.pipelined(op, early)
-        return self.copy(op)
+            return [buffer]
+        if op.kind == "stack" and op.operands[0].op and _is_copy(op.operands[0].op):
+            return self.operands(op)[:1]
+        if op in self.overlapping:
+            return self.copy(op, overlaps=True)
+        if op.kind != "for" or self.stages == 1:
+            return self.copy(op)
+        dependences = Dependences(op)
+        early, products = _early_copies(op, dependences), dependences.accumulations(self.users)
+        late = {
+            self.firsts[each] for each in dependences.ops if _is_copy(each) and each not in early
+        }
+        early = [each for each in early if self.firsts[each] not in late]
+        # A product that is still running when the next trip starts holds on to one more slot.
+        has_room = not late and self.stages > 1 + bool(early)
+        self.overlapping.update(products if has_room else ())
+        lead = self.stages - 1 - bool(products and has_room)
+        return self.with_ring(op, early, lead) if early else self.copy(op)
 
     def start(self, fetch: Op, buffer: Value) -> None:
         details = {name: value for name, value in fetch.attributes.items() if name != "tma"}
         self.builder.location = fetch.location
-        self.builder.op("copy_async", [*self.operands(fetch), buffer], **details)
+        self.builder.op(COPY_FOR[fetch.kind], [*self.operands(fetch), buffer], **details)
 
-    def pipelined(self, loop: Op, fetches: dict[Op, list[Op]]) -> Sequence[Value]:
-        build, (body,), stages = self.builder, loop.regions, self.stages
-        calculate, (start, stop, step, *first) = build.elementwise, self.operands(loop)
+    def with_ring(self, loop: Op, fetches: list[Op], lead: int) -> Sequence[Value]:
+        build, (body,) = self.builder, loop.regions
         allocations = {}
-        for fetch in fetches:
+        for fetch in filter(has_own_buffer, fetches):
             build.location = fetch.location
-            allocations[fetch] = build.value("alloc", [], fetch.result.type, slots=stages)
-
-        def start_trip(index: Value, trips_ahead: int, slot: Value) -> None:
-            later = calculate("add", build.cast(index, i64), trips_ahead * number_of(step))
-            ends = later, build.cast(stop, i64)
-            is_trip = calculate("lt", *(ends if number_of(step) > 0 else ends[::-1]))
-            if index.dtype is i64:  # `later` may have wrapped, but the distance cannot.
-                low, high = (index, stop) if number_of(step) > 0 else (stop, index)
-                distance = build.cast(calculate("sub", high, low), u64)
-                ahead = min(trips_ahead * abs(number_of(step)), u64.limits[1])
-                is_trip = calculate(
-                    "and", calculate("lt", low, high), calculate("lt", ahead, distance)
-                )
-            with build.region() as copies:
-                self.copies[body.arguments[0]] = build.cast(later, index.dtype)
-                for fetch, addresses in fetches.items():
-                    self.visit(addresses)
-                    allocation = allocations[fetch]
-                    self.start(fetch, build.value("slot", [allocation, slot], allocation.type))
-            build.op("if", [is_trip], regions=[copies, Region()])
-            build.op("commit_copies")
-
-        for trip in range(stages - 1):
-            start_trip(start, trip, Constant(trip, i32))
-        slot = Value(TileType(i32), name="slot")
-        with build.region(*map(self.argument, body.arguments), slot) as region:
-            # One barrier shows this trip's tile to all, and frees the last trip's slot.
-            build.op("wait_copies", list(allocations.values()), pending=stages - 2)
+            allocations[fetch] = build.value("alloc", [], fetch.result.type, slots=self.stages)
+        with build.region(*map(self.argument, body.arguments)) as region:
+            slot = self.slot(Loop.of(loop))
+            # One barrier shows this trip's tiles to all, and frees the slot that is filled next.
+            build.op("wait_copies", list(allocations.values()), pending=lead - 1)
             build.op("barrier")
-            index, is_first = region.arguments[0], calculate("eq", slot, 0)
-            start_trip(
-                index,
-                stages - 1,
-                calculate("select", is_first, stages - 1, calculate("sub", slot, 1)),
-            )
-            self.copies[body.arguments[0]] = index
-            for fetch, allocation in allocations.items():
-                self.ahead[fetch] = build.value("slot", [allocation, slot], allocation.type)
-            yielded, is_last = self.inline(body), calculate("eq", slot, stages - 1)
-            build.finish([*yielded, calculate("select", is_last, 0, calculate("add", slot, 1))])
+            for fetch in fetches:
+                allocation = allocations[self.firsts[fetch]]
+                self.slots[fetch] = build.value("slot", [allocation, slot], allocation.type)
+            yielded = self.inline(body)
+            with build.region() as copies:
+                for fetch in fetches:
+                    self.start(fetch, self.slots[fetch])
+            self.leads[build.op("if", [Constant(True, boolean)], regions=[copies, Region()])] = lead
+            self.leads[build.op("commit_copies")] = lead
+            build.finish(yielded)
         build.location = loop.location
-        operands = [start, stop, step, *first, Constant(0, i32)]
-        return build.op("for", operands, [v.type for v in operands[3:]], [region]).results[:-1]
+        return build.op(
+            "for", self.operands(loop), [v.type for v in loop.results], [region]
+        ).results
+
+    def slot(self, loop: Loop) -> Value:
+        """The number of the trip, round the ring."""
+        build, calculate, step = self.builder, self.builder.elementwise, number_of(loop.step)
+        ends = self[loop.counter], self[loop.start]
+        distance = calculate("sub", *ends[:: 1 if step > 0 else -1])
+        trip = calculate(
+            "floordiv", build.cast(distance, u32 if distance.dtype is i32 else u64), abs(step)
+        )
+        return build.cast(calculate("mod", trip, self.stages), i32)

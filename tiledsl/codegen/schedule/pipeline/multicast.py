@@ -26,7 +26,7 @@ def multicast_loads(kernel: Kernel, context: PassContext) -> Kernel:
         return kernel
     differs = blocks.results[paired_axis(len(blocks.results))]
     for fetch in kernel.find("fetch"):
-        is_box = fetch["tma"] and "rows" not in fetch.attributes
+        is_box = fetch["tma"] and fetch.attributes.keys().isdisjoint(["rows", "box", "part"])
         can_halve = is_box and fetch.result.shape[0] % (8 * PAIR) == 0
         if can_halve and fetch not in kernel.body.ops and differs not in needed_by(kernel, [fetch]):
             fetch.attributes["multicast"] = True

@@ -1,6 +1,8 @@
 """Puts the operands of each mma in shared memory.
 
-A load that reaches an mma unchanged becomes a `fetch`, which never passes through registers.
+A load or a gather that reaches an mma unchanged becomes a fetch, which never passes through
+registers. It may be transposed on the way, reshaped so that several of its axes become rows,
+or joined to the rows of others.
 Anything else is stored from registers, except that the tensor cores can take a left operand there.
 """
 
@@ -11,48 +13,97 @@ from typing import Any, NamedTuple
 
 from ....ir.core import Kernel, Op, Value
 from ....ir.dtypes import f32, tf32
-from ....ir.ops.effects import Effect
-from ....ir.ops.kinds import KINDS
-from ....ir.ops.memory import Access
-from ....ir.rewrite import Rewriter, needed_by
-from ....ir.types import SharedType, unit_reshape_axes
+from ....ir.ops.elementwise import ELEMENTWISE
+from ....ir.ops.memory import READS, Access
+from ....ir.rewrite import Rewriter
+from ....ir.types import Shape, SharedType, regrouping, without_units
 from ... import buffers
 from ...engines import engine_of
 from ...journal import remark
+from ...program import MAX_BOX_SIDE
 from ...targets import WARP
 from ..context import PassContext, Strategy
 from ..remarks import report_no_tma, report_slow_factor
+from .dependences import one_thread_can_run
 from .invariants import invariant_products
 
 
 class Origin(NamedTuple):
     load: Op
-    axes: tuple[int, ...]
-    """The axis of the load behind each axis of the operand."""
+    """Or a gather."""
+    axes: tuple[tuple[int, ...], ...]
+    """The axes of the load behind each axis of the operand, the slowest first."""
+    cat: Op | None = None
+    """If the load is the first of several that this joins."""
+
+    @property
+    def source(self) -> Value:
+        return self.cat.result if self.cat else self.load.result
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the operand's rows are the columns of a buffer that the load fills."""
+        return self.axes[0] == (self.load["contiguous"],)
+
+    @property
+    def buffer_axes(self) -> tuple[int, ...]:
+        rows, columns = self.axes[:: -1 if self.is_transposed else 1]
+        return rows + columns
 
 
 def fetchable_load(operand: Value, may_round: bool = False) -> Origin | None:
     """With `may_round`, a cast from f32 to tf32 may lie on the way, since TMA can do that."""
     origin = _origin(operand, may_round)
-    return origin if origin and can_copy(origin.load) else None
+    if not origin or not can_copy(origin.load) or (origin.load["contiguous"],) not in origin.axes:
+        return None
+    return origin if origin.load["whole_vectors"] or len(origin.buffer_axes) == 2 else None
 
 
 def _origin(operand: Value, may_round: bool) -> Origin | None:
-    axes = tuple(range(operand.rank))
+    axes: tuple[tuple[int, ...], ...] = (0,), (1,)
     if operand.rank != 2 or 1 in operand.shape:
         return None
     while (op := operand.made_by("permute", "reshape", "cast")) is not None:
         (source,) = op.operands
         if op.kind == "cast" and not (may_round and (source.dtype, operand.dtype) == (f32, tf32)):
             return None
-        back = (
-            op["axes"] if op.kind == "permute" else unit_reshape_axes(operand.shape, source.shape)
-        )
-        if back is None:
+        groups = regrouping(operand.shape, source.shape) if op.kind != "permute" else []
+        if any(len(merged) > 1 for merged, _ in groups):
             return None
-        operand, axes = source, tuple(back[axis] for axis in axes)
-    load = operand.made_by("load")
+        back = {merged[0]: parts for merged, parts in groups}
+        back = back or {axis: [behind] for axis, behind in enumerate(op["axes"])}
+        operand, axes = source, tuple(tuple(b for a in each for b in back[a]) for each in axes)
+    if (cat := operand.made_by("cat")) and (parts := _stacked_loads(cat)):
+        return Origin(parts[0], axes, cat)
+    load = operand.made_by(*READS)
     return Origin(load, axes) if load else None
+
+
+def _stacked_loads(cat: Op) -> list[Op]:
+    """Its parts, if they are matrices that are loaded alike, and it joins their rows."""
+    loads = [load for part in cat.operands if (load := part.made_by("load"))]
+    if len(set(loads)) < len(cat.operands) or cat.result.rank != 2:
+        return []
+    first, axis = loads[0], cat["axis"]
+    facts = "contiguous", "vector", "read_only", "boxed", "row_boxed"
+    are_alike = all(load[fact] == first[fact] for load in loads for fact in facts)
+    are_whole = all(load["whole_vectors"] and load.result.shape[axis] % 8 == 0 for load in loads)
+    return loads if are_alike and are_whole and first["contiguous"] == 1 - axis else []
+
+
+def _is_transposed_sum(operand: Value) -> bool:
+    """Its rows lie across the warps. Tensor cores transpose it for nothing from a buffer."""
+    permute = operand.made_by("permute")
+    pending = list(permute.operands) if permute else []
+    for tile in pending:
+        if op := tile.made_by(*ELEMENTWISE, "fill_edge"):
+            pending += [each for each in op.operands if each.is_tile and each not in pending]
+    return any(tile.made_by("mma") for tile in pending)
+
+
+def _fills_slabs(origin: Origin) -> bool:
+    tile = origin.load.result
+    return tile.shape[origin.buffer_axes[-1]] * tile.dtype.itemsize % buffers.SWIZZLES[-1] == 0
 
 
 def can_copy(load: Op) -> bool:
@@ -63,14 +114,20 @@ def can_copy(load: Op) -> bool:
 
 def suits_tma(load: Op, buffer: SharedType) -> bool:
     """A single row can be sent only to a multiple of 128 bytes."""
+    if len(sides := without_units(load.result.shape)) > 2:
+        return bool(load["boxed"] and max(sides) <= MAX_BOX_SIDE)
     return bool(load["boxed"] or (load["row_boxed"] and buffer.swizzle == 128))
 
 
 def fetch_details(load: Op, axes: tuple[int, ...], tma: bool) -> dict[str, Any]:
-    details = Access.of(load)._replace(axes=axes).attributes
+    """`axes` are those of the tile that the buffer's rows, and then its columns, run along."""
+    details = Access.of(load)._replace(axes=tuple(load["axes"][axis] for axis in axes)).attributes
     details |= {"vector": load["vector"], "whole_vectors": load["whole_vectors"]}
-    if tma and not load["boxed"]:
-        details["rows"] = load.result.shape[load["axes"].index(axes[0])]
+    rows = tuple(load.result.shape[axis] for axis in axes[:-1])
+    if len(rows) > 1:
+        details["box"] = rows
+    elif tma and not load["boxed"]:
+        details["rows"] = rows[0]
     return details | {"tma": tma}
 
 
@@ -78,7 +135,7 @@ class _Buffer(NamedTuple):
     source: Value
     type: SharedType
     axes: tuple[int, ...] | None
-    """For a fetch: the array axes along the buffer's rows and columns."""
+    """For a fetch: the load's axes along the buffer's rows, and then the one along its columns."""
     flips: bool
     """For a tile that is stored: whether it is transposed first."""
 
@@ -95,18 +152,6 @@ def share_operands(kernel: Kernel, context: PassContext) -> Kernel:
         reason = "the place of some factor depends on a tile, or on memory that the kernel writes"
         remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
     return _Sharer(kernel, (), context.strategy).run()
-
-
-def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
-    """Whether a producer, which holds no tiles and runs ahead, can work out their addresses."""
-    return all(
-        not item.is_tile
-        if isinstance(item, Value)
-        else KINDS[item.kind].effect is Effect.PURE
-        or item.kind in ("fetch", "blocks", "view")
-        or item.attributes.get("read_only")
-        for item in needed_by(kernel, fetches)
-    )
 
 
 class _Sharer(Rewriter):
@@ -130,19 +175,33 @@ class _Sharer(Rewriter):
         tma = wants_tma and k == padded_k
         rounded = fetchable_load(operand, may_round=tma)
         origin = rounded if rounded and rounded.load["boxed"] else fetchable_load(operand)
+        accumulator = engine.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
+        shape = [padded_k, padded_k]
+        shape[side] = accumulator.extent(side)
+        # Only a plain matrix's copies fill a buffer's padding.
+        is_plain = (
+            origin
+            and origin.load.kind == "load"
+            and len(origin.buffer_axes) == 2
+            and not origin.cat
+        )
+        is_exact = tuple(shape) == operand.shape and all(size % 8 == 0 for size in shape)
+        if origin and not is_plain and not (is_exact and _fills_slabs(origin)):
+            origin = None
         may_stay = side == 0 and engine.takes_left_in_registers(operand.dtype, op in self.invariant)
-        if origin is None and may_stay:
+        if origin is None and may_stay and not _is_transposed_sum(operand):
             return None
         is_flexible = engine.transposes(operand.dtype)
-        if origin and not is_flexible and origin.axes[1 - side] != origin.load["contiguous"]:
+        if origin and not is_flexible and origin.is_transposed != (side == 1):
             origin = None
-        if origin is None and operand.op in self.repeated:
+        if origin is None and operand.op in self.repeated and not may_stay:
             plain = rounded or _origin(operand, may_round=False)
-            report_slow_factor(op, plain.load if plain else None, side)
+            report_slow_factor(
+                op, plain.load if plain and plain.load.kind == "load" else None, side
+            )
         axes, flips = None, False
         if origin is not None:
-            source, transposed = origin.load.result, origin.axes[0] == origin.load["contiguous"]
-            axes = tuple(origin.load["axes"][a] for a in origin.axes[:: -1 if transposed else 1])
+            source, transposed, axes = origin.source, origin.is_transposed, origin.buffer_axes
         elif not is_flexible:
             source, transposed, flips = operand, side == 1, side == 1
         elif permute := operand.made_by("permute"):
@@ -150,9 +209,6 @@ class _Sharer(Rewriter):
         else:
             source, transposed = operand, False
 
-        accumulator = engine.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
-        shape = [padded_k, padded_k]
-        shape[side] = accumulator.extent(side)
         grain = engine.column_grain(accumulator) if side == 1 and not transposed else 0
         rows, columns = shape[::-1] if transposed else shape
         buffer = _Buffer(
@@ -160,7 +216,7 @@ class _Sharer(Rewriter):
         )
 
         tma = tma and origin is not None and suits_tma(origin.load, buffer.type)
-        if origin and wants_tma and not tma:
+        if origin and origin.load.kind == "load" and wants_tma and not tma:
             report_no_tma(origin.load, k, padded_k)
         if origin or self.stores_early:
             wanted = self.wanted.setdefault(source, {})
@@ -187,11 +243,22 @@ class _Sharer(Rewriter):
                 )
         return results
 
-    def fetch(self, load: Op, buffer: _Buffer, tma: bool) -> Value:
-        place = [self[value] for value in Access.of(load).place]
+    def fetch(self, load: Op, /, buffer: _Buffer, tma: bool, **part: Shape) -> Value:
         assert buffer.axes is not None
+        if load.kind == "cat":
+            parts, top = [], 0
+            for each in _stacked_loads(load):
+                rows, self.builder.location = each.result.shape[load["axis"]], each.location
+                parts.append(self.fetch(each, buffer, tma, part=(top, rows)))
+                top += rows
+            return self.builder.value("stack", parts, buffer.type)
+        if load.kind == "gather":
+            details = {"axes": buffer.axes, "vector": load["vector"]}
+            details |= {"unit_axis": load["unit_axis"]} if "unit_axis" in load.attributes else {}
+            return self.builder.value("fetch_gathered", self.operands(load), buffer.type, **details)
+        place = [self[value] for value in Access.of(load).place]
         return self.builder.value(
-            "fetch", place, buffer.type, **fetch_details(load, buffer.axes, tma)
+            "fetch", place, buffer.type, **fetch_details(load, buffer.axes, tma), **part
         )
 
     def store(self, buffer: _Buffer, tile: Value) -> Value:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from ....ir.core import Kernel, Op, Value
 from ....ir.ops.memory import Access
+from ....ir.ops.scheduled import FETCHES, has_own_buffer
 from ....ir.rewrite import Rewriter
 from ....ir.types import SharedType, Type
 from ... import buffers
@@ -18,7 +19,8 @@ from ...engines import uses_tensor_cores
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Target
 from ..context import PassContext, Strategy
-from .operands import can_copy, fetch_details, one_thread_can_run, suits_tma
+from .dependences import one_thread_can_run
+from .operands import can_copy, fetch_details, suits_tma
 
 SMALLEST_BYTES = KIB
 LEAST_STAGES = 3
@@ -67,7 +69,11 @@ class _Prefetcher(Rewriter):
 
         free = target.shared_bytes - _SLACK_BYTES
         free -= sum(bytes_needed(op, threads) for op in kernel.body.walk())
-        free -= sum(footprint(op, buffers.type_of(op.result)) for op in kernel.find("fetch"))
+        free -= sum(
+            footprint(op, buffers.type_of(op.result))
+            for op in kernel.find(*FETCHES)
+            if has_own_buffer(op)
+        )
         # Stores can make do with buffers half as wide.
         outlets = [Access.of(op).rest[1] for op in kernel.find("tma_store")]
         self.narrowed: dict[Value, SharedType] = {
@@ -95,7 +101,7 @@ class _Prefetcher(Rewriter):
             return self.copy(op)
         buffer, row, tma = self.plans[op]
         place, axes = [self[value] for value in Access.of(op).place], (row, op["contiguous"])
-        details = fetch_details(op, tuple(op["axes"][axis] for axis in axes), tma)
+        details = fetch_details(op, axes, tma)
         details |= {"late": True} if op in self.kernel.body.ops else {}
         fetch = self.builder.value("fetch", place, buffer, **details)
         return [self.builder.value("shared_load", [fetch], op.result.type, axes=axes)]

@@ -44,7 +44,7 @@ class _Subtiler(Rewriter):
         is_prefetched = any(value.made_by("shared_load") for value in slice_of([tile]))
         if not is_prefetched or tile.shape[1] % width or not _subtile_type(tile, width):
             return self.copy(op)
-        column = 1 + op["axes"][1]
+        column = 1 + op["axes"][-1]
         for start in range(0, tile.shape[1], width):
             operands = self.operands(op)
             operands[-2] = self.subtile(tile, start, width)

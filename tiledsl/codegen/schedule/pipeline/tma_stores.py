@@ -14,6 +14,7 @@ from ....ir.rewrite import Rewriter
 from ....ir.types import TileType, without_units
 from ... import buffers, layouts
 from ...journal import remark
+from ...program import STORED_ROWS
 from ...targets import WARP
 from ..context import PassContext, Strategy
 
@@ -43,18 +44,21 @@ class _Storer(Rewriter):
         access = Access.of(op)
         tile = access.rest[0]
         tile = relayout.operands[0] if (relayout := tile.made_by("relayout")) else tile
-        shape = without_units(tile.shape)
+        axes = tuple(axis for axis, size in zip(access.axes, tile.shape) if size > 1)
+        *box, width = without_units(tile.shape) or [1]
+        shape = math.prod(box), width
         layout = layouts.reshaped(tile.layout, tile.shape, shape)
         if not any((f.shape, f.layout) == (shape, layout) for f in self.fragments):
             return self.copy(op)
+        if len(box) > 1 and (box[-1] % STORED_ROWS or not op["boxed"]):
+            return self.copy(op)
         assert layout is not None
-        axes = tuple(axis for axis, size in zip(access.axes, tile.shape) if size > 1)
         is_exact = layout.register_count * self.warps * WARP == math.prod(shape)
         columns = math.gcd(buffers.warp_columns(layout), 64)
         fills_warps = is_exact and not layouts.is_replicated(layout)
         # A single row can be sent only from a multiple of 128 bytes.
         is_box = op["boxed"] or (op["row_boxed"] and columns == 64)
-        if obstacle := self.obstacle(op, axes[1], is_box, fills_warps):
+        if obstacle := self.obstacle(op, axes[-1], is_box, fills_warps):
             remark(op.location, "a store by TMA", *obstacle)
             return self.copy(op)
 
@@ -64,6 +68,7 @@ class _Storer(Rewriter):
         matrix = self.builder.value("reshape", [self[tile]], TileType(tile.dtype, shape, layout))
         place = [self[value] for value in access.place]
         cut: dict[str, Any] = {} if op["boxed"] else {"rows": shape[0]}
+        cut |= {"box": tuple(box)} if len(box) > 1 else {}
         self.builder.op("tma_store", [*place, matrix, allocation], axes=axes, **cut)
         return []
 

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ....ir.core import Constant, Kernel, Op, Region, Value
-from ....ir.dtypes import boolean, i32
+from ....ir.core import Kernel, Op, Region, Value
+from ....ir.dtypes import i32
 from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS, operands_named
 from ....ir.ops.tiles import is_asynchronous
@@ -22,10 +22,11 @@ from ....ir.types import RingType, TileType
 from ... import buffers
 from ..context import PassContext
 from ..grid import balanced, block_count, block_ids, is_uneven
+from .dependences import first_parts
 from .multicast import paired_axis
 
 _SLOT = TileType(i32)
-_TMA_DETAILS = "axes", "skipping", "multicast", "rows"
+_TMA_DETAILS = "axes", "box", "part", "skipping", "multicast", "rows"
 
 
 def specialise_warps(kernel: Kernel, context: PassContext) -> Kernel:
@@ -42,7 +43,8 @@ class _Stream:
     users: list[Op]
     """The ops of `region` that hold those mmas."""
     ring: Value
-    allocations: list[Value]
+    allocations: dict[Op, Value]
+    """For each fetch."""
     cover: Op | None
     """For fetches that threads load from: the product under which their slot is released."""
 
@@ -63,11 +65,9 @@ class _WarpSpecialiser(Rewriter):
     def __init__(self, kernel: Kernel, stages: int, block_stages: int) -> None:
         super().__init__(kernel)
         self.stages, self.block_stages = stages, block_stages
-        self.users = kernel.users()
+        self.users, self.firsts = kernel.users(), first_parts(kernel)
         self.streams: list[_Stream] = []
         self.is_producer = False
-        self.late_streams: list[_Stream] = []
-        """Those of loops whose products are waited for one trip late."""
 
     def run(self) -> Kernel:
         if not self.kernel.find("fetch"):
@@ -111,24 +111,30 @@ class _WarpSpecialiser(Rewriter):
             groups: dict[tuple[Op, ...], list[Op]] = {}
             for op in region.ops:
                 if op.kind == "fetch":
-                    groups.setdefault(tuple(self.users[op.result]), []).append(op)
+                    groups.setdefault(tuple(self.users[self.whole(op)]), []).append(op)
             for fetches in groups.values():
                 slots = self.block_stages if region is body else self.stages
                 slots = 1 if "late" in fetches[0].attributes else slots
-                allocations = []
+                allocations: dict[Op, Value] = {}
                 for fetch in fetches:
-                    build.location = fetch.location
-                    allocations.append(build.value("alloc", [], fetch.result.type, slots=slots))
+                    build.location, shared = fetch.location, allocations.get(self.firsts[fetch])
+                    allocations[fetch] = shared or build.value(
+                        "alloc", [], fetch.result.type, slots=slots
+                    )
                 pairs_up = []
                 if any("multicast" in fetch.attributes for fetch in fetches):
                     odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
                     pairs_up.append(build.elementwise("eq", odd, 0))
                 ring = build.value("ring", pairs_up, RingType(slots))
-                users = _ops_using(region, fetches[0].results)
+                users = _ops_using(region, [self.whole(fetches[0])])
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
                 is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
                 cover = _next_product(region, users[-1]) if is_loaded else None
                 self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
+
+    def whole(self, fetch: Op) -> Value:
+        """The buffer that products take: the fetch's own, or a stack that it is part of."""
+        return self.users[fetch.result][0].result if "part" in fetch.attributes else fetch.result
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         return self.produce(op) if self.is_producer else self.consume(op)
@@ -137,9 +143,12 @@ class _WarpSpecialiser(Rewriter):
         build = self.builder
         for stream in self.streams:
             if op is stream.fetches[-1]:
-                size = sum(buffers.type_of(allocation).nbytes for allocation in stream.allocations)
+                size = sum(
+                    buffers.type_of(allocation).nbytes
+                    for allocation in set(stream.allocations.values())
+                )
                 slot = build.op("reserve", [stream.ring], [_SLOT], bytes=size).result
-                for fetch, allocation in zip(stream.fetches, stream.allocations):
+                for fetch, allocation in stream.allocations.items():
                     buffer = build.value("slot", [allocation, slot], allocation.type)
                     build.location = fetch.location
                     operands = [*self.operands(fetch), buffer, stream.ring, slot]
@@ -149,74 +158,20 @@ class _WarpSpecialiser(Rewriter):
 
     def consume(self, op: Op) -> Sequence[Value]:
         build = self.builder
-        if op.kind == "fetch":
+        if op.kind in ("fetch", "stack"):
             return []
         for stream in self.streams:
             if op is stream.users[0]:
                 slot = build.op("acquire", [stream.ring], [_SLOT]).result
-                for fetch, allocation in zip(stream.fetches, stream.allocations):
-                    self.copies[fetch.result] = build.value(
+                for fetch, allocation in stream.allocations.items():
+                    self.copies[self.whole(fetch)] = build.value(
                         "slot", [allocation, slot], allocation.type
                     )
-        if op.kind == "for" and (products := self.overlappable(op)):
-            results = self.overlap(op, products)
-        else:
-            results = self.copy(op)
-            self.release(stream for stream in self.streams if op is stream.cover)
+        results = self.copy(op)
+        self.release(stream for stream in self.streams if op is stream.cover)
         self.release(s for s in self.streams if op is s.users[-1] and s.cover is None)
         return results
 
     def release(self, streams: Iterable[_Stream]) -> None:
         for stream in streams:
-            if stream not in self.late_streams:
-                self.builder.op("release", [stream.ring])
-
-    def wait(self, accumulators: Sequence[Value], pending: int) -> list[Value]:
-        types = [accumulator.type for accumulator in accumulators]
-        return self.builder.op("wait_mma", accumulators, types, pending=pending).results
-
-    def overlappable(self, loop: Op) -> dict[Op, int]:
-        """The loop's products with their carries, if all only add to those and read only rings."""
-        (body,) = loop.regions
-        products = [op for op in body.walk() if is_asynchronous(op)]
-        carries = {}
-        for op in products:
-            *factors, accumulator = op.operands
-            if op not in body.ops or accumulator not in body.arguments:
-                return {}
-            carries[op] = body.arguments.index(accumulator) - 1
-            is_private = len(self.users[accumulator]) == len(self.users[op.result]) == 1
-            if not is_private or body.yielded[carries[op]] is not op.result:
-                return {}
-            if not all(factor.made_by("fetch") for factor in factors):
-                return {}
-        return carries if self.stages > 1 else {}
-
-    def overlap(self, loop: Op, products: dict[Op, int]) -> list[Value]:
-        """Keep one trip's products running while the next trip's are issued."""
-        build, (body,) = self.builder, loop.regions
-        streams = [stream for stream in self.streams if stream.region is body]
-        self.late_streams += streams
-
-        def release_if(holds_slots: Value) -> None:
-            with build.region() as releases:
-                for stream in streams:
-                    build.op("release", [stream.ring])
-            build.op("if", [holds_slots], regions=[releases, Region()])
-
-        holds_slots = Value(TileType(boolean), name="holds_slots")
-        with build.region(*map(self.argument, body.arguments), holds_slots) as region:
-            yielded = self.inline(body)
-            self.wait([], pending=len(products))
-            release_if(holds_slots)
-            build.finish([*yielded, Constant(True, boolean)])
-        build.location = loop.location
-        operands = [*self.operands(loop), Constant(False, boolean)]
-        *results, holds_slots = build.op(
-            "for", operands, [v.type for v in operands[3:]], [region], **loop.attributes
-        ).results
-        finished = self.wait([results[carry] for carry in products.values()], pending=0)
-        for carry, accumulator in zip(products.values(), finished):
-            results[carry] = accumulator
-        release_if(holds_slots)
-        return results
+            self.builder.op("release", [stream.ring])

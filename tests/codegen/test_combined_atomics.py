@@ -1,0 +1,73 @@
+"""Atomics whose old values go unused are combined in the block, or sent in vectors."""
+
+import numpy as np
+import pytest
+from support import assert_equal, whole
+
+import tiledsl as tile
+
+UFUNCS = {
+    "add": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "xor": np.bitwise_xor,
+}
+
+
+@tile.entry
+def scatters(out: tile.Mut, at: tile.Tensor, values: tile.Tensor, operation: tile.Const[str]):
+    i, j, t = (v.partition((512,)).load((tile.block_id(0),)) for v in (at[0], at[1], values))
+    getattr(out, f"atomic_{operation}")((i, j), t, t != 3)
+
+
+@pytest.mark.parametrize("shape", [(7, 9), (1, 30), (40, 30)], ids=["few", "one row", "many"])
+@pytest.mark.parametrize(
+    ("operation", "dtype"), [*((name, tile.i32) for name in UFUNCS), ("add", tile.f32)]
+)
+def test_updates_scattered_by_data(device, operation, dtype, shape):
+    at = np.random.default_rng(0).integers(-1, np.array(shape)[:, None] + 1, (2, 1200))
+    values, out = whole(1200, dtype, limit=9), whole(shape, dtype, 1)
+    kept = (values != 3) & (at >= 0).all(axis=0) & (at < np.array(shape)[:, None]).all(axis=0)
+    UFUNCS[operation].at(expected := out.copy(), tuple(at[:, kept]), values[kept])
+    scatters[3](out, at, values, operation)
+    assert_equal(out, expected)
+    assert "tally(" in scatters[3].compile(out, at, values, operation).scheduled_ir
+
+
+@tile.entry
+def column_peaks(out: tile.Mut, x: tile.Tensor):
+    t = x.partition((32, 64)).load((tile.block_id(0), 0))
+    out.atomic_max((tile.iota(64),), t, t != 4)
+
+
+@pytest.mark.parametrize("dtype", [tile.f32, tile.i64])
+def test_an_axis_that_goes_to_one_element_is_reduced_first(device, dtype):
+    x, out = (
+        whole((70, 50), dtype) - 3 * (np.arange(50) % 4).astype(dtype.numpy),
+        whole(50, dtype, 1),
+    )
+    expected = np.maximum(out, np.where(x != 4, x, -99).max(axis=0))
+    column_peaks[3](out, x)
+    assert_equal(out, expected)
+    assert "reduce(" in column_peaks[3].compile(out, x).scheduled_ir
+
+
+@tile.entry
+def adds_rows(out: tile.Mut, x: tile.Tensor, rows: tile.Tensor):
+    at = rows.partition((16,)).load((tile.block_id(0),))
+    out.atomic_add((at[:, None], tile.iota(64)), x.partition((16, 64)).load((tile.block_id(0), 0)))
+
+
+@pytest.mark.parametrize("width", [64, 50, 33])
+@pytest.mark.parametrize("dtype", [tile.f32, tile.f16, tile.bf16, tile.f64])
+def test_rows_are_added_in_vectors(device, dtype, width):
+    x, out = whole((40, width), dtype), whole((20, width), dtype, 1)
+    rows = np.random.default_rng(0).integers(0, 20, 40)
+    np.add.at(expected := out.copy(), rows, x)
+    adds_rows[3](out, x, rows)
+    assert_equal(out, expected)
+    ptx = adds_rows[3].compile(out, x, rows, target="sm_90a").ptx
+    assert "atom." not in ptx and (
+        width != 64 or dtype is tile.f64 or "add.v4" in ptx.replace(".noftz", "")
+    )

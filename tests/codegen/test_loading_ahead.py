@@ -1,0 +1,66 @@
+"""A loop's loads run ahead of the trip that needs them, and never for a trip that it lacks."""
+
+import numpy as np
+import pytest
+from support import assert_equal, poison, whole
+
+import tiledsl as tile
+
+
+@tile.entry
+def follows(
+    out: tile.Out, x: tile.Tensor, order: tile.Tensor, start: int, stop: int, step: tile.Const[int]
+):
+    """Three loads, each of which needs the one before."""
+    total, offset = tile.zeros(out.shape, tile.i32), 0
+    for i in range(start, stop, step):
+        places = order.partition((1, 64)).load((order[i, 0].fill(0) % 8, 0), pad=0)[0]
+        total = 3 * total + x.gather((places + offset,), pad=0)
+        offset += 2
+    out.store(total)
+
+
+@pytest.mark.parametrize(
+    "trips", [range(0), range(3, 4), range(2), range(8), range(1, 8, 3), range(7, -1, -2)], ids=str
+)
+def test_a_chain_of_loads(device, trips):
+    x, order = whole(80, tile.i32), np.random.default_rng(0).integers(0, 60, (8, 64))
+    expected = np.zeros(64, np.int32)
+    for number, i in enumerate(trips):
+        expected = 3 * expected + x[order[order[i, 0] % 8] + 2 * number]
+    out = tile.partition(poison(64, tile.i32), (64,))
+    assert_equal(follows(out, x, order, trips.start, trips.stop, trips.step), expected)
+
+
+def test_every_link_of_a_chain_is_in_flight():
+    x, order = tile.spec(80, tile.i32), tile.spec((8, 64), tile.i32)
+    text = follows.compile(x.partition((64,)), x, order, 0, 8, 1).scheduled_ir
+    before = text[: text.index("for(")]
+    assert (before.count(" load("), before.count(" gather(")) == (3 + 2, 1)
+
+
+@tile.entry
+def sums_rows(out: tile.Out, p: tile.Pointer[tile.f32], rows: int):
+    total = tile.zeros(out.shape)
+    for i in range(rows):
+        total += tile.view(p + i * 64, (64,)).partition((64,)).load((0,))
+    out.store(total)
+
+
+@pytest.mark.devices("sim")
+def test_nothing_is_read_past_the_last_trip(device):
+    x = whole((3, 64))
+    assert_equal(sums_rows(tile.partition(poison(64), (64,)), x, 3), x.sum(axis=0))
+
+
+@tile.entry
+def accumulates_in_place(x: tile.Mut):
+    rows = x.partition((1, 64))
+    for i in range(1, x.shape[0]):
+        rows.store((i, 0), rows.load((i, 0)) + rows.load((i - 1, 0)))
+
+
+def test_what_the_loop_writes_is_not_loaded_ahead(device):
+    expected = (x := whole((6, 64))).cumsum(axis=0)
+    accumulates_in_place[1](x)
+    assert_equal(x, expected)

@@ -1,0 +1,128 @@
+"""Equal spellings of a kernel give equal values, by the same engine, transport and vector width."""
+
+import re
+
+import numpy as np
+import pytest
+from support import assert_equal, poison, whole, wide
+
+import tiledsl as tile
+
+
+def plain(x, i, k):
+    return x.partition((64, 64)).load((i, k))
+
+
+def reshaped(x, i, k):
+    return x.partition((4, 16, 64)).load((i, 0, k)).reshape(64, 64)
+
+
+def gathered(x, i, k):
+    return x.gather(((i * 64 + tile.iota(64))[:, None], k * 64 + tile.iota(64)), pad=0)
+
+
+LEFT_FACTORS = {
+    "padded": lambda x, i, k: x.partition((64, 64)).load((i, k), pad=0),
+    "window": lambda x, i, k: x[i * 64 : i * 64 + 64, k * 64 : k * 64 + 64].load(),
+    "transposed": lambda x, i, k: x.T.partition((64, 64)).load((k, i)).T,
+    "joined": lambda x, i, k: tile.cat(
+        [x.partition((16, 64)).load((4 * i + n, k), pad=0) for n in range(4)]
+    ),
+    "reshaped": reshaped,
+    "gathered": gathered,
+    "chosen rows": lambda x, i, k: x[i * 64 + tile.iota(64)].partition((64, 64)).load((0, k)),
+}
+SUMS = {
+    "added": lambda acc, a, b: acc + a @ b,
+    "added to": lambda acc, a, b: a @ b + acc,
+}
+
+
+def product(left=plain, add=lambda acc, a, b: tile.mma(a, b, acc)):
+    @tile.entry
+    def spelled(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        acc, ys = tile.zeros(z.shape), y.partition((64, 64))
+        for k in range(ys.count[0]):
+            acc = add(acc, left(x, tile.block_id(0), k), ys.load((k, tile.block_id(1))))
+        z.store(acc)
+
+    return spelled
+
+
+def arguments(name, k=192):
+    x, y = whole((128, k), tile.f16), whole((k, 64), tile.f16, 1)
+    z = tile.partition(poison((128, 64)), (64, 64))
+    return z, x.reshape(8, 16, k) if name == "reshaped" else x, y
+
+
+def means(kernel, name, target):
+    """The instructions that move and multiply, without the ranks of TMA's boxes."""
+    ptx = kernel.compile(*arguments(name), target=target).ptx
+    found = re.findall(
+        r"\b(?:wgmma\.\S+ \d;|(?:wgmma|mma|cp\.async|ld\.global|st\.shared)\S*)", ptx
+    )
+    return {re.sub(r"\.\dd\.", ".", each) for each in found}
+
+
+@pytest.mark.parametrize("k", [192, 200])
+@pytest.mark.parametrize("name", LEFT_FACTORS)
+def test_a_factor_however_it_is_reached(device, name, k):
+    z, x, y = arguments(name, k)
+    assert_equal(product(LEFT_FACTORS[name])(z, x, y), wide(x).reshape(128, k) @ wide(y))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("name", LEFT_FACTORS)
+def test_a_factor_keeps_its_fast_path(name, target):
+    found, usual = means(product(LEFT_FACTORS[name]), name, target), means(product(), "", target)
+    if name in ("gathered", "chosen rows"):  # Hopper's TMA cannot gather.
+        usual |= {"cp.async.cg.shared.global", "cp.async.commit_group;", "cp.async.wait_group"}
+    assert found == usual
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_adding_a_product_is_an_mma(name):
+    ours, usual = (k.compile(*arguments("")) for k in (product(add=SUMS[name]), product()))
+    assert ours.ptx.count("add.f32") == usual.ptx.count("add.f32") == 0
+    precise = product(add=SUMS[name]).options(precise=True).compile(*arguments(""))
+    assert "add.rn.f32" in precise.ptx
+
+
+@tile.entry
+def store_in_a_box(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    z.store((plain(x, tile.block_id(0), 0) @ plain(y, 0, 0)).reshape(z.shape))
+
+
+def test_a_reshaped_product_leaves_by_tma(device):
+    x, y = whole((128, 64), tile.f16), whole((64, 64), tile.f16, 1)
+    z = tile.partition(poison((4, 32, 64), tile.f16), (2, 32, 64))
+    assert_equal(store_in_a_box(z, x, y), (wide(x) @ wide(y)).reshape(4, 32, 64))
+    assert "tma_store" in store_in_a_box.compile(z, x, y, target="sm_90a").scheduled_ir
+
+
+@tile.entry
+def gathers_and_writes(out: tile.Out, x: tile.Mut, limit: tile.Tensor):
+    t = x.gather((tile.iota(32),))
+    x.partition((32,)).store((0,), 7)
+    out.store((t + 0 * limit.partition((32,)).load((0,))).fill(0) + t.fill(0))
+
+
+def test_a_gather_is_not_moved_past_a_store(device):
+    x = np.arange(1, 31, dtype=np.int32)
+    out = gathers_and_writes(tile.partition(poison(32, tile.i32), (32,)), x, x[:20].copy())
+    assert_equal(out, [*range(2, 41, 2), *range(21, 31), 0, 0])
+
+
+@pytest.mark.parametrize("dtype", [tile.f16, tile.bf16])
+@pytest.mark.parametrize(
+    ("mask", "shift"), [(15, -8), (127, 0), (255, -128), (1023, -3), (65535, 9)]
+)
+def test_small_integers_convert_exactly(device, dtype, mask, shift):
+    @tile.entry
+    def unpack(out: tile.Out, x: tile.Tensor):
+        out.store(((x.load_like(out) & mask) + shift).astype(out.dtype))
+
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, 1024).astype(np.int32)
+    with np.errstate(over="ignore"):
+        expected = ((x & mask) + shift).astype(np.float32).astype(dtype.numpy)
+    assert unpack(tile.partition(poison(1024, dtype), (512,)), x).tobytes() == expected.tobytes()

@@ -1,0 +1,31 @@
+"""Keeps vector accesses for short rows that follow each other in memory, such as pixels.
+
+A thread that holds a run of whole rows moves them as one stretch.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..ir.core import Op
+from ..ir.ops.memory import accessed_tile
+from ..ir.types import Layout
+from . import layouts
+
+
+def row_axis(op: Op) -> int:
+    return int(op["dense"][0])
+
+
+def dense_run(op: Op, layout: Layout) -> int:
+    """The elements in each vector of such a stretch, or 0 if it gains nothing in this layout."""
+    if "dense" not in op.attributes:
+        return 0
+    width = accessed_tile(op).shape[op["contiguous"]]
+    if (
+        layout.extent(op["contiguous"]) != width
+        or layouts.run_length(layout, op["contiguous"]) != width
+    ):
+        return 0
+    length = math.gcd(width * layouts.run_length(layout, row_axis(op)), op["dense"][1])
+    return length if length > op["vector"] else 0

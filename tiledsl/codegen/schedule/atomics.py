@@ -1,0 +1,135 @@
+"""Combines a block's atomic updates before they reach global memory, if no old value is used.
+
+Updates that an axis sends to one element are reduced along it. Those that data scatters are
+tallied in shared memory, if the array turns out to have no more elements than the tile.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from ...ir.core import Constant, Kernel, Op, Value, slice_of
+from ...ir.dtypes import DType, boolean, i32, i64
+from ...ir.ops.indexed import Indexing
+from ...ir.ops.memory import READS
+from ...ir.rewrite import Rewriter
+from ...ir.types import TileType, resized
+from .context import PassContext
+
+LEAST_TALLIED, MOST_BINS = 256, 4096
+_KINDS = {"max": "maximum", "min": "minimum"}
+
+
+def combine_atomics(kernel: Kernel, context: PassContext) -> Kernel:
+    """Combines updates whose old values go unused, in the block, before they are sent."""
+    return _Combiner(kernel).run() if kernel.find("atomic") else kernel
+
+
+def _identity(operation: str, dtype: DType) -> Constant:
+    if dtype.is_float:
+        return Constant({"add": -0.0, "max": -math.inf, "min": math.inf}[operation], dtype)
+    least, greatest = dtype.limits
+    return Constant({"max": least, "min": greatest, "and": -1}.get(operation, 0), dtype)
+
+
+class _Combiner(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.users, self.has_products = kernel.users(), bool(kernel.find("mma"))
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        # Sixteen bits would round the block's own sums.
+        commutes = op.kind == "atomic" and op["operation"] not in ("exchange", "cas")
+        if not commutes or op.result in self.users or op.result.dtype.bits < 32:
+            return self.copy(op)
+        array, mask, *indices, values = self.operands(op)
+        update = Indexing(array, mask, indices, [values])
+        for axis, size in enumerate(values.shape):
+            if size > 1 and all(_is_repeated(index, axis) for index in update.indices):
+                update = self.reduced(update, op["operation"], axis)
+        facts = op.attributes if update.values[0].shape == values.shape else self.plain(op, update)
+        if not self.suits_tally(op, update):
+            return self.send(update, facts)
+        bins = min(math.prod(update.values[0].shape), MOST_BINS)
+        extents = {
+            axis: self.builder.value("dim", [array], TileType(i64), axis=axis)
+            for axis, index in enumerate(update.indices)
+            if index.is_tile
+        }
+        count = functools.reduce(
+            functools.partial(self.builder.elementwise, "mul"), extents.values()
+        )
+        with self.builder.region() as tallying:
+            tallied = self.tallied(update, op["operation"], extents, bins)
+            self.send(tallied, self.plain(op, tallied))
+        with self.builder.region() as directly:
+            self.send(update, facts)
+        fits = self.builder.elementwise("le", count, bins)
+        self.builder.op("if", [fits], regions=[tallying, directly])
+        return []
+
+    def plain(self, op: Op, update: Indexing) -> dict[str, object]:
+        long = [axis for axis, size in enumerate(update.values[0].shape) if size > 1]
+        return {"operation": op["operation"], "contiguous": max(long, default=None), "vector": 1}
+
+    def send(self, update: Indexing, attributes: dict[str, object]) -> list[Value]:
+        array, mask, indices, (values,) = update
+        self.builder.op(
+            "atomic", [array, mask, *indices, values], [values.type], (), None, **attributes
+        )
+        return []
+
+    def reduced(self, update: Indexing, operation: str, axis: int) -> Indexing:
+        build, (array, mask, indices, (values,)) = self.builder, update
+        identity, shape = _identity(operation, values.dtype), resized(values.shape, axis, 1)
+        combine = functools.partial(build.elementwise, _KINDS.get(operation, operation))
+        total = build.reduce(
+            build.elementwise("select", mask, values, identity), axis, identity, combine
+        )
+        if mask.is_tile:
+            either = functools.partial(build.elementwise, "or")
+            mask = build.reduce(mask, axis, Constant(False, boolean), either)
+        indices = [
+            build.broadcast(i.op.operands[0], shape) if i.op and i.is_tile else i for i in indices
+        ]
+        return Indexing(array, mask, indices, [total])
+
+    def suits_tally(self, op: Op, update: Indexing) -> bool:
+        (values,), tiles = update.values, [index for index in update.indices if index.is_tile]
+        is_native = values.dtype.bits == 32 and (
+            values.dtype.is_integer or op["operation"] == "add"
+        )
+        is_scattered = any(v.is_tile and v.made_by(*READS) for v in slice_of(tiles))
+        is_large = math.prod(values.shape) >= LEAST_TALLIED
+        return is_native and is_scattered and is_large and not self.has_products
+
+    def tallied(
+        self, update: Indexing, operation: str, extents: dict[int, Value], bins: int
+    ) -> Indexing:
+        build, calculate, (array, mask, indices, (values,)) = (
+            self.builder,
+            self.builder.elementwise,
+            update,
+        )
+        sizes = {axis: build.cast(extent, i32) for axis, extent in extents.items()}
+        flat: Value = Constant(0, i32)
+        for axis, size in sizes.items():  # An axis of extent 1 repeats.
+            index = calculate("select", calculate("eq", size, 1), 0, build.cast(indices[axis], i32))
+            flat = calculate("add", calculate("mul", flat, size), index)
+        identity, type = _identity(operation, values.dtype), TileType(values.dtype, (bins,))
+        operands = [mask, build.broadcast(flat, values.shape), values, identity]
+        totals = build.value("tally", operands, type, operation=operation)
+        rest, indices = build.value("iota", [], TileType(i32, (bins,))), list(indices)
+        for axis, size in reversed(sizes.items()):
+            is_first = axis == min(sizes)
+            indices[axis] = rest if is_first else calculate("mod", rest, size)
+            rest = rest if is_first else calculate("floordiv", rest, size)
+        bits = (calculate("bitcast", each, dtype=i32) for each in (totals, identity))
+        return Indexing(array, calculate("ne", *bits), indices, [totals])
+
+
+def _is_repeated(index: Value, axis: int) -> bool:
+    source = spread.operands[0] if (spread := index.made_by("broadcast")) else index
+    return source.is_scalar or source.shape[axis] == 1

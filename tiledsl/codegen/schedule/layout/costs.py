@@ -1,0 +1,125 @@
+"""Estimates what a choice of layouts costs a thread, in the time of a simple instruction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ....ir.core import Kernel, Op, Region, Value
+from ....ir.ops.elementwise import ELEMENTWISE
+from ....ir.ops.memory import ACCESSES, accessed_tile
+from ....ir.types import Layout
+from ... import exchange, layouts
+from ...access_facts import LINE_BYTES, VECTOR_BYTES
+from ...dense import dense_run
+from ...layouts import ceil_div
+from ...targets import WARP
+from .classes import backward, tiles_of
+from .needs import SECTOR_BYTES, Needs, widest_run
+
+TRIPS = 8
+"""What a loop is taken to run for."""
+MEMORY_INSTRUCTION = 4
+"""A load, a store or a shuffle: four schedulers share the unit that runs those."""
+BARRIER = 40
+BYTE = 2
+"""What no layout saves of a byte's way to or from global memory."""
+
+
+def _weighed(region: Region, weight: int) -> Iterator[tuple[Op, int]]:
+    for op in region.ops:
+        if tiles_of(op.operands + op.results):
+            yield op, weight
+        for inner in op.regions:
+            yield from _weighed(inner, weight * (TRIPS if op.kind == "for" else 1))
+
+
+def _move(source: Layout, result: Layout) -> float:
+    """Through shared memory, some of the way in vectors."""
+    return 2 * BARRIER + (source.register_count + result.register_count) * MEMORY_INSTRUCTION / 2
+
+
+def _access(op: Op, layout: Layout) -> float:
+    itemsize, axis = accessed_tile(op).dtype.itemsize, op["contiguous"]
+    run = dense_run(op, layout) or math.gcd(layouts.run_length(layout, axis), widest_run(op))
+    lanes = [digit for place, digit in layouts.lanes_and_warps(layout.threads) if place < WARP]
+    along = math.prod(digit.size for digit in lanes if digit.axis == axis)
+    rows = math.prod(digit.size for digit in lanes if digit.axis not in (axis, None))
+    span = min(run * itemsize, VECTOR_BYTES) * (along if axis is not None else 1)
+    lines, sectors = rows * ceil_div(span, LINE_BYTES), rows * ceil_div(span, SECTOR_BYTES)
+    return float(layout.register_count / run * (2 * MEMORY_INSTRUCTION + lines + sectors / 4))
+
+
+def _combining(op: Op, layout: Layout) -> float:
+    """A reduction or a scan."""
+    placed = [
+        pair for pair in layouts.lanes_and_warps(layout.threads) if pair[1].axis == op["axis"]
+    ]
+    lanes = math.prod(digit.size for place, digit in placed if place < WARP)
+    warps = math.prod(digit.size for place, digit in placed if place >= WARP)
+    step = len(op.regions[0].ops) - 1
+    words: int = sum(ceil_div(r.dtype.itemsize, 4) for r in op.results)
+    own: int = layout.register_count
+    totals = layouts.reduced(layout, op["axis"]).register_count
+    if op.kind == "scan":
+        own, totals = 2 * own, own // layouts.run_length(layout, op["axis"])
+    rounds: float = math.log2(lanes) + (warps > 1) * (1 + warps / 2)
+    trading = totals * rounds * (step + words * MEMORY_INSTRUCTION) + BARRIER * (warps > 1)
+    return float(own * step + trading)
+
+
+class Costs:
+    def __init__(self, kernel: Kernel, needs: Needs) -> None:
+        self.needs, classless = needs, needs.classes.classless
+        self.weights = dict(_weighed(kernel.body, 1))
+        self.ops = [op for op in self.weights if classless.isdisjoint(op.results)] or [Op("yield")]
+
+    def share(self, tile: Value) -> float:
+        return max(math.prod(tile.shape) / self.needs.threads, 1)
+
+    def traffic(self, op: Op) -> float:
+        tile = accessed_tile(op)
+        return float(BYTE * tile.dtype.itemsize * math.prod(tile.shape) / self.needs.threads)
+
+    def floor(self) -> float:
+        """No choice costs less."""
+        least = 0.0
+        for op in self.ops:
+            if op.kind in ELEMENTWISE or op.kind in ("reduce", "scan"):
+                least += self.weights[op] * self.share(tiles_of(op.operands + op.results)[0])
+            elif op.kind in ACCESSES and (tile := accessed_tile(op)).is_tile:
+                vectors = self.share(tile) * tile.dtype.itemsize / VECTOR_BYTES
+                least += self.weights[op] * (self.traffic(op) + vectors * 4 * MEMORY_INSTRUCTION)
+        return least
+
+    def total(self) -> float:
+        """With the layouts that the classes have now."""
+        needs, total = self.needs, 0.0
+        held: dict[Value, Layout | None] = {}
+        moves: dict[tuple[Value, Layout], float] = {}
+        for op in self.ops:
+            if op.kind in ("yield", "for", "if"):
+                continue
+            made = needs.made_in(op)
+            wanted = needs.wanted_by(op, made)
+            held.update(zip(op.results, made))
+            for value, layout in zip(op.operands, wanted):
+                if layout and value not in needs.classes.repeatable:
+                    source, weight = held.get(value) or needs.own(value), self.weights[op]
+                    if not layouts.is_renaming(source, layout):
+                        weight = self.weights[value.op] if value.op else weight
+                        moves[value, layout] = weight * _move(source, layout)
+            taken = next(filter(None, wanted), None)
+            total += self.weights[op] * self.of(op, taken, made[0] if made else None)
+        return total + sum(moves.values())
+
+    def of(self, op: Op, taken: Layout | None, made: Layout | None) -> float:
+        if op.kind in ACCESSES and (layout := made or taken):
+            return self.traffic(op) + _access(op, layout)
+        if op.kind in ("reduce", "scan") and taken:
+            return _combining(op, taken)
+        if op.kind in exchange.EXCHANGES and taken and made:
+            ready = step(made) if (step := backward(op)) else None
+            stays = ready is not None and layouts.is_renaming(taken, ready)
+            return 0 if stays else _move(taken, made)
+        return made.register_count if made and op.kind in ELEMENTWISE else 0

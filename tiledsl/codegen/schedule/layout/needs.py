@@ -1,0 +1,176 @@
+"""The layouts in which each op takes and gives its tiles, once their classes have theirs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....ir.core import Kernel, Op, Value
+from ....ir.ops.memory import ACCESSES, READS, accessed_tile
+from ....ir.ops.tiles import Product
+from ....ir.types import Digit, Layout, Shape, TileType
+from ... import exchange, layouts, partials
+from ...access_facts import VECTOR_BYTES
+from ...engines import engine_of
+from ...layouts import ceil_div
+from ...realignment import layout_to_realign
+from ...targets import WARP
+from ..context import Strategy
+from .classes import POSITIONWISE, Classes, backward, tiles_of
+
+SECTOR_BYTES = 32
+
+
+def _trade_bytes(op: Op, layout: Layout) -> int:
+    """What a reduction or a scan passes between warps, if its operands are in `layout`."""
+    tile = Value(TileType(op.operands[0].dtype, op.operands[0].shape, layout))
+    trades = partials.trades(Op(op.kind, [tile], attributes=op.attributes))
+    return sum(trade.nbytes(result.dtype) for trade in trades for result in op.results)
+
+
+def _across(shape: Shape, threads: int, axis: int) -> Layout:
+    """Threads go along `axis` only once the others are used up, so each trades one item at most."""
+    counts, digits = [1] * len(shape), []
+    while (spare := threads // math.prod(counts)) > 1:
+        left = [ceil_div(*pair) * (a != axis) for a, pair in enumerate(zip(shape, counts))]
+        along, size = left.index(max(left)) if max(left) > 1 else axis, layouts.divisors(spare)[1]
+        digits.append(Digit(size, along, counts[along]))
+        counts[along] *= size
+    runs = [ceil_div(*pair) for pair in zip(shape, counts)]
+    return layouts.layout(
+        [digit._replace(stride=digit.stride * runs[digit.axis or 0]) for digit in digits],
+        [Digit(run, along, 1) for along, run in enumerate(runs)],
+    )
+
+
+def widest_run(access: Op) -> int:
+    """A shifted load makes whole vectors out of aligned ones."""
+    is_shifted = "shift" in access.attributes
+    return VECTOR_BYTES // access.result.dtype.itemsize if is_shifted else int(access["vector"])
+
+
+class Needs:
+    def __init__(self, kernel: Kernel, strategy: Strategy) -> None:
+        self.threads = WARP * kernel.attributes["warps"]
+        self.limits_trades = strategy is Strategy.PIECEWISE
+        """Whether a reduction or a scan may need no more shared memory than a relayout does."""
+        self.may_stretch = strategy is Strategy.FAST and not kernel.find("mma")
+        self.classes = Classes(kernel)
+        self.chosen: dict[Value, Layout] = {}
+        """For the root of each class."""
+
+    def to_realign(self, access: Op) -> Layout | None:
+        return layout_to_realign(access, self.threads) if self.may_stretch else None
+
+    def best_for(self, access: Op, second: int | None = None) -> Layout:
+        if second is None and (layout := self.to_realign(access)):
+            return layout
+        shape = accessed_tile(access).shape
+        return layouts.blocked(
+            shape, self.threads, access["contiguous"], widest_run(access), second
+        )
+
+    def default(self, tile: Value) -> Layout:
+        per_thread = 1 << max(math.prod(tile.shape) // self.threads, 1).bit_length() - 1
+        vector = math.gcd(tile.shape[-1], VECTOR_BYTES // tile.dtype.itemsize, per_thread)
+        return layouts.blocked(tile.shape, self.threads, tile.rank - 1, vector)
+
+    def own(self, tile: Value) -> Layout:
+        return (
+            self.default(tile)
+            if tile in self.classes.classless
+            else self.chosen[self.classes.root(tile)]
+        )
+
+    def for_access(self, op: Op) -> Layout:
+        """The tile's own layout, unless a warp's accesses in it would waste memory sectors."""
+        tile, axis = accessed_tile(op), op["contiguous"]
+        if tile in self.classes.classless:
+            return self.best_for(op)
+        layout, itemsize = self.own(tile), tile.dtype.itemsize
+        if op.kind == "atomic":
+            return layouts.unreplicated(layout)
+        if axis is None or layouts.is_replicated(layout):
+            return layout
+        run = thread_run = layouts.run_length(layout, axis)
+        lanes = [d for place, d in layouts.lanes_and_warps(layout.threads) if place < WARP]
+        for digit in sorted(lanes, key=lambda digit: digit.stride):
+            if digit.axis == axis and digit.stride == run:
+                run *= digit.size
+        # The cache serves the other half of a sector to a load that follows at once.
+        enough = SECTOR_BYTES // 2 if op.kind in READS and thread_run > 1 else SECTOR_BYTES
+        if run >= min(enough // itemsize, tile.shape[axis]):
+            return layout
+        # A warp that spans both axes can cross shared memory without bank conflicts.
+        return self.best_for(op, second=lanes[0].axis if lanes[0].axis != axis else None)
+
+    def made_in(self, op: Op) -> list[Layout | None]:
+        """The layouts that `op` gives its results."""
+        if not tiles_of(op.results):
+            return [None] * len(op.results)
+        if op.kind in ACCESSES:
+            return [self.for_access(op)]
+        if op.kind == "mma":
+            return [engine_of(op).accumulator_layout(op, self.threads)]
+        if op.kind == "reduce":
+            return [layouts.reduced(self.combined_in(op), op["axis"])] * len(op.results)
+        if op.kind == "scan":
+            return [self.combined_in(op)] * len(op.results)
+        return [self.own(result) if result.is_tile else None for result in op.results]
+
+    def combined_in(self, op: Op) -> Layout:
+        """The layout of the operands of a reduction or a scan."""
+        tile = (
+            op.results[0]
+            if op.kind == "scan"
+            else (self.classes.members(op.operands) or op.operands)[0]
+        )
+        layout = self.own(tile)
+        if self.limits_trades and _trade_bytes(op, layout) > exchange.ROUND_BYTES:
+            return _across(tile.shape, self.threads, op["axis"])
+        return layout
+
+    def wanted_by(self, op: Op, made: Sequence[Layout | None]) -> list[Layout | None]:
+        """The layouts that `op` needs its operands in, to give results in the layouts `made`."""
+        wanted: Sequence[Layout | None]
+        if op.kind == "yield":
+            wanted = made
+        elif op.kind == "for":
+            wanted = [None, None, None, *made]
+        elif op.kind == "mma":
+            left = (
+                engine_of(op).left_layout(op, self.threads) if Product.of(op).left.is_tile else None
+            )
+            wanted = [left, None, made[0]]
+        elif op.kind == "fetch_gathered":
+            shape = tiles_of(op.operands)[0].shape
+            copying = layouts.blocked(shape, self.threads, op["axes"][-1], op["vector"])
+            wanted = [copying] * len(op.operands)
+        elif op.kind == "tally":
+            tiles = self.classes.members(op.operands) or tiles_of(op.operands)
+            wanted = [self.own(tiles[0])] * len(op.operands)
+        elif op.kind == "print":
+            wanted = [
+                self.own(v) if v.is_tile else None for v in op.operands[::2] for _ in range(2)
+            ]
+        elif op.kind in ACCESSES and accessed_tile(op).is_tile:
+            wanted = [made[0] if made else self.for_access(op)] * len(op.operands)
+        elif op.kind == "reduce":
+            wanted = [self.combined_in(op)] * len(op.operands)
+        elif op.kind in POSITIONWISE and made:
+            wanted = [made[0]] * len(op.operands)
+        elif (
+            (step := backward(op))
+            and made[0]
+            and tiles_of(op.operands)
+            and (ready := step(made[0]))
+        ):
+            # An exchange that has to move its elements does so itself.
+            moves = op.kind in exchange.EXCHANGES
+            wanted = [
+                self.own(v) if moves and v not in self.classes.repeatable else ready
+                for v in op.operands
+            ]
+        else:
+            wanted = [self.own(value) if value.is_tile else None for value in op.operands]
+        return [layout if value.is_tile else None for value, layout in zip(op.operands, wanted)]

@@ -1,0 +1,102 @@
+"""What the ops of a loop need, and so which of them can run for a later trip."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ....ir.core import Kernel, Op, Value
+from ....ir.ops.control import Loop
+from ....ir.ops.effects import Effect
+from ....ir.ops.kinds import KINDS
+from ....ir.ops.scheduled import FETCHES
+from ....ir.ops.tiles import Product, is_asynchronous
+from ....ir.rewrite import needed_by
+
+
+def is_timeless(op: Op) -> bool:
+    """Whether it gives the same results whenever it runs, and changes nothing."""
+    is_pure = KINDS[op.kind].effect is Effect.PURE
+    return is_pure or op.kind in ("view", "yield", *FETCHES) or bool(op.attributes.get("read_only"))
+
+
+def is_arithmetic(op: Op) -> bool:
+    """Whether it is worth doing again for each trip that needs it, rather than carrying."""
+    if op.kind in ("mma", "for", "reduce", "scan", "load", "gather", *FETCHES):
+        return False
+    return is_timeless(op) and all(is_arithmetic(each) for r in op.regions for each in r.ops)
+
+
+def first_parts(kernel: Kernel) -> dict[Op, Op]:
+    """For each fetch: the one whose buffer it fills, which is itself unless it is in a stack."""
+    firsts = {fetch: fetch for fetch in kernel.find(*FETCHES)}
+    for stack in kernel.find("stack"):
+        parts = [part.op for part in stack.operands if part.op]
+        firsts |= dict.fromkeys(parts, parts[0])
+    return firsts
+
+
+def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
+    """Whether a producer, which holds no tiles and runs ahead, can work out their addresses."""
+    return all(
+        not item.is_tile if isinstance(item, Value) else is_timeless(item) or item.kind == "blocks"
+        for item in needed_by(kernel, fetches)
+    )
+
+
+class Dependences:
+    """The ops of a loop's body, each with all that its regions hold, and the values they pass."""
+
+    def __init__(self, op: Op) -> None:
+        self.loop = loop = Loop.of(op)
+        self.ops = [each for each in loop.body.ops if each.kind != "yield"]
+        self.makers = {result: each for each in self.ops for result in each.results}
+        self.successors = dict(zip(loop.carries, loop.body.yielded))
+        """What each carry is in the next trip."""
+        self._own = {*self.makers, *loop.body.arguments}
+
+    def varies(self, value: Value) -> bool:
+        return value in self._own
+
+    def inputs(self, op: Op) -> list[Value]:
+        read = (value for inner in op.walk() for value in inner.operands)
+        return list(dict.fromkeys(filter(self.varies, read)))
+
+    def _behind(self, values: Iterable[Value], through_carries: bool) -> set[Value]:
+        seen, pending = set(), list(filter(self.varies, values))
+        while pending:
+            if (value := pending.pop()) not in seen:
+                seen.add(value)
+                if value in self.makers:
+                    pending += self.inputs(self.makers[value])
+                elif through_carries and self.varies(
+                    following := self.successors.get(value, value)
+                ):
+                    pending.append(following)
+        return seen
+
+    def feeders(self, op: Op) -> list[Op] | None:
+        """The ops that `op` needs, or None if they cannot all run some trips ahead.
+
+        A carry can, if it only counts: `offset += step` is known for any trip.
+        """
+        needed = self._behind(self.inputs(op), through_carries=False)
+        counting = self._behind(needed & self.successors.keys(), through_carries=True)
+        found = [each for each in self.ops if not needed.isdisjoint(each.results)]
+        can_lead = all(is_arithmetic(each) or each.attributes.get("read_only") for each in found)
+        only_counts = all(is_arithmetic(self.makers[v]) for v in counting if v in self.makers)
+        return found if can_lead and only_counts else None
+
+    def accumulations(self, users: dict[Value, list[Op]]) -> list[Op]:
+        """The asynchronous products, if each only adds fetched factors to a carry of its own.
+
+        Nothing in the loop has to wait for those.
+        """
+        products = [op for op in self.loop.body.walk() if is_asynchronous(op)]
+        for op in products:
+            *factors, accumulator = Product.of(op)
+            if op not in self.ops or self.successors.get(accumulator) is not op.result:
+                return []
+            is_private = len(users[accumulator]) == len(users[op.result]) == 1
+            if not is_private or not all(factor.made_by("stack", *FETCHES) for factor in factors):
+                return []
+        return products

@@ -1,0 +1,99 @@
+"""Waits for an asynchronous product where its result is needed, not where it is issued.
+
+What lies between then runs under it: arithmetic, loads, and the issue of further products.
+"""
+
+from __future__ import annotations
+
+from ....ir.core import Kernel, Op, Region
+from ....ir.ops.elementwise import ELEMENTWISE
+from ....ir.ops.tiles import is_asynchronous
+from ...exchange import EXCHANGES
+from ...scratch import bytes_needed
+from ...targets import WARP
+from ..context import PassContext
+from ..memory.effects import ring_allocations, shared_effects
+from ..pressure import registers
+
+MOST_HOISTED_REGISTERS = 16
+_STRAIGHT = {*ELEMENTWISE, "iota", "broadcast", "permute", "slot", "acquire", "mma"} - {"div"}
+"""These do not branch. At a branch, ptxas would wait for every product."""
+
+
+def sink_waits(kernel: Kernel, context: PassContext) -> Kernel:
+    """Moves, in place, each wait for a product down to the first op that needs it."""
+    if kernel.find("wait_mma"):
+        sinker = _Sinker(kernel)
+        for region in kernel.regions():
+            waits = [op for op in region.ops if op.kind == "wait_mma"]
+            # A pipelined loop's are where they should be.
+            if waits and all(_follows_product(wait, region) for wait in waits):
+                sinker.sink(region)
+    return kernel
+
+
+def _follows_product(wait: Op, region: Region) -> bool:
+    product = wait.operands[0].made_by("mma") if len(wait.operands) == 1 else None
+    return product in region.ops and not wait["pending"]
+
+
+class _Sinker:
+    def __init__(self, kernel: Kernel) -> None:
+        self.threads, self.rings = WARP * kernel.attributes["warps"], ring_allocations(kernel)
+        self.placed: list[Op] = []
+        self.held: list[Op] = []
+        """Waits, each followed by the releases that it allows."""
+
+    def sink(self, region: Region) -> None:
+        self.placed, ahead = [], region.ops[::-1]
+        while ahead:
+            op = ahead.pop()
+            if op.kind == "wait_mma" or (op.kind == "release" and self.held):
+                self.held.append(op)
+                continue
+            waits = [each for each in self.held if each.kind == "wait_mma"]
+            if self.can_pass(op, waits):
+                waits = [each for each in waits if each.result in op.operands]
+            if waits:
+                self.hoist_loads([op, *ahead[::-1]], ahead)
+                self.place_through(waits[-1])
+            self.placed.append(op)
+        if self.held:
+            self.place_through(self.held[-1])
+        region.ops = self.placed
+
+    def can_pass(self, op: Op, waits: list[Op]) -> bool:
+        if op.kind == "acquire":  # The producer may be waiting for a slot.
+            return all(each.kind != "release" for each in self.held)
+        if op.kind == "shared_store":  # Only a ring's bytes are sure not to be this buffer's.
+            products = (wait.operands[0].op for wait in waits)
+            return all(
+                buffer in self.rings for p in products if p for buffer, _ in shared_effects(p)
+            )
+        if op.kind in EXCHANGES:
+            return not bytes_needed(op, self.threads)
+        return op.kind in _STRAIGHT or _is_small_load(op)
+
+    def hoist_loads(self, later: list[Op], ahead: list[Op]) -> None:
+        """Those that come before the next product start before this wait."""
+        unmade = {result for op in (*self.held, *later) for result in op.results}
+        for op in later[1:]:
+            if op.regions or is_asynchronous(op):
+                break
+            if _is_small_load(op) and unmade.isdisjoint(op.operands):
+                ahead.remove(op)
+                self.placed.append(op)
+
+    def place_through(self, last: Op) -> None:
+        """Products finish in order, so earlier waits come too."""
+        while last in self.held or (self.held and self.held[0].kind == "release"):
+            op = self.held.pop(0)
+            if op.kind == "wait_mma":
+                issued = [each.result for each in self.placed if is_asynchronous(each)]
+                op.attributes["pending"] = len(issued) - 1 - issued.index(op.operands[0])
+            self.placed.append(op)
+
+
+def _is_small_load(op: Op) -> bool:
+    is_plain = op.kind == "load" and op["read_only"] and op["whole_vectors"]
+    return bool(is_plain and registers(op.result) <= MOST_HOISTED_REGISTERS)

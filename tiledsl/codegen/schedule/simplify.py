@@ -1,0 +1,82 @@
+"""Gives equal spellings one form, once a launch's facts have removed the edges that they can."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...ir.analysis.ranges import IntegerRanges, tracked_ops
+from ...ir.core import Constant, Kernel, Op, Value
+from ...ir.dtypes import boolean, f32, float_format, i32, u16
+from ...ir.folding import is_zero, repeated_scalar
+from ...ir.ops.memory import Access
+from ...ir.ops.tiles import Product
+from ...ir.rewrite import Rewriter
+from .context import PassContext
+
+_EXACT_IN_F32 = 1 << 24
+
+
+def simplify(kernel: Kernel, context: PassContext) -> Kernel:
+    """Makes `acc + a @ b` one mma, drops masks that keep everything, and cheapens casts."""
+    return _Simplifier(kernel, context.options.precise).run()
+
+
+class _Simplifier(Rewriter):
+    def __init__(self, kernel: Kernel, precise: bool) -> None:
+        super().__init__(kernel)
+        self.precise, self.users = precise, kernel.users()
+        self.ranges: IntegerRanges | None = None
+        self.places = {op: region for region in kernel.regions() for op in region.ops}
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        simpler = None
+        if op.kind == "add":
+            simpler = self.accumulated(op, *op.operands) or self.accumulated(op, *op.operands[::-1])
+        elif op.kind == "cast" and op.result.is_tile:
+            simpler = self.small_integers(op)
+        elif op.kind == "cat":
+            first, *others = {repeated_scalar(part) for part in self.operands(op)}
+            simpler = (
+                self.builder.broadcast(first, op.result.shape) if first and not others else None
+            )
+        elif op.kind == "store" and (masks := Access.of(op).rest[1:]):
+            keeps_all = repeated_scalar(self[masks[0]]) == Constant(True, boolean)
+            return self.copy(op, self.operands(op)[: -1 if keeps_all else None])
+        return [simpler] if simpler else self.copy(op)
+
+    def accumulated(self, op: Op, total: Value, term: Value) -> Value | None:
+        """Like a fused multiply-add, it may round differently. fp8's sums would lose bits."""
+        product = term.made_by("mma")
+        if not product or len(self.users[term]) > 1 or self.places[product] is not self.places[op]:
+            return None
+        left, right, start = Product.of(product)
+        keeps_rounding = left.dtype.is_fp8 or (self.precise and left.dtype.is_float)
+        if keeps_rounding or not is_zero(start) or not _is_running_sum(total):
+            return None
+        self.builder.location = product.location
+        return self.copy(product, [self[left], self[right], self[total]])[0]
+
+    def small_integers(self, op: Op) -> Value | None:
+        """A few integers become 16-bit floats by being set in the mantissa of a larger one."""
+        (source,), dtype, build = op.operands, op.result.dtype, self.builder
+        if not (source.dtype.is_integer and dtype.is_float and dtype.bits == 16):
+            return None
+        self.ranges = self.ranges or IntegerRanges(tracked_ops(self.kernel), {}, {})
+        low, high, _ = self.ranges[source]
+        base = 1 << int(float_format(dtype).nmant)  # From here, floats are 1 apart.
+        if high - low < base and abs(base - low) <= 2 * base:
+            bits = int(np.array(base, dtype.numpy).view(np.uint16))
+            placed = build.elementwise("add", build.cast(self[source], i32), bits - low)
+            larger = build.elementwise("bitcast", build.cast(placed, u16), dtype=dtype)
+            return build.elementwise("sub", larger, base - low)
+        is_exact = source.dtype.bits >= 32 and max(-low, high) <= _EXACT_IN_F32
+        return build.cast(build.cast(self[source], f32), dtype) if is_exact else None
+
+
+def _is_running_sum(tile: Value) -> bool:
+    """A carry or a product, perhaps rescaled. A product should not wait for anything else."""
+    if scaling := tile.made_by("mul"):
+        return any(each.op is None and each.is_tile for each in scaling.operands)
+    return tile.is_tile and (tile.op is None or tile.op.kind in ("mma", "add"))
