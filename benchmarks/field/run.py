@@ -16,7 +16,7 @@ from triton.testing import do_bench
 
 CASES = {
     name.removeprefix("case_"): make
-    for file in ("science", "serving", "training")
+    for file in ("science", "serving", "training", "variations")
     for name, make in vars(importlib.import_module(file)).items()
     if name.startswith("case_")
 }
