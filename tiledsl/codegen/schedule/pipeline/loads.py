@@ -73,7 +73,7 @@ def _schedule(dependences: Dependences, copies: dict[Op, int], eager: list[Op]) 
     ops = dependences.ops
     loads = [op for op in ops if leads[op] and op not in copies]
     order = [op for op in ops if not leads[op]]
-    # Copies start once the barrier has freed a slot, but not ahead of products that could be running.
+    # Copies start once the barrier has freed a slot, and after the products that they overlap.
     marks = (n for n, op in enumerate(order) if op.kind == "barrier" or "overlaps" in op.attributes)
     place = 1 + max(marks, default=0)
     order[place:place] = [op for op in ops if op in copies]
