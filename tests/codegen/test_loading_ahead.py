@@ -54,6 +54,36 @@ def test_nothing_is_read_past_the_last_trip(device):
 
 
 @tile.entry
+def sums_scalars(out: tile.Out, p: tile.Pointer[tile.f32], count: int):
+    total = tile.zeros(out.shape)
+    for i in range(count):
+        total += tile.view(p + i, ()).load()
+    out.store(total)
+
+
+@pytest.mark.devices("sim")
+def test_a_view_of_no_axes_is_not_read_past_the_last_trip(device):
+    x = np.float32([1, 2, 4, 8])
+    assert_equal(sums_scalars(tile.partition(poison(64), (64,)), x, 4), np.full(64, 15))
+
+
+@tile.entry
+def checks_then_loads(z: tile.Out, x: tile.Tensor, p: tile.Pointer[tile.f32], at: tile.Tensor):
+    t, offset = x[:64, :64].load(), at[0].fill(0)
+    bias = tile.view(p + offset, (1,))
+    product = t @ t
+    assert offset < 64, "too far"
+    z.store(product + bias[0])
+
+
+@pytest.mark.devices("sim-sm_90a")
+def test_a_load_does_not_pass_the_assert_that_guards_it(device):
+    z, x = tile.partition(poison((64, 64)), (64, 64)), whole((64, 64), tile.f16)
+    with pytest.raises(tile.DeviceError, match="too far"):
+        checks_then_loads(z, x, whole(64), np.array([64]))
+
+
+@tile.entry
 def accumulates_in_place(x: tile.Mut):
     rows = x.partition((1, 64))
     for i in range(1, x.shape[0]):

@@ -101,6 +101,21 @@ def test_a_reshaped_product_leaves_by_tma(device):
 
 
 @tile.entry
+def rounds_a_box(z: tile.Out, x: tile.Tensor, y: tile.Tensor, box: tile.Const[tuple]):
+    left = x.partition(box).load((0, 0, 0)).reshape(-1, box[2])
+    z.store(left.astype(tile.tf32) @ y[: box[2], :16].load().astype(tile.tf32))
+
+
+@pytest.mark.parametrize("box", [(2, 32, 288), (2, 320, 32)], ids=["wide", "tall"])
+def test_a_large_box_is_rounded_to_tf32(device, box):
+    x, y = np.full(box, 1 + 3 / 4096, np.float32), np.eye(box[2], 16, dtype=np.float32)
+    z = poison((box[0] * box[1], 16))
+    assert_equal(
+        rounds_a_box(tile.partition(z, z.shape), x, y, box), np.full(z.shape, 1 + 1 / 1024)
+    )
+
+
+@tile.entry
 def gathers_and_writes(out: tile.Out, x: tile.Mut, limit: tile.Tensor):
     t = x.gather((tile.iota(32),))
     x.partition((32,)).store((0,), 7)

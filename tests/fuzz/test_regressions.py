@@ -201,3 +201,13 @@ def test_a_while_that_starts_constant_may_lie_between_two_loops(device):
         z.store(total)
 
     assert_equal(kernel(tile.partition(poison(1, tile.i64), (1,)), 5), [10 + 7])
+
+
+@pytest.mark.devices("sim-sm_80", "cuda")
+def test_short_rows_are_no_longer_dense_once_a_product_is_split(device):
+    @tile.entry(num_warps=4)
+    def kernel(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        z.store(x[:2048, :9].load() @ y[:9, :8].load())
+
+    x, y = np.arange(2048 * 9.0).reshape(2048, 9), np.arange(72.0).reshape(9, 8)
+    assert_equal(kernel(tile.partition(np.zeros((2048, 8)), (2048, 8)), x, y), x @ y)

@@ -168,6 +168,7 @@ class _Splitter(Rewriter):
                     skips[axis] = self.count(skips[axis], positions)
         details = op.attributes | {"boxed": False, "row_boxed": False}
         details.pop("shift", None)
+        details.pop("dense", None)
         if (axis := op["contiguous"]) is not None:
             details["vector"] = math.gcd(op["vector"], box[axis].start, len(box[axis]))
             details["contiguous"] = axis if len(box[axis]) > 1 else None

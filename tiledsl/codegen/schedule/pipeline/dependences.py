@@ -8,6 +8,7 @@ from ....ir.core import Kernel, Op, Value
 from ....ir.ops.control import Loop
 from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS
+from ....ir.ops.memory import READS
 from ....ir.ops.scheduled import FETCHES
 from ....ir.ops.tiles import Product, is_asynchronous
 from ....ir.rewrite import needed_by
@@ -24,6 +25,11 @@ def is_arithmetic(op: Op) -> bool:
     if op.kind in ("mma", "for", "reduce", "scan", "load", "gather", *FETCHES):
         return False
     return is_timeless(op) and all(is_arithmetic(each) for r in op.regions for each in r.ops)
+
+
+def is_speculable(op: Op) -> bool:
+    """Whether it is a read that can run early, with a count or a mask that can switch it off."""
+    return op.kind in READS and op["read_only"] and (op.kind == "gather" or op.operands[0].rank > 0)
 
 
 def first_parts(kernel: Kernel) -> dict[Op, Op]:
@@ -82,7 +88,7 @@ class Dependences:
         needed = self._behind(self.inputs(op), through_carries=False)
         counting = self._behind(needed & self.successors.keys(), through_carries=True)
         found = [each for each in self.ops if not needed.isdisjoint(each.results)]
-        can_lead = all(is_arithmetic(each) or each.attributes.get("read_only") for each in found)
+        can_lead = all(is_arithmetic(each) or is_speculable(each) for each in found)
         only_counts = all(is_arithmetic(self.makers[v]) for v in counting if v in self.makers)
         return found if can_lead and only_counts else None
 

@@ -18,7 +18,7 @@ from ...targets import WARP
 from .. import pressure
 from ..context import PassContext, Strategy
 from .copies import Copier
-from .dependences import Dependences
+from .dependences import Dependences, is_speculable
 from .expansion import Expander, Schedule, Step, can_expand, carried
 
 MOST_REGISTERS_AHEAD = 48
@@ -54,7 +54,7 @@ def _loads_that_can_lead(kernel: Kernel, dependences: Dependences) -> list[Op]:
     return [
         op
         for op in dependences.ops
-        if op.kind in READS and op["read_only"] and op not in producers
+        if is_speculable(op) and op not in producers
         if not (op.result.is_tile and warp_buffer_bytes(op))
         if (feeders := dependences.feeders(op)) is not None
         if not any(bytes_needed(feeder, threads) for feeder in feeders)
@@ -96,6 +96,7 @@ class _Loader(Expander):
             operands[1] = build.elementwise("and", step.is_trip, self[Indexing.of(op).mask])
         elif op.kind == "if":  # It holds the copies.
             operands = [step.is_trip]
-        elif rank := Access.of(op).array.rank:
+        else:
+            rank = Access.of(op).array.rank
             operands[1 + rank] = build.elementwise("select", step.is_trip, operands[1 + rank], 0)
         return self.copy(op, operands)

@@ -112,11 +112,17 @@ def can_copy(load: Op) -> bool:
     return bool(load["read_only"] and load["contiguous"] is not None and is_wide)
 
 
+def _is_box(load: Op) -> bool:
+    """Whether TMA takes it, whatever its buffer. Only a matrix's rows are sent in several boxes."""
+    sides = without_units(load.result.shape)
+    rows = [size for axis, size in enumerate(load.result.shape) if axis != load["contiguous"]]
+    return bool(load["boxed"] and (len(sides) <= 2 or max(rows) <= MAX_BOX_SIDE))
+
+
 def suits_tma(load: Op, buffer: SharedType) -> bool:
     """A single row can be sent only to a multiple of 128 bytes."""
-    if len(sides := without_units(load.result.shape)) > 2:
-        return bool(load["boxed"] and max(sides) <= MAX_BOX_SIDE)
-    return bool(load["boxed"] or (load["row_boxed"] and buffer.swizzle == 128))
+    is_matrix = len(without_units(load.result.shape)) <= 2
+    return _is_box(load) or bool(is_matrix and load["row_boxed"] and buffer.swizzle == 128)
 
 
 def fetch_details(load: Op, axes: tuple[int, ...], tma: bool) -> dict[str, Any]:
@@ -174,7 +180,7 @@ class _Sharer(Rewriter):
         # TMA would fill padding with the array's next elements, which must not be summed.
         tma = wants_tma and k == padded_k
         rounded = fetchable_load(operand, may_round=tma)
-        origin = rounded if rounded and rounded.load["boxed"] else fetchable_load(operand)
+        origin = rounded if rounded and _is_box(rounded.load) else fetchable_load(operand)
         accumulator = engine.accumulator_layout(op, WARP * self.kernel.attributes["warps"])
         shape = [padded_k, padded_k]
         shape[side] = accumulator.extent(side)

@@ -5,6 +5,8 @@ What lies between then runs under it: arithmetic, loads, and the issue of furthe
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from ....ir.core import Kernel, Op, Region
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.tiles import is_asynchronous
@@ -77,8 +79,10 @@ class _Sinker:
     def hoist_loads(self, later: list[Op], ahead: list[Op]) -> None:
         """Those that come before the next product start before this wait."""
         unmade = {result for op in (*self.held, *later) for result in op.results}
-        for op in later[1:]:
-            if op.regions or is_asynchronous(op):
+        for before, op in pairwise(later):
+            # An assert may be what keeps a load inside its array.
+            is_guarded = any(each.kind == "assert" for each in before.walk())
+            if op.regions or is_asynchronous(op) or is_guarded:
                 break
             if _is_small_load(op) and unmade.isdisjoint(op.operands):
                 ahead.remove(op)
