@@ -19,7 +19,7 @@ def cluster_of(compiled):
 
 
 def reasons(compiled):
-    return " ".join(remark.reason for remark in compiled._compilation.remarks)
+    return " ".join(compiled.explain().partition("not taken")[2].split())
 
 
 def compiled_softmax(length, target="sm_90a", **options):
@@ -42,7 +42,7 @@ def test_a_long_row_is_read_once_in_vectors_by_small_blocks(length):
         assert vectors <= len(re.findall(access, compiled.ptx)) <= vectors + 1
     # Only the elements at the ends of each warp's stretch go one by one.
     assert len(re.findall(r"(?:ld|st)\.global\S*\.b16", compiled.ptx)) == 2 * (length % 2)
-    assert not compiled._compilation.remarks
+    assert reasons(compiled) == "none"
     assert str(tile.ir.parse(compiled.scheduled_ir)) == compiled.scheduled_ir
 
 
@@ -167,15 +167,6 @@ def test_unaligned_rows_touch_nothing_outside_their_views(device, dtype, length,
     mapped(*arguments)
     assert_equal(out, expected)
     assert mapped.compile(*arguments, target="sm_80").scheduled_ir.count("warp_buffers=") == 2
-
-
-@pytest.mark.parametrize(
-    ("view", "words"), [(np.s_[:, ::2], "stride of 1"), (np.s_[:, 1:65], "multiples of 4 bytes")]
-)
-def test_a_narrow_access_says_why(view, words):
-    x, out = normal((64, 128))[view], poison((64, 64))
-    (remark,) = mapped.compile(tile.partition(out, (16, 64)), x, lambda t: t)._compilation.remarks
-    assert remark.missed == "a load in 16-byte vectors" and words in remark.reason
 
 
 def test_an_unaligned_load_gives_zeros_past_its_edge(device):

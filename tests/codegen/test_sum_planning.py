@@ -130,9 +130,7 @@ def test_the_workspace_is_bounded_and_says_what_that_costs():
     arguments = tile.spec(1 << 24, tile.f32), tile.spec(1 << 24, tile.f32), in_a_loop
     compiled = adding[1000].compile(*arguments)
     assert compiled._arrangement.nbytes == planning.MOST_BYTES
-    assert re.search(
-        r"running 1,000 blocks side by side\n.*only\s+4\s+can", compiled.explain(), re.S
-    )
+    assert re.search(r"side by side\n.*only\s+4\s+of\s+1,000", compiled.explain(), re.S)
     unordered = adding[1000].options(ordered=False).compile(*arguments)
     assert unordered._arrangement.nbytes == 0 and methods(unordered) == ["atomic"]
     assert "side by side" not in unordered.explain()

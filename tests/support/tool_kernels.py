@@ -42,6 +42,21 @@ def symmetrise(out: tile.Out, x: tile.Tensor, trips: int):
 
 
 @tile.entry
+def window(out: tile.Out, x: tile.Tensor, n: int, start: tile.Const[object]):
+    j = start(n, tile.block_id(1))
+    out.store(x[0 : out.shape[0], j : j + out.shape[1]].load())
+
+
+@tile.entry
+def running_totals(out: tile.Out, x: tile.Tensor):
+    chunks, total = x.partition(out.shape), tile.zeros(out.shape)
+    for k in range(chunks.count[1]):
+        chunk = chunks.load((tile.block_id(0), k), pad=0)
+        total = tile.cumsum(total + chunk, axis=1)
+    out.store(total)
+
+
+@tile.entry
 def count(totals: tile.Mut, keys: tile.Tensor):
     totals.atomic_add((keys.partition((32,)).load((tile.block_id(0),)),), 1)
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support import tool_kernels as kernels
 from support.catalogue import CASES, compiled
+from support.sums import column_sums
 
 import tiledsl as tile
-from tiledsl.codegen import journal, schedule
 from tiledsl.codegen.targets import TARGETS
 from tiledsl.inspection import resources
 from tiledsl.inspection.listings import ptx_listing
@@ -107,19 +107,80 @@ def test_spills_are_a_missed_fast_path():
     variant = kernel.compile(matrix.partition((128, 80)), matrix, matrix, 16, target="sm_80")
     spilled = f"{variant._compilation.assembly.spilled_bytes:,} bytes"
     assert figure(variant.explain(), "Spills") == spilled
-    assert f"so {spilled} spill" in variant.explain().partition("Fast paths not taken")[2]
+    assert f"why: {spilled} spill" in variant.explain().partition("Fast paths not taken")[2]
 
 
-def test_the_schedulers_remarks_are_shown(monkeypatch):
-    def remarking(analysis, *rest, original=schedule.schedule):
-        journal.remark(analysis.kernel.find("load")[0].location, "a path", "a reason", "a remedy")
-        return original(analysis, *rest)
+def remarks_of(compiled):
+    """Each one's line, fast path, reason and remedy."""
+    text = " ".join(compiled.explain().partition("not taken\n")[2].split())
+    parts = re.findall(r"\.py:(\d+) ([^:]+) why: (.*?)(?: try: (.*?))?(?= \w+\.py:|$)", text)
+    return [(int(line), *rest) for line, *rest in parts]
 
-    monkeypatch.setattr(schedule, "schedule", remarking)
-    x = tile.spec(24, tile.f64)
-    missed = kernels.scale.compile(x.partition((24,)), x).explain().partition("not taken\n")[2]
-    place = f"tool_kernels.py:{kernels.line_of('loaded = ')}"
-    assert f"  {place}  a path\n      why: a reason\n      try: a remedy\n" in missed
+
+def test_the_dearest_remark_is_first():
+    """A stride costs more than an odd address, since it also wastes bandwidth."""
+    memory = np.empty((2, 64, 128), np.float16)
+    strided, odd = memory[0, :, ::2], memory[1, :, 1:65]
+    lines = [kernels.line_of("loaded = "), kernels.line_of("store(scaled)")]
+    for out, x, expected in [(odd, strided, lines), (strided, odd, lines[::-1])]:
+        found = remarks_of(kernels.scale.compile(tile.partition(out, (16, 64)), x))
+        assert [line for line, *_ in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("x", "start", "reason"),
+    [
+        (np.s_[:, :256], lambda n, b: 16 * b, None),
+        (np.s_[:, :256], lambda n, b: b, "the tile's start may fall inside a vector"),
+        (np.s_[:, 1:257], lambda n, b: 16 * b, "the address or the rows of x allow no more"),
+        (
+            np.s_[:, :256],
+            lambda n, b: n,
+            "the address or the rows of x, or the tile's start, allow no more",
+        ),
+        (np.s_[:, ::2], lambda n, b: 16 * b, "no axis of the tile has a stride of 1 in x"),
+    ],
+)
+def test_a_narrow_access_blames_only_what_may_be_unaligned(x, start, reason):
+    out, x = tile.spec((16, 1024), tile.u8).partition((16, 128)), np.empty((16, 512), np.uint8)[x]
+    found = [why for _, _, why, _ in remarks_of(kernels.window.compile(out, x, 3, start))]
+    assert found == [f"a thread moves 1 byte at a time, since {reason}"] * bool(reason)
+
+
+def test_a_remark_with_no_known_cure_is_still_made():
+    x = tile.spec((64, 1024), tile.f32)
+    variant = kernels.running_totals.compile(x.partition((1, 32)), x)
+    ((line, missed, why, remedy),) = remarks_of(variant)
+    assert (line, missed, remedy) == (kernels.line_of("cumsum"), "a loop without shuffles", "")
+    assert (
+        why == f"this scan of f32[1, 32] takes {variant.ptx.count('shfl')} shuffles in every trip"
+    )
+
+
+@pytest.mark.parametrize(
+    ("stages", "said"), [(None, "1 trip ahead, in registers"), (1, "each trip waits for it")]
+)
+def test_a_load_in_a_loop_is_ahead_or_waited_for(stages, said):
+    x = tile.spec((64, 1024), tile.f32)
+    report = (
+        kernels.running_totals.options(stages=stages).compile(x.partition((1, 32)), x).explain()
+    )
+    assert under(report, "chunk = ") == [
+        f"load f32[1, 32] of x: vectors of 4, 16 bytes at a time; {said}"
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "transpose", "softmax", "residual_rmsnorm", "gemm", "gemm_ragged", "attention"]
+)
+def test_the_benchmarked_kernels_get_no_remark(name):
+    assert compiled(name).explain().endswith("Fast paths not taken\n  none\n")
+
+
+def test_the_loop_over_a_sums_parts_is_not_blamed_on_the_author():
+    x = tile.spec((32768, 4096), tile.bf16)
+    variant = column_sums[32768, 1].compile(tile.spec(4096, tile.bf16), x, (1, 4096))
+    assert " for(" in variant.scheduled_ir and "trip" not in variant.explain()
 
 
 def test_without_ptxas_the_rest_is_still_said(monkeypatch):

@@ -28,9 +28,9 @@ def gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor, BK: tile.Const[int] = 64):
     z.store(acc)
 
 
-def compile_gemm(columns, piece):
-    x, y = tile.spec((4096, 4096), tile.f16), tile.spec((4096, columns), tile.f16)
-    return gemm.compile(y.partition(piece), x, y, target="sm_90a")
+def compile_gemm(size, piece):
+    x = tile.spec((size, size), tile.f16)
+    return gemm.compile(x.partition(piece), x, x, target="sm_90a")
 
 
 def scale():
@@ -51,7 +51,7 @@ def page_of(compiled):
 PAGES = {
     "readme": lambda: page_of(compile_gemm(4096, (128, 256))),
     "gemm": lambda: page_of(compile_gemm(4096, (64, 64))),  # Shorter, and quicker to load.
-    "unaligned": lambda: page_of(compile_gemm(4095, (64, 16))),
+    "unaligned": lambda: page_of(compile_gemm(4095, (64, 32))),
     "scale": lambda: page_of(scale()),
     "symmetrise": lambda: page_of(symmetrise()),
     "editor": lambda: "<textarea></textarea>",
@@ -450,15 +450,15 @@ def test_a_missed_path_is_at_the_top_and_leads_to_its_own_load(reader):
     titles = reader.texts("#remarks button")
     assert reader.seen("#remarks strong") == [f"{len(titles)} fast paths not taken"]
     assert reader.box("#missed")[1] < reader.box("main")[1]
-    assert {re.search(r" for (\w+), ", title)[1] for title in titles} == {"y", "z"}
+    assert {re.search(r" for (\w+), ", title)[1] for title in titles} == {"x", "y"}
 
-    reader.click("#remarks button", "by TMA for z")
-    assert "store(%z" in reader.text(".chosen")
+    reader.click("#remarks button", "vectors for x")
+    assert "load(%x" in reader.text(".chosen")
     reader.click("#remarks button", "shared memory for y")
     assert "load(%y" in reader.text(".chosen") and reader.seen("#source u")[0] == "ys"
     assert reader.seen("#ptx .current .nf")[0].startswith("ld.global")
     (advice,) = reader.seen("#advice span")
-    assert advice.startswith("Why: the rows of y are not aligned") and "Try: pad" in advice
+    assert advice.startswith("Why: f16[64, 32] passes through") and "Try: make the" in advice
 
     reader.open("gemm")
     assert reader.seen("#missed") == []

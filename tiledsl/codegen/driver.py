@@ -9,8 +9,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from ..errors import CompileError
 from ..ir.core import Kernel
 from . import toolchain
+from .advice import Remark
 from .facts import FactAnalysis, Facts
-from .journal import Journal, Remark, recording
+from .journal import Journal, recording
 from .launch_info import LaunchInfo
 from .targets import Options, Target
 
@@ -91,7 +92,7 @@ class Compilation:
 
     @property
     def remarks(self) -> list[Remark]:
-        """The fast paths that the scheduler passed up."""
+        """The passes' own, unranked. They may be about code that was given up."""
         return self.scheduling.remarks
 
     @stage

@@ -1,4 +1,4 @@
-"""What the scheduler tells a user who asks: its passes, and the fast paths that it passed up."""
+"""What the scheduler tells a user who asks: its passes, and reasons that leave no trace."""
 
 from __future__ import annotations
 
@@ -6,18 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ..errors import Location
 from ..ir.core import Kernel
-
-
-class Remark(NamedTuple):
-    location: Location | None
-    missed: str
-    """The fast path that was not taken."""
-    reason: str
-    remedy: str
+from .advice import Miss, Remark, Remedy
 
 
 @dataclass
@@ -39,8 +31,9 @@ def recording(journal: Journal) -> Iterator[Journal]:
         _open.reset(token)
 
 
-def remark(location: Location | None, missed: str, reason: str, remedy: str) -> None:
-    entry = Remark(location, missed, reason, remedy)
+def remark(location: Location | None, missed: Miss, reason: str, *remedies: Remedy) -> None:
+    """Only for a reason that the scheduled IR will not show. `inspection` finds the others."""
+    entry = Remark(location, missed, reason, remedies)
     if (journal := _open.get()) and entry not in journal.remarks:
         journal.remarks.append(entry)
 

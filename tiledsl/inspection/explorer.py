@@ -11,14 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
+from ..codegen.advice import Remark
 from ..codegen.driver import Compilation
-from ..codegen.journal import Remark
 from ..errors import Location
 from ..ir.core import Op
 from ..ir.types import TileType
-from .listings import Excerpt, Listing, excerpts, frames, ir_listing, ptx_listing, short
+from .code import Code
+from .listings import Excerpt, Listing, excerpts, frames, ir_listing, short
 from .notes import notes
-from .resources import remarks, resources
+from .remarks import remarks
+from .resources import resources
 from .weights import Weight, arrays_at, instruction_weight, op_weight, precedence
 
 _TAB = 4
@@ -66,9 +68,9 @@ class _Model:
 
     def __init__(self, compiled: Compilation) -> None:
         generic, scheduled = ir_listing(compiled.kernel), ir_listing(compiled.scheduled)
-        ptx, missed = ptx_listing(compiled), remarks(compiled)
-        self.notes = notes(compiled.scheduled, ptx)
-        ptx = [(re.sub(r" ?\t", " ", re.sub(r"^\t", "  ", line)), op) for line, op in ptx]
+        code = Code(compiled)
+        self.notes, missed = notes(code), remarks(compiled, code)
+        ptx = [(re.sub(r" ?\t", " ", re.sub(r"^\t", "  ", line)), op) for line, op in code.ptx]
         locations = [op.location for _, op in generic + scheduled if op]
         locations += [remark.location for remark in missed]
         self.sites = {site: n for n, site in enumerate(dict.fromkeys(filter(None, locations)))}
@@ -84,7 +86,7 @@ class _Model:
             "sites": [list(map(self.span, frames(site))) for site in self.sites],
             "notes": {self.scheduled_rows[op]: text for op, text in self.notes.items()},
             "tiles": {row: tile for op, row in self.scheduled_rows.items() if (tile := _tile(op))},
-            "remarks": [self.remark(remark, generic) for remark in dict.fromkeys(missed)],
+            "remarks": [self.remark(remark, generic) for remark in missed],
         }
 
     def remark(self, remark: Remark, generic: Listing) -> dict[str, Any]:

@@ -3,73 +3,68 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
 
-from ..codegen.buffers import alloc_behind
+from ..codegen.dense import dense_run
 from ..codegen.exchange import EXCHANGES
-from ..ir.core import Kernel, Op, Region, Value
+from ..ir.core import Op
 from ..ir.ops.arrays import array_name
-from ..ir.types import ArrayType, SharedType
-from .listings import Listing, short
-from .ptx import access_bytes, opcodes
+from ..ir.ops.memory import ACCESSES, READS, accessed_tile
+from ..ir.types import ArrayType
+from .code import COPIES, Code, moved_tile, shape_moved, typed
+from .listings import short
 from .resources import counted
 
 _VERBS = {"tma_load": "load", "copy_async": "load", "copy_gathered": "gather", "tma_store": "store"}
 
 
-def notes(kernel: Kernel, ptx: Listing) -> dict[Op, str]:
+def notes(code: Code) -> dict[Op, str]:
     """For the ops that decide a kernel's speed, in program order."""
-    instructions: dict[Op | None, list[str]] = collections.defaultdict(list)
-    for line, owner in ptx:
-        instructions[owner] += opcodes(line)
-    # The loop that makes a block persistent is none of the author's.
-    outside = -1 if kernel.attributes.get("grid") == "persistent" else 0
-    users = kernel.users()
-    return {
-        op: text
-        for op, depth in _with_depths(kernel.body, outside)
-        if (text := _note(op, instructions[op], depth > 0, users))
+    found = {op: text for op in code.around if (text := _note(op, code))}
+    # The steps that fill a pipeline are part of it.
+    leads = {
+        (op.location, found[op]): lead
+        for op in found
+        if op.kind in READS and (lead := code.lead(op))
     }
+    for op, text in found.items():
+        if lead := leads.get((op.location, text), 0):
+            found[op] += f"; {counted(lead, 'trip')} ahead, in registers"
+    for op in (op for loop in code.loops for op in code.late_loads(loop) if op in found):
+        found[op] += "; each trip waits for it"
+    return found
 
 
-def _with_depths(region: Region, depth: int) -> Iterator[tuple[Op, int]]:
-    for op in region.ops:
-        yield op, depth
-        for inner in op.regions:
-            yield from _with_depths(inner, depth + (op.kind == "for"))
-
-
-def _typed(value: Value) -> str:
-    return f"{value.dtype}{list(value.shape) or ''}"
-
-
-def _note(
-    op: Op, instructions: list[str], in_loop: bool, users: dict[Value, list[Op]]
-) -> str | None:
-    uses_shared = any(".shared" in name for name in instructions)
+def _note(op: Op, code: Code) -> str | None:
+    uses_shared = bool(code.count(op, ".shared"))
     if op.kind == "item":
         name = op.operands[0].name
         return f"choose an array of {name}: reads its address, shape and strides from a table"
     if op.kind == "mma":
-        return _product(op, instructions)
+        return _product(op, code.instructions[op])
+    if op.kind == "tally":
+        return (
+            f"tally {typed(op.operands[2])}: atomics in shared memory first, if the array has at"
+            f" most {op.result.shape[0]:,} elements"
+        )
     if op.operands and isinstance(op.operands[0].type, ArrayType):
-        return _access(op, instructions, in_loop)
+        return _access(op, code)
+    in_warps = code.trades(op)
     if op.kind in ("reduce", "scan"):
-        shuffles = sum(name.startswith(("shfl", "redux")) for name in instructions)
-        steps = ["within threads", *[counted(shuffles, "shuffle")] * bool(shuffles)]
         partners = "a cluster's blocks" if op.attributes.get("across_cluster") else "warps"
-        steps += [f"across {partners} in shared memory"] * uses_shared
-        return f"{op.kind} {_typed(op.operands[0])}: {', then '.join(steps)}"
-    each_trip = ", in every trip of the loop" * in_loop
+        across = [f"across {partners} in shared memory"] * uses_shared
+        steps = ["within threads", *in_warps, *across]
+        return f"{op.kind} {typed(op.operands[0])}: {', then '.join(steps)}"
+    each_trip = ", in every trip of the loop" * bool(code.loop_of(op))
     if op.kind == "shared_store":
-        moved = _typed(op.operands[1])
+        moved = typed(op.operands[1])
         return f"operand {moved}: copied from registers to shared memory{each_trip}"
-    if op.kind == "relayout" or (op.kind in EXCHANGES and uses_shared):
+    if op.kind == "relayout" or (op.kind in EXCHANGES and (uses_shared or in_warps)):
         # A relayout stands where its tile is made, which may be far from what needs it.
-        cause = users.get(op.result, [op])[0] if op.kind == "relayout" else op
+        cause = code.users.get(op.result, [op])[0] if op.kind == "relayout" else op
         where = f" at {short(cause.location)}" if cause.location else ""
-        how = f"through shared memory{each_trip}" if uses_shared else "in registers"
-        return f"relayout {_typed(op.result)} for the {cause.kind}{where}: {how}"
+        how = "through shared memory" if uses_shared else "".join(in_warps)
+        how = how + each_trip if how else "in registers"
+        return f"relayout {typed(op.result)} for the {cause.kind}{where}: {how}"
     return None
 
 
@@ -84,33 +79,38 @@ def _product(op: Op, instructions: list[str]) -> str:
     return f"mma {rows}x{columns}x{k}: {how or 'plain multiply-adds, not tensor cores'}"
 
 
-def _access(op: Op, instructions: list[str], in_loop: bool) -> str | None:
-    names = [name for name in instructions if ".global" in name]
-    if not names:
+def _access(op: Op, code: Code) -> str | None:
+    if not code.count(op, ".global"):
         return None
-    buffer = next((v for v in op.operands if isinstance(v.type, SharedType)), None)
-    tiles = [value for value in (*op.results, *op.operands) if value.is_tile]
-    moved = op.operands[-1] if op.kind == "scatter" else next(iter(tiles), buffer)
-    moved = buffer if op.kind == "copy_gathered" else moved
-    array = op.operands[0]
-    what = f"{_typed(moved)} of " if moved is not None and moved.shape else "an element of "
-
-    if any(".bulk" in name for name in names):
-        how = "TMA" + ", multicast to the cluster" * any("multicast" in name for name in names)
+    is_copy = op.kind in (*COPIES, "tma_load")
+    shape, array = shape_moved(op), op.operands[0]
+    what = f"{moved_tile(op).dtype}{list(shape)} of " if shape else "an element of "
+    if code.count(op, ".bulk"):
+        how = "TMA" + ", multicast to the cluster" * bool(code.count(op, "multicast"))
     elif "warp_buffers" in op.attributes:
         how = "16 bytes at a time, realigned through shared memory"
-    elif any(name.startswith("cp.async") for name in names):
+    elif code.count(op, "cp.async"):
         how = f"cp.async, {op['vector'] * array.dtype.itemsize} bytes at a time"
     else:
-        widths = sorted({access_bytes(name) for name in names})
-        count = widths[-1] // array.dtype.itemsize
-        how = f"vectors of {count}" if count > 1 else "single elements"
-        how += f", {counted(widths[-1], 'byte')} at a time"
-        if "shift" in op.attributes and count > 1:
-            how += f", shifted by {counted(op['shift'], 'element')}"
-        elif len(widths) > 1:
-            how += "; narrower where an edge cuts one"
-    if buffer is not None and _VERBS.get(op.kind) != "store":
-        stages = alloc_behind(buffer)["slots"]
-        how += f", {stages} stages" if stages > 1 else ", 1 stage" * in_loop
+        how = _vectors(op, code)
+    if op.kind == "atomic":
+        if op["operation"] != "cas" and code.count(op, ".cas"):
+            how += ", each by a loop of compare-and-swap"
+        elif code.count(op, "red."):
+            how += ", not waited for"
+    if is_copy:
+        stages = code.slots(op)
+        how += f", {stages} stages" if stages > 1 else ", 1 stage" * bool(code.loop_of(op))
     return f"{_VERBS.get(op.kind, op.kind)} {what}{array_name(array)}: {how}"
+
+
+def _vectors(op: Op, code: Code) -> str:
+    widths = sorted(set(code.widths(op)))
+    count = widths[-1] // op.operands[0].dtype.itemsize
+    how = f"vectors of {count}" if count > 1 else "single elements"
+    how += f", {counted(widths[-1], 'byte')} at a time"
+    if "shift" in op.attributes and count > op["vector"]:
+        return f"{how}, shifted by {counted(op['shift'], 'element')}"
+    if op.kind in ACCESSES and "dense" in op.attributes and dense_run(op, accessed_tile(op).layout):
+        how += ", across its short rows"
+    return how + "; narrower where an edge cuts one" * (len(widths) > 1)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 
+from ..codegen.advice import Remark
 from ..codegen.driver import Compilation
-from ..codegen.journal import Remark
-from .listings import excerpts, frames, ptx_listing, short
+from .code import Code
+from .listings import excerpts, frames, short
 from .notes import notes
-from .resources import remarks, resources
+from .remarks import ranked, remarks
+from .resources import resources
 
 
 class _Report(str):
@@ -20,17 +22,17 @@ class _Report(str):
 
 
 def explain(
-    compiled: Compilation,
-    rows: Mapping[str, str] = {},
-    amend: Callable[[list[Remark]], list[Remark]] = list,
+    compiled: Compilation, rows: Mapping[str, str] = {}, more: Iterable[Remark] = ()
 ) -> str:
-    """`rows` and `amend` add what a launch does besides running this code."""
-    missed = dict.fromkeys(map(_remark, amend(remarks(compiled))))  # Two may read the same.
+    """`rows` and `more` are about what a launch does besides running this code."""
+    code = Code(compiled)
+    found = ranked([*remarks(compiled, code), *more])
+    missed = dict.fromkeys(map(_remark, found))  # Two may read the same.
     sections = {
         f"{compiled.name} for {compiled.target.name}": [
             f"{name:<14} {text}" for name, text in {**resources(compiled), **rows}.items()
         ],
-        "Line by line": _by_line(compiled),
+        "Line by line": _by_line(compiled, code),
         "Fast paths not taken": [line for lines in missed for line in lines],
     }
     paragraphs = (
@@ -40,9 +42,9 @@ def explain(
     return _Report("\n".join(paragraphs))
 
 
-def _by_line(compiled: Compilation) -> list[str]:
+def _by_line(compiled: Compilation, code: Code) -> list[str]:
     """What happens in an inlined function is listed under the kernel's line that calls it."""
-    found = notes(compiled.scheduled, ptx_listing(compiled))
+    found = notes(code)
     texts = excerpts(compiled, (op.location for op in found))
     grouped: dict[str, list[str]] = {}
     chains = sorted(
@@ -62,5 +64,6 @@ def _remark(remark: Remark) -> tuple[str, ...]:
     place = " -> ".join(dict.fromkeys(map(short, chain[:1] + chain[-1:]))) or "the whole kernel"
     lines = [f"{place}  {remark.missed}"]
     for label, text in (("why", remark.reason), ("try", remark.remedy)):
+        # An empty text gives no line.
         lines += textwrap.wrap(text, 98, initial_indent=f"    {label}: ", subsequent_indent=" " * 9)
     return tuple(lines)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from ..codegen import program
 from ..codegen.driver import Compilation
-from ..codegen.journal import Remark
 from ..codegen.layouts import round_up
 from ..codegen.targets import KIB, WARP, Target
 from ..codegen.toolchain import Assembly, find_ptxas
-from ..ir.ops.tiles import is_asynchronous
 
 _WARPS_AND_BLOCKS = {"sm_75": (32, 16), "sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
 _QUARTER_REGISTERS = 16384
@@ -39,12 +37,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _assembly(compiled: Compilation) -> Assembly | None:
+def assembly_of(compiled: Compilation) -> Assembly | None:
     return compiled.assembly if find_ptxas() else None
 
 
 def resources(compiled: Compilation) -> dict[str, str]:
-    kernel, target, assembly = compiled.scheduled, compiled.target, _assembly(compiled)
+    kernel, target, assembly = compiled.scheduled, compiled.target, assembly_of(compiled)
     threads, shared_bytes = program.block_threads(kernel), kernel.attributes["shared_bytes"]
     warps, holders = threads // WARP, kernel.attributes["warps"]
     rows = {"Block": f"{counted(warps, 'warp')}, {threads} threads"}
@@ -72,18 +70,3 @@ def resources(compiled: Compilation) -> dict[str, str]:
         f" limited by {causes}"
     )
     return rows
-
-
-def remarks(compiled: Compilation) -> list[Remark]:
-    """The fast paths that the scheduler passed up, and those that ptxas did."""
-    found, assembly = list(compiled.remarks), _assembly(compiled)
-    if assembly and assembly.spilled_bytes:
-        reason = f"a thread holds more than fits, so {assembly.spilled_bytes:,} bytes spill"
-        remedy = "use smaller tiles or more warps, or keep fewer tiles alive at once"
-        found.append(Remark(None, "keeping every tile in registers", reason, remedy))
-    if assembly and assembly.serialises_wgmma:
-        products = [op for op in compiled.scheduled.find("mma") if is_asynchronous(op)]
-        reason = "ptxas waits after each one, since registers ran short or were touched in between"
-        remedy = "use a smaller accumulator"
-        found.append(Remark(products[0].location, "overlapping wgmmas", reason, remedy))
-    return found

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...ir.core import Op
 from ...ir.dtypes import DType
 from ...ir.types import Layout, Shape
+from ..advice import Miss, Remedy
 from ..emit.state import Emitter, Registers
 from ..targets import Options, Target
 
@@ -15,9 +16,9 @@ from ..targets import Options, Target
 class Obstacle(NamedTuple):
     """Why an engine cannot take a product, in the words of a remark."""
 
-    missed: str
+    missed: Miss
     reason: str
-    remedy: str
+    remedy: Remedy
 
 
 class Engine(abc.ABC):

@@ -10,6 +10,7 @@ from ...ir.dtypes import DType, f64
 from ...ir.ops.tiles import Product
 from ...ir.types import Digit, Shape, resized
 from .. import buffers
+from ..advice import Miss, Remedy
 from ..emit import transfers
 from ..emit.fragments import STEP, row_steps, strip
 from ..emit.state import Emitter, Registers
@@ -33,7 +34,7 @@ class MmaF64(TensorCores):
         if rows * columns * k >= SMALLEST_PRODUCT:
             return None
         reason = f"they take no {rows}x{columns}x{k} product"
-        return Obstacle("tensor cores", reason, "use tiles of 16x16x8 or more")
+        return Obstacle(Miss.TENSOR_CORES, reason, Remedy.LARGER_PRODUCT)
 
     def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
         return max(least_warps(2 * area), power_of_two(ceil_div(area, STEP * STEP), 4))

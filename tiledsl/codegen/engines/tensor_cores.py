@@ -10,6 +10,7 @@ from ...ir.dtypes import DType
 from ...ir.ops.tiles import Product
 from ...ir.types import Layout, Shape
 from .. import layouts
+from ..advice import Miss, Remedy
 from ..layouts import ceil_div, divisors, power_of_two, round_up
 from ..targets import WARP, Options, Target
 from .engine import Engine, Obstacle
@@ -52,15 +53,16 @@ class TensorCores(Engine):
         (rows, k), columns, dtype = left.shape, total.shape[1], left.dtype
         if dtype.name == "f32":
             reason = "f32 factors are multiplied as true f32"
-            wider = "tile.tf32, tile.bf16 or " * target.has_wide_mma
-            return Obstacle("tensor cores", reason, f"cast the factors to {wider}tile.f16")
+            return Obstacle(Miss.TENSOR_CORES, reason, Remedy.NARROW_FACTORS)
         if dtype.name in ("bf16", "tf32") and not target.has_wide_mma:
             reason = f"those of {target.name} do not take {dtype}"
-            return Obstacle("tensor cores", reason, "use f16 factors")
-        if (dtype.name, total.dtype.name) not in _DTYPES or rows * columns * k < SMALLEST_PRODUCT:
-            reason = f"they take no {rows}x{columns}x{k} product of {dtype} in {total.dtype}"
-            remedy = "use tiles of 16x16x8 or more, of 8 or 16 bits, and sum in f32 or i32"
-            return Obstacle("tensor cores", reason, remedy)
+            return Obstacle(Miss.TENSOR_CORES, reason, Remedy.NARROW_FACTORS)
+        if (dtype.name, total.dtype.name) not in _DTYPES:
+            reason = f"they sum no products of {dtype} in {total.dtype}"
+            return Obstacle(Miss.TENSOR_CORES, reason, Remedy.SUM_IN_32_BITS)
+        if rows * columns * k < SMALLEST_PRODUCT:
+            reason = f"they take no {rows}x{columns}x{k} product"
+            return Obstacle(Miss.TENSOR_CORES, reason, Remedy.LARGER_PRODUCT)
         return None
 
     def attributes(self, shape: Shape, warps: int, is_chained: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ...ir.dtypes import DType
 from ...ir.folding import is_zero
 from ...ir.types import Layout, Shape
 from .. import buffers, layouts
+from ..advice import Miss, Remedy
 from ..emit.fragments import left_fragments, row_steps, strip
 from ..emit.state import Emitter, Registers, lowers
 from ..emit.transfers import listed
@@ -39,10 +40,10 @@ class Wgmma(TensorCores):
             return obstacle
         if (rows := product.result.shape[0]) <= ROWS // 2:
             reason = f"the product has {rows} rows, and wgmma works on {ROWS}"
-            return Obstacle("wgmma", reason, "use taller tiles, or transpose the product")
+            return Obstacle(Miss.WGMMA, reason, Remedy.TALLER_TILES)
         if options.num_warps not in (None, 4, 8, 12, 16):  # A producer's warpgroup comes on top.
-            reason = f"num_warps is {options.num_warps}"
-            return Obstacle("wgmma", reason, "leave it unset, or give 4, 8, 12 or 16")
+            reason = f"num_warps is {options.num_warps}, and wgmma needs 4, 8, 12 or 16"
+            return Obstacle(Miss.WGMMA, reason, Remedy.UNSET_WARPS)
         return None
 
     def takes_fp8(self, options: Options) -> bool:

@@ -29,7 +29,6 @@ def schedule(analysis: FactAnalysis, facts: Facts, target: Target, options: Opti
     for strategy in [Strategy.PIECEWISE] if oversized_tile(kernel) else Strategy:
         attempt = _deepest_pipeline(kernel, replace(context, strategy=strategy))
         if _fits(attempt, target):
-            remarks.report_narrow_accesses(attempt)
             verify(scheduled := _run(attempt, context, start=synchronise))
             return scheduled
         if strategy is Strategy.FAST:
@@ -53,7 +52,6 @@ def _deepest_pipeline(kernel: Kernel, context: PassContext) -> Kernel:
     for stages in stage_counts(kernel, context):
         pipelined = _run(kernel, replace(context, stages=stages), pipeline_loads, synchronise)
         if pipelined.attributes["shared_bytes"] <= context.target.shared_bytes:
-            remarks.report_stages(kernel, stages.in_loops, context.target, context.options)
             break
     return pipelined
 

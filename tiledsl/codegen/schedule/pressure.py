@@ -33,6 +33,11 @@ def spare_registers(kernel: Kernel, loop: Op) -> int:
     return min(limit, MOST_REGISTERS) - BESIDE_TILES - _Liveness(kernel, registers).peaks[loop]
 
 
+def live_registers(kernel: Kernel) -> dict[Op, int]:
+    """The registers that a thread's tiles take after each op."""
+    return _Liveness(kernel, registers).after
+
+
 def peak_words(kernel: Kernel) -> int:
     """For the whole block, before there are layouts. A loop's loads are also held a trip ahead."""
 
@@ -61,6 +66,7 @@ class _Liveness:
             if is_view or (is_index and all(tile in self.sources for tile in tiles)):
                 self.sources[op.result] = self.held(tiles)
         self.peaks: dict[Op, int] = {}
+        self.after: dict[Op, int] = {}
         self.most = self.peak(kernel.body, set())
 
     def held(self, values: list[Value]) -> set[Value]:
@@ -70,9 +76,10 @@ class _Liveness:
         """`live` is what the code after the region needs."""
         most = 0
         for op in reversed(region.ops):
-            most = max(most, sum(map(self.size, live)))
+            self.after[op] = sum(map(self.size, live))
+            most = max(most, self.after[op])
             live = live - set(op.results)
-            if op.kind in ("for", "if"):
+            if op.kind in ("for", "if", "warp_specialise"):
                 inside = [inner for each in op.regions for inner in each.walk()]
                 made = {value for inner in inside for value in inner.results}
                 made.update(

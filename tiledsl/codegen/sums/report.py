@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..journal import Remark
+from ..advice import Miss, Remark, Remedy
 from ..layouts import ceil_div
 from .planning import MIB, MOST_BYTES, Arrangement, SumPlanner
 
@@ -34,25 +34,22 @@ def describe(planner: SumPlanner, arrangement: Arrangement) -> dict[str, str]:
     return rows
 
 
-def amend(planner: SumPlanner, arrangement: Arrangement, remarks: list[Remark]) -> list[Remark]:
-    """The scheduler's remarks, and those on sums. No user can choose a workspace's dtype."""
+def remarks(planner: SumPlanner, arrangement: Arrangement) -> list[Remark]:
+    """Their shares of the time are guesses."""
     scheme, grid, workers, *_ = arrangement
-    with_copies = (each.parameter for each in scheme.sums if not each.in_place)
-    copied = {op.location for place in with_copies for op in planner.adds[place]}
-    found = [r for r in remarks if r.location not in copied or r.missed != "a store by TMA"]
+    found = []
     for each in scheme.sums:
         if each.method == "update":
             reason = "a block may add to an element twice, and its total cannot stay in registers"
-            remedy = "add smaller tiles, to a place that changes only with the block"
             location = planner.location(each.parameter)
-            found.append(Remark(location, "storing each block's total once", reason, remedy))
+            found.append(Remark(location, Miss.ONE_STORE, reason, (Remedy.FIXED_PLACE,), 0.25))
     if planner.lacks_blocks(workers, grid):
         limited = (each for each in scheme.sums if each.copies(workers) < each.copies(grid))
         reason = (
             f"blocks that may add to one place need copies of the sum, and within"
-            f" {MOST_BYTES // MIB} MiB only {math.prod(workers):,} can have one"
+            f" {MOST_BYTES // MIB} MiB only {math.prod(workers):,} of {math.prod(grid):,}"
+            " can have one"
         )
-        remedy = "index the sum by tile.block_id along more axes, or set the option ordered=False"
-        missed = f"running {math.prod(grid):,} blocks side by side"
-        found += [Remark(planner.location(e.parameter), missed, reason, remedy) for e in limited]
+        remark = Remark(None, Miss.ALL_BLOCKS, reason, (Remedy.INDEX_BY_BLOCK, Remedy.UNORDERED), 1)
+        found += [remark._replace(location=planner.location(each.parameter)) for each in limited]
     return found

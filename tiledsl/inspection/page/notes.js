@@ -54,7 +54,7 @@ if (data.remarks.length) {
   byId("remarks").append(make("strong", "", `${plural(data.remarks.length, "fast path")} not taken`), ...remarkButtons);
   // They lie on top of each other, so that the panes below stay where they are.
   byId("advice").append(...data.remarks.map(({ reason, remedy }) =>
-    make("span", "", make("b", "", "Why: "), `${reason}. `, make("b", "", "Try: "), `${remedy}.`)));
+    make("span", "", make("b", "", "Why: "), `${reason}. `, ...remedy ? [make("b", "", "Try: "), `${remedy}.`] : [])));
   advise(0);
 }
 for (const [name, text] of Object.entries(data.resources)) byId("resources").append(make("dt", "", name), make("dd", "", text));

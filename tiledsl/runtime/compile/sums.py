@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from ...codegen.access_facts import Geometry
@@ -145,7 +144,7 @@ class CompiledSums(Compiled):
         from ...inspection import explain
 
         launch = self._variants.planner, self._arrangement
-        return explain(self._compilation, report.describe(*launch), partial(report.amend, *launch))
+        return explain(self._compilation, report.describe(*launch), report.remarks(*launch))
 
     def _repr_html_(self) -> str:
         return self._main._repr_html_()

@@ -11,6 +11,7 @@ import math
 
 from ....ir.core import Kernel, Op
 from ... import partials
+from ...advice import Miss, Remedy
 from ...journal import remark
 from ...layouts import ceil_div, power_of_two
 from ...scratch import bytes_needed
@@ -26,8 +27,6 @@ ELEMENTS_PER_THREAD = 64
 CROWDED_BLOCK = 16384
 """With more f32 elements than this, three blocks do not fit a multiprocessor's registers."""
 MOST_SLOT_BYTES = 8 * KIB
-_MISSED = "spreading a large tile over a cluster of blocks"
-_SMALLER = "loop over smaller tiles"
 
 
 def cluster_shape(elements: int) -> tuple[int, int]:
@@ -50,12 +49,7 @@ def _spread(kernel: Kernel, target: Target, options: Options) -> Kernel | None:
     tile = largest_tile(kernel)
     if tile is None or math.prod(tile.shape) <= largest_for_one_block(kernel) or kernel.find("mma"):
         return None
-    location = tile.op.location if tile.op else None
-    if not target.has_clusters:
-        remark(location, _MISSED, f"{target.name} has no clusters", _SMALLER)
-        return None
-    if options.num_warps:
-        remark(location, _MISSED, "num_warps asks for one block", "leave num_warps unset")
+    if not target.has_clusters or options.num_warps:
         return None
     blocks, warps = cluster_shape(math.prod(tile.shape))
     attributes = kernel.attributes | {"warps": blocks * warps, "cluster": blocks}
@@ -65,12 +59,12 @@ def _spread(kernel: Kernel, target: Target, options: Options) -> Kernel | None:
             op.attributes["across_cluster"] = True
         elif bytes_needed(op, WARP * blocks * warps):
             reason = f"this {op.kind} goes through the shared memory of one block"
-            remark(op.location, _MISSED, reason, _SMALLER)
+            remark(op.location, Miss.CLUSTER, reason, Remedy.SMALLER_TILES)
             return None
     if math.prod(tile.shape) > blocks * CROWDED_BLOCK and spread.find("reduce"):
         reason = f"even over {blocks} blocks, this tile leaves room for few on a multiprocessor"
-        remedy = f"keep to {blocks * CROWDED_BLOCK} elements, unless that means loading them twice"
-        remark(location, "overlapping one block's loads with another's arithmetic", reason, remedy)
+        location = tile.op.location if tile.op else None
+        remark(location, Miss.SMALL_BLOCKS, reason, Remedy.SMALLER_TILES)
     return spread
 
 

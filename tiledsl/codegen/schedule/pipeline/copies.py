@@ -12,7 +12,6 @@ from ....ir.dtypes import boolean, i32, u32, u64
 from ....ir.ops.control import Loop
 from ....ir.ops.scheduled import COPY_FOR, has_own_buffer, is_by_tma
 from ....ir.rewrite import Rewriter
-from ...journal import remark
 from .dependences import Dependences, first_parts
 from .expansion import can_expand
 
@@ -22,17 +21,8 @@ def _is_copy(op: Op) -> bool:
 
 
 def _early_copies(loop: Op, dependences: Dependences) -> list[Op]:
-    early = []
-    for fetch in filter(_is_copy, dependences.ops):
-        if not can_expand(loop):
-            reason = "the loop may break, or its step is not a constant"
-            remark(fetch.location, "loading ahead", reason, "loop over a plain range")
-        elif dependences.feeders(fetch) is None:
-            reason = "the tile's place depends on a carried value that is loaded or summed"
-            remark(fetch.location, "loading ahead", reason, "work it out from the loop's index")
-        else:
-            early.append(fetch)
-    return early
+    fetches = filter(_is_copy, dependences.ops) if can_expand(loop) else ()
+    return [fetch for fetch in fetches if dependences.feeders(fetch) is not None]
 
 
 class Copier(Rewriter):

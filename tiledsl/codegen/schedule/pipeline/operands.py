@@ -18,12 +18,13 @@ from ....ir.ops.memory import READS, Access
 from ....ir.rewrite import Rewriter
 from ....ir.types import Shape, SharedType, regrouping, without_units
 from ... import buffers
+from ...advice import Miss, Remedy
 from ...engines import engine_of
 from ...journal import remark
 from ...program import MAX_BOX_SIDE
 from ...targets import WARP
 from ..context import PassContext, Strategy
-from ..remarks import report_no_tma, report_slow_factor
+from ..remarks import report_no_tma
 from .dependences import one_thread_can_run
 from .invariants import invariant_products
 
@@ -156,7 +157,7 @@ def share_operands(kernel: Kernel, context: PassContext) -> Kernel:
         return shared
     for op in fetches:
         reason = "the place of some factor depends on a tile, or on memory that the kernel writes"
-        remark(op.location, "TMA", reason, "work out indices from scalars and read-only arrays")
+        remark(op.location, Miss.TMA, reason, Remedy.SCALAR_PLACES)
     return _Sharer(kernel, (), context.strategy).run()
 
 
@@ -169,7 +170,7 @@ class _Sharer(Rewriter):
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
         """The buffers made of each value, and whether TMA may fill them."""
         self.made: dict[_Buffer, Value] = {}
-        self.repeated, self.invariant = kernel.repeated(), invariant_products(kernel)
+        self.invariant = invariant_products(kernel)
         for op in kernel.find("mma"):
             self.plans[op] = [self.plan(op, side) for side in (0, 1)]
 
@@ -200,11 +201,6 @@ class _Sharer(Rewriter):
         is_flexible = engine.transposes(operand.dtype)
         if origin and not is_flexible and origin.is_transposed != (side == 1):
             origin = None
-        if origin is None and operand.op in self.repeated and not may_stay:
-            plain = rounded or _origin(operand, may_round=False)
-            report_slow_factor(
-                op, plain.load if plain and plain.load.kind == "load" else None, side
-            )
         axes, flips = None, False
         if origin is not None:
             source, transposed, axes = origin.source, origin.is_transposed, origin.buffer_axes

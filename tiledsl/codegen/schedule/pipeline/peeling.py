@@ -16,6 +16,7 @@ from ....ir.core import Constant, Kernel, Op, Region, Value, number_of
 from ....ir.dtypes import boolean, i32, i64
 from ....ir.ops.control import Loop, ends_early
 from ....ir.rewrite import Rewriter
+from ...advice import Miss, Remedy
 from ...engines import uses_tensor_cores
 from ...journal import remark
 from ..context import PassContext
@@ -68,8 +69,7 @@ def _savings(op: Op, reader: Reader) -> Iterator[_Outcome]:
         outcomes = list(_making(op.operands[0], op.operands[1].is_tile, reader))
         if not outcomes and op.operands[0].made_by("lt", "le", "and", "or", "broadcast"):
             reason = "it is not a comparison of sums of iotas, scalars and the loop's index"
-            remedy = "put it under an `if` on the loop's index"
-            remark(op.location, "skipping this mask where it keeps everything", reason, remedy)
+            remark(op.location, Miss.UNMASKED_TRIPS, reason, Remedy.BRANCH_ON_INDEX)
         yield from outcomes
     elif op.kind == "if" and any(result.is_tile for result in op.results):
         first, second = (len(arm.ops) == 1 for arm in op.regions)

@@ -15,7 +15,6 @@ from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS
 from ....ir.ops.tiles import Product, is_asynchronous
 from ....ir.types import RingType
-from ...journal import remark
 from ..context import PassContext
 from .expansion import Expander, Schedule, Step
 
@@ -28,8 +27,6 @@ def rotate_products(kernel: Kernel, context: PassContext) -> Kernel:
     for loop in kernel.find("for"):
         if schedule := _schedule(loop, users):
             schedules[loop] = schedule
-        else:
-            _report(loop)
     return _Rotator(kernel, schedules).run()
 
 
@@ -76,17 +73,6 @@ def _schedule(loop: Op, users: dict[Value, list[Op]]) -> Schedule | None:
     late = [*(op for op in body.ops if op in issue), last_wait, *releases]
     order = [*staying[:cut], *late[: len(issue)], *staying[cut:], *late[len(issue) :], *feeding]
     return {op: -(op in late) for op in order}
-
-
-def _report(loop: Op) -> None:
-    last = next((each for each in reversed(loop.regions[0].ops) if each.kind == "mma"), None)
-    if last and is_asynchronous(last) and Product.of(last).left.is_tile:
-        reason = (
-            "its sum or its factor has another use in the loop, or its buffer has one slot, or the"
-            " loop breaks, has a step, or has no other product"
-        )
-        remedy = "end a plain loop with `acc = tile.mma(p, tile, acc * factor)`"
-        remark(last.location, "running this product under the next trip's work", reason, remedy)
 
 
 class _Rotator(Expander):

@@ -13,6 +13,7 @@ from ....ir.ops.memory import ACCESSES, READS, Access, accessed_tile
 from ....ir.rewrite import Rewriter
 from ....ir.types import TileType, without_units
 from ... import buffers, layouts
+from ...advice import Miss, Remedy
 from ...journal import remark
 from ...program import STORED_ROWS
 from ...targets import WARP
@@ -42,6 +43,8 @@ class _Storer(Rewriter):
         if op.kind != "store" or not accessed_tile(op).is_tile:
             return self.copy(op)
         access = Access.of(op)
+        if access.array.dtype.itemsize != 2:  # stmatrix takes no others.
+            return self.copy(op)
         tile = access.rest[0]
         tile = relayout.operands[0] if (relayout := tile.made_by("relayout")) else tile
         axes = tuple(axis for axis, size in zip(access.axes, tile.shape) if size > 1)
@@ -59,7 +62,7 @@ class _Storer(Rewriter):
         # A single row can be sent only from a multiple of 128 bytes.
         is_box = op["boxed"] or (op["row_boxed"] and columns == 64)
         if obstacle := self.obstacle(op, axes[-1], is_box, fills_warps):
-            remark(op.location, "a store by TMA", *obstacle)
+            remark(op.location, Miss.TMA_STORE, *obstacle)
             return self.copy(op)
 
         # Each warp has two buffers of 16 rows, and fills one while the other is on its way.
@@ -74,19 +77,17 @@ class _Storer(Rewriter):
 
     def obstacle(
         self, op: Op, columns: int, is_box: bool, fills_warps: bool
-    ) -> tuple[str, str] | None:
+    ) -> tuple[str, Remedy] | None:
         """TMA writes whole 16-byte pieces, and keeps no order with other accesses or trips."""
         access = Access.of(op)
-        if access.array.dtype.itemsize != 2:
-            return "stmatrix takes only 16-bit elements", "store f16 or bf16"
         if len(access.rest) > 1 or access.skips:
-            return "some positions inside the tile may be missing", "fill the tile first"
+            return "some positions inside the tile may be missing", Remedy.FILL_FIRST
         if not (is_box and op["whole_vectors"]) or access.axes[op["contiguous"]] != columns:
             reason = "the rows are not whole, aligned 16-byte pieces that end with the array"
-            return reason, "store to a contiguous array whose rows are a multiple of 8 long"
+            return reason, Remedy.STORE_WHOLE_ROWS
         if self.access_counts[access.array] > 1 or self.may_alias or op in self.repeated:
             reason = "it is in a loop, or the kernel may also reach this memory in another way"
-            return reason, "store once, to an array that the kernel does not read"
+            return reason, Remedy.STORE_ONCE
         if not fills_warps:
-            return "the tile does not fill its warps", "use multiples of 64 rows and 16 columns"
+            return "the tile does not fill its warps", Remedy.FILL_WARPS
         return None
