@@ -145,11 +145,16 @@ def grouped_gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor, BK: tile.Const[int
     z.store(_product(x[z.origin[0] :], y[z.segment], 0, tile.block_id(1), (*z.shape, BK)))
 
 
-def _nibbles(words: tile.Tile) -> tile.Tile:
-    """The eight parts of each i32, from the lowest, in f32 along a new last axis."""
-    parts = words[..., None] >> 4 * tile.iota(8, tile.i32) & 15
+def _dequantised(
+    nibbles: tile.Tile, scale: tile.Tile, zero: tile.Tile | None, dtype: tile.DType
+) -> tile.Tile:
+    """`(nibbles - zero) * scale`, rounded once. The zero is 8 unless it is given."""
+    if zero is None and scale.dtype is dtype and dtype.bits == 16:
+        return (nibbles - 8).astype(dtype) * scale
+    scale = scale.astype(tile.f32)
     # As the last bits of 2 ** 23 they need no conversion, which GPUs do slowly.
-    return (parts | 0x4B000000).bitcast(tile.f32) - 2.0**23
+    wide = (nibbles | 0x4B000000).bitcast(tile.f32) - 2.0**23
+    return (wide * scale - (8 if zero is None else zero) * scale).astype(dtype)
 
 
 @tile.entry
@@ -175,8 +180,8 @@ def int4_gemm(
     acc = tile.zeros((BN, BM), tile.f32)
     for k in range(*_share(xs.count[1], tile.block_id(0), tile.num_blocks(0))):
         at = rows, (k * BK + tile.iota(BK // run)[:, None] * run) // group
-        scale = scales.gather(at, pad=0).astype(tile.f32)
-        shift = (8 if zeros is None else zeros.gather(at, pad=0)) * scale
-        w = _nibbles(ws.load((j, k), pad=0)).reshape((BN, -1, run)) * scale - shift
-        acc = tile.mma(w.reshape((BN, BK)).astype(x.dtype), xs.load((i, k)).T, acc)
+        nibbles = ws.load((j, k), pad=0)[..., None] >> 4 * tile.iota(8, tile.i32) & 15
+        zero = None if zeros is None else zeros.gather(at, pad=0)
+        w = _dequantised(nibbles.reshape((BN, -1, run)), scales.gather(at, pad=0), zero, x.dtype)
+        acc = tile.mma(w.reshape((BN, BK)), xs.load((i, k)).T, acc)
     z.partition((BM, BN)).add((i, j), acc.T)

@@ -93,7 +93,9 @@ def _for_skinny(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     piece = _at_most(shape[-2], length), _at_most(shape[-1], length)
     step = _at_most(depth, min(16384 // dtype.itemsize // max(piece), 512), least=32)
     parts = _parts(shape, piece, _MULTIPROCESSORS, depth // _SHORTEST_PART)
-    return Config(piece, step, parts if parts > 2 else 1)
+    parts = parts if parts > 2 else 1
+    is_alone = math.prod(shape[:-2]) * count_blocks(shape[-2:], piece) * parts <= _MULTIPROCESSORS
+    return Config(piece, step, parts, stages=6 if is_alone else None)
 
 
 @remembered

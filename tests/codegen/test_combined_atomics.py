@@ -71,3 +71,34 @@ def test_rows_are_added_in_vectors(device, dtype, width):
     assert "atom." not in ptx and (
         width != 64 or dtype is tile.f64 or "add.v4" in ptx.replace(".noftz", "")
     )
+
+
+@tile.entry
+def adds_products(z: tile.Mut, x: tile.Tensor, y: tile.Tensor, rows: tile.Const[int]):
+    """Each block takes some of the depth, and adds to all the rows."""
+    k, j = tile.block_id(0), tile.block_id(1)
+    xs, right = x.partition((rows, 32)), y.partition((32, 128)).load((k, j))
+    for i in range(xs.count[0]):
+        at = (i * rows + tile.iota(rows))[:, None], j * 128 + tile.iota(128)
+        z[1].atomic_add(at, xs.load((i, k)) @ right)
+
+
+def added_products(m, n, k, rows, launches=1):
+    x, y, start = whole((m, k), tile.f16, limit=2), whole((k, n), tile.f16, 1, 2), whole((2, m, n))
+    z, kernel = tile.device.asarray(start), adds_products[k // 32, tile.cdiv(n, 128)]
+    for _ in range(launches):
+        kernel(z, x, y, rows)
+    start[1] += launches * (x.astype(np.float32) @ y.astype(np.float32))
+    assert_equal(z.numpy(), start)
+    return kernel.compile(start, x, y, rows, target="sm_90a").ptx
+
+
+@pytest.mark.parametrize(("m", "rows"), [(128, 64), (256, 128), (100, 64)])
+def test_products_are_added_by_tma_unless_an_edge_cuts_them(device, m, rows):
+    assert ("cp.reduce.async.bulk" in added_products(m, 128, 64, rows)) == (m % rows == 0)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("rows", [64, 128])
+def test_products_are_added_under_load(device, rows):
+    assert "cp.reduce.async.bulk" in added_products(1024, 2048, 2048, rows, launches=20)

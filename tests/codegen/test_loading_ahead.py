@@ -5,6 +5,12 @@ import pytest
 from support import assert_equal, poison, whole
 
 import tiledsl as tile
+from tiledsl.codegen.schedule.pipeline import loads
+
+
+@pytest.fixture(autouse=True)
+def light_loops_too(monkeypatch):
+    monkeypatch.setattr(loads, "LEAST_WORK", 0)
 
 
 @tile.entry
@@ -94,3 +100,17 @@ def test_what_the_loop_writes_is_not_loaded_ahead(device):
     expected = (x := whole((6, 64))).cumsum(axis=0)
     accumulates_in_place[1](x)
     assert_equal(x, expected)
+
+
+@pytest.mark.parametrize(("work", "loads_ahead"), [(tile.abs, 0), (tile.max, 1)])
+def test_a_light_loop_is_left_to_be_unrolled(monkeypatch, work, loads_ahead):
+    @tile.entry
+    def kernel(out: tile.Out, x: tile.Tensor):
+        total = tile.zeros(out.shape)
+        for i in range(x.shape[0]):
+            total += work(x[i].load_like(out))
+        out.store(total)
+
+    monkeypatch.undo()
+    out, x = tile.spec(64, tile.f32).partition((64,)), tile.spec((9, 64), tile.f32)
+    assert kernel.compile(out, x).scheduled_ir.partition("for(")[0].count(" load(") == loads_ahead

@@ -19,7 +19,7 @@ from tiledsl.runtime.simulator import Program, Schedule, SimulationError
 STEP = re.compile(
     r"\{ \.reg \.pred p; W: (?P<wait>mbarrier\.try_wait).*\}"
     r"|(?:@!?%p\d+ )?\b(?P<other>bar\.(?:warp\.)?sync|barrier\.cluster\.\w+|fence\.\w+|membar"
-    r"|mbarrier\.arrive|wgmma\.fence|(?:wgmma|cp\.async(?:\.bulk)?)\.(?:commit|wait)_\w+)[^;]*;"
+    r"|(?:cp\.async\.)?mbarrier\.arrive|wgmma\.fence|(?:wgmma|cp\.async(?:\.bulk)?)\.(?:commit|wait)_\w+)[^;]*;"
 )
 ORDERING = {
     "uninitialised",
@@ -106,6 +106,17 @@ def counts(bins: tile.Mut, x: tile.Tensor):
         bins.atomic_add((x.partition((512,)).load((i,)),), 1)
 
 
+@tile.entry
+def adds_products(z: tile.Mut, x: tile.Tensor, y: tile.Tensor):
+    for k in range(x.shape[1] // 32):
+        product = x.partition((64, 32)).load((0, k)) @ y.partition((32, 64)).load((k, 0))
+        z.atomic_add((tile.iota(64)[:, None], tile.iota(64)), product)
+
+
+def added_gemm():
+    own(adds_products, stages=2)[3](whole((64, 64)), halves(64, 96), halves(96, 64))
+
+
 def routed_gemm():
     rows = np.arange(512)[::-1].copy()
     own(routed, stages=3)(out((512, 64), (128, 64)), halves(512, 128), halves(128, 64), rows)
@@ -174,6 +185,7 @@ CASES = {
     "cp.async": ("sm_80", gemm(64, 256, 64, (64, 64))),
     "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
     "gathered and paged": ("sm_90a", routed_gemm),
+    "added by TMA": ("sm_90a", added_gemm),
     "tally": ("sm_90a", lambda: counts[1](whole(200, tile.i32), whole(1024, tile.u8, limit=199))),
     "ring": ("sm_90a", gemm(256, 192, 256, (128, 128), stages=2)),
     "pairs": ("sm_90a", gemm(256, 168, 72, (64, 64), stages=2)),
@@ -203,6 +215,7 @@ SPARE = {
     "tally": {"bar.sync 1": "each thread clears the bins that it read last"},
     "ring": _INIT,
     "gathered and paged": _INIT,
+    "added by TMA": _INIT,
     "pairs": _INIT,
     "ragged": _INIT,
     "prologue": _INIT,

@@ -102,6 +102,20 @@ def test_the_variant_that_assumes_most_is_taken_whatever_the_order(round_trip):
         assert [loaded.compile(*call).cubin for call in calls] == [each.cubin for each in made]
 
 
+@tile.entry
+def shifted(z: tile.Out, x: tile.Tensor):
+    z.store(x.gather((z.origin[0] + 3 + tile.iota(32),), pad=0))
+
+
+def test_a_variant_does_not_insist_on_the_bounds_or_the_strides_of_a_gather(compiling, round_trip):
+    z, x = poison(64), whole(200)
+    made = shifted.compile(tile.partition(z, (32,)), x)
+    loaded = round_trip(made)["shifted"]
+    assert loaded.compile(tile.partition(z, (32,)), x[:100]).ptx == made.ptx
+    for other in (x[:50], x[::2]):
+        assert_equal(loaded(tile.partition(z, (32,)), other), np.pad(other, (0, 20))[3:67])
+
+
 def test_code_that_sends_a_slice_by_tma_is_preferred(round_trip):
     z, x = tile.spec((64, 64), tile.f32).partition((64, 64)), np.zeros((100, 64), np.float16)
     made = [sample_kernels.gram.compile(z, each, 77) for each in (x[::-1], x)]

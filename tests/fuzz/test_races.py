@@ -48,6 +48,9 @@ SPELLINGS = {
     "load": lambda array, shape, at: array.partition(shape).load(at),
     "gathered": gathered,
     "paged": paged,
+    "reshaped": lambda array, shape, at: (
+        array.reshape(array.shape[0], array.shape[1], 1)[::-1, :, 0][::-1].partition(shape).load(at)
+    ),
 }
 
 

@@ -299,8 +299,8 @@ class FakeDriver:
         names = real.CUtensorMapDataType(kind).name, real.CUtensorMapSwizzle(swizzle).name
         bits, swizzle = (int(re.findall(r"\d+", name)[0]) for name in names)
         sizes = extents[:rank], strides[: rank - 1], box[:rank]
-        rounds = "TFLOAT" in names[0]
-        encoded = simulator.encode_tensor_map(address, bits // 8, *sizes, swizzle, rounds)
+        element = next(iter(re.findall(r"T?FLOAT32", names[0])), None)
+        encoded = simulator.encode_tensor_map(address, bits // 8, *sizes, swizzle, element)
         ctypes.memmove(result, encoded, 128)
 
     def LaunchKernelEx(self, configuration, function, pointers, extra):

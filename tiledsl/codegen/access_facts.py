@@ -37,6 +37,8 @@ class Geometry(NamedTuple):
     """The address, modulo `VECTOR_BYTES`."""
     items: Items | None = None
     """If it is the table of a list."""
+    is_workspace: bool = False
+    """Its address is known only as the launch starts, which is too late for a tensor map."""
 
 
 class AccessFacts(NamedTuple):
@@ -58,6 +60,12 @@ class AccessFacts(NamedTuple):
     dense: tuple[int, int] | None = None
     """For whole rows too short for a vector, which follow each other in memory: the tile axis
     along which they do, and the elements in a vector. The first row starts on one."""
+
+    def coarse(self, op: Op) -> AccessFacts:
+        """Without what it knows of an indexed array's strides, or of an access's neighbours."""
+        if op.kind == "atomic":
+            return AccessFacts(self.contiguous)
+        return self._replace(shift=0, unit_axis=None, dense=None)
 
     def attributes(self) -> dict[str, Any]:
         """As an op records them."""
@@ -87,6 +95,10 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
                 constant = (contiguity.constant(value, axis) for value in steady)
                 length = vector(unit, axis, contiguity.counting(indices[unit], axis), *constant)
                 best = AccessFacts(axis, length, unit_axis=unit) if length > best.vector else best
+        if op.kind == "atomic" and (whole := arrays.get(op.operands[0])):
+            itemsize = op.operands[0].dtype.itemsize
+            is_aligned = best.vector * itemsize == VECTOR_BYTES
+            return best._replace(boxed=is_aligned and _suits_tma(whole, itemsize))
         return best
 
     access = Access.of(op)
@@ -123,13 +135,7 @@ def _dense_rows(
     access, tile = Access.of(op), accessed_tile(op)
     unit, width, most = access.axes[axis], tile.shape[axis], VECTOR_BYTES // tile.dtype.itemsize
     is_whole = ranges[access.origins[unit]].point == 0 and ranges[access.counts[unit]].low >= width
-    if (
-        width > LONGEST_DENSE_ROW
-        or width % most == 0
-        or not is_whole
-        or access.rest[1:]
-        or access.skips
-    ):
+    if width > LONGEST_DENSE_ROW or width % most == 0 or not is_whole or access.skips:
         return None
     for row, array_axis in enumerate(access.axes):
         if strides[array_axis].point == width and tile.shape[row] > 1:
@@ -183,7 +189,9 @@ def _memory_of(
 
 
 def _suits_tma(geometry: Geometry, itemsize: int) -> bool:
-    return len(geometry.shape) <= MAX_BOX_RANK and all(
+    if geometry.is_workspace or len(geometry.shape) > MAX_BOX_RANK:
+        return False
+    return all(
         0 < extent < 1 << 31 and (0 < stride * itemsize < 1 << 40 or extent == 1)
         for extent, stride in zip(geometry.shape, geometry.strides)
     )

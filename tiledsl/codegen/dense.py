@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from ..ir.core import Op
-from ..ir.ops.memory import accessed_tile
+from ..ir.ops.memory import Access, accessed_tile
 from ..ir.types import Layout
 from . import layouts
 
@@ -19,7 +19,7 @@ def row_axis(op: Op) -> int:
 
 def dense_run(op: Op, layout: Layout) -> int:
     """The elements in each vector of such a stretch, or 0 if it gains nothing in this layout."""
-    if "dense" not in op.attributes:
+    if "dense" not in op.attributes or Access.of(op).rest[1:]:  # A mask may cut it up.
         return 0
     width = accessed_tile(op).shape[op["contiguous"]]
     if (

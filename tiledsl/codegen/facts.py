@@ -14,6 +14,7 @@ from ..ir.analysis.ranges import IntegerRanges, Range, Sizes, is_integral, track
 from ..ir.core import Constant, Kernel, Op, Value, slice_of
 from ..ir.dtypes import boolean, i32, i64
 from ..ir.folding import is_zero, repeated_scalar
+from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import ACCESSES, Access, accessed_tile, is_signed
 from ..ir.rewrite import Rewriter
 from .access_facts import AccessFacts, Geometry, access_facts, splits_lines
@@ -33,6 +34,8 @@ class Facts(NamedTuple):
     """Pairs of parameters that are the same memory: one that is read, and one that is written."""
     split_lines: bool = False
     """A kernel with products loads rows that straddle cache lines. This only guides speed."""
+    holding: frozenset[int] = frozenset()
+    """The bounds that indices keep to, by their place among all the `lt`s and `le`s."""
 
 
 Edges = tuple[int | None, ...]
@@ -55,6 +58,12 @@ class FactAnalysis:
         ]
         """Merging those that are equal gives `k[a:b]` and `v[a:b]` one edge, not two."""
         self.accesses = kernel.find(*ACCESSES)
+        checks = slice_of([Indexing.of(op).mask for op in kernel.find(*INDEXED)])
+        self.bounds = {
+            number: op
+            for number, op in enumerate(kernel.find("lt", "le"))
+            if op.result in checks and _is_bound(op)
+        }
         self.product_loads = kernel.find("load") if kernel.find("mma") else []
         self.narrowable = _narrowable(kernel, self.tracked)
         addressing = [value for op in self.accesses for value in _addressing(op)]
@@ -106,6 +115,7 @@ class FactAnalysis:
             len(grid) <= 3 and all(extent <= MAX_GRID_YZ for extent in grid[:-1]),
             aliases,
             any(splits_lines(op, arrays) for op in self.product_loads),
+            frozenset(n for n, op in self.bounds.items() if _holds(op, ranges)),
         )
 
 
@@ -145,6 +155,17 @@ class _Trimmer(Rewriter):
 
 def _when_whole(edge: Op) -> int:
     return int(edge["size"]) if edge.kind == "overlap" else 0
+
+
+def _is_bound(test: Op) -> bool:
+    """Whether it sets an index against 0, or against an array's extent."""
+    low, high = (repeated_scalar(operand) or operand for operand in test.operands)
+    return is_integral(low) and (is_zero(low) if test.kind == "le" else bool(high.made_by("dim")))
+
+
+def _holds(test: Op, ranges: IntegerRanges) -> bool:
+    low, high = (ranges[operand] for operand in test.operands)
+    return low.high + (test.kind == "lt") <= high.low
 
 
 def _addressing(op: Op) -> list[Value]:

@@ -48,6 +48,8 @@ class TensorMap(NamedTuple):
     swizzle: int
     rounds: bool = False
     """Whether f32s are rounded to tf32 as they are loaded."""
+    adds: bool = False
+    """Whether TMA adds to it, and so has to know that it holds f32s."""
 
 
 def tensor_map(kernel: Kernel, op: Op, rows: int = 0) -> TensorMap:
@@ -65,7 +67,8 @@ def tensor_map(kernel: Kernel, op: Op, rows: int = 0) -> TensorMap:
     box = (buffer.swizzle // buffer.dtype.itemsize, *sides, *[1] * len(others))
     parameter = kernel.body.arguments.index(access.array)
     rounds = buffer.dtype is not access.array.dtype
-    return TensorMap(parameter, (*access.axes[::-1], *others), box, buffer.swizzle, rounds)
+    axes, adds = (*access.axes[::-1], *others), "adds" in op.attributes
+    return TensorMap(parameter, axes, box, buffer.swizzle, rounds, adds)
 
 
 def tensor_maps(kernel: Kernel) -> list[TensorMap]:

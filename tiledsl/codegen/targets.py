@@ -11,7 +11,6 @@ KIB = 1024
 WARP = 32
 WARPGROUP = 128
 REGISTER_FILE = 65536
-PRODUCER_REGISTERS = 24
 _NEEDS_PTX_81 = re.compile(r"st\.async|red\.relaxed\S*\.v\d")
 
 
@@ -20,10 +19,15 @@ def registers_at_launch(threads: int) -> int:
     return REGISTER_FILE // (max(threads, 2 * WARPGROUP) + WARPGROUP) // 8 * 8
 
 
-def registers_per_consumer(threads: int) -> int:
+def registers_per_producer(copies: bool) -> int:
+    return 72 if copies else 24
+
+
+def registers_per_consumer(threads: int, copies: bool) -> int:
     """What each of the threads that hold tiles has, once the producer has given up its share."""
     groups = max(threads // WARPGROUP, 2)
-    return (registers_at_launch(threads) * (groups + 1) - PRODUCER_REGISTERS) // groups // 8 * 8
+    left = registers_at_launch(threads) * (groups + 1) - registers_per_producer(copies)
+    return left // groups // 8 * 8
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,8 @@ def strength(assumed: Assumptions) -> tuple[int, ...]:
         sum(access["whole_vectors"] for access in accesses),
         len(assumed["equal_overlaps"]) + len(assumed["equal_extents"]),
         len(assumed["narrow"]),
+        sum(len(access["other"]) for access in accesses),
+        len(assumed["other"].get("holding", ())),
         assumed["small_grid"],
         -len(assumed["aliases"]),
     )
@@ -126,8 +128,13 @@ def _others(facts: Facts | AccessFacts, stated: Sequence[str]) -> dict[str, Any]
 
 def _unequal(assumed: dict[str, Any], facts: Facts | AccessFacts) -> str | None:
     actual = facts._asdict()
-    unequal = (n for n, value in assumed.items() if n not in actual or _plain(actual[n]) != value)
-    return next(unequal, None)
+
+    def is_met(name: str) -> bool:
+        if isinstance(fact := actual[name], frozenset):  # A set may have more than was assumed.
+            return fact.issuperset(assumed[name])
+        return bool(_plain(fact) == assumed[name])
+
+    return next((name for name in assumed if name not in actual or not is_met(name)), None)
 
 
 def _plain(fact: Any) -> Any:

@@ -49,6 +49,7 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
             raise TileError(f"export takes what a Python kernel's `compile` gives, not {each!r}")
     if not listed:
         raise TileError("there are no variants to export")
+    listed += [coarse for each in dict.fromkeys(listed) if (coarse := _coarse(each))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda each: each.cubin if find_ptxas() else each.ptx, listed))
     archive = _Archive()
@@ -63,6 +64,18 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
 def _is_from_python(compiled: Compiled) -> bool:
     own = compiled._main if isinstance(compiled, CompiledSums) else compiled
     return type(own) is Compiled and compiled._interface is not None
+
+
+def _coarse(compiled: Compiled) -> Compiled | None:
+    """A second variant, so that a call need meet only the assumptions that the manual names."""
+    if isinstance(compiled, CompiledSums):
+        return None
+    compilation = compiled._compilation.coarse()
+    return (
+        Compiled(compilation, compiled._interface)
+        if compilation is not compiled._compilation
+        else None
+    )
 
 
 def encode_call(call: CallForm) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from .state import Emitter, Registers, constant, llvm_type, lowers
 from .writer import Register, Writer, literal
 
 _FUSABLE = {"add": "fadd", "sub": "fsub", "mul": "fmul"}
+_BITWISE = "and", "or", "xor"
 _FLOAT_OPCODES = {
     "div": "fdiv",
     "eq": "fcmp oeq",
@@ -43,24 +44,32 @@ def _arithmetic(emitter: Emitter, op: Op) -> Registers:
     if op.kind == "fma" and dtype is bf16 and not emitter.target.has_bf16:
         sums = once_each(rows, lambda *row: _fma_to_odd(emitter.writer, *row))
         return narrowed(emitter.writer, sums, dtype)
-    if (
-        op.kind in _FUSABLE
-        and dtype.is_float
-        and dtype.bits == 16
-        and len(rows) % 2 == 0
-        and (dtype is not bf16 or emitter.target.has_narrow_floats)
-    ):
-        return _in_pairs(emitter.writer, op.kind, rows)
+    if dtype.bits == 16 and len(rows) % 2 == 0 and (paired := _in_pairs(emitter, op, rows)):
+        return paired
     counted = emitter.offsets.compute(op.kind, rows) if dtype.kind == "signed" else None
     return counted or compute(emitter.writer, op.kind, dtype, rows, precise)
 
 
-def _in_pairs(writer: Writer, kind: str, rows: list[tuple[Register, ...]]) -> Registers:
-    """One instruction works on two 16-bit floats, and rounds as f32 and a cast would."""
+def _in_pairs(emitter: Emitter, op: Op, rows: list[tuple[Register, ...]]) -> Registers | None:
+    """One instruction works on two 16-bit elements, and rounds as f32 and a cast would."""
+    writer, dtype = emitter.writer, op.operands[0].dtype
+    if op.kind not in (_FUSABLE if dtype.is_float else _BITWISE):
+        return None
+    if dtype is bf16 and not emitter.target.has_narrow_floats:
+        return None
+    masking = op.operands[0].made_by("and") if op.kind == "or" else None
+    if masking:
+        rows = [(*first, last) for first, (_, last) in zip(_rows(emitter, masking), rows)]
 
     @functools.cache
     def both(*pair: tuple[Register, ...]) -> Registers:
-        return writer.elements(writer.binary(_FUSABLE[kind], *map(writer.vector, zip(*pair))))
+        vectors = list(map(writer.vector, zip(*pair)))
+        if not masking:
+            return writer.elements(writer.binary(_FUSABLE.get(op.kind, op.kind), *vectors))
+        # ptxas joins an `and` and an `or` only if no more than one has a constant.
+        words = (writer.convert("bitcast", vector, "i32") for vector in vectors)
+        (word,) = writer.asm("lop3.b32 $0, #0, #1, #2, 234;", *words, outputs=["i32"], is_pure=True)
+        return writer.elements(writer.convert("bitcast", word, vectors[0].type))
 
     return [result for pair in zip(rows[::2], rows[1::2]) for result in both(*pair)]
 

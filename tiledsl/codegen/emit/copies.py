@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...ir.core import Op, Value
 from ...ir.dtypes import i32
+from ...ir.ops.kinds import operands_named
 from ...ir.ops.memory import Access
 from ...ir.types import Layout, Shape
 from .. import buffers, layouts
@@ -75,8 +76,8 @@ def _targets(
 
 
 @lowers("copy_gathered")
-def _copy_gathered(emitter: Emitter, op: Op) -> None:
-    tile, buffer = next(value for value in op.operands if value.is_tile), op.operands[-1]
+def copy_gathered(emitter: Emitter, op: Op) -> None:
+    tile, (buffer,) = next(v for v in op.operands if v.is_tile), operands_named(op, "buffer")
     targets = _targets(emitter, buffer, tile.layout, tile.shape, op["axes"])
     is_owner, in_buffer = emitter.is_owner(tile.layout), emitter.bounds(tile.layout, tile.shape)
     copies = (
@@ -87,9 +88,9 @@ def _copy_gathered(emitter: Emitter, op: Op) -> None:
 
 
 @lowers("copy_async")
-def _copy_async(emitter: Emitter, op: Op) -> None:
+def copy_async(emitter: Emitter, op: Op) -> None:
     """Fills the whole buffer."""
-    writer, (buffer,), length = emitter.writer, Access.of(op).rest, op["vector"]
+    writer, buffer, length = emitter.writer, Access.of(op).rest[0], op["vector"]
     top, height = op.attributes.get("part", (0, buffer.shape[0]))
     shape = (*op.attributes.get("box", [height]), buffer.shape[COLUMN])
     column = len(shape) - 1

@@ -118,14 +118,15 @@ def _visits(
     addresses = transfers.SharedAddresses(emitter, base, side.layout.threads, rank, offset)
     is_inside = emitter.bounds(side.layout, side.shape)
     own = emitter.index(side.element(addresses.position)) - first
-    visits = []
+    visits, tests = [], dict[bytes, Register]()
     for offsets, run in transfers.runs(side.layout, rank, *side.vector(plan.itemsize)):
         threads = inside[:, run[0]]
         if in_round[threads, run[0]].any():
             is_in_round = TRUE
             if not in_round[threads, run[0]].all():
                 step = side.element(offsets) - side.base
-                is_in_round = (own + step).compare("ult", plan.round_size)
+                test = (own + step).compare("ult", plan.round_size)
+                is_in_round = tests.setdefault(in_round[:, run[0]].tobytes(), test)
             visits.append(
                 (addresses[offsets], run, emitter.writer.both(is_inside(offsets), is_in_round))
             )

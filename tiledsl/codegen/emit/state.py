@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -62,6 +63,7 @@ class Emitter:
         self.threads = WARP * kernel.attributes["warps"]
         self.tensor_maps = program.tensor_maps(kernel)
         self.has_producer = bool(kernel.find("warp_specialise"))
+        self.producer_copies = bool(kernel.find("produce_copy", "produce_gathered"))
         self.has_products = bool(kernel.find("mma"))
         self.blocks = program.blocks_per_tile(kernel)
         self.thread = self.local_thread = self.index(self.writer.special("tid.x"))
@@ -84,6 +86,10 @@ class Emitter:
     @functools.cached_property
     def users(self) -> dict[Value, list[Op]]:
         return self.kernel.users()
+
+    @functools.cached_property
+    def regions(self) -> dict[Op, Region]:
+        return {op: region for region in self.kernel.regions() for op in region.ops}
 
     def __getitem__(self, value: Value) -> Any:
         return [constant(value)] if isinstance(value, Constant) else self.values[value]
@@ -135,6 +141,15 @@ class Emitter:
 
     def is_first(self, placed: Iterable[tuple[int, Digit]]) -> Register:
         return self.writer.both(*(self.digit(*pair).compare("eq", 0) for pair in placed))
+
+    @contextlib.contextmanager
+    def one_producer(self) -> Iterator[None]:
+        """For what a producer does once, however many threads it has."""
+        if not self.producer_copies:
+            yield
+            return
+        with self.writer.when(self.thread.compare("eq", 0)):
+            yield
 
     def is_first_lane(self) -> Register:
         return (self.thread % WARP).compare("eq", 0)

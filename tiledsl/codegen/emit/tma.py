@@ -18,6 +18,7 @@ from .transfers import listed, packed
 from .writer import TRUE, Index, Register, literal
 
 _STORE_MATRICES = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
+_FRAGMENT_LANES = Digit(4, COLUMN, 2), Digit(8, ROW, 1)
 
 
 def map_address(emitter: Emitter, number: int) -> Register:
@@ -119,6 +120,11 @@ class _Loader:
 
 @lowers("tma_load")
 def _tma_load(emitter: Emitter, op: Op) -> None:
+    with emitter.one_producer():
+        _load(emitter, op)
+
+
+def _load(emitter: Emitter, op: Op) -> None:
     loader, writer = _Loader(emitter, op), emitter.writer
     if op.attributes.get("multicast"):
         is_paired = emitter[Access.of(op).rest[1]].is_paired
@@ -139,9 +145,10 @@ def _send_strip(
     writer, pitch = emitter.writer, boxes.map.swizzle
 
     def send(box: _Boxes, row: Index | int) -> Registers:
-        instruction = f"cp.async.bulk.tensor.{box.rank}d.global.shared::cta.bulk_group"
+        form = f"async.bulk.tensor.{box.rank}d.global.shared::cta"
+        instruction = f"cp.reduce.{form}.add" if "adds" in op.attributes else f"cp.{form}"
         operands = *box.at(top + row, left), (source + row * pitch).register
-        writer.asm(f"{instruction} {box.text}, [#{box.rank + 1}];", *operands)
+        writer.asm(f"{instruction}.bulk_group {box.text}, [#{box.rank + 1}];", *operands)
         return []
 
     if "rows" not in op.attributes:
@@ -167,7 +174,9 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
     warp = emitter.first_of(WARP)
     top, left = layouts.coordinates(layout.threads, warp, 2)
     own = emitter[allocation] + warp // WARP * (2 * STEP * type.swizzle)
-    lanes = Digit(STEP, ROW, 1), Digit(2, COLUMN, 8)
+    is_narrow = tile.dtype.itemsize == 2
+    # stmatrix takes a row's address from each lane. Wider elements go as each lane holds them.
+    lanes = (Digit(STEP, ROW, 1), Digit(2, COLUMN, 8)) if is_narrow else _FRAGMENT_LANES
     targets = transfers.SharedAddresses(
         emitter, own, lanes, 2, lambda *at: buffers.offset(type, *at)
     )
@@ -185,9 +194,15 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
         half = turn % 2 * STEP
         for step in range(0, boxes.columns, STEP):
             places = strip(layout, row, range(column + step, column + step + STEP))
-            target, words = targets[half, step], packed(emitter, [registers[p] for p in places])
-            text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
-            writer.asm(text, target.base.register, *words)
+            elements = [registers[place] for place in places]
+            if is_narrow:
+                target = targets[half, step]
+                text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
+                writer.asm(text, target.base.register, *packed(emitter, elements))
+            else:
+                for n in range(4):
+                    target = targets[half + n % 2 * 8, step + n // 2 * 8]
+                    transfers.store(writer, "shared", target, elements[2 * n : 2 * n + 2])
         emitter.fence_proxy()
         emitter.sync_warp()
         with writer.when(is_leader):

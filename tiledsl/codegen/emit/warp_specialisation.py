@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from ...ir.core import Op
 from ...ir.types import RingType
-from ..targets import PRODUCER_REGISTERS, WARP, WARPGROUP, registers_per_consumer
+from ..targets import WARP, WARPGROUP, registers_per_consumer, registers_per_producer
+from .copies import copy_async, copy_gathered
 from .state import Emitter, Registers, lowers
 from .tma import map_address
 from .writer import Index, Register, Variable, literal
@@ -28,6 +29,7 @@ class _Ring:
         self.emitter, self.writer, self.slots = emitter, emitter.writer, op.result.type.slots
         self.barriers: Index = emitter.shared + op["offset"]
         self.is_paired = emitter.scalar(op.operands[0]) if op.operands else None
+        self.copies: int = op.attributes.get("copies", 0)
         self.next, self.oldest = self.cursor(), self.cursor()
 
     def cursor(self) -> _Cursor:
@@ -38,6 +40,8 @@ class _Ring:
 
     def advance(self, cursor: _Cursor) -> tuple[Index, Index]:
         slot, phase = (self.emitter.index(v.get()) for v in (cursor.slot, cursor.phase))
+        if self.slots == 1:  # A constant address needs no register.
+            slot = self.emitter.index(0)
         wraps = slot.compare("eq", self.slots - 1)
         cursor.slot.set(self.writer.select(wraps, literal(0), (slot + 1).register))
         cursor.phase.set(self.writer.select(wraps, (phase ^ 1).register, phase.register))
@@ -56,7 +60,7 @@ def _ring(emitter: Emitter, op: Op) -> _Ring:
     with writer.when(emitter.thread.compare("eq", 0)):
         for slot in range(ring.slots):
             for barrier, arrivals in (
-                (ring.full(slot), 1),
+                (ring.full(slot), 1 + WARPGROUP * ring.copies),
                 (ring.empty(slot), emitter.threads // WARP * (2 if op.operands else 1)),
             ):
                 writer.asm(f"mbarrier.init.shared::cta.b64 [#0], {arrivals};", barrier)
@@ -78,12 +82,19 @@ def _warp_specialise(emitter: Emitter, op: Op) -> None:
         writer.asm("bar.sync 0;")
 
     # With one consumer warpgroup, every thread can have all the registers it could use anyway.
-    groups, share = emitter.threads // WARPGROUP, registers_per_consumer(emitter.threads)
+    groups, copies = emitter.threads // WARPGROUP, emitter.producer_copies
+    share, thread = registers_per_consumer(emitter.threads, copies), emitter.thread
 
     def produce() -> Registers:
         if groups > 1:
-            writer.asm(f"setmaxnreg.dec.sync.aligned.u32 {PRODUCER_REGISTERS};")
-        with writer.when(emitter.thread.compare("eq", emitter.threads)):
+            writer.asm(f"setmaxnreg.dec.sync.aligned.u32 {registers_per_producer(copies)};")
+        if copies:
+            consumers = emitter.threads
+            emitter.thread, emitter.threads = thread % WARPGROUP, WARPGROUP
+            emitter.emit(producer)
+            emitter.thread, emitter.threads = thread, consumers
+            return []
+        with writer.when(thread.compare("eq", emitter.threads)):
             emitter.emit(producer)
         return []
 
@@ -103,10 +114,24 @@ def _reserve(emitter: Emitter, op: Op) -> Registers:
     ring: _Ring = emitter[op.operands[0]]
     slot, phase = ring.advance(ring.next)
     # A new barrier counts as having just finished its odd phase, so the first round goes through.
-    emitter.wait_for_mbarrier(ring.empty(slot), phase ^ 1)
-    text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [#0], {op['bytes']};"
-    emitter.writer.asm(text, ring.full(slot))
+    is_free = ring.empty(slot), phase ^ 1
+    if ring.copies:
+        emitter.wait_for_mbarrier(*is_free)
+    with emitter.one_producer():
+        if not ring.copies:  # A thread that the slot does not wait for could miss a phase.
+            emitter.wait_for_mbarrier(*is_free)
+        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [#0], {op['bytes']};"
+        emitter.writer.asm(text, ring.full(slot))
     return [slot.register]
+
+
+@lowers("produce_copy", "produce_gathered")
+def _produce(emitter: Emitter, op: Op) -> None:
+    """Each thread arrives once its copies have landed."""
+    (copy_async if op.kind == "produce_copy" else copy_gathered)(emitter, op)
+    *_, ring, slot = op.operands
+    text = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [#0];"
+    emitter.writer.asm(text, emitter[ring].full(emitter.index(slot)))
 
 
 @lowers("acquire")
@@ -114,6 +139,8 @@ def _acquire(emitter: Emitter, op: Op) -> Registers:
     ring: _Ring = emitter[op.operands[0]]
     slot, phase = ring.advance(ring.next)
     emitter.wait_for_mbarrier(ring.full(slot), phase)
+    if ring.copies:  # In the producer, the fence would wait for the copies of later trips.
+        emitter.fence_proxy()
     return [slot.register]
 
 

@@ -23,6 +23,8 @@ from .tensor_cores import TensorCores, k_step, least_warps, ptx_types
 ROWS = 64
 MOST_ACCUMULATORS = 176
 _REGISTERS_BESIDE_ONE = 32
+_UNCROWDED_PRODUCTS = 2
+"""The uniform registers have room for the descriptors of so many in one loop."""
 
 # A descriptor has a start address at bit 0 and two offsets, each in units of 16 bytes.
 _UNIT, _FIELD_BITS = 16, 14
@@ -86,6 +88,9 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     total, factor = ptx_types(op)
     corner = layouts.coordinates(layout.threads, emitter.group_start, 2)
     right = _Descriptors(emitter, b, corner[COLUMN], is_k_major=b_is_transposed)
+    is_crowded = sum(each.kind == "mma" for each in emitter.regions[op].ops) > _UNCROWDED_PRODUCTS
+    if is_crowded:
+        right.pin()
     fragments: dict[Shape, Registers] = {}
     if a.is_tile:
         # Tied to an empty statement, the words are all made before the fence.
@@ -98,6 +103,8 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
         ]
     else:
         left = _Descriptors(emitter, a, corner[ROW], is_k_major=not a_is_transposed)
+        if is_crowded:
+            left.pin()
 
     starts_from_zero = is_zero(first)
     if starts_from_zero:
@@ -143,6 +150,10 @@ class _Descriptors:
         mode = _SWIZZLE_MODES[self.type.swizzle] << _SWIZZLE_BIT
         self.high = literal((between_eight_rows << _STRIDE_OFFSET_BIT | mode) >> 32)
         self.writer = emitter.writer
+
+    def pin(self) -> None:
+        """Keeps LLVM from hoisting the descriptors, which would hold registers for a whole loop."""
+        self.low = Index(self.writer, self.writer.asm("", outputs=[self.low.register])[0])
 
     def offset(self, across: Index | int, k: int) -> Index | int:
         row, column = (across, k) if self.is_k_major else (k, across)

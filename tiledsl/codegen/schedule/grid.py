@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...ir.builder import Builder
 from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import i32, u32
+from ...ir.ops.scheduled import is_produced
 from ...ir.rewrite import Rewriter, needed_by
 from ...ir.types import TileType
 from .context import PassContext
@@ -72,7 +73,7 @@ def balanced(build: Builder, turn: Value, count: Value, workers: Value) -> Value
 
 def flatten_grid(kernel: Kernel, context: PassContext) -> Kernel:
     """Puts a grid that the hardware's three axes cannot hold on one. A persistent one is flat."""
-    if "large_grid" not in kernel.attributes or any(op["tma"] for op in kernel.find("fetch")):
+    if "large_grid" not in kernel.attributes or any(map(is_produced, kernel.body.walk())):
         return kernel
     flat = _Flattener(kernel).run()
     flat.attributes["grid"] = "flat"

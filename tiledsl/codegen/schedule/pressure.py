@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ...ir.core import Kernel, Op, Region, Value
 from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.ops.memory import READS
-from ...ir.ops.scheduled import is_by_tma
+from ...ir.ops.scheduled import is_produced
 from ...ir.types import TileType
 from .. import program
 from ..layouts import ceil_div
@@ -28,8 +28,10 @@ def registers(value: Value) -> int:
 def spare_registers(kernel: Kernel, loop: Op) -> int:
     """How many more a thread could hold all through a loop, and not spill."""
     threads = program.block_threads(kernel)
-    has_producer = any(map(is_by_tma, kernel.body.walk()))
-    limit = registers_per_consumer(threads) if has_producer else REGISTER_FILE // threads
+    produced = list(filter(is_produced, kernel.body.walk()))
+    limit = REGISTER_FILE // threads
+    if produced:
+        limit = registers_per_consumer(threads, any("produced" in op.attributes for op in produced))
     return min(limit, MOST_REGISTERS) - BESIDE_TILES - _Liveness(kernel, registers).peaks[loop]
 
 

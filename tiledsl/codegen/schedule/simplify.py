@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir.analysis.ranges import IntegerRanges, tracked_ops
-from ...ir.core import Constant, Kernel, Op, Value
+from ...ir.core import Constant, Kernel, Op, Value, number_of
 from ...ir.dtypes import boolean, f32, float_format, i32, u16
 from ...ir.folding import is_zero, repeated_scalar
 from ...ir.ops.memory import Access
 from ...ir.ops.tiles import Product
 from ...ir.rewrite import Rewriter
+from ...ir.types import TileType
 from .context import PassContext
 
 _EXACT_IN_F32 = 1 << 24
@@ -68,11 +69,31 @@ class _Simplifier(Rewriter):
         base = 1 << int(float_format(dtype).nmant)  # From here, floats are 1 apart.
         if high - low < base and abs(base - low) <= 2 * base:
             bits = int(np.array(base, dtype.numpy).view(np.uint16))
-            placed = build.elementwise("add", build.cast(self[source], i32), bits - low)
+            if not (placed := self.bit_field(source, low, bits)):
+                placed = build.elementwise("add", build.cast(self[source], i32), bits - low)
             larger = build.elementwise("bitcast", build.cast(placed, u16), dtype=dtype)
             return build.elementwise("sub", larger, base - low)
         is_exact = source.dtype.bits >= 32 and max(-low, high) <= _EXACT_IN_F32
         return build.cast(build.cast(self[source], f32), dtype) if is_exact else None
+
+    def bit_field(self, tile: Value, low: int, bits: int) -> Value | None:
+        """`tile - low | bits` as u16s, if a mask made it. Two are then masked at once."""
+        build, op = self.builder, tile.made_by("and", "add", "sub", "reshape", "permute")
+        if op is None:
+            return None
+        if op.kind in ("reshape", "permute"):
+            field, type = self.bit_field(op.operands[0], low, bits), TileType(u16, tile.shape)
+            return field and build.value(op.kind, [field], type, **op.attributes)
+        first, number = op.operands[0], number_of(op.operands[1])
+        if number is None:
+            return None
+        if op.kind != "and":
+            return self.bit_field(first, low - number if op.kind == "add" else low + number, bits)
+        assert self.ranges is not None
+        if low or not 0 <= number <= self.ranges[tile].high:
+            return None
+        field = build.elementwise("and", build.cast(self[first], u16), number)
+        return build.elementwise("or", field, bits)
 
 
 def _is_running_sum(tile: Value) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...ir.core import Kernel, Op, Value
-from ...ir.dtypes import i32, i64
+from ...ir.core import Constant, Kernel, Op, Value
+from ...ir.dtypes import boolean, i32, i64
 from ...ir.ops.arrays import parameters_behind
 from ...ir.ops.control import Loop
 from ...ir.ops.indexed import INDEXED, Indexing
@@ -51,6 +51,7 @@ class _Specialiser(Rewriter):
         super().__init__(analysis.kernel)
         self.accesses = dict(zip(analysis.accesses, facts.accesses))
         self.narrow = {analysis.narrowable[number] for number in facts.narrow}
+        self.holding = {analysis.bounds[number] for number in facts.holding}
         self.memories = memories(analysis.kernel, facts.aliases)
         self.written = {self.memories[op.operands[0]] for op in analysis.kernel.find(*WRITES)}
 
@@ -67,6 +68,8 @@ class _Specialiser(Rewriter):
                 if not details["read_only"]:  # A shifted load reads its neighbours too.
                     details.pop("shift", None)
             return self.copy(op, operands, **details)
+        if op in self.holding:
+            return [self.builder.broadcast(Constant(True, boolean), op.result.shape)]
         if op.kind in ("overlap", "overhang"):
             return self.copy(op, [self.index(operand) for operand in op.operands])
         if op.kind == "tile_start":

@@ -20,8 +20,8 @@ from .pipeline.operands import fetchable_load
 
 ELEMENTS_PER_THREAD = 32
 MAX_ELEMENTS_PER_THREAD = 2048
-CROWDED_THREAD, ROOMY_THREAD = 96, 64
-"""Registers that hold tiles. Warps are added to take a thread from over the one to the other."""
+CROWDED_THREAD = 128
+"""Registers that hold tiles. Warps are added to keep a thread within that."""
 
 
 def choose_warps(kernel: Kernel, context: PassContext) -> Kernel:
@@ -108,10 +108,7 @@ def _to_spare_registers(kernel: Kernel, size: int) -> int:
     """Where many tiles are alive at once, a thread takes fewer elements of each."""
     if size <= 4 * WARP * 8:
         return 1
-    words = pressure.peak_words(kernel)
-    if words <= CROWDED_THREAD * max(size // ELEMENTS_PER_THREAD, 4 * WARP):
-        return 1
-    return power_of_two(ceil_div(words, WARP * ROOMY_THREAD), 16)
+    return power_of_two(ceil_div(pressure.peak_words(kernel), WARP * CROWDED_THREAD), 16)
 
 
 def _for_products(products: list[Op], largest_size: int, target: Target) -> int:

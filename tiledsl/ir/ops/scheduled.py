@@ -132,15 +132,17 @@ def has_own_buffer(fetch: Op) -> bool:
     return not fetch.attributes.get("part", (0,))[0]
 
 
-def is_by_tma(fetch: Op) -> bool:
-    return bool(fetch.attributes.get("tma"))
+def is_produced(fetch: Op) -> bool:
+    """Whether a producer makes it, and not the threads that hold tiles."""
+    return bool(fetch.attributes.get("tma") or "produced" in fetch.attributes)
 
 
 _declare(
     "fetch",
     "A load into a buffer of its own, until pipelining replaces it with copies. One that is `late`"
     " feeds an epilogue, and has a single slot. With a `box`, the buffer's rows run along several"
-    " axes, of those sizes. With a `part`, it fills only so many rows, from such a row.",
+    " axes, of those sizes. With a `part`, it fills only so many rows, from such a row. A"
+    " producer makes one that is by `tma`, or by `cp.async` one that is `produced`.",
     PLACE,
     _transfer(SharedType),
     Effect.READS,
@@ -151,6 +153,7 @@ _declare(
     box=optional(tuple),
     part=optional(tuple),
     tma=bool,
+    produced=optional(bool),
     rows=optional(int),
     late=optional(bool),
     multicast=optional(bool),
@@ -179,7 +182,7 @@ _declare(
 _declare(
     "fetch_gathered",
     "A `fetch` of a gather. The buffer's columns run along the last of the tile's `axes`, and its"
-    " rows along the others.",
+    " rows along the others. If it is `produced`, its layouts are of one warpgroup.",
     INDEXING,
     _gives(SharedType),
     Effect.READS,
@@ -187,6 +190,7 @@ _declare(
     axes=tuple,
     vector=int,
     unit_axis=optional(int),
+    produced=optional(bool),
 )
 _declare(
     "copy_gathered",
@@ -196,6 +200,32 @@ _declare(
     Effect.WRITES,
     reads("array", until="wait_copies"),
     writes("buffer", until="wait_copies"),
+    axes=tuple,
+    vector=int,
+    unit_axis=optional(int),
+)
+_declare(
+    "produce_copy",
+    "Starts a copy to a ring's slot by `cp.async`, in each thread of the producer.",
+    f"{PLACE}, buffer: buffer, ring: ring, slot: i32",
+    _transfer(),
+    Effect.WRITES,
+    reads("array", until="acquire"),
+    writes("buffer", until="acquire"),
+    **PLACED,
+    vector=int,
+    whole_vectors=bool,
+    box=optional(tuple),
+    part=optional(tuple),
+)
+_declare(
+    "produce_gathered",
+    "The same for a gather.",
+    f"{INDEXING}, buffer: buffer, ring: ring, slot: i32",
+    None,
+    Effect.WRITES,
+    reads("array", until="acquire"),
+    writes("buffer", until="acquire"),
     axes=tuple,
     vector=int,
     unit_axis=optional(int),
@@ -225,7 +255,7 @@ _declare(
 _declare(
     "tma_store",
     "Stores an accumulator through a buffer, each warp sending its own rows. With `rows`, the"
-    " count may end inside those of the array.",
+    " count may end inside those of the array. With `adds`, each element is added atomically.",
     f"{PLACE}, tile: tile, buffer: buffer",
     _transfer(),
     Effect.WRITES,
@@ -235,6 +265,7 @@ _declare(
     **PLACED,
     box=optional(tuple),
     rows=optional(int),
+    adds=optional(bool),
 )
 _declare("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer")
 
@@ -242,16 +273,18 @@ _declare("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer
 
 _declare(
     "warp_specialise",
-    "One thread runs the first region, the producer, while the other warps run the consumer.",
+    "One thread runs the first region, the producer, while the other warps run the consumer. If it"
+    " uses `cp.async`, a warpgroup runs it.",
     regions=2,
 )
 _declare(
     "ring",
     "The mbarriers that hand slots from the producer to the consumers. A cluster of two blocks"
-    " shares them if `is_paired` is true.",
+    " shares them if `is_paired` is true. Each slot waits for TMA, and for so many `copies`.",
     "is_paired: bool?",
     _gives(RingType),
     Effect.READS,
+    copies=optional(int),
     offset=optional(int),
 )
 _declare(
@@ -262,7 +295,10 @@ _declare(
     bytes=int,
 )
 _declare(
-    "acquire", "Waits until the next slot is full, and gives it.", "ring: ring", _gives(TileType)
+    "acquire",
+    "Waits until the next slot is full, and gives it, ready for either proxy.",
+    "ring: ring",
+    _gives(TileType),
 )
 _declare("release", "Frees the oldest slot that was acquired.", "ring: ring")
 

@@ -6,6 +6,7 @@ import json
 from typing import TYPE_CHECKING
 
 from ...codegen import toolchain
+from ...codegen.access_facts import AccessFacts
 from ...codegen.driver import Compilation, Scheduling, stage
 from ...codegen.facts import Edges, FactAnalysis, Facts
 from ...codegen.launch_info import LaunchInfo
@@ -41,7 +42,7 @@ class CachedCompilation(Compilation):
     ) -> None:
         kernel = variants.traced.kernel
         assumed = [sorted(fact) if isinstance(fact, frozenset) else fact for fact in facts]
-        self.edges, self.made_for = edges, made_for
+        self._variants, self.edges, self.made_for = variants, edges, made_for
         self._key = disk_cache.digest(
             variants.identity, edges, assumed, target, options, toolchain.ptx_makers()
         )
@@ -51,6 +52,15 @@ class CachedCompilation(Compilation):
         if entry := self._recall(self._key):
             fields = json.loads(entry)
             vars(self).update(launch_info=LaunchInfo.from_json(fields["launch"]), ptx=fields["ptx"])
+
+    def coarse(self) -> CachedCompilation:
+        """Code for calls that differ from this one's in the finer facts. It may be this."""
+        accesses = tuple(map(AccessFacts.coarse, self.facts.accesses, self.analysis.accesses))
+        facts = self.facts._replace(accesses=accesses, holding=frozenset())
+        if facts == self.facts:
+            return self
+        given = self.analysis, facts, self.target, self.options, self.made_for
+        return CachedCompilation(self._variants, self.edges, *given)
 
     @stage
     def scheduling(self) -> Scheduling:

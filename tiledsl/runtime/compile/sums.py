@@ -76,7 +76,7 @@ class SummingVariants(Variants):
     def compile_step(self, step: Step, scheme: Scheme, request: Request) -> Compiled:
         def geometry(each: Any) -> Any:
             if isinstance(each, Part):
-                return Geometry(each.shape, view_of(each).strides, 0)
+                return Geometry(each.shape, view_of(each).strides, 0, is_workspace=True)
             return request.arguments[each] if type(each) is int else each
 
         variants, arguments = self.named(step.kernel, scheme), list(map(geometry, step.arguments))

@@ -117,7 +117,8 @@ class GpuBase(abc.ABC):
         size, axes = view.dtype.itemsize, tensor_map.axes
         extents = [view.shape[axis] for axis in axes]
         strides = [view.strides[axis] * size or VECTOR_BYTES for axis in axes[1:]]
-        description = size, extents, strides, tensor_map.box, tensor_map.swizzle, tensor_map.rounds
+        element = "TFLOAT32" if tensor_map.rounds else "FLOAT32" if tensor_map.adds else None
+        description = size, extents, strides, tensor_map.box, tensor_map.swizzle, element
         return functools.lru_cache(MAX_TENSOR_MAPS)(
             lambda address: self.encode_tensor_map(address, *description)
         )

@@ -117,10 +117,10 @@ def encode_tensor_map(
     byte_strides: Sequence[int],
     box: Sequence[int],
     swizzle: int,
-    rounds: bool,
+    element: str | None,
 ) -> bytes:
     api: Any = driver.api()
-    element = "TFLOAT32" if rounds else f"UINT{8 * itemsize}"
+    element = element or f"UINT{8 * itemsize}"
     manner = (
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),

@@ -10,6 +10,7 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ...codegen.access_facts import Geometry
 from ...codegen.program import Slot
 from ...codegen.sums.planning import MAIN, Arrangement, Part
 from ...frontend.parameters import Parameter, Role
@@ -21,6 +22,12 @@ from .cuda_launch import Launch, Module, launch_arguments, lay_out, start_kernel
 from .plans import Plan
 
 _WORKSPACE = Parameter("workspace", Role.MUT)
+
+
+class _Workspace(ArrayArgument):
+    @property
+    def geometry(self) -> Geometry:
+        return super().geometry._replace(is_workspace=True)
 
 
 class Steps(NamedTuple):
@@ -53,7 +60,7 @@ def joined_plan(
         for each in step.arguments:
             places.append(each if type(each) is int else len(arguments))
             if isinstance(each, Part):
-                arguments.append(ArrayArgument(_WORKSPACE, None, view_of(each), *[None] * 4))
+                arguments.append(_Workspace(_WORKSPACE, None, view_of(each), *[None] * 4))
             elif type(each) is not int:
                 arguments.append(each)
         aliases, options = settings_of(step, call.aliases, call.options)

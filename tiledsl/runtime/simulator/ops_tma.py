@@ -14,6 +14,7 @@ from .memory import check_alignment
 from .operands import Address
 from .ops_memory import commit_group, groups_left_pending
 from .reports import Fault, Kind, Unsupported
+from .rounding import flush_subnormals
 from .shadow import Access
 from .tensor_maps import CHUNK, MAP_BYTES, TensorMap, decode_tensor_map, swizzle
 from .values import S32, UNSIGNED, Array, Lanes
@@ -27,7 +28,7 @@ class _Box(NamedTuple):
     in_shared: Array
     in_global: Array
     lengths: Array  # how many bytes of each lie inside the tensor
-    rounds: bool
+    element: str | None
 
 
 def _chunks(tensor: TensorMap, origin: list[int], shared_address: int) -> _Box:
@@ -39,7 +40,7 @@ def _chunks(tensor: TensorMap, origin: list[int], shared_address: int) -> _Box:
         offsets = (indices * tensor.byte_strides[axis] + offsets).reshape(-1)
         lengths = (((indices >= 0) & (indices < tensor.extents[axis])) * lengths).reshape(-1)
     in_shared = swizzle(shared_address + CHUNK * np.arange(len(offsets)), tensor.swizzle_bytes)
-    return _Box(in_shared, tensor.address + offsets, lengths, tensor.rounds)
+    return _Box(in_shared, tensor.address + offsets, lengths, tensor.element)
 
 
 def _as_tf32(data: Array) -> Array:
@@ -123,12 +124,20 @@ def _load(instruction: Instruction) -> Run:
                     box, tick = read_box(block, thread), block.clocks.tick()
                     source = _access(box.in_global, thread, agent, tick)
                     values = block.memory.load_padded(source, box.lengths)
-                    values = _as_tf32(values) if box.rounds else values
+                    values = _as_tf32(values) if box.element == "TFLOAT32" else values
                     owner.memory.shared.store(source._replace(addresses=box.in_shared), values)
                     barrier.copies.append((tick, values.size))
                     barrier.last_copy = tick << AGENT_BITS | agent
 
     return run
+
+
+def _adding(values: Array) -> Callable[[Array, Array], Array]:
+    def add(old: Array, rows: Array) -> Array:
+        terms = (flush_subnormals(x.reshape(-1).view(np.float32)) for x in (old, values[rows]))
+        return flush_subnormals(np.add(*terms))
+
+    return add
 
 
 def _store(instruction: Instruction) -> Run:
@@ -144,7 +153,15 @@ def _store(instruction: Instruction) -> Run:
             if inside.any():
                 source = _access(box.in_shared[inside], thread, reader, tick)
                 target = _access(box.in_global[inside], thread, writer, tick)
-                block.memory.store("global", target, block.memory.shared.load(source))
+                values = block.memory.shared.load(source)
+                if not instruction.has("add"):
+                    block.memory.store("global", target, values)
+                    continue
+                if box.element != "FLOAT32":
+                    message = "the simulator adds only to a tensor map of FLOAT32"
+                    raise Fault(Kind.UNKNOWN_INSTRUCTION, message, thread)
+                for region, part, rows in block.memory.locate("global", target):
+                    region.update(part, _adding(values[rows]))
 
     return run
 
@@ -156,6 +173,11 @@ def _store(instruction: Instruction) -> Run:
 )
 def _copy(instruction: Instruction) -> Run:
     return _store(instruction) if instruction.has("bulk_group") else _load(instruction)
+
+
+@decodes("cp.reduce.async.bulk.tensor", "1d 2d 3d 4d 5d shared global tile bulk_group add")
+def _reduce(instruction: Instruction) -> Run:
+    return _store(instruction)
 
 
 @decodes("cp.async.bulk.commit_group")

@@ -16,7 +16,8 @@ CHUNK = 16
 
 _MAGIC = b"tmap"
 _MOST_AXES = 5
-_FORMAT = struct.Struct("<4s3B?Q5Q5Q5H")
+_FORMAT = struct.Struct("<4s4BQ5Q5Q5H")
+_ELEMENTS = None, "TFLOAT32", "FLOAT32"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +30,8 @@ class TensorMap:
     byte_strides: Sequence[int]
     box: Sequence[int]
     swizzle_bytes: int
-    rounds: bool
-    """Whether its type is TFLOAT32, with which a load rounds f32s to nearest even."""
+    element: str | None
+    """None for unsigned integers. With TFLOAT32, a load rounds f32s to nearest even."""
 
 
 def encode_tensor_map(
@@ -40,7 +41,7 @@ def encode_tensor_map(
     byte_strides: Sequence[int],
     box: Sequence[int],
     swizzle_bytes: int,
-    rounds: bool = False,
+    element: str | None = None,
 ) -> bytes:
     """The 128 bytes of a tiled map with zero fill, within the limits of cuTensorMapEncodeTiled.
 
@@ -69,16 +70,17 @@ def encode_tensor_map(
 
     unused = [0] * (_MOST_AXES - rank)
     axes = [*extents, *unused, itemsize, *byte_strides, *unused, *box, *unused]
-    encoded = _FORMAT.pack(_MAGIC, rank, itemsize, swizzle_bytes, rounds, address, *axes)
+    kind = _ELEMENTS.index(element)
+    encoded = _FORMAT.pack(_MAGIC, rank, itemsize, swizzle_bytes, kind, address, *axes)
     return encoded.ljust(MAP_BYTES, b"\0")
 
 
 def decode_tensor_map(encoded: bytes) -> TensorMap | None:
-    magic, rank, itemsize, swizzle_bytes, rounds, address, *axes = _FORMAT.unpack_from(encoded)
+    magic, rank, itemsize, swizzle_bytes, kind, address, *axes = _FORMAT.unpack_from(encoded)
     if magic != _MAGIC:
         return None
     extents, strides, box = (axes[start:][:rank] for start in range(0, len(axes), _MOST_AXES))
-    return TensorMap(address, itemsize, extents, strides, box, swizzle_bytes, rounds)
+    return TensorMap(address, itemsize, extents, strides, box, swizzle_bytes, _ELEMENTS[kind])
 
 
 def swizzle(addresses: Array, swizzle_bytes: int) -> Array:

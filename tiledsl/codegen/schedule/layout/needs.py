@@ -7,14 +7,16 @@ from collections.abc import Sequence
 
 from ....ir.core import Kernel, Op, Value
 from ....ir.ops.memory import ACCESSES, READS, accessed_tile
+from ....ir.ops.scheduled import is_produced
 from ....ir.ops.tiles import Product
 from ....ir.types import Digit, Layout, Shape, TileType
 from ... import exchange, layouts, partials
 from ...access_facts import VECTOR_BYTES
+from ...dense import dense_run
 from ...engines import engine_of
 from ...layouts import ceil_div
 from ...realignment import layout_to_realign
-from ...targets import WARP
+from ...targets import WARP, WARPGROUP
 from ..context import Strategy
 from .classes import POSITIONWISE, Classes, backward, tiles_of
 
@@ -99,6 +101,10 @@ class Needs:
                 run *= digit.size
         # The cache serves the other half of a sector to a load that follows at once.
         enough = SECTOR_BYTES // 2 if op.kind in READS and thread_run > 1 else SECTOR_BYTES
+        # Short rows fill sectors together only if neighbouring lanes, or vectors, hold them.
+        is_strewn = run * itemsize < enough and lanes[0].axis != axis and lanes[0].stride > 1
+        if op.kind == "store" and is_strewn and not dense_run(op, layout):
+            return self.best_for(op)
         if run >= min(enough // itemsize, tile.shape[axis]):
             return layout
         # A warp that spans both axes can cross shared memory without bank conflicts.
@@ -144,7 +150,10 @@ class Needs:
             wanted = [left, None, made[0]]
         elif op.kind == "fetch_gathered":
             shape = tiles_of(op.operands)[0].shape
-            copying = layouts.blocked(shape, self.threads, op["axes"][-1], op["vector"])
+            threads = WARPGROUP if is_produced(op) else self.threads
+            copying = layouts.blocked(shape, threads, op["axes"][-1], op["vector"])
+            others = Digit(self.threads // threads, None, 0)
+            copying = layouts.layout([*copying.threads, others], copying.registers)
             wanted = [copying] * len(op.operands)
         elif op.kind == "tally":
             tiles = self.classes.members(op.operands) or tiles_of(op.operands)

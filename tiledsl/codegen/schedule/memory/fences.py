@@ -15,7 +15,8 @@ def insert_fences(kernel: Kernel) -> None:
     effects = [each for op in kernel.body.walk() for each in shared_effects(op)]
     crossing = {allocation for allocation, effect in effects if effect.proxy is Proxy.ASYNC}
     rings = ring_allocations(kernel)
-    read_plainly = {rings.get(each) for each, effect in effects if effect.proxy is Proxy.GENERIC}
+    plain = (each for each, e in effects if e.proxy is Proxy.GENERIC and not e.writes)
+    read_plainly = set(map(rings.get, plain))
 
     def around(op: Op) -> tuple[list[str], list[str]]:
         if op.kind == "release" and op.operands[0] in read_plainly:

@@ -1,4 +1,4 @@
-"""Turns the fetches that TMA does not take into `cp.async` copies, and gives those their stage.
+"""Turns the fetches that no producer makes into `cp.async` copies, and gives those their stage.
 
 A target without `cp.async` has one stage, and its copies are plain loads and stores.
 """
@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from ....ir.core import Constant, Kernel, Op, Region, Value, number_of
 from ....ir.dtypes import boolean, i32, u32, u64
 from ....ir.ops.control import Loop
-from ....ir.ops.scheduled import COPY_FOR, has_own_buffer, is_by_tma
+from ....ir.ops.scheduled import COPY_FOR, has_own_buffer, is_produced
 from ....ir.rewrite import Rewriter
 from .dependences import Dependences, first_parts
 from .expansion import can_expand
 
 
 def _is_copy(op: Op) -> bool:
-    return op.kind in COPY_FOR and not is_by_tma(op)
+    return op.kind in COPY_FOR and not is_produced(op)
 
 
 def _early_copies(loop: Op, dependences: Dependences) -> list[Op]:

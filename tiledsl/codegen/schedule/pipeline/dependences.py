@@ -49,6 +49,19 @@ def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
     )
 
 
+def warpgroup_can_run(kernel: Kernel, fetch: Op, repeatable: set[Value]) -> bool:
+    """Whether each thread of a producer can work out its addresses alone."""
+    for item in needed_by(kernel, [fetch]) - {fetch}:
+        if isinstance(item, Value):
+            if item.is_tile and item not in repeatable:
+                return False
+        elif item.kind not in ("blocks", "for", "if"):
+            gives_scalar = any(v.is_tile for v in item.operands) and not item.results[0].is_tile
+            if gives_scalar or not is_timeless(item):
+                return False
+    return True
+
+
 class Dependences:
     """The ops of a loop's body, each with all that its regions hold, and the values they pass."""
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ....ir.core import Kernel, Op, Value
+from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.indexed import Indexing
 from ....ir.ops.memory import READS, Access
-from ....ir.ops.scheduled import is_by_tma
+from ....ir.ops.tiles import is_asynchronous
 from ...realignment import warp_buffer_bytes
 from ...scratch import bytes_needed
 from ...targets import WARP
@@ -22,10 +23,15 @@ from .dependences import Dependences, is_speculable
 from .expansion import Expander, Schedule, Step, can_expand, carried
 
 MOST_REGISTERS_AHEAD = 48
+MOST_BESIDE_PRODUCTS = 8
+"""A larger load is better issued under its own trip's asynchronous product."""
+LEAST_WORK = 96
+"""In simple instructions for each trip. ptxas unrolls a lighter loop, which loads further ahead."""
+_SIMPLE = {"add", "sub", "mul", "fma", "neg", "abs", "minimum", "maximum", "select", "cast"}
 
 
 def pipeline_loads(kernel: Kernel, context: PassContext) -> Kernel:
-    """Runs the loads of loops ahead, by `cp.async` or into registers. TMA's are left."""
+    """Runs the loads of loops ahead, by `cp.async` or into registers. A producer's are left."""
     if not kernel.find("for", "mma"):
         return kernel
     copier = Copier(kernel, context.stages.in_loops)
@@ -34,7 +40,9 @@ def pipeline_loads(kernel: Kernel, context: PassContext) -> Kernel:
     for loop in filter(can_expand, kernel.find("for")):
         dependences = Dependences(loop)
         eager = _loads_that_can_lead(kernel, dependences) if is_fast else []
-        spare = min(pressure.spare_registers(kernel, loop), MOST_REGISTERS_AHEAD) if eager else 0
+        is_overlapped = any(map(is_asynchronous, dependences.ops))
+        most = MOST_BESIDE_PRODUCTS if is_overlapped else MOST_REGISTERS_AHEAD
+        spare = min(pressure.spare_registers(kernel, loop), most) if eager else 0
         while True:
             schedule = _schedule(dependences, copier.leads, eager)
             if not eager or _registers_ahead(dependences, schedule) <= spare:
@@ -49,7 +57,10 @@ def _loads_that_can_lead(kernel: Kernel, dependences: Dependences) -> list[Op]:
     """Only an innermost loop's. An assert may be what keeps the next trip's inside its array."""
     if any(op.kind in ("for", "assert") for op in dependences.loop.body.walk()):
         return []
-    threads, fetches = WARP * kernel.attributes["warps"], filter(is_by_tma, dependences.ops)
+    if sum(map(_work, dependences.ops)) < LEAST_WORK:
+        return []
+    threads = WARP * kernel.attributes["warps"]
+    fetches = (op for op in dependences.ops if op.attributes.get("tma"))
     producers = {op for fetch in fetches for op in dependences.feeders(fetch) or ()}
     return [
         op
@@ -59,6 +70,15 @@ def _loads_that_can_lead(kernel: Kernel, dependences: Dependences) -> list[Op]:
         if (feeders := dependences.feeders(op)) is not None
         if not any(bytes_needed(feeder, threads) for feeder in feeders)
     ]
+
+
+def _work(op: Op) -> int:
+    """Roughly, what a trip does with what it has loaded."""
+    if op.kind in ("mma", "reduce", "scan"):
+        return LEAST_WORK
+    if op.kind not in ELEMENTWISE or not op.result.is_tile or not op.result.dtype.is_float:
+        return 0
+    return op.result.layout.register_count * (1 if op.kind in _SIMPLE else 8)
 
 
 def _schedule(dependences: Dependences, copies: dict[Op, int], eager: list[Op]) -> Schedule:

@@ -15,17 +15,20 @@ from ....ir.core import Kernel, Op, Value
 from ....ir.dtypes import f32, tf32
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import READS, Access
+from ....ir.ops.scheduled import FETCHES
 from ....ir.rewrite import Rewriter
 from ....ir.types import Shape, SharedType, regrouping, without_units
 from ... import buffers
+from ...access_facts import VECTOR_BYTES
 from ...advice import Miss, Remedy
 from ...engines import engine_of
 from ...journal import remark
 from ...program import MAX_BOX_SIDE
 from ...targets import WARP
 from ..context import PassContext, Strategy
+from ..layout.classes import Classes
 from ..remarks import report_no_tma
-from .dependences import one_thread_can_run
+from .dependences import one_thread_can_run, warpgroup_can_run
 from .invariants import invariant_products
 
 
@@ -126,6 +129,12 @@ def suits_tma(load: Op, buffer: SharedType) -> bool:
     return _is_box(load) or bool(is_matrix and load["row_boxed"] and buffer.swizzle == 128)
 
 
+def _suits_producer(load: Op, buffer: SharedType) -> bool:
+    """Its few threads would not keep up with narrow copies."""
+    is_wide = load["vector"] * load.result.dtype.itemsize == VECTOR_BYTES and load["whole_vectors"]
+    return bool(is_wide or suits_tma(load, buffer))
+
+
 def fetch_details(load: Op, axes: tuple[int, ...], tma: bool) -> dict[str, Any]:
     """`axes` are those of the tile that the buffer's rows, and then its columns, run along."""
     details = Access.of(load)._replace(axes=tuple(load["axes"][axis] for axis in axes)).attributes
@@ -153,12 +162,19 @@ def share_operands(kernel: Kernel, context: PassContext) -> Kernel:
         return kernel
     shared = _Sharer(kernel, context.tma_engines(kernel), context.strategy).run()
     fetches = [op for op in shared.find("fetch") if op["tma"]]
-    if one_thread_can_run(shared, fetches):
-        return shared
-    for op in fetches:
-        reason = "the place of some factor depends on a tile, or on memory that the kernel writes"
-        remark(op.location, Miss.TMA, reason, Remedy.SCALAR_PLACES)
-    return _Sharer(kernel, (), context.strategy).run()
+    if not one_thread_can_run(shared, fetches):
+        for op in fetches:
+            reason = (
+                "the place of some factor depends on a tile, or on memory that the kernel writes"
+            )
+            remark(op.location, Miss.TMA, reason, Remedy.SCALAR_PLACES)
+        return _Sharer(kernel, (), context.strategy).run()
+    for op in shared.find(*FETCHES):
+        if "produced" in op.attributes and not warpgroup_can_run(
+            shared, op, Classes(shared).repeatable
+        ):
+            del op.attributes["produced"]
+    return shared
 
 
 class _Sharer(Rewriter):
@@ -168,7 +184,7 @@ class _Sharer(Rewriter):
         """A tile is stored where it is made, or else by each mma that uses it."""
         self.plans: dict[Op, list[tuple[_Buffer, bool] | None]] = {}
         self.wanted: dict[Value, dict[_Buffer, bool]] = {}
-        """The buffers made of each value, and whether TMA may fill them."""
+        """The buffers made of each value, and whether a producer may fill them."""
         self.made: dict[_Buffer, Value] = {}
         self.invariant = invariant_products(kernel)
         for op in kernel.find("mma"):
@@ -217,12 +233,13 @@ class _Sharer(Rewriter):
             source, buffers.buffer_type(operand.dtype, rows, columns, grain), axes, flips
         )
 
+        is_produced = tma and origin is not None and _suits_producer(origin.load, buffer.type)
         tma = tma and origin is not None and suits_tma(origin.load, buffer.type)
         if origin and origin.load.kind == "load" and wants_tma and not tma:
             report_no_tma(origin.load, k, padded_k)
         if origin or self.stores_early:
             wanted = self.wanted.setdefault(source, {})
-            wanted[buffer] = wanted.get(buffer, True) and tma
+            wanted[buffer] = wanted.get(buffer, True) and is_produced
         return buffer, transposed
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -239,29 +256,30 @@ class _Sharer(Rewriter):
             results = self.copy(op)
         # Filling a buffer where its tile is made keeps that work out of inner loops.
         for old, new in zip(op.results, results):
-            for buffer, tma in self.wanted.get(old, {}).items():
+            for buffer, is_produced in self.wanted.get(old, {}).items():
                 self.made[buffer] = (
-                    self.fetch(op, buffer, tma) if buffer.axes else self.store(buffer, new)
+                    self.fetch(op, buffer, is_produced) if buffer.axes else self.store(buffer, new)
                 )
         return results
 
-    def fetch(self, load: Op, /, buffer: _Buffer, tma: bool, **part: Shape) -> Value:
+    def fetch(self, load: Op, /, buffer: _Buffer, is_produced: bool, **part: Shape) -> Value:
         assert buffer.axes is not None
         if load.kind == "cat":
             parts, top = [], 0
             for each in _stacked_loads(load):
                 rows, self.builder.location = each.result.shape[load["axis"]], each.location
-                parts.append(self.fetch(each, buffer, tma, part=(top, rows)))
+                parts.append(self.fetch(each, buffer, is_produced, part=(top, rows)))
                 top += rows
             return self.builder.value("stack", parts, buffer.type)
+        tma = is_produced and suits_tma(load, buffer.type)
+        details: dict[str, Any] = {"produced": True} if is_produced and not tma else {}
         if load.kind == "gather":
-            details = {"axes": buffer.axes, "vector": load["vector"]}
+            details |= {"axes": buffer.axes, "vector": load["vector"]}
             details |= {"unit_axis": load["unit_axis"]} if "unit_axis" in load.attributes else {}
             return self.builder.value("fetch_gathered", self.operands(load), buffer.type, **details)
         place = [self[value] for value in Access.of(load).place]
-        return self.builder.value(
-            "fetch", place, buffer.type, **fetch_details(load, buffer.axes, tma), **part
-        )
+        details |= fetch_details(load, buffer.axes, tma) | part
+        return self.builder.value("fetch", place, buffer.type, **details)
 
     def store(self, buffer: _Buffer, tile: Value) -> Value:
         allocation = self.builder.value("alloc", [], buffer.type, slots=1)

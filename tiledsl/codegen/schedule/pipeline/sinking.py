@@ -17,7 +17,7 @@ from ..context import PassContext
 from ..memory.effects import ring_allocations, shared_effects
 from ..pressure import registers
 
-MOST_HOISTED_REGISTERS = 16
+MOST_HOISTED_REGISTERS = 32
 _STRAIGHT = {*ELEMENTWISE, "iota", "broadcast", "permute", "slot", "acquire", "mma"} - {"div"}
 """These do not branch. At a branch, ptxas would wait for every product."""
 

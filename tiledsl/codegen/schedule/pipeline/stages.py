@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from ....ir.core import Kernel
-from ....ir.ops.scheduled import FETCHES, has_own_buffer, is_by_tma
+from ....ir.ops.scheduled import FETCHES, has_own_buffer, is_produced
 from ... import buffers
 from ..context import PassContext, Stages
 
-DEFAULT_TMA_STAGES = 6
+DEFAULT_RING_STAGES = 6
 DEFAULT_COPY_STAGES = 3
 
 
 def stage_counts(kernel: Kernel, context: PassContext) -> list[Stages]:
     """Those to try, from the best to the smallest."""
     target, options = context.target, context.options
-    uses_tma = any(map(is_by_tma, kernel.find("fetch")))
+    has_producer = any(map(is_produced, kernel.find(*FETCHES)))
     fetches = [
         op for op in kernel.find(*FETCHES) if "late" not in op.attributes and has_own_buffer(op)
     ]
-    most = options.stages or (DEFAULT_TMA_STAGES if uses_tma else DEFAULT_COPY_STAGES)
+    most = options.stages or (DEFAULT_RING_STAGES if has_producer else DEFAULT_COPY_STAGES)
     outer = [op for op in fetches if op in kernel.body.ops]
-    # Only TMA's buffers are sure to need all their slots at once.
-    sizes = {op: buffers.slot_bytes(buffers.type_of(op.result)) for op in fetches if is_by_tma(op)}
+    # Only a producer's buffers are sure to need all their slots at once.
+    sizes = {
+        op: buffers.slot_bytes(buffers.type_of(op.result)) for op in fetches if is_produced(op)
+    }
     if not fetches or not target.has_async_copies:
         choices = [(1, 1)]
     elif len(outer) == len(fetches):

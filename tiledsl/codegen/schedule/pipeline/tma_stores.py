@@ -8,22 +8,29 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....ir.core import Kernel, Op, Value
+from ....ir.dtypes import f32
 from ....ir.ops.arrays import parameters_behind
 from ....ir.ops.memory import ACCESSES, READS, Access, accessed_tile
 from ....ir.rewrite import Rewriter
-from ....ir.types import TileType, without_units
+from ....ir.types import Layout, Shape, SharedType, TileType, without_units
 from ... import buffers, layouts
 from ...advice import Miss, Remedy
 from ...journal import remark
 from ...program import STORED_ROWS
 from ...targets import WARP
 from ..context import PassContext, Strategy
+from .boxes import Box
 
 
 def store_by_tma(kernel: Kernel, context: PassContext) -> Kernel:
-    """Sends accumulators out by `stmatrix` and TMA."""
+    """Sends accumulators out by TMA, to be stored or atomically added."""
     engines = context.target.tma_engines if context.strategy is not Strategy.PIECEWISE else ()
     return _Storer(kernel, engines).run() if engines and kernel.find("mma") else kernel
+
+
+def _columns(tile: Value, layout: Layout) -> int:
+    """Of each box."""
+    return math.gcd(buffers.warp_columns(layout), buffers.SWIZZLES[0] // tile.dtype.itemsize)
 
 
 class _Storer(Rewriter):
@@ -37,9 +44,12 @@ class _Storer(Rewriter):
         )
         # A load that is not read-only may be of the same memory under another name.
         self.may_alias = any(not op["read_only"] for op in kernel.find(*READS))
-        self.repeated = kernel.repeated()
+        self.repeated, self.users = kernel.repeated(), kernel.users()
+        self.allocations: dict[SharedType, Value] = {}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind == "atomic" and self.add(op):
+            return []
         if op.kind != "store" or not accessed_tile(op).is_tile:
             return self.copy(op)
         access = Access.of(op)
@@ -50,30 +60,62 @@ class _Storer(Rewriter):
         axes = tuple(axis for axis, size in zip(access.axes, tile.shape) if size > 1)
         *box, width = without_units(tile.shape) or [1]
         shape = math.prod(box), width
-        layout = layouts.reshaped(tile.layout, tile.shape, shape)
-        if not any((f.shape, f.layout) == (shape, layout) for f in self.fragments):
+        if not (layout := self.as_accumulator(tile, shape)):
             return self.copy(op)
         if len(box) > 1 and (box[-1] % STORED_ROWS or not op["boxed"]):
             return self.copy(op)
-        assert layout is not None
-        is_exact = layout.register_count * self.warps * WARP == math.prod(shape)
-        columns = math.gcd(buffers.warp_columns(layout), 64)
-        fills_warps = is_exact and not layouts.is_replicated(layout)
+        columns, fills_warps = _columns(tile, layout), self.fills_warps(layout, shape)
         # A single row can be sent only from a multiple of 128 bytes.
         is_box = op["boxed"] or (op["row_boxed"] and columns == 64)
         if obstacle := self.obstacle(op, axes[-1], is_box, fills_warps):
             remark(op.location, Miss.TMA_STORE, *obstacle)
             return self.copy(op)
 
-        # Each warp has two buffers of 16 rows, and fills one while the other is on its way.
-        type = buffers.buffer_type(tile.dtype, 2 * 16 * self.warps, columns)
-        allocation = self.builder.op("alloc", [], [type], depth=0, slots=1).result
-        matrix = self.builder.value("reshape", [self[tile]], TileType(tile.dtype, shape, layout))
         place = [self[value] for value in access.place]
         cut: dict[str, Any] = {} if op["boxed"] else {"rows": shape[0]}
         cut |= {"box": tuple(box)} if len(box) > 1 else {}
-        self.builder.op("tma_store", [*place, matrix, allocation], axes=axes, **cut)
+        self.send(place, tile, TileType(tile.dtype, shape, layout), axes=axes, **cut)
         return []
+
+    def add(self, op: Op) -> bool:
+        """Atomic sums need no order among themselves, so they may be in a loop."""
+        tile, array = op.operands[-1], op.operands[0]
+        is_plain_sum = op["operation"] == "add" and op.result not in self.users
+        if not (is_plain_sum and tile.dtype is f32 and op["boxed"] and tile.rank == 2):
+            return False
+        layout, box = self.as_accumulator(tile, tile.shape), Box.of(op)
+        is_private = self.access_counts[array] == 1 and not self.may_alias
+        if not (layout and box and is_private and self.fills_warps(layout, tile.shape)):
+            return False
+        if op["contiguous"] != 1:
+            return False
+        place = box.access(self).place
+        self.send(place, tile, TileType(f32, tile.shape, layout), axes=box.axes, adds=True)
+        return True
+
+    def as_accumulator(self, tile: Value, shape: Shape) -> Layout | None:
+        """The layout of a tile as a matrix of that shape, if it is that of some product."""
+        layout = layouts.reshaped(tile.layout, tile.shape, shape)
+        return (
+            layout if any((f.shape, f.layout) == (shape, layout) for f in self.fragments) else None
+        )
+
+    def fills_warps(self, layout: Layout, shape: Shape) -> bool:
+        is_exact = layout.register_count * self.warps * WARP == math.prod(shape)
+        return is_exact and not layouts.is_replicated(layout)
+
+    def send(self, place: list[Value], tile: Value, matrix: TileType, **details: Any) -> None:
+        """Each warp has two buffers of 16 rows, and fills one while the other is on its way."""
+        assert matrix.layout is not None
+        build, columns = self.builder, _columns(tile, matrix.layout)
+        type = buffers.buffer_type(tile.dtype, 2 * STORED_ROWS * self.warps, columns)
+        # Stores that each end with the second buffer can take turns at the same two.
+        is_even = math.prod(matrix.shape) % math.prod(type.shape) == 0
+        shared = self.allocations if is_even else {}
+        if type not in shared:
+            shared[type] = build.op("alloc", [], [type], depth=0, slots=1).result
+        operands = [*place, build.value("reshape", [self[tile]], matrix), shared[type]]
+        build.op("tma_store", operands, **details)
 
     def obstacle(
         self, op: Op, columns: int, is_box: bool, fills_warps: bool

@@ -1,4 +1,4 @@
-"""TMA's pipeline: a producer that runs TMA loads ahead, and consumers that wait for them.
+"""A producer that runs TMA loads and copies ahead, and consumers that wait for them.
 
 The body goes inside a loop over blocks, and is copied twice. In the producer a fetch becomes a
 load into a ring's next slot, every other effect is dropped, and pruning leaves just the address
@@ -16,6 +16,7 @@ from ....ir.core import Kernel, Op, Region, Value
 from ....ir.dtypes import i32
 from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS, operands_named
+from ....ir.ops.scheduled import FETCHES
 from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
 from ....ir.types import RingType, TileType
@@ -26,11 +27,16 @@ from .dependences import first_parts
 from .multicast import paired_axis
 
 _SLOT = TileType(i32)
-_TMA_DETAILS = "axes", "box", "part", "skipping", "multicast", "rows"
+_BY_TMA = "tma_load", ("axes", "box", "part", "skipping", "multicast", "rows")
+_BY_COPIES = {
+    "fetch": ("produce_copy", ("axes", "box", "part", "skipping", "vector", "whole_vectors")),
+    "fetch_gathered": ("produce_gathered", ("axes", "vector", "unit_axis")),
+}
+"""The producer's op for each fetch, and the attributes that it keeps."""
 
 
 def specialise_warps(kernel: Kernel, context: PassContext) -> Kernel:
-    """Makes the kernel persistent, with a TMA producer and consumers."""
+    """Makes the kernel persistent, with a producer and consumers."""
     return _WarpSpecialiser(kernel, *context.stages).run()
 
 
@@ -47,6 +53,10 @@ class _Stream:
     """For each fetch."""
     cover: Op | None
     """For fetches that threads load from: the product under which their slot is released."""
+
+
+def _is_copied(fetch: Op) -> bool:
+    return "produced" in fetch.attributes
 
 
 def _ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
@@ -70,7 +80,7 @@ class _WarpSpecialiser(Rewriter):
         self.is_producer = False
 
     def run(self) -> Kernel:
-        if not self.kernel.find("fetch"):
+        if not self.kernel.find(*FETCHES):
             return self.kernel
         build, body = self.builder, self.kernel.body
         (blocks,) = self.kernel.find("blocks")
@@ -110,7 +120,7 @@ class _WarpSpecialiser(Rewriter):
         for region in self.kernel.regions():
             groups: dict[tuple[Op, ...], list[Op]] = {}
             for op in region.ops:
-                if op.kind == "fetch":
+                if op.kind in FETCHES:
                     groups.setdefault(tuple(self.users[self.whole(op)]), []).append(op)
             for fetches in groups.values():
                 slots = self.block_stages if region is body else self.stages
@@ -125,7 +135,9 @@ class _WarpSpecialiser(Rewriter):
                 if any("multicast" in fetch.attributes for fetch in fetches):
                     odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
                     pairs_up.append(build.elementwise("eq", odd, 0))
-                ring = build.value("ring", pairs_up, RingType(slots))
+                copies = sum(map(_is_copied, fetches))
+                details = {"copies": copies} if copies else {}
+                ring = build.value("ring", pairs_up, RingType(slots), **details)
                 users = _ops_using(region, [self.whole(fetches[0])])
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
                 is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
@@ -143,22 +155,25 @@ class _WarpSpecialiser(Rewriter):
         build = self.builder
         for stream in self.streams:
             if op is stream.fetches[-1]:
-                size = sum(
-                    buffers.type_of(allocation).nbytes
-                    for allocation in set(stream.allocations.values())
-                )
+                by_tma = {
+                    each for fetch, each in stream.allocations.items() if not _is_copied(fetch)
+                }
+                size = sum(buffers.type_of(allocation).nbytes for allocation in by_tma)
                 slot = build.op("reserve", [stream.ring], [_SLOT], bytes=size).result
-                for fetch, allocation in stream.allocations.items():
+                # TMA starts first, since the addresses of copies take long to work out.
+                for fetch in sorted(stream.fetches, key=_is_copied):
+                    allocation = stream.allocations[fetch]
                     buffer = build.value("slot", [allocation, slot], allocation.type)
                     build.location = fetch.location
                     operands = [*self.operands(fetch), buffer, stream.ring, slot]
-                    details = {k: v for k, v in fetch.attributes.items() if k in _TMA_DETAILS}
-                    build.op("tma_load", operands, **details)
+                    kind, kept = _BY_COPIES[fetch.kind] if _is_copied(fetch) else _BY_TMA
+                    details = {k: v for k, v in fetch.attributes.items() if k in kept}
+                    build.op(kind, operands, **details)
         return [] if KINDS[op.kind].effect is Effect.WRITES else self.copy(op)
 
     def consume(self, op: Op) -> Sequence[Value]:
         build = self.builder
-        if op.kind in ("fetch", "stack"):
+        if op.kind in (*FETCHES, "stack"):
             return []
         for stream in self.streams:
             if op is stream.users[0]:
