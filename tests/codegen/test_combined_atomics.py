@@ -102,3 +102,15 @@ def test_products_are_added_by_tma_unless_an_edge_cuts_them(device, m, rows):
 @pytest.mark.parametrize("rows", [64, 128])
 def test_products_are_added_under_load(device, rows):
     assert "cp.reduce.async.bulk" in added_products(1024, 2048, 2048, rows, launches=20)
+
+
+@tile.entry
+def adds_columns(z: tile.Mut, x: tile.Tensor):
+    t = x[:64, :64].load()
+    z.atomic_add((tile.iota(64),), t @ t)
+
+
+def test_a_product_is_reduced_before_it_is_added(device):
+    x, z = whole((64, 64), tile.f16), np.zeros(64, np.float32)
+    adds_columns[2](z, x)
+    assert_equal(z, 2 * (x.astype(np.float32) @ x.astype(np.float32)).sum(axis=0))

@@ -117,6 +117,24 @@ def test_a_large_box_is_rounded_to_tf32(device, box):
 
 
 @tile.entry
+def joins_a_part_that_follows_the_sum(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    acc, rows, chosen = tile.zeros(z.shape), x[::2].partition((32, 64)), 0
+    for k in range(rows.count[1]):
+        acc += tile.cat([rows.load((1, chosen), pad=0), rows.load((0, k), pad=0)]) @ plain(y, k, 0)
+        chosen = (acc.sum() > 0).astype(tile.i64)
+    z.store(acc)
+
+
+def test_parts_of_which_only_one_can_be_loaded_ahead(device):
+    x, y, expected = whole((128, 192), tile.f16), whole((192, 64), tile.f16, 1), np.zeros((64, 64))
+    for k in range(3):
+        parts = np.hsplit(x[64::2], 3)[int(expected.sum() > 0)], np.hsplit(x[:64:2], 3)[k]
+        expected += wide(np.vstack(parts)) @ wide(np.vsplit(y, 3)[k])
+    z = tile.partition(poison((64, 64)), (64, 64))
+    assert_equal(joins_a_part_that_follows_the_sum(z, x, y), expected)
+
+
+@tile.entry
 def gathers_and_writes(out: tile.Out, x: tile.Mut, limit: tile.Tensor):
     t = x.gather((tile.iota(32),))
     x.partition((32,)).store((0,), 7)

@@ -15,7 +15,6 @@ from ....ir.core import Kernel, Op, Value
 from ....ir.dtypes import f32, tf32
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import READS, Access
-from ....ir.ops.scheduled import FETCHES
 from ....ir.rewrite import Rewriter
 from ....ir.types import Shape, SharedType, regrouping, without_units
 from ... import buffers
@@ -28,7 +27,7 @@ from ...targets import WARP
 from ..context import PassContext, Strategy
 from ..layout.classes import Classes
 from ..remarks import report_no_tma
-from .dependences import one_thread_can_run, warpgroup_can_run
+from .dependences import first_parts, one_thread_can_run, warpgroup_can_run
 from .invariants import invariant_products
 
 
@@ -169,10 +168,16 @@ def share_operands(kernel: Kernel, context: PassContext) -> Kernel:
             )
             remark(op.location, Miss.TMA, reason, Remedy.SCALAR_PLACES)
         return _Sharer(kernel, (), context.strategy).run()
-    for op in shared.find(*FETCHES):
-        if "produced" in op.attributes and not warpgroup_can_run(
-            shared, op, Classes(shared).repeatable
-        ):
+    # The parts of a stack share a buffer, so the producer makes all of them or none.
+    firsts = first_parts(shared)
+    refused = {
+        first
+        for op, first in firsts.items()
+        if "produced" in op.attributes
+        if not warpgroup_can_run(shared, op, Classes(shared).repeatable)
+    }
+    for op, first in firsts.items():
+        if first in refused:
             del op.attributes["produced"]
     return shared
 

@@ -81,7 +81,8 @@ class _Storer(Rewriter):
         """Atomic sums need no order among themselves, so they may be in a loop."""
         tile, array = op.operands[-1], op.operands[0]
         is_plain_sum = op["operation"] == "add" and op.result not in self.users
-        if not (is_plain_sum and tile.dtype is f32 and op["boxed"] and tile.rank == 2):
+        is_boxed = op.attributes.get("boxed")  # One that the block has combined has no facts.
+        if not (is_plain_sum and tile.dtype is f32 and is_boxed and tile.rank == 2):
             return False
         layout, box = self.as_accumulator(tile, tile.shape), Box.of(op)
         is_private = self.access_counts[array] == 1 and not self.may_alias
