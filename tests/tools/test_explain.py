@@ -177,6 +177,19 @@ def test_the_benchmarked_kernels_get_no_remark(name):
     assert compiled(name).explain().endswith("Fast paths not taken\n  none\n")
 
 
+def test_a_residuals_one_slot_is_no_missed_stage():
+    @tile.entry
+    def plus_residual(z: tile.Out, x: tile.Tensor, residual: tile.Tensor):
+        xs, acc = x.partition((128, 128)), tile.zeros(z.shape)
+        for k in range(xs.count[1]):
+            acc = tile.mma(xs.load((0, k)), xs.load((k, 0)), acc)
+        z.store(acc + residual.load_like(z))
+
+    x = tile.spec((1024, 1024), tile.bf16)
+    variant = plus_residual.compile(x.partition((128, 128)), x, x)
+    assert "of residual: TMA\n" in variant.explain() and not remarks_of(variant)
+
+
 def test_the_loop_over_a_sums_parts_is_not_blamed_on_the_author():
     x = tile.spec((32768, 4096), tile.bf16)
     variant = column_sums[32768, 1].compile(tile.spec(4096, tile.bf16), x, (1, 4096))

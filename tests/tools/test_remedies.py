@@ -187,6 +187,9 @@ cure(
     partial(gemm, piece=(128, 128), body=with_(k=256)),
     body=product,
 )
+small = partial(gemm, target="sm_86")
+cure(Miss.STAGES, Remedy.SMALLER_TILES, partial(small, body=with_(k=256)), body=product)
+ahead(Remedy.UNSET_STAGES, partial(small, stages=1), stages=None)
 
 
 def in_turn(x, y, shape, depths=(256,) * 4):
@@ -532,6 +535,7 @@ def test_a_remedy_makes_its_remark_go(missed, remedy, make, change, monkeypatch)
 def test_a_remedy_makes_a_sums_remark_go(missed, remedy, make, change):
     before, after = (" ".join(each.explain().split()) for each in (make(), make(**change)))
     assert missed in before and remedy in before and missed not in after
+    assert Miss.AHEAD not in before
 
 
 def test_every_miss_and_remedy_is_tried():

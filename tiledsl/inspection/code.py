@@ -93,7 +93,9 @@ class Code:
     def waited_for(self, load: Op) -> bool:
         """Whether the step of a loop that starts a load also needs what it gives."""
         loop = self.loop_of(load)
-        return not loop or self.users.get(load.result) != Loop.of(loop).body.ops[-1:]
+        if loop is None or load.result not in Loop.of(loop).body.yielded:
+            return True
+        return any(user.kind != "yield" for user in self.users[load.result])
 
     def late_loads(self, loop: Op) -> list[Op]:
         """The loads into registers that each trip of an innermost loop stops for."""
@@ -112,7 +114,12 @@ class Code:
 
     def copies(self, loop: Op) -> list[Op]:
         """A loop's own loads into shared memory."""
-        return [op for op in self.kernel.find(*COPIES, "tma_load") if self.loop_of(op) is loop]
+
+        def is_for_epilogue(op: Op) -> bool:  # The producer sends it in just one trip.
+            return op in self.producer and self.around[op][-1].kind == "if" and self.slots(op) == 1
+
+        found = self.kernel.find(*COPIES, "tma_load")
+        return [op for op in found if self.loop_of(op) is loop and not is_for_epilogue(op)]
 
     def lead(self, op: Op) -> int:
         """How many trips before the one that it serves a load or a copy starts."""

@@ -99,8 +99,9 @@ def _access(op: Op, code: Code) -> str | None:
         elif code.count(op, "red."):
             how += ", not waited for"
     if is_copy:
-        stages = code.slots(op)
-        how += f", {stages} stages" if stages > 1 else ", 1 stage" * bool(code.loop_of(op))
+        stages, loop = code.slots(op), code.loop_of(op)
+        is_each_trip = loop is not None and op in code.copies(loop)
+        how += f", {stages} stages" if stages > 1 else ", 1 stage" * is_each_trip
     return f"{_VERBS.get(op.kind, op.kind)} {what}{array_name(array)}: {how}"
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
-from ..codegen.advice import Remark
+from ..codegen.advice import Miss, Remark
 from ..codegen.driver import Compilation
 from .code import Code
 from .listings import excerpts, frames, short
@@ -22,11 +22,14 @@ class _Report(str):
 
 
 def explain(
-    compiled: Compilation, rows: Mapping[str, str] = {}, more: Iterable[Remark] = ()
+    compiled: Compilation, rows: Mapping[str, str] = {}, more: Sequence[Remark] = ()
 ) -> str:
     """`rows` and `more` are about what a launch does besides running this code."""
     code = Code(compiled)
-    found = ranked([*remarks(compiled, code), *more])
+    # A sum that leaves registers is loaded in every trip. Its own remark has the cure for that.
+    covered = {(each.location, Miss.AHEAD) for each in more}
+    own = [each for each in remarks(compiled, code) if (each.location, each.missed) not in covered]
+    found = ranked([*own, *more])
     missed = dict.fromkeys(map(_remark, found))  # Two may read the same.
     sections = {
         f"{compiled.name} for {compiled.target.name}": [

@@ -27,6 +27,9 @@ def _with_barrier(op: Op, code: Code, estimates: Estimates) -> float:
 
 
 def relayouts(code: Code, estimates: Estimates) -> Iterator[Remark]:
+    """The last strategy cuts and joins tiles itself, and has a remark of its own."""
+    if code.kernel.attributes.get("piecewise"):
+        return
     for op in code.kernel.find(*EXCHANGES):
         if code.count(op, ".shared") and (found := _why_moved(op, code)):
             culprit, (reason, remedies) = found

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...codegen.access_facts import VECTOR_BYTES
 from ...codegen.advice import Cause, Miss, Remark, Remedy
+from ...codegen.buffers import slot_bytes, type_of
 from ...codegen.schedule import pressure
 from ...codegen.schedule.pipeline.dependences import Dependences
 from ...codegen.schedule.pipeline.expansion import can_expand
@@ -15,7 +16,8 @@ from ...ir.ops.arrays import array_name
 from ...ir.ops.control import Loop, ends_early
 from ...ir.ops.memory import READS
 from ...ir.ops.tiles import Product, is_asynchronous
-from ..code import COPIES, Code
+from ...ir.types import SharedType
+from ..code import COPIES, Code, buffer_of
 from ..estimates import Estimates, tensor_core_cycles
 
 
@@ -38,7 +40,9 @@ def _why_not_ahead(op: Op, loop: Op, code: Code) -> Cause | None:
         return f"the loop {reason}", (Remedy.PLAIN_RANGE,)
     if holder is not op:
         return "the load is under an `if`", (Remedy.LOAD_BEFORE_BRANCH,)
-    if Dependences(loop).feeders(op) is None:
+    # A copy's buffer would be a slot of a ring, so only the rest has to be known early.
+    place = [value for value in op.operands if not isinstance(value.type, SharedType)]
+    if Dependences(loop).feeders(Op(op.kind, place)) is None:
         reason = "its place depends on what the loop carries, sums or writes"
         return reason, (Remedy.PLACE_FROM_INDEX,)
     if code.options.stages == 1:
@@ -63,6 +67,8 @@ def copies_not_ahead(code: Code, estimates: Estimates) -> Iterator[Remark]:
     target, asked = code.target, code.options.stages
     for loop in code.loops:
         late = [op for op in code.copies(loop) if code.slots(op) < max(asked or 0, 2)]
+        one_more = sum(slot_bytes(type_of(buffer_of(op))) for op in late)
+        is_full = code.kernel.attributes["shared_bytes"] + one_more > target.shared_bytes
         for op in late:
             slots, array = code.slots(op), array_name(op.operands[0])
             share = estimates.share(op, estimates.wait / len(late) / slots)
@@ -73,7 +79,7 @@ def copies_not_ahead(code: Code, estimates: Estimates) -> Iterator[Remark]:
             elif slots == 1 and (cause := _why_one_slot(op, loop, code)):
                 reason = f"each trip waits for {array}, since {cause[0]}"
                 yield Remark(op.location, Miss.AHEAD, reason, cause[1], share)
-            elif not code.kernel.attributes.get("piecewise"):
+            elif is_full and not code.kernel.attributes.get("piecewise"):
                 reason = f"{target.shared_bytes:,} bytes of shared memory have room for {slots}"
                 yield Remark(late[0].location, Miss.STAGES, reason, (Remedy.SMALLER_TILES,), share)
 
