@@ -180,14 +180,42 @@ def test_the_benchmarked_kernels_get_no_remark(name):
 def test_a_residuals_one_slot_is_no_missed_stage():
     @tile.entry
     def plus_residual(z: tile.Out, x: tile.Tensor, residual: tile.Tensor):
-        xs, acc = x.partition((128, 128)), tile.zeros(z.shape)
+        xs, ys, acc = x.partition((128, 64)), x.partition((64, 128)), tile.zeros(z.shape)
         for k in range(xs.count[1]):
-            acc = tile.mma(xs.load((0, k)), xs.load((k, 0)), acc)
+            acc = tile.mma(xs.load((0, k)), ys.load((k, 0)), acc)
         z.store(acc + residual.load_like(z))
 
     x = tile.spec((1024, 1024), tile.bf16)
     variant = plus_residual.compile(x.partition((128, 128)), x, x)
     assert "of residual: TMA\n" in variant.explain() and not remarks_of(variant)
+
+
+def test_a_light_loop_is_left_to_ptxas():
+    @tile.entry
+    def total(out: tile.Out, x: tile.Tensor):
+        acc = tile.zeros(out.shape)
+        for i in range(x.shape[0]):
+            acc += x[i].load_like(out, pad=0)
+        out.store(acc)
+
+    out, x = tile.spec(4096, tile.f32), tile.spec((64, 4096), tile.f32)
+    assert "trip" not in total.compile(out.partition((128,)), x).explain()
+
+
+def test_the_producers_gathers_and_sums_by_tma_are_named():
+    @tile.entry
+    def scatter_product(z: tile.Mut, x: tile.Tensor, rows: tile.Tensor):
+        picked, line, acc = rows[0:64].load(pad=0)[:, None], tile.iota(64), tile.zeros((64, 64))
+        for k in range(0, x.shape[1], 64):
+            acc += x.gather((picked, k + line), pad=0) @ x[k : k + 64, 0:64].load()
+        z.atomic_add((line[:, None], line), acc)
+
+    x, z = tile.spec((512, 512), tile.f16), tile.spec((64, 64), tile.f32)
+    report = scatter_product.compile(z, x, tile.spec(64, tile.i32)).explain()
+    assert (
+        "gather f16[64, 64] of x: cp.async, 16 bytes at a time, by the producer, 6 stages" in report
+    )
+    assert "atomic f32[64, 64] of z: TMA\n" in report and report.endswith("none\n")
 
 
 def test_the_loop_over_a_sums_parts_is_not_blamed_on_the_author():

@@ -79,12 +79,17 @@ vectors(
 # Loads that are not ahead
 
 
+def worked(t):
+    """A loop with no more than a sum is left for ptxas to unroll."""
+    return t * t.max()
+
+
 def summed(x, y, shape, chases=False, checks=False):
     xs, total, at = x.partition(shape), tile.zeros(shape), 0
     for i in range(y.shape[0]):
         if checks:
             assert i < xs.count[0]
-        total += xs.load((at if chases else i, 0), pad=0)
+        total += worked(xs.load((at if chases else i, 0), pad=0))
         at = y[at].fill(0)
     return total
 
@@ -92,7 +97,7 @@ def summed(x, y, shape, chases=False, checks=False):
 def breaking(x, y, shape):
     total = tile.zeros(shape)
     for i in range(y.shape[0]):
-        total += x.partition(shape).load((i, 0), pad=0)
+        total += worked(x.partition(shape).load((i, 0), pad=0))
         if i == x.shape[0]:
             break
     return total
@@ -125,7 +130,7 @@ ahead(Remedy.PLACE_FROM_INDEX, partial(loop, body=partial(summed, chases=True)),
 ahead(Remedy.ASSERT_OUTSIDE, partial(loop, body=partial(summed, checks=True)), body=summed)
 ahead(Remedy.UNSET_STAGES, partial(loop, stages=1), stages=None)
 ahead(
-    Remedy.SMALLER_TILES, partial(loop, body=spread, piece=(28, 256), num_warps=1), piece=(4, 256)
+    Remedy.SMALLER_TILES, partial(loop, body=spread, piece=(28, 256), num_warps=1), piece=(8, 256)
 )
 ahead(Remedy.ALIGN_ROWS, partial(loop, x=bf16(64, 2049), piece=(1, 2048)), x=bf16(64, 2048))
 ahead(
@@ -228,17 +233,18 @@ tma(
     partial(gemm, y=INDICES, body=partial(placed, place=lambda y: y[0:2].load().max())),
     body=partial(placed, place=lambda y: max(y[0], y[1])),
 )
-EVEN_ROWS = np.empty((512, 512), np.float16)[::2]
+# The producer would copy whole vectors nearly as cheaply, so these rows end inside one.
+WIDE, EVEN_ROWS = halves(512, 64)[:, :61], halves(512, 64)[::2, :61]
 tma(
     Remedy.PASS_VIEW,
-    partial(gemm, x=HALVES, y=HALVES, body=partial(of_a_view, view=lambda x: x[::2])),
+    partial(gemm, x=WIDE, y=WIDE, body=partial(of_a_view, view=lambda x: x[::2])),
     body=product,
     x=EVEN_ROWS,
     y=EVEN_ROWS,
 )
 tma(
     Remedy.WHOLE_ROWS,
-    partial(gemm, body=partial(of_a_view, view=lambda x: x[:200, :200])),
+    partial(gemm, body=partial(of_a_view, view=lambda x: x[:200, :61])),
     body=lambda x, y, shape: product(x[:200], y[:200], shape, k=64),
 )
 

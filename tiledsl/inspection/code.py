@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 
 from ..codegen.buffers import alloc_behind
 from ..codegen.driver import Compilation
+from ..codegen.schedule.pipeline.dependences import Dependences
+from ..codegen.schedule.pipeline.expansion import can_expand
+from ..codegen.schedule.pipeline.loads import is_light
 from ..ir.core import Op, Region, Value
 from ..ir.ops.control import Loop
 from ..ir.ops.elementwise import ELEMENTWISE
@@ -16,7 +19,8 @@ from .listings import ptx_listing
 from .ptx import access_bytes, opcodes
 from .resources import counted
 
-COPIES = "copy_async", "copy_gathered"
+COPIES = "copy_async", "copy_gathered", "produce_copy", "produce_gathered"
+"""The ops that use `cp.async`."""
 IN_PLACE = *ELEMENTWISE, "fill_edge"
 """The ops that leave each element at its position."""
 MOVES = "relayout", "permute", "reshape"
@@ -110,7 +114,16 @@ class Code:
             return any(op.kind == "wait_mma" for op in ops[ops.index(load) : min(uses, default=0)])
 
         loads = (op for op in ops if op.kind in READS and op.location not in by_producer)
-        return [op for op in loads if self.waited_for(op) and not is_under_product(op)]
+        late = [op for op in loads if self.waited_for(op) and not is_under_product(op)]
+        return [op for op in late if not self.is_left_to_ptxas(op, loop)]
+
+    def is_left_to_ptxas(self, load: Op, loop: Op) -> bool:
+        """It unrolls a light loop, and then starts early the loads that nothing holds back."""
+        dependences = Dependences(loop)
+        is_plain = can_expand(loop) and all(op.kind != "assert" for op in loop.walk())
+        is_free = load in dependences.ops and load["read_only"] and not self.count(load, ".shared")
+        is_known = dependences.feeders(load) is not None
+        return bool(is_light(dependences) and is_plain and is_free and is_known)
 
     def copies(self, loop: Op) -> list[Op]:
         """A loop's own loads into shared memory."""

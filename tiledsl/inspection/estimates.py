@@ -82,6 +82,8 @@ class Estimates:
         room = code.target.shared_bytes // max(code.kernel.attributes["shared_bytes"], 1)
         self.wait = LATENCY / max(min(BUSY_WARPS // code.warps, room), 1)
         """What other blocks leave idle of the time that a block waits for a load."""
+        self.producing = 4 * any(op.kind in COPIES for op in code.producer)
+        """The producer's warps. The one thread that drives TMA costs nothing."""
         # Blocks share the factors of a loop of products through L2.
         is_shared = any(code.loop_of(op) and not _is_skinny(op) for op in code.kernel.find("mma"))
         self.bandwidth = L2_BYTES if is_shared else DRAM_BYTES
@@ -103,7 +105,7 @@ class Estimates:
 
     def issue(self, op: Op) -> float:
         """For one run of an op's instructions."""
-        warps = 0 if op in self.code.producer else self.code.warps
+        warps = self.producing if op in self.code.producer else self.code.warps
         return warps * sum(map(instruction_cycles, self.code.instructions[op]))
 
     def traffic(self, op: Op) -> float:

@@ -14,7 +14,11 @@ from .code import COPIES, Code, moved_tile, shape_moved, typed
 from .listings import short
 from .resources import counted
 
-_VERBS = {"tma_load": "load", "copy_async": "load", "copy_gathered": "gather", "tma_store": "store"}
+_VERBS = {
+    **dict.fromkeys(["tma_load", "copy_async", "produce_copy"], "load"),
+    **dict.fromkeys(["copy_gathered", "produce_gathered"], "gather"),
+    "tma_store": "store",
+}
 
 
 def notes(code: Code) -> dict[Op, str]:
@@ -91,6 +95,7 @@ def _access(op: Op, code: Code) -> str | None:
         how = "16 bytes at a time, realigned through shared memory"
     elif code.count(op, "cp.async"):
         how = f"cp.async, {op['vector'] * array.dtype.itemsize} bytes at a time"
+        how += ", by the producer" * (op in code.producer)
     else:
         how = _vectors(op, code)
     if op.kind == "atomic":
@@ -102,7 +107,8 @@ def _access(op: Op, code: Code) -> str | None:
         stages, loop = code.slots(op), code.loop_of(op)
         is_each_trip = loop is not None and op in code.copies(loop)
         how += f", {stages} stages" if stages > 1 else ", 1 stage" * is_each_trip
-    return f"{_VERBS.get(op.kind, op.kind)} {what}{array_name(array)}: {how}"
+    verb = "atomic" if "adds" in op.attributes else _VERBS.get(op.kind, op.kind)
+    return f"{verb} {what}{array_name(array)}: {how}"
 
 
 def _vectors(op: Op, code: Code) -> str:

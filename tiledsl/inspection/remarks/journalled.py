@@ -36,6 +36,8 @@ def _lost(missed: Miss, op: Op, estimates: Estimates) -> float:
             return estimates.once(op) / 3  # mma.sync reaches about two thirds of its rate.
         case Miss.TMA, "copy_async":
             return estimates.issue(op) + estimates.traffic(op) / 4
+        case Miss.TMA, "produce_copy":
+            return estimates.issue(op)
         case Miss.TMA_STORE, "store":  # TMA's would run under the next piece's products.
             return estimates.issue(op) + estimates.traffic(op) / 2
         case Miss.UNMASKED_TRIPS, "select":

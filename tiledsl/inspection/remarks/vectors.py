@@ -61,7 +61,7 @@ def _why_narrow(op: Op, width: int, bounds: _Bounds) -> Cause | None:
     if op["vector"] * itemsize > width or "shift" in op.attributes or "dense" in op.attributes:
         return "the tile's other ops need a layout with no longer runs", ()
     axis = 1 if op.kind in COPIES else op["contiguous"]
-    is_indexed = op.kind in ("gather", "scatter", "copy_gathered")
+    is_indexed = op.kind in ("gather", "scatter", "copy_gathered", "produce_gathered")
     if axis is None or (is_indexed and "unit_axis" not in op.attributes):
         return f"no axis of the tile has a stride of 1 in {array}", (Remedy.CONTIGUOUS,)
     if is_indexed:

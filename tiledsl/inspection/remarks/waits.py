@@ -10,14 +10,14 @@ from ...codegen.buffers import slot_bytes, type_of
 from ...codegen.schedule import pressure
 from ...codegen.schedule.pipeline.dependences import Dependences
 from ...codegen.schedule.pipeline.expansion import can_expand
-from ...codegen.schedule.pipeline.loads import MOST_REGISTERS_AHEAD
+from ...codegen.schedule.pipeline.loads import MOST_BESIDE_PRODUCTS, MOST_REGISTERS_AHEAD
 from ...ir.core import Op, number_of
 from ...ir.ops.arrays import array_name
 from ...ir.ops.control import Loop, ends_early
 from ...ir.ops.memory import READS
 from ...ir.ops.tiles import Product, is_asynchronous
 from ...ir.types import SharedType
-from ..code import COPIES, Code, buffer_of
+from ..code import Code, buffer_of
 from ..estimates import Estimates, tensor_core_cycles
 
 
@@ -57,6 +57,8 @@ def _why_not_ahead(op: Op, loop: Op, code: Code) -> Cause | None:
 
 def _no_registers(loop: Op, code: Code) -> Cause | None:
     needed = sum(pressure.registers(op.result) for op in loop.walk() if op.kind in READS)
+    if needed > MOST_BESIDE_PRODUCTS and any(map(is_asynchronous, loop.walk())):
+        return f"beside wgmma only {MOST_BESIDE_PRODUCTS} registers of loads run ahead", ()
     if needed <= min(pressure.spare_registers(code.kernel, loop), MOST_REGISTERS_AHEAD):
         return None
     reason = f"a thread cannot spare {needed} registers for the next trip's loads"
@@ -86,7 +88,7 @@ def copies_not_ahead(code: Code, estimates: Estimates) -> Iterator[Remark]:
 
 def _why_one_slot(op: Op, loop: Op, code: Code) -> Cause | None:
     """A producer runs ahead in any loop."""
-    if op.kind in COPIES:
+    if op not in code.producer:
         return _why_not_ahead(op, loop, code)
     return ("stages is 1", (Remedy.UNSET_STAGES,)) if code.options.stages == 1 else None
 

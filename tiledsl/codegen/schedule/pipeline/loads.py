@@ -57,7 +57,7 @@ def _loads_that_can_lead(kernel: Kernel, dependences: Dependences) -> list[Op]:
     """Only an innermost loop's. An assert may be what keeps the next trip's inside its array."""
     if any(op.kind in ("for", "assert") for op in dependences.loop.body.walk()):
         return []
-    if sum(map(_work, dependences.ops)) < LEAST_WORK:
+    if is_light(dependences):
         return []
     threads = WARP * kernel.attributes["warps"]
     fetches = (op for op in dependences.ops if op.attributes.get("tma"))
@@ -70,6 +70,10 @@ def _loads_that_can_lead(kernel: Kernel, dependences: Dependences) -> list[Op]:
         if (feeders := dependences.feeders(op)) is not None
         if not any(bytes_needed(feeder, threads) for feeder in feeders)
     ]
+
+
+def is_light(dependences: Dependences) -> bool:
+    return sum(map(_work, dependences.ops)) < LEAST_WORK
 
 
 def _work(op: Op) -> int:
