@@ -146,7 +146,7 @@ ahead(Remedy.OTHER_ARRAY, partial(updated, body=doubling), body=partial(doubling
 def product(x, y, shape, k=32, left=None, right=None, pad=None, dtype=tile.f32):
     xs, ys, total = x.partition((shape[0], k)), y.partition((k, shape[1])), tile.zeros(shape, dtype)
     for i in range(xs.count[1]):
-        a, b = xs.load((0, i)), ys.load((i, 0), pad=pad)
+        a, b = xs.load((0, i), pad=pad), ys.load((i, 0), pad=pad)
         total = tile.mma(left(a) if left else a, right(b) if right else b, total)
     return total
 
@@ -244,8 +244,8 @@ tma(
 )
 tma(
     Remedy.WHOLE_ROWS,
-    partial(gemm, body=partial(of_a_view, view=lambda x: x[:200, :61])),
-    body=lambda x, y, shape: product(x[:200], y[:200], shape, k=64),
+    partial(gemm, body=partial(of_a_view, view=lambda x: x[:, :253])),
+    body=lambda x, y, shape: product(x, y, shape, k=64),
 )
 
 
@@ -271,6 +271,7 @@ straight(Remedy.CONTIGUOUS, partial(gemm, x=HALVES, y=halves(256, 512)[:, ::2]),
 straight(
     Remedy.PAD_WITH_ZERO, partial(gemm, y=bf16(504, 512), body=with_(pad=1)), body=with_(pad=0)
 )
+straight(Remedy.PAD_WITH_ZERO, partial(gemm, x=bf16(512, 504)), body=with_(pad=0))
 converted = partial(gemm, y=BYTES, body=with_(right=to(tile.bf16)))
 straight(Remedy.STORE_CONVERTED, converted, y=SQUARE)
 straight(Remedy.COMPUTED_ON_LEFT, converted, body=partial(transposed, left=to(tile.bf16)))

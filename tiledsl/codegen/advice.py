@@ -69,7 +69,7 @@ class Remedy(enum.StrEnum):
     TALLER_TILES = "if the array has the rows, use tiles of 64 rows or more"
     WHOLE_DEPTH = "make the summed axis of the tiles a multiple of 32 bytes"
     SUMMED_AXIS_CONTIGUOUS = "store the array with the summed axis contiguous"
-    PAD_WITH_ZERO = "load with `pad=0`"
+    PAD_WITH_ZERO = "load both factors with `pad=0`"
     STORE_CONVERTED = "keep the array in the factor's dtype"
     GATHER_LINES = "gather rows of a multiple of 128 bytes, in tiles of a multiple of 64 rows"
     FACTOR_AS_LOADED = "multiply the tile as it is loaded, and do the rest to the product"

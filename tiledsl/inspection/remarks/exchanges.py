@@ -103,9 +103,12 @@ def _why_stored(tile: Value, product: Op, side: int, code: Code) -> tuple[Op, Ca
         reason = f"a copy needs aligned runs of 4 bytes, and {array} is not known to have them"
         return load, (reason, (Remedy.CONTIGUOUS if axis is None else Remedy.ALIGN_ROWS,))
     # Peeling may have left the fill in another loop.
-    pads = (op for op in code.kernel.find(*_FILLS) if op.location == load.location)
-    if any(op.result.type == source.result.type and number_of(op.operands[-1]) != 0 for op in pads):
+    fills = [op for op in code.kernel.find(*_FILLS) if op.result.shape == source.result.shape]
+    if any(op.location == load.location and number_of(op.operands[-1]) != 0 for op in fills):
         return load, ("a copy fills gaps only with zeros", (Remedy.PAD_WITH_ZERO,))
+    if any(op.location == product.location for op in fills):
+        reason = "it is masked where the other factor may have gaps"
+        return load, (reason, (Remedy.PAD_WITH_ZERO,))
     if fill := next((op for op in way if op.kind in _FILLS and op.location != load.location), None):
         return fill, ("it is masked on the way", (Remedy.FACTOR_AS_LOADED,))
     for op in reversed(way):
