@@ -76,8 +76,8 @@ def test_a_factor_however_it_is_reached(device, name, k):
 def test_a_factor_keeps_its_fast_path(name, target):
     found, usual = means(product(LEFT_FACTORS[name]), name, target), means(product(), "", target)
     if name in ("gathered", "chosen rows"):  # Hopper's TMA cannot gather.
-        arrival = {"cp.async.mbarrier.arrive.noinc.shared::cta.b64"} if target == "sm_90a" else ()
-        usual |= {"cp.async.cg.shared.global", *arrival}
+        producer = {"cp.async.mbarrier.arrive.noinc.shared::cta.b64", "cp.async.wait_all;"}
+        usual |= {"cp.async.cg.shared.global", *(producer if target == "sm_90a" else ())}
     assert found == usual
 
 

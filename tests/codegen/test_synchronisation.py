@@ -214,7 +214,8 @@ SPARE = {
     },
     "tally": {"bar.sync 1": "each thread clears the bins that it read last"},
     "ring": _INIT,
-    "gathered and paged": _INIT,
+    "gathered and paged": _INIT
+    | {"cp.async.wait_all 1": "the simulator finishes the copies of a thread that has exited"},
     "added by TMA": _INIT,
     "pairs": _INIT,
     "ragged": _INIT,

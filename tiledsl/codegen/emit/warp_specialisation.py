@@ -92,6 +92,8 @@ def _warp_specialise(emitter: Emitter, op: Op) -> None:
             consumers = emitter.threads
             emitter.thread, emitter.threads = thread % WARPGROUP, WARPGROUP
             emitter.emit(producer)
+            # PTX does not promise that a thread's copies and their arrivals outlive it.
+            writer.asm("cp.async.wait_all;")
             emitter.thread, emitter.threads = thread, consumers
             return []
         with writer.when(thread.compare("eq", emitter.threads)):
