@@ -12,6 +12,7 @@ import statistics
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 from triton.testing import do_bench
 
 CASES = {
@@ -53,6 +54,8 @@ def contenders(name, with_peers):
 
 
 def fill_caches(name, with_peers):
+    """A peer that tunes itself now shares the GPU, so its choice must not be kept."""
+    torch._inductor.config.autotune_local_cache = False
     contenders(name, with_peers)
 
 
@@ -79,11 +82,12 @@ def cells(row):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the cases whose names hold one of these")
+    parser.add_argument("words", nargs="*", help="run only the cases with such a name or file")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
-    names = [name for name in CASES if any(word in name for word in arguments.words or [""])]
+    words = arguments.words or [""]
+    names = [n for n, make in CASES.items() if any(w in n or w == make.__module__ for w in words)]
     with multiprocessing.get_context("spawn").Pool() as pool:
         pool.starmap(fill_caches, [(name, not arguments.alone) for name in names], chunksize=1)
     report = {"machine": torch.cuda.get_device_name(), "rows": {}}
