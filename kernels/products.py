@@ -142,7 +142,12 @@ def merge_products(
 def grouped_gemm(z: tile.Out, x: tile.Tensor, y: tile.Tensor, BK: tile.Const[int] = 64) -> None:
     """Multiplies the rows of `x` in each segment `g` of `z` by `y[g]`."""
     assert x.shape[1] == y.shape[1]
-    z.store(_product(x[z.origin[0] :], y[z.segment], 0, tile.block_id(1), (*z.shape, BK)))
+    (BM, BN), (i, j) = z.shape, z.origin
+    acc = tile.zeros(z.shape, tile.f32 if x.dtype.is_float else tile.i32)
+    for k in range(0, x.shape[1], BK):
+        left, right = x[i : i + BM, k : k + BK], y[z.segment, k : k + BK, j : j + BN]
+        acc = tile.mma(left.load(), right.load(), acc)
+    z.store(acc)
 
 
 def _dequantised(

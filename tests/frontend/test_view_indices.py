@@ -109,7 +109,7 @@ def test_chosen_rows_as_a_factor(device):
 def test_chosen_rows_are_copied_in_vectors():
     x, tokens = tile.spec((512, 512), tile.bf16), tile.spec(512, tile.i32)
     compiled = routed.compile(tile.partition(x, (64, 64)), x, tokens, x)
-    copies = [line for line in compiled.scheduled_ir.splitlines() if "copy_gathered(" in line]
+    copies = [line for line in compiled.scheduled_ir.splitlines() if "produce_gathered(" in line]
     assert copies and all("vector=8" in line for line in copies)
 
 

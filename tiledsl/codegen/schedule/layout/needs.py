@@ -102,7 +102,8 @@ class Needs:
         # The cache serves the other half of a sector to a load that follows at once.
         enough = SECTOR_BYTES // 2 if op.kind in READS and thread_run > 1 else SECTOR_BYTES
         # Short rows fill sectors together only if neighbouring lanes, or vectors, hold them.
-        is_strewn = run * itemsize < enough and lanes[0].axis != axis and lanes[0].stride > 1
+        is_short = tile.shape[axis] * itemsize < enough
+        is_strewn = is_short and lanes[0].axis != axis and lanes[0].stride > 1
         if op.kind == "store" and is_strewn and not dense_run(op, layout):
             return self.best_for(op)
         if run >= min(enough // itemsize, tile.shape[axis]):
