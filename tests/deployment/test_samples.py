@@ -217,3 +217,12 @@ def test_ir_text(device, tmp_path, monkeypatch):
 def test_scheduled_ir_reads_back_whole(name):
     text = (SAMPLES / f"scheduled_{name}_v1.ir").read_text(encoding="utf-8")
     assert str(tile.ir.parse(text)) == text
+
+
+@on_hopper
+def test_exported_sums_that_use_a_workspace(hopper):
+    kernel, x = (
+        tile.load_exported(SAMPLES / "export_v1_sums.tiledsl")["column_sums"],
+        whole((512, 128)),
+    )
+    assert_equal(kernel[64](poison(128), x), x.sum(axis=0))

@@ -119,3 +119,8 @@ def relay(z: tile.Out, q: tile.Tensor, k: tile.Tensor, v: tile.Tensor):
         scores = queries @ ks.load((j, 0)).T
         acc = tile.mma(scores.astype(tile.f16), vs.load((j, 0)), acc)
     z.store(acc)
+
+
+@tile.entry
+def column_sums(total: tile.Sum, x: tile.Tensor):
+    total[:128].add(x.partition((8, 128)).load((tile.block_id(0), 0)).sum(axis=0))

@@ -95,7 +95,8 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
                 constant = (contiguity.constant(value, axis) for value in steady)
                 length = vector(unit, axis, contiguity.counting(indices[unit], axis), *constant)
                 best = AccessFacts(axis, length, unit_axis=unit) if length > best.vector else best
-        if op.kind == "atomic" and (whole := arrays.get(op.operands[0])):
+        # A workspace's other accesses never go by TMA, but exports have them down as `boxed`.
+        if op.kind == "atomic" and (whole := arrays.get(op.operands[0])) and not whole.is_workspace:
             itemsize = op.operands[0].dtype.itemsize
             is_aligned = best.vector * itemsize == VECTOR_BYTES
             return best._replace(boxed=is_aligned and _suits_tma(whole, itemsize))
@@ -189,9 +190,7 @@ def _memory_of(
 
 
 def _suits_tma(geometry: Geometry, itemsize: int) -> bool:
-    if geometry.is_workspace or len(geometry.shape) > MAX_BOX_RANK:
-        return False
-    return all(
+    return len(geometry.shape) <= MAX_BOX_RANK and all(
         0 < extent < 1 << 31 and (0 < stride * itemsize < 1 << 40 or extent == 1)
         for extent, stride in zip(geometry.shape, geometry.strides)
     )
