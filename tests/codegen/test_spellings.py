@@ -160,3 +160,26 @@ def test_small_integers_convert_exactly(device, dtype, mask, shift):
     with np.errstate(over="ignore"):
         expected = ((x & mask) + shift).astype(np.float32).astype(dtype.numpy)
     assert unpack(tile.partition(poison(1024, dtype), (512,)), x).tobytes() == expected.tobytes()
+
+
+@tile.entry
+def by_windows(z: tile.Out, x: tile.Tensor, y: tile.Tensor, start: int, stop: int):
+    q, total = x.load_like(z), tile.zeros(z.shape)
+    for i in range(start, stop, 64):
+        keys, values = y[i : i + 64, :64].load(), y[i : i + 64, 64:128].load()
+        total = tile.mma((q @ keys.T).astype(tile.f16), values, total)
+    z.store(total)
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 200), (-70, 129), (8, 72), (5, 5), (9, -200)])
+def test_a_loop_with_a_step(device, start, stop):
+    x, y = whole((64, 64), tile.f16, limit=1), whole((200, 128), tile.f16, 1, 1)
+    rows = wide(y)[max(start, 0) : start + 64 * len(range(start, stop, 64))]
+    z = tile.partition(poison((64, 64)), (64, 64))
+    assert_equal(by_windows(z, x, y, start, stop), wide(x) @ rows[:, :64].T @ rows[:, 64:])
+
+
+def test_a_loop_with_a_step_is_rotated_and_peeled():
+    x, y = tile.spec((64, 64), tile.f16), tile.spec((1000, 128), tile.f16)
+    text = by_windows.compile(x.partition((64, 64)), x, y, 0, 1000, target="sm_90a").scheduled_ir
+    assert "pending=1" in text and "edge=true" in text

@@ -292,9 +292,9 @@ straight(
 )
 
 
-def chained(x, y, shape, step=1, watches=False, masks=None):
+def chained(x, y, shape, any_step=False, watches=False, masks=None):
     q, total, seen = first(x, y, shape), tile.zeros(shape), tile.zeros(shape)
-    for i in range(0, y.shape[0], step):
+    for i in range(0, y.shape[0], y.shape[1] if any_step else 1):
         k, v = (each.partition((64, 64)).load((i, 0), pad=0) for each in (x, y))
         scores = q @ k.T
         if masks and masks(i):
@@ -304,7 +304,12 @@ def chained(x, y, shape, step=1, watches=False, masks=None):
     return total + seen
 
 
-cure(Miss.ROTATION, Remedy.PLAIN_RANGE, partial(gemm, body=partial(chained, step=2)), body=chained)
+cure(
+    Miss.ROTATION,
+    Remedy.PLAIN_RANGE,
+    partial(gemm, body=partial(chained, any_step=True)),
+    body=chained,
+)
 cure(
     Miss.ROTATION,
     Remedy.SUM_AFTER_LOOP,

@@ -54,7 +54,7 @@ class Remedy(enum.StrEnum):
     UNSET_WARPS = "leave num_warps unset"
     UNSET_STAGES = "leave stages unset"
     # Loops
-    PLAIN_RANGE = "loop over a `range` with a step of 1, and do not break"
+    PLAIN_RANGE = "loop over a `range` with a constant step, and do not break"
     PLACE_FROM_INDEX = "work out the place from the loop's index"
     LOAD_BEFORE_BRANCH = "load before the `if`"
     ASSERT_OUTSIDE = "assert outside the loop"

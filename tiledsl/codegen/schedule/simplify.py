@@ -8,8 +8,9 @@ import numpy as np
 
 from ...ir.analysis.ranges import IntegerRanges, tracked_ops
 from ...ir.core import Constant, Kernel, Op, Value, number_of
-from ...ir.dtypes import boolean, f32, float_format, i32, u16
+from ...ir.dtypes import boolean, f32, float_format, i32, u16, u32, u64
 from ...ir.folding import is_zero, repeated_scalar
+from ...ir.ops.control import Loop
 from ...ir.ops.memory import Access
 from ...ir.ops.tiles import Product
 from ...ir.rewrite import Rewriter
@@ -20,7 +21,7 @@ _EXACT_IN_F32 = 1 << 24
 
 
 def simplify(kernel: Kernel, context: PassContext) -> Kernel:
-    """Makes `acc + a @ b` one mma, drops masks that keep everything, and cheapens casts."""
+    """Makes `acc + a @ b` one mma, gives its loop a step of 1, and cheapens masks and casts."""
     return _Simplifier(kernel, context.options.precise).run()
 
 
@@ -32,6 +33,8 @@ class _Simplifier(Rewriter):
         self.places = {op: region for region in kernel.regions() for op in region.ops}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind == "for" and _is_stepped_product(op):
+            return self.counted(op)
         simpler = None
         if op.kind == "add":
             simpler = self.accumulated(op, *op.operands) or self.accumulated(op, *op.operands[::-1])
@@ -46,6 +49,23 @@ class _Simplifier(Rewriter):
             keeps_all = repeated_scalar(self[masks[0]]) == Constant(True, boolean)
             return self.copy(op, self.operands(op)[: -1 if keeps_all else None])
         return [simpler] if simpler else self.copy(op)
+
+    def counted(self, op: Op) -> Sequence[Value]:
+        """The same loop over the numbers of its trips, which is the form that later passes know."""
+        build, calculate, loop = self.builder, self.builder.elementwise, Loop.of(op)
+        start, stop, step, *initial = self.operands(op)
+        distance = build.cast(calculate("sub", stop, start), u32 if start.dtype is i32 else u64)
+        later = calculate("floordiv", calculate("sub", distance, 1), number_of(step))
+        trips = calculate("add", build.cast(later, start.dtype), 1)
+        trips = calculate("select", calculate("lt", start, stop), trips, 0)
+        trip = Value(start.type, name="trip")
+        with build.region(trip, *map(self.argument, loop.carries)) as body:
+            self.copies[loop.counter] = calculate("add", start, calculate("mul", trip, step))
+            self.visit(loop.body.ops)
+        build.location = op.location
+        bounds = Constant(0, start.dtype), trips, Constant(1, start.dtype)
+        types = [result.type for result in op.results]
+        return build.op("for", [*bounds, *initial], types, [body], **op.attributes).results
 
     def accumulated(self, op: Op, total: Value, term: Value) -> Value | None:
         """Like a fused multiply-add, it may round differently. fp8's sums would lose bits."""
@@ -94,6 +114,11 @@ class _Simplifier(Rewriter):
             return None
         field = build.elementwise("and", build.cast(self[first], u16), number)
         return build.elementwise("or", field, bits)
+
+
+def _is_stepped_product(op: Op) -> bool:
+    loop = Loop.of(op)
+    return (number_of(loop.step) or 0) > 1 and any(each.kind == "mma" for each in loop.body.ops)
 
 
 def _is_running_sum(tile: Value) -> bool:

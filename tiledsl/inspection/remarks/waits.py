@@ -11,7 +11,7 @@ from ...codegen.schedule import pressure
 from ...codegen.schedule.pipeline.dependences import Dependences
 from ...codegen.schedule.pipeline.expansion import can_expand
 from ...codegen.schedule.pipeline.loads import MOST_BESIDE_PRODUCTS, MOST_REGISTERS_AHEAD
-from ...ir.core import Op, number_of
+from ...ir.core import Op
 from ...ir.ops.arrays import array_name
 from ...ir.ops.control import Loop, ends_early
 from ...ir.ops.memory import READS
@@ -105,8 +105,8 @@ def products_not_rotated(code: Code, estimates: Estimates) -> Iterator[Remark]:
         is_carried = wait.kind == "wait_mma" and wait.results[0] in loop.body.yielded
         if not (is_carried and left.is_tile and left.op in loop.body.ops):
             continue
-        if ends_early(op) or number_of(loop.step) != 1:
-            reason = "the loop may end early" if ends_early(op) else "the loop's step is not 1"
+        if not can_expand(op):
+            reason = "the loop may end early" if ends_early(op) else "the loop's step may vary"
             remedy = Remedy.PLAIN_RANGE
         elif len(code.users[wait.results[0]]) > 1:
             reason, remedy = "the same trip goes on to use its sum", Remedy.SUM_AFTER_LOOP

@@ -8,7 +8,6 @@ are made again in each layout that needs them, and never moved between threads.
 from __future__ import annotations
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -16,14 +15,12 @@ from ....ir.core import Kernel, Op, Value
 from ....ir.ops.control import Loop
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.indexed import INDEXED
-from ....ir.ops.memory import READS
 from ....ir.ops.tiles import Product
-from ....ir.types import Layout, unit_reshape_axes, without_units
+from ....ir.types import Layout
 from ... import layouts
+from ..repeatable import find_repeatable
 
 MAX_STACKED = 16
-SHORT = 16
-"""A row is short if the kernel has a tile this many times its size."""
 POSITIONWISE = ELEMENTWISE | {"fill_edge", "scan", *INDEXED}
 """Ops whose operands and results all share one layout."""
 Step = Callable[[Layout], Layout | None]
@@ -89,24 +86,12 @@ def _ties(op: Op) -> Iterator[Sequence[Value]]:
         yield from zip(op.results, *(branch.yielded for branch in op.regions))
 
 
-def _keeps_positions(op: Op) -> bool:
-    """Whether its result can be had in any layout, from operands in one that follows."""
-    if op.kind == "reshape":
-        return unit_reshape_axes(op.operands[0].shape, op.result.shape) is not None
-    return op.kind in ELEMENTWISE or op.kind in ("iota", "fill_edge", "broadcast", "permute")
-
-
 class Classes:
     def __init__(self, kernel: Kernel) -> None:
         self.ops = ops = list(kernel.body.walk())
-        self.classless: set[Value] = set()
-        self.repeatable: set[Value] = set()
+        self.repeatable, self.classless = find_repeatable(kernel)
         self.parents: dict[Value, Value] = {}
         self.steps: dict[Value, list[tuple[Value, Step]]] = {}
-        largest = max((math.prod(v.shape) for op in ops for v in tiles_of(op.results)), default=1)
-        for op in ops:
-            if len(op.results) == 1 and op.result.is_tile:
-                self.sort(op, largest)
         for op in ops:
             for tie in _ties(op):
                 roots = [self.root(value) for value in self.members(tie)]
@@ -118,21 +103,6 @@ class Classes:
                 for start, end, step in both:
                     if step is not None:
                         self.steps.setdefault(self.root(start), []).append((end, step))
-
-    def sort(self, op: Op, largest: int) -> None:
-        tile, operands = op.result, tiles_of(op.operands)
-        if _keeps_positions(op) and self.classless.issuperset(operands):
-            self.classless.add(tile)
-        if op.kind in READS:
-            is_short = len(without_units(tile.shape)) < 2 and max(tile.shape) * SHORT <= largest
-            is_cheap = op["read_only"] and is_short
-        else:
-            is_sum = op.kind in ELEMENTWISE - {"cast", "select"} and tile.dtype.is_float
-            is_cheap = _keeps_positions(op) and not is_sum
-        # Moving a broadcast's operand costs less than moving its result.
-        has_sources = op.kind == "broadcast" or self.repeatable.issuperset(operands)
-        if tile in self.classless or (is_cheap and has_sources):
-            self.repeatable.add(tile)
 
     def members(self, values: Sequence[Value]) -> list[Value]:
         return [value for value in tiles_of(values) if value not in self.classless]

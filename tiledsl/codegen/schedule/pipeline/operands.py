@@ -25,8 +25,8 @@ from ...journal import remark
 from ...program import MAX_BOX_SIDE
 from ...targets import WARP
 from ..context import PassContext, Strategy
-from ..layout.classes import Classes
 from ..remarks import report_no_tma
+from ..repeatable import find_repeatable
 from .dependences import first_parts, one_thread_can_run, warpgroup_can_run
 from .invariants import invariant_products
 
@@ -174,7 +174,7 @@ def share_operands(kernel: Kernel, context: PassContext) -> Kernel:
         first
         for op, first in firsts.items()
         if "produced" in op.attributes
-        if not warpgroup_can_run(shared, op, Classes(shared).repeatable)
+        if not warpgroup_can_run(shared, op, find_repeatable(shared).tiles)
     }
     for op, first in firsts.items():
         if first in refused:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ....ir.core import Kernel, Op, Value, number_of
-from ....ir.ops.control import Loop, ends_early
+from ....ir.core import Kernel, Op, Value
+from ....ir.ops.control import Loop
 from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS
 from ....ir.ops.tiles import Product, is_asynchronous
 from ....ir.types import RingType
 from ..context import PassContext
-from .expansion import Expander, Schedule, Step
+from .expansion import Expander, Schedule, Step, can_expand
 
 
 def rotate_products(kernel: Kernel, context: PassContext) -> Kernel:
@@ -33,7 +33,7 @@ def rotate_products(kernel: Kernel, context: PassContext) -> Kernel:
 def _schedule(loop: Op, users: dict[Value, list[Op]]) -> Schedule | None:
     (body,) = loop.regions
     products = [op for op in body.ops if is_asynchronous(op)]
-    if len(products) < 2 or ends_early(loop) or number_of(Loop.of(loop).step) != 1:
+    if len(products) < 2 or not can_expand(loop):
         return None
     first_wait, last_wait = (users[op.result][0] for op in (products[0], products[-1]))
     if last_wait.kind != "wait_mma" or users.get(last_wait.result) != body.ops[-1:]:
