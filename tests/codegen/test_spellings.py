@@ -90,6 +90,21 @@ def test_adding_a_product_is_an_mma(name):
 
 
 @tile.entry
+def batch_of_one(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    acc = tile.zeros(z.shape)
+    for k in range(0, x.shape[2], 64):
+        acc += x[:1, :64, k : k + 64].load() @ y[:1, k : k + 64, :64].load()
+    z.store(acc)
+
+
+def test_adding_a_batch_of_one_product(device):
+    x, y = whole((1, 64, 192), tile.f16), whole((1, 192, 64), tile.f16, 1)
+    z = tile.partition(poison((1, 64, 64)), (1, 64, 64))
+    assert_equal(batch_of_one(z, x, y), wide(x) @ wide(y))
+    assert "add.f32" not in batch_of_one.compile(z, x, y).ptx
+
+
+@tile.entry
 def store_in_a_box(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
     z.store((plain(x, tile.block_id(0), 0) @ plain(y, 0, 0)).reshape(z.shape))
 

@@ -14,7 +14,7 @@ from ...ir.ops.control import Loop
 from ...ir.ops.memory import Access
 from ...ir.ops.tiles import Product
 from ...ir.rewrite import Rewriter
-from ...ir.types import TileType
+from ...ir.types import TileType, without_units
 from .context import PassContext
 
 _EXACT_IN_F32 = 1 << 24
@@ -69,15 +69,21 @@ class _Simplifier(Rewriter):
 
     def accumulated(self, op: Op, total: Value, term: Value) -> Value | None:
         """Like a fused multiply-add, it may round differently. fp8's sums would lose bits."""
-        product = term.made_by("mma")
-        if not product or len(self.users[term]) > 1 or self.places[product] is not self.places[op]:
+        matrix = reshape.operands[0] if (reshape := term.made_by("reshape")) else term
+        product = matrix.made_by("mma")
+        if not product or without_units(matrix.shape) != without_units(total.shape):
+            return None
+        is_private = len(self.users[term]) == len(self.users[matrix]) == 1
+        if not is_private or self.places[product] is not self.places[op]:
             return None
         left, right, start = Product.of(product)
         keeps_rounding = left.dtype.is_fp8 or (self.precise and left.dtype.is_float)
         if keeps_rounding or not is_zero(start) or not _is_running_sum(total):
             return None
         self.builder.location = product.location
-        return self.copy(product, [self[left], self[right], self[total]])[0]
+        start = self.builder.reshape(self[total], matrix.shape)
+        (summed,) = self.copy(product, [self[left], self[right], start])
+        return self.builder.reshape(summed, total.shape)
 
     def small_integers(self, op: Op) -> Value | None:
         """A few integers become 16-bit floats by being set in the mantissa of a larger one."""
