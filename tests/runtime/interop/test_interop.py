@@ -143,6 +143,37 @@ def test_a_borrowed_array_lives_until_its_kernel_ends(any_gpu):
     assert watcher() is None and (out.numpy() == 3).all()
 
 
+def test_memory_in_a_cycle_is_released_after_its_events(fake):
+    """The event is older than the memory's last use, so Python would finalise it first."""
+    stream, source = tile.Stream(1 << 20), full(100, 3)
+    with stream:
+        event = driver.Event(driver.context(0), stream.handle)
+    cycle = [asarray(Interface(source))]
+    cycle[0]._memory.used(stream.handle, event, False)
+    cycle.append(cycle)
+    del cycle, event
+    gc.collect()
+    tile.device.synchronize()
+    assert (source.numpy() == 3).all() and not fake.events
+
+
+def test_a_launch_keeps_no_array_until_the_next_collection(fake):
+    def launches(size):
+        z, x = empty(size), full(size, 3)
+        add(z.partition(PIECE), x, x)
+        add.bind(z.partition(PIECE), x, x)()
+
+    launches(40)
+    gc.collect()
+    gc.disable()
+    try:
+        launches(56)
+        tile.device.synchronize()
+        assert not fake.buffers
+    finally:
+        gc.enable()
+
+
 def test_what_cannot_be_shared_is_refused(any_gpu):
     z, constant = zeros(8), np.broadcast_to(np.float32(1), 8)
     read_only = Interface(z, data=(z.ptr, True))

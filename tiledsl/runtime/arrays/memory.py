@@ -24,6 +24,8 @@ Mark = int | Event
 """What to wait for: a lasting stream, or an event on a stream that its owner may destroy."""
 
 _HOST_MEMORIES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_HELD_MARKS: dict[int, object] = {}
+"""Python finalises a cycle in any order, and memory needs its events until it is released."""
 _LOANS: collections.deque[tuple[list[Event], Any]] = collections.deque()
 
 
@@ -77,10 +79,16 @@ class GpuMemory(driver.Resource):
             self.users = {stream: mark}
         else:
             self.users[stream] = mark
+        if isinstance(mark, Event):
+            _HELD_MARKS[id(self)] = self.users
         # Whether work on the default stream may go ahead without `prepare` and `used`.
         self.reads_freely = DEFAULT_STREAM in self.users
         self.writes_freely = self.reads_freely and self.writer == DEFAULT_STREAM
         self.writes_freely &= len(self.users) == 1
+
+    def __del__(self, *_: object, forget: Callable[..., object] = _HELD_MARKS.pop) -> None:
+        super().__del__()
+        forget(id(self), None)
 
     def expose(self, capturing: int) -> None:
         """For a graph that another library captures, which cannot wait for work outside it."""

@@ -6,7 +6,7 @@ that is given as an array becomes a `Tensor`. The parameters that result are the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...frontend.parameters import Parameter, Role
@@ -42,15 +42,7 @@ def spread(parameters: Sequence[Parameter], values: Sequence[Any]) -> tuple[Leav
     leaves: list[Parameter] = []
     flat: list[Any] = []
     outs: list[tuple[Parameter, Any]] = []
-
-    def add(parameter: Parameter, value: Any) -> None:
-        if parameter.role is Role.TUPLE:
-            members = [] if value is None and parameter.optional else members_of(parameter, value)
-            if parameter.optional or not parameter.has_fixed_length:
-                add(parameter.length, None if value is None else len(members))
-            for member in members:
-                add(*member)
-            return
+    for parameter, value in _flattened(zip(parameters, values)):
         if parameter.role is Role.OUT and value is not None:
             outs.append((parameter, value))
             value = Partitioned._make(value[:2]) if type(value) is Ragged else value
@@ -58,14 +50,23 @@ def spread(parameters: Sequence[Parameter], values: Sequence[Any]) -> tuple[Leav
             parameter = parameter.as_array
         leaves.append(parameter)
         flat.append(value)
-
-    for pair in zip(parameters, values):
-        add(*pair)
     for first, ragged in outs:
         if type(ragged) is Ragged:
             _check_ragged(first, ragged, outs)
             return (*leaves, first.offsets), [*flat, ragged.offsets]
     return tuple(leaves), flat
+
+
+def _flattened(pairs: Iterable[tuple[Parameter, Any]]) -> Iterator[tuple[Parameter, Any]]:
+    """Not nested in its caller: a closure that calls itself is a cycle, and keeps arrays alive."""
+    for parameter, value in pairs:
+        if parameter.role is not Role.TUPLE:
+            yield parameter, value
+            continue
+        members = [] if value is None and parameter.optional else members_of(parameter, value)
+        if parameter.optional or not parameter.has_fixed_length:
+            yield parameter.length, None if value is None else len(members)
+        yield from _flattened(members)
 
 
 def _check_ragged(first: Parameter, ragged: Ragged[Any], outs: list[tuple[Parameter, Any]]) -> None:
@@ -81,23 +82,30 @@ def replace_arrays(
 ) -> list[Any]:
     """The same call with `change(leaf, array)` for each array, wherever it lies."""
     offsets: dict[int, Any] = {}
+    return [
+        _replaced(parameter, value, change, offsets) for parameter, value in zip(parameters, values)
+    ]
 
-    def replaced(parameter: Parameter, value: Any) -> Any:
-        if value is None or parameter.role is Role.CONST:
-            return value
-        if parameter.role is Role.TUPLE or parameter.is_list:
-            return tuple(replaced(*member) for member in members_of(parameter, value))
-        if parameter.dtype is not None:
-            return change(parameter.as_array, value) if is_any_array(value) else value
-        if type(value) is Partitioned:
-            return Partitioned(change(parameter, value.array), value.piece)
-        if type(value) is Ragged:
-            if id(value.offsets) not in offsets:
-                offsets[id(value.offsets)] = change(parameter.offsets, value.offsets)
-            return Ragged(change(parameter, value.array), value.piece, offsets[id(value.offsets)])
-        return change(parameter, value)
 
-    return [replaced(*pair) for pair in zip(parameters, values)]
+def _replaced(
+    parameter: Parameter,
+    value: Any,
+    change: Callable[[Parameter, Any], Any],
+    offsets: dict[int, Any],
+) -> Any:
+    if value is None or parameter.role is Role.CONST:
+        return value
+    if parameter.role is Role.TUPLE or parameter.is_list:
+        return tuple(_replaced(*each, change, offsets) for each in members_of(parameter, value))
+    if parameter.dtype is not None:
+        return change(parameter.as_array, value) if is_any_array(value) else value
+    if type(value) is Partitioned:
+        return Partitioned(change(parameter, value.array), value.piece)
+    if type(value) is Ragged:
+        if id(value.offsets) not in offsets:
+            offsets[id(value.offsets)] = change(parameter.offsets, value.offsets)
+        return Ragged(change(parameter, value.array), value.piece, offsets[id(value.offsets)])
+    return change(parameter, value)
 
 
 def arrays_in(
