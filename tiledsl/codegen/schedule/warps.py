@@ -20,7 +20,7 @@ from .pipeline.operands import fetchable_load
 
 ELEMENTS_PER_THREAD = 32
 MAX_ELEMENTS_PER_THREAD = 2048
-CROWDED_THREAD = 128
+CROWDED_THREAD = 256
 """Registers that hold tiles. Warps are added to keep a thread within that."""
 
 

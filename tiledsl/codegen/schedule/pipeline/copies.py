@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.core import Constant, Kernel, Op, Region, Value, number_of
-from ....ir.dtypes import boolean, i32, u32, u64
-from ....ir.ops.control import Loop
+from ....ir.core import Constant, Kernel, Op, Region, Value
+from ....ir.dtypes import boolean, i32
 from ....ir.ops.scheduled import COPY_FOR, has_own_buffer, is_produced
 from ....ir.rewrite import Rewriter
+from ....ir.types import TileType
 from .dependences import Dependences, first_parts
 from .expansion import can_expand
 
@@ -80,8 +80,13 @@ class Copier(Rewriter):
         for fetch in filter(has_own_buffer, fetches):
             build.location = fetch.location
             allocations[fetch] = build.value("alloc", [], fetch.result.type, slots=self.stages)
-        with build.region(*map(self.argument, body.arguments)) as region:
-            slot = self.slot(Loop.of(loop))
+        # With a remainder of the index in its place, LLVM would give each address a counter.
+        previous, last = Value(TileType(i32), name="previous"), Constant(self.stages - 1, i32)
+        with build.region(*map(self.argument, body.arguments), previous) as region:
+            following = build.elementwise("add", previous, 1)
+            slot = build.elementwise(
+                "select", build.elementwise("eq", previous, last), 0, following
+            )
             # One barrier shows this trip's tiles to all, and frees the slot that is filled next.
             build.op("wait_copies", list(allocations.values()), pending=lead - 1)
             build.op("barrier")
@@ -94,18 +99,6 @@ class Copier(Rewriter):
                     self.start(fetch, self.slots[fetch])
             self.leads[build.op("if", [Constant(True, boolean)], regions=[copies, Region()])] = lead
             self.leads[build.op("commit_copies")] = lead
-            build.finish(yielded)
-        build.location = loop.location
-        return build.op(
-            "for", self.operands(loop), [v.type for v in loop.results], [region]
-        ).results
-
-    def slot(self, loop: Loop) -> Value:
-        """The number of the trip, round the ring."""
-        build, calculate, step = self.builder, self.builder.elementwise, number_of(loop.step)
-        ends = self[loop.counter], self[loop.start]
-        distance = calculate("sub", *ends[:: 1 if step > 0 else -1])
-        trip = calculate(
-            "floordiv", build.cast(distance, u32 if distance.dtype is i32 else u64), abs(step)
-        )
-        return build.cast(calculate("mod", trip, self.stages), i32)
+            build.finish([*yielded, slot])
+        build.location, operands = loop.location, [*self.operands(loop), last]
+        return build.op("for", operands, [v.type for v in operands[3:]], [region]).results[:-1]
