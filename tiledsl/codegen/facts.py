@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ..ir.analysis.ranges import IntegerRanges, Range, Sizes, is_integral, tracked_ops
 from ..ir.core import Constant, Kernel, Op, Value, slice_of
-from ..ir.dtypes import boolean, i32, i64
-from ..ir.folding import is_zero, repeated_scalar
+from ..ir.dtypes import i32, i64
+from ..ir.folding import is_true, is_zero, repeated_scalar
 from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import ACCESSES, Access, accessed_tile, is_signed
 from ..ir.rewrite import Rewriter
@@ -146,7 +146,7 @@ class _Trimmer(Rewriter):
         """Drops the skips and the mask that leave nothing out."""
         access = Access.of(op)
         skips = {axis: skip for axis, skip in access.skips.items() if not is_zero(self[skip])}
-        masks = [m for m in access.rest[1:] if repeated_scalar(self[m]) != Constant(True, boolean)]
+        masks = [mask for mask in access.rest[1:] if not is_true(self[mask])]
         access = access._replace(skips=skips)
         operands = [self[value] for value in (*access.place, *access.rest[:1], *masks)]
         types = [result.type for result in op.results]

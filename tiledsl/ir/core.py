@@ -165,6 +165,10 @@ class Kernel:
         """The body, and every region inside it."""
         return [self.body, *(region for op in self.body.walk() for region in op.regions)]
 
+    def parents(self) -> dict[Op, Region]:
+        """The region that holds each op."""
+        return {op: region for region in self.regions() for op in region.ops}
+
     def users(self) -> dict[Value, list[Op]]:
         """The ops that read each value, once for each reading, in program order."""
         users: dict[Value, list[Op]] = {}

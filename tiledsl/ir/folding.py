@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .core import Constant, Op, Value, number_of
+from .dtypes import boolean
 from .ops.elementwise import ELEMENTWISE
 from .ops.kinds import KINDS
 from .ops.memory import Access
@@ -49,6 +50,11 @@ def is_zero(value: Value) -> bool:
     """Whether every bit of `value` is known to be clear."""
     scalar = repeated_scalar(value)
     return isinstance(scalar, Constant) and not any(scalar.data.tobytes())
+
+
+def is_true(mask: Value) -> bool:
+    """Whether `mask` is known to leave nothing out."""
+    return repeated_scalar(mask) == Constant(True, boolean)
 
 
 def _evaluate(op: Op) -> Value | None:

@@ -39,12 +39,9 @@ def _split(
         tile, count = list[Register](), _per_word(emitter, value)
         while len(tile) < emitter.layout(value).register_count:
             word = [next(remaining)]
-            is_packed = count > 1
-            tile += (
-                transfers.from_words(emitter.writer, word, value.dtype, count)
-                if is_packed
-                else word
-            )
+            if count > 1:
+                word = transfers.from_words(emitter.writer, word, value.dtype, count)
+            tile += word
         tiles.append(tile)
     return tuple(tiles)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ...ir.core import Op, Value
 from ...ir.dtypes import DType, bf16
-from ...ir.ops.indexed import Indexing
+from ...ir.ops.indexed import Indexing, elementwise_kind
 from ...ir.ops.memory import accessed_tile
 from ...ir.types import Shape
 from .. import layouts
@@ -16,8 +16,6 @@ from . import arithmetic, transfers
 from .state import Emitter, Registers, llvm_type, lowers
 from .transfers import Address
 from .writer import Index, Register, literal
-
-_OPERATIONS = {"max": "maximum", "min": "minimum"}
 
 
 def indexed_runs(
@@ -86,8 +84,8 @@ def _instruction(emitter: Emitter, operation: str, dtype: DType) -> str | None:
         return f"add.noftz.{dtype}" if bits == 16 else f"add.{dtype}"
     if bits == 16:
         return None
-    sign = "s" if dtype.kind == "signed" and operation in _OPERATIONS else "u"
-    return f"{operation}.{sign if operation in ('add', *_OPERATIONS) else 'b'}{bits}"
+    sign = "s" if dtype.kind == "signed" and operation in ("max", "min") else "u"
+    return f"{operation}.{sign if operation in ('add', 'max', 'min') else 'b'}{bits}"
 
 
 @lowers("atomic")
@@ -184,7 +182,7 @@ def _swap_until_done(
         if operation != "exchange":
             old, kind = (
                 writer.convert("bitcast", guess, value.type),
-                _OPERATIONS.get(operation, operation),
+                elementwise_kind(operation),
             )
             (new,) = arithmetic.compute(writer, kind, dtype, [(old, value)], precise=True)
         text = f"atom.relaxed.gpu.global.cas.b{dtype.bits} $0, [#0], #1, #2;"

@@ -89,7 +89,7 @@ class Emitter:
 
     @functools.cached_property
     def regions(self) -> dict[Op, Region]:
-        return {op: region for region in self.kernel.regions() for op in region.ops}
+        return self.kernel.parents()
 
     def __getitem__(self, value: Value) -> Any:
         return [constant(value)] if isinstance(value, Constant) else self.values[value]

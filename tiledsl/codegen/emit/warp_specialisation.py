@@ -141,7 +141,7 @@ def _acquire(emitter: Emitter, op: Op) -> Registers:
     ring: _Ring = emitter[op.operands[0]]
     slot, phase = ring.advance(ring.next)
     emitter.wait_for_mbarrier(ring.full(slot), phase)
-    if ring.copies:  # In the producer, the fence would wait for the copies of later trips.
+    if ring.copies:  # In the producer, the fence might wait for the copies of later trips.
         emitter.fence_proxy()
     return [slot.register]
 

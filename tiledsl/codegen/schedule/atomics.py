@@ -12,14 +12,13 @@ from collections.abc import Sequence
 
 from ...ir.core import Constant, Kernel, Op, Value, slice_of
 from ...ir.dtypes import DType, boolean, i32, i64
-from ...ir.ops.indexed import Indexing
+from ...ir.ops.indexed import Indexing, elementwise_kind
 from ...ir.ops.memory import READS
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, resized
 from .context import PassContext
 
 LEAST_TALLIED, MOST_BINS = 256, 4096
-_KINDS = {"max": "maximum", "min": "minimum"}
 
 
 def combine_atomics(kernel: Kernel, context: PassContext) -> Kernel:
@@ -51,7 +50,8 @@ class _Combiner(Rewriter):
                 update = self.reduced(update, op["operation"], axis)
         facts = op.attributes if update.values[0].shape == values.shape else self.plain(op, update)
         if not self.suits_tally(op, update):
-            return self.send(update, facts)
+            self.send(update, facts)
+            return []
         bins = min(math.prod(update.values[0].shape), MOST_BINS)
         extents = {
             axis: self.builder.value("dim", [array], TileType(i64), axis=axis)
@@ -74,17 +74,16 @@ class _Combiner(Rewriter):
         long = [axis for axis, size in enumerate(update.values[0].shape) if size > 1]
         return {"operation": op["operation"], "contiguous": max(long, default=None), "vector": 1}
 
-    def send(self, update: Indexing, attributes: dict[str, object]) -> list[Value]:
+    def send(self, update: Indexing, attributes: dict[str, object]) -> None:
         array, mask, indices, (values,) = update
         self.builder.op(
             "atomic", [array, mask, *indices, values], [values.type], (), None, **attributes
         )
-        return []
 
     def reduced(self, update: Indexing, operation: str, axis: int) -> Indexing:
         build, (array, mask, indices, (values,)) = self.builder, update
         identity, shape = _identity(operation, values.dtype), resized(values.shape, axis, 1)
-        combine = functools.partial(build.elementwise, _KINDS.get(operation, operation))
+        combine = functools.partial(build.elementwise, elementwise_kind(operation))
         total = build.reduce(
             build.elementwise("select", mask, values, identity), axis, identity, combine
         )
@@ -108,11 +107,8 @@ class _Combiner(Rewriter):
     def tallied(
         self, update: Indexing, operation: str, extents: dict[int, Value], bins: int
     ) -> Indexing:
-        build, calculate, (array, mask, indices, (values,)) = (
-            self.builder,
-            self.builder.elementwise,
-            update,
-        )
+        build, calculate = self.builder, self.builder.elementwise
+        array, mask, indices, (values,) = update
         sizes = {axis: build.cast(extent, i32) for axis, extent in extents.items()}
         flat: Value = Constant(0, i32)
         for axis, size in sizes.items():  # An axis of extent 1 repeats.

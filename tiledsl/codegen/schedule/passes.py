@@ -62,7 +62,7 @@ PASSES: list[Pass] = [
     flatten_grid,
     # If the result does not fit, scheduling starts again here with fewer stages.
     pipeline_loads,
-    # The fetches that are left are TMA's.
+    # The fetches that are left are the producer's.
     specialise_warps,
     # What no pipeline waits for. Rotation moves these waits.
     place_waits,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ...ir.core import Kernel, Op, Region, Value
 from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.ops.memory import READS
-from ...ir.ops.scheduled import is_produced
+from ...ir.ops.scheduled import is_copied_by_producer, is_produced
 from ...ir.types import TileType
 from .. import program
 from ..layouts import ceil_div
@@ -31,7 +31,7 @@ def spare_registers(kernel: Kernel, loop: Op) -> int:
     produced = list(filter(is_produced, kernel.body.walk()))
     limit = REGISTER_FILE // threads
     if produced:
-        limit = registers_per_consumer(threads, any("produced" in op.attributes for op in produced))
+        limit = registers_per_consumer(threads, any(map(is_copied_by_producer, produced)))
     return min(limit, MOST_REGISTERS) - BESIDE_TILES - _Liveness(kernel, registers).peaks[loop]
 
 

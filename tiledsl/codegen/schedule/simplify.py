@@ -8,8 +8,8 @@ import numpy as np
 
 from ...ir.analysis.ranges import IntegerRanges, tracked_ops
 from ...ir.core import Constant, Kernel, Op, Value, number_of
-from ...ir.dtypes import boolean, f32, float_format, i32, u16, u32, u64
-from ...ir.folding import is_zero, repeated_scalar
+from ...ir.dtypes import f32, float_format, i32, u16, u32, u64
+from ...ir.folding import is_true, is_zero, repeated_scalar
 from ...ir.ops.control import Loop
 from ...ir.ops.memory import Access
 from ...ir.ops.tiles import Product
@@ -30,7 +30,7 @@ class _Simplifier(Rewriter):
         super().__init__(kernel)
         self.precise, self.users = precise, kernel.users()
         self.ranges: IntegerRanges | None = None
-        self.places = {op: region for region in kernel.regions() for op in region.ops}
+        self.parents = kernel.parents()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "for" and _is_stepped_product(op):
@@ -46,7 +46,7 @@ class _Simplifier(Rewriter):
                 self.builder.broadcast(first, op.result.shape) if first and not others else None
             )
         elif op.kind == "store" and (masks := Access.of(op).rest[1:]):
-            keeps_all = repeated_scalar(self[masks[0]]) == Constant(True, boolean)
+            keeps_all = is_true(self[masks[0]])
             return self.copy(op, self.operands(op)[: -1 if keeps_all else None])
         return [simpler] if simpler else self.copy(op)
 
@@ -74,7 +74,7 @@ class _Simplifier(Rewriter):
         if not product or without_units(matrix.shape) != without_units(total.shape):
             return None
         is_private = len(self.users[term]) == len(self.users[matrix]) == 1
-        if not is_private or self.places[product] is not self.places[op]:
+        if not is_private or self.parents[product] is not self.parents[op]:
             return None
         left, right, start = Product.of(product)
         keeps_rounding = left.dtype.is_fp8 or (self.precise and left.dtype.is_float)

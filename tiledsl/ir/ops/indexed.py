@@ -42,6 +42,11 @@ def has_atomic(operation: str, dtype: DType) -> bool:
     return dtype.bits >= 16 and (dtype.is_integer or operation not in ("and", "or", "xor"))
 
 
+def elementwise_kind(operation: str) -> str:
+    """The op that combines two values as an atomic `operation` does."""
+    return {"max": "maximum", "min": "minimum"}.get(operation, operation)
+
+
 class Indexing(NamedTuple):
     array: Value
     mask: Value

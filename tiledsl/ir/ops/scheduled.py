@@ -5,6 +5,8 @@ They have type rules but no NumPy meaning; the simulator checks the code that th
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..core import Op
 from ..types import RingType, SharedType, TileType, Type
 from .effects import Effect, MemoryEffect, Proxy, reads, writes
@@ -125,6 +127,15 @@ _declare(
 
 COPY_FOR = {"fetch": "copy_async", "fetch_gathered": "copy_gathered"}
 FETCHES = tuple(COPY_FOR)
+COPIED: dict[str, Any] = {
+    **PLACED,
+    "vector": int,
+    "whole_vectors": bool,
+    "box": optional(tuple),
+    "part": optional(tuple),
+}
+GATHERED: dict[str, Any] = {"axes": tuple, "vector": int, "unit_axis": optional(int)}
+"""The attributes that each kind of fetch shares with its copies."""
 
 
 def has_own_buffer(fetch: Op) -> bool:
@@ -132,9 +143,13 @@ def has_own_buffer(fetch: Op) -> bool:
     return not fetch.attributes.get("part", (0,))[0]
 
 
+def is_copied_by_producer(fetch: Op) -> bool:
+    return "produced" in fetch.attributes
+
+
 def is_produced(fetch: Op) -> bool:
     """Whether a producer makes it, and not the threads that hold tiles."""
-    return bool(fetch.attributes.get("tma") or "produced" in fetch.attributes)
+    return bool(fetch.attributes.get("tma") or is_copied_by_producer(fetch))
 
 
 _declare(
@@ -147,11 +162,7 @@ _declare(
     _transfer(SharedType),
     Effect.READS,
     reads("array"),
-    **PLACED,
-    vector=int,
-    whole_vectors=bool,
-    box=optional(tuple),
-    part=optional(tuple),
+    **COPIED,
     tma=bool,
     produced=optional(bool),
     rows=optional(int),
@@ -166,11 +177,7 @@ _declare(
     Effect.WRITES,
     reads("array", until="wait_copies"),
     writes("buffer", until="wait_copies"),
-    **PLACED,
-    vector=int,
-    whole_vectors=bool,
-    box=optional(tuple),
-    part=optional(tuple),
+    **COPIED,
 )
 _declare(
     "stack",
@@ -187,9 +194,7 @@ _declare(
     _gives(SharedType),
     Effect.READS,
     reads("array"),
-    axes=tuple,
-    vector=int,
-    unit_axis=optional(int),
+    **GATHERED,
     produced=optional(bool),
 )
 _declare(
@@ -200,9 +205,7 @@ _declare(
     Effect.WRITES,
     reads("array", until="wait_copies"),
     writes("buffer", until="wait_copies"),
-    axes=tuple,
-    vector=int,
-    unit_axis=optional(int),
+    **GATHERED,
 )
 _declare(
     "produce_copy",
@@ -212,11 +215,7 @@ _declare(
     Effect.WRITES,
     reads("array", until="acquire"),
     writes("buffer", until="acquire"),
-    **PLACED,
-    vector=int,
-    whole_vectors=bool,
-    box=optional(tuple),
-    part=optional(tuple),
+    **COPIED,
 )
 _declare(
     "produce_gathered",
@@ -226,9 +225,7 @@ _declare(
     Effect.WRITES,
     reads("array", until="acquire"),
     writes("buffer", until="acquire"),
-    axes=tuple,
-    vector=int,
-    unit_axis=optional(int),
+    **GATHERED,
 )
 _declare("commit_copies", "Closes a group of copies.")
 _declare(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ....ir.core import Constant, Op, Value
-from ....ir.dtypes import boolean, i32, i64
-from ....ir.folding import repeated_scalar
+from ....ir.dtypes import i32, i64
+from ....ir.folding import is_true
 from ....ir.ops.indexed import Indexing
 from ....ir.ops.memory import Access, accessed_tile
 from ....ir.rewrite import Rewriter
@@ -52,7 +52,7 @@ class Box:
         runs = [run for index in indices if (run := _run(index))]
         along = sorted(run.axis for run in runs if run.axis is not None)
         long = [axis for axis, size in enumerate(accessed_tile(op).shape) if size > 1]
-        is_whole = (repeated_scalar(mask) or mask) == Constant(True, boolean)
+        is_whole = is_true(mask)
         return Box(op, runs) if is_whole and len(runs) == len(indices) and along == long else None
 
     def access(self, copies: Rewriter) -> Access:

@@ -43,7 +43,7 @@ def carried(dependences: Dependences, schedule: Schedule) -> list[Instance]:
     def is_late(value: Value) -> bool:
         return value in makers and schedule[makers[value]] < 0
 
-    pending = [Instance(c, 0) for c, following in dependences.successors.items()]
+    pending = [Instance(carry, 0) for carry in dependences.successors]
     pending += [Instance(v, lead) for op, lead in schedule.items() for v in dependences.inputs(op)]
     for value, lead in pending:
         if not dependences.varies(value) or Instance(value, lead) in seen:

@@ -15,6 +15,7 @@ from ....ir.core import Kernel, Op, Value
 from ....ir.dtypes import f32, tf32
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import READS, Access
+from ....ir.ops.scheduled import is_copied_by_producer
 from ....ir.rewrite import Rewriter
 from ....ir.types import Shape, SharedType, regrouping, without_units
 from ... import buffers
@@ -170,12 +171,9 @@ def share_operands(kernel: Kernel, context: PassContext) -> Kernel:
         return _Sharer(kernel, (), context.strategy).run()
     # The parts of a stack share a buffer, so the producer makes all of them or none.
     firsts = first_parts(shared)
-    refused = {
-        first
-        for op, first in firsts.items()
-        if "produced" in op.attributes
-        if not warpgroup_can_run(shared, op, find_repeatable(shared).tiles)
-    }
+    copied = list(filter(is_copied_by_producer, firsts))
+    repeatable = find_repeatable(shared).tiles if copied else set()
+    refused = {firsts[op] for op in copied if not warpgroup_can_run(shared, op, repeatable)}
     for op, first in firsts.items():
         if first in refused:
             del op.attributes["produced"]

@@ -16,7 +16,7 @@ from ....ir.core import Kernel, Op, Region, Value
 from ....ir.dtypes import i32
 from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS, operands_named
-from ....ir.ops.scheduled import FETCHES
+from ....ir.ops.scheduled import COPIED, FETCHES, GATHERED, is_copied_by_producer
 from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
 from ....ir.types import RingType, TileType
@@ -28,10 +28,7 @@ from .multicast import paired_axis
 
 _SLOT = TileType(i32)
 _BY_TMA = "tma_load", ("axes", "box", "part", "skipping", "multicast", "rows")
-_BY_COPIES = {
-    "fetch": ("produce_copy", ("axes", "box", "part", "skipping", "vector", "whole_vectors")),
-    "fetch_gathered": ("produce_gathered", ("axes", "vector", "unit_axis")),
-}
+_BY_COPIES = {"fetch": ("produce_copy", COPIED), "fetch_gathered": ("produce_gathered", GATHERED)}
 """The producer's op for each fetch, and the attributes that it keeps."""
 
 
@@ -53,10 +50,6 @@ class _Stream:
     """For each fetch."""
     cover: Op | None
     """For fetches that threads load from: the product under which their slot is released."""
-
-
-def _is_copied(fetch: Op) -> bool:
-    return "produced" in fetch.attributes
 
 
 def _ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
@@ -135,7 +128,7 @@ class _WarpSpecialiser(Rewriter):
                 if any("multicast" in fetch.attributes for fetch in fetches):
                     odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
                     pairs_up.append(build.elementwise("eq", odd, 0))
-                copies = sum(map(_is_copied, fetches))
+                copies = sum(map(is_copied_by_producer, fetches))
                 details = {"copies": copies} if copies else {}
                 ring = build.value("ring", pairs_up, RingType(slots), **details)
                 users = _ops_using(region, [self.whole(fetches[0])])
@@ -156,17 +149,19 @@ class _WarpSpecialiser(Rewriter):
         for stream in self.streams:
             if op is stream.fetches[-1]:
                 by_tma = {
-                    each for fetch, each in stream.allocations.items() if not _is_copied(fetch)
+                    each
+                    for fetch, each in stream.allocations.items()
+                    if not is_copied_by_producer(fetch)
                 }
                 size = sum(buffers.type_of(allocation).nbytes for allocation in by_tma)
                 slot = build.op("reserve", [stream.ring], [_SLOT], bytes=size).result
                 # TMA starts first, since the addresses of copies take long to work out.
-                for fetch in sorted(stream.fetches, key=_is_copied):
+                for fetch in sorted(stream.fetches, key=is_copied_by_producer):
                     allocation = stream.allocations[fetch]
                     buffer = build.value("slot", [allocation, slot], allocation.type)
                     build.location = fetch.location
                     operands = [*self.operands(fetch), buffer, stream.ring, slot]
-                    kind, kept = _BY_COPIES[fetch.kind] if _is_copied(fetch) else _BY_TMA
+                    kind, kept = _BY_COPIES[fetch.kind] if is_copied_by_producer(fetch) else _BY_TMA
                     details = {k: v for k, v in fetch.attributes.items() if k in kept}
                     build.op(kind, operands, **details)
         return [] if KINDS[op.kind].effect is Effect.WRITES else self.copy(op)
