@@ -8,6 +8,7 @@ import importlib
 import json
 import math
 import multiprocessing
+import pkgutil
 import statistics
 from pathlib import Path
 
@@ -15,10 +16,15 @@ import torch
 import torch._inductor.config
 from triton.testing import do_bench
 
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages([str(Path(__file__).parent)])
+    if module.name not in ("harness", "run")
+]
 CASES = {
     name.removeprefix("case_"): make
-    for file in ("science", "serving", "training", "variations")
-    for name, make in vars(importlib.import_module(file)).items()
+    for module in MODULES
+    for name, make in vars(importlib.import_module(module)).items()
     if name.startswith("case_")
 }
 ROUNDS = 3
@@ -82,12 +88,13 @@ def cells(row):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the cases with such a name or file")
+    parser.add_argument("words", nargs="*", help="run only the cases with such a name or group")
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
     words = arguments.words or [""]
-    names = [n for n, make in CASES.items() if any(w in n or w == make.__module__ for w in words)]
+    groups = {name: make.__module__.partition(".")[0] for name, make in CASES.items()}
+    names = [name for name in CASES if any(w in name or w == groups[name] for w in words)]
     with multiprocessing.get_context("spawn").Pool() as pool:
         pool.starmap(fill_caches, [(name, not arguments.alone) for name in names], chunksize=1)
     report = {"machine": torch.cuda.get_device_name(), "rows": {}}
