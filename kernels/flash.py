@@ -89,15 +89,18 @@ def paged_attention(
     lengths: tile.Tensor,
     scale: float,
     BN: tile.Const[int] = 32,
+    page_size: tile.Const[int | None] = None,
 ) -> None:
     """One query for each sequence, against keys of shape (pages, heads, page size, depth).
 
     `out` has shape (parts, batch, heads, depth), and each part attends to its share of the keys.
-    A piece holds heads of one group, which read their keys once.
+    A piece holds heads of one group, which read their keys once. A constant `page_size` saves
+    each trip a division.
     """
-    assert scale > 0
+    size = k.shape[2] if page_size is None else page_size
+    assert scale > 0 and size == k.shape[2]
     part, b, h = tile.block_id(0), tile.block_id(1), out.origin[2] // (q.shape[1] // k.shape[1])
-    (heads, D), size = out.shape[2:], k.shape[2]
+    heads, D = out.shape[2:]
     length, per_page = min(lengths[b], table.shape[1] * size), tile.cdiv(size, BN)
     tiles = length // size * per_page + tile.cdiv(length % size, BN)
     share = tile.cdiv(tiles, tile.num_blocks(0))

@@ -22,7 +22,8 @@ def partial_sums(
     block = tuple([tile.block_id(each) for each in tile.static_range(x.ndim)])
     tiles, first = x.partition(shape), block[axis] * trips
     total = tile.zeros(shape)
-    for j in range(first, min(first + trips, tiles.count[axis])):
+    # Backwards, so that the L2 cache still has the tiles that `cumsum` starts with.
+    for j in range(min(first + trips, tiles.count[axis]) - 1, first - 1, -1):
         total += tiles.load(replaced(block, axis, j), pad=0)
     out.store(tile.sum(total, axis, keepdims=True))
 

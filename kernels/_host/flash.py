@@ -206,11 +206,12 @@ def paged_attention(
     out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
     config = configs.for_decoding(q.shape, k.shape, table.shape[1], dtype)
-    kernel, inputs = config.applied_to(kernels.paged_attention), (q, k, v, table, lengths)
+    kernel = config.applied_to(kernels.paged_attention)
+    inputs = q, k, v, table, lengths, scale, config.step, k.shape[2]
     if config.parts == 1:
-        kernel(_in_heads(out[None], config), None, *inputs, scale, config.step)
+        kernel(_in_heads(out[None], config), None, *inputs)
         return out
     ys, lse = (empty(q, (config.parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
-    kernel(_in_heads(ys, config), _in_heads(lse, config), *inputs, scale, config.step)
+    kernel(_in_heads(ys, config), _in_heads(lse, config), *inputs)
     most = pieces.power_of_two(config.parts)
     return kernels.merge_attention(tile.partition(out, (1, 1, depth)), ys, lse, most)

@@ -171,7 +171,8 @@ def _for_gradients(
     if _misses_tensor_cores(dtype, target):
         rows, step = (32, 32) if depth <= 128 else (16, 16)
     elif depth <= 128:
-        rows, step = 128, 64
+        has_registers = "wgmma" in target.engines and accumulators == 2 and depth <= 64
+        rows, step = 128, 96 if has_registers else 64
     else:
         rows, step = 128 // accumulators if "wgmma" in target.engines else 32, 32
     # Two factors have `rows` rows, and two have `step`.
@@ -186,5 +187,8 @@ def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> Config:
     together = max(n for n in range(1, 17) if q[1] // k[1] % n == 0)
     keys = _at_most(k[2], 32 if q[2] * dtype.itemsize <= 256 else 16)
     blocks, trips = max(q[0] * q[1] // together, 1), pages * tile.cdiv(k[2], keys)
-    parts = max(min(16 * ENOUGH_BLOCKS // blocks, trips // 4, 64), 1)
+    # Two stages of keys and values for each block fill shared memory once. A second wave would
+    # leave much of the GPU idle.
+    resident = min(200 * 1024 // (5 * keys * q[2] * dtype.itemsize), 18) * _MULTIPROCESSORS
+    parts = max(min(resident // blocks, trips // 4, 128), 1)
     return Config((together, q[2]), keys, parts, warps=1, stages=2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_equal, poison, whole
+from support import assert_equal, poison, whole, wide
 
 import tiledsl as tile
 from tiledsl.codegen.schedule.pipeline import loads
@@ -114,3 +114,40 @@ def test_a_light_loop_is_left_to_be_unrolled(monkeypatch, work, loads_ahead):
     monkeypatch.undo()
     out, x = tile.spec(64, tile.f32).partition((64,)), tile.spec((9, 64), tile.f32)
     assert kernel.compile(out, x).scheduled_ir.partition("for(")[0].count(" load(") == loads_ahead
+
+
+@tile.entry
+def rescaled(z: tile.Out, x: tile.Tensor, y: tile.Tensor, rows: tile.Tensor, depths: tile.Tensor):
+    acc, i = tile.zeros(z.shape), tile.block_id(0)
+    xs, ys = x.partition((64, 32)), y.partition((32, 64))
+    for k in range(xs.count[1]):
+        left = xs.load((i, k)) * depths.partition((32,)).load((k,))
+        acc += (left @ ys.load((k, 0))) * rows.partition((64, 1)).load((i, k))
+    z.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "order", "ahead"), [(192, 160, "F", 2), (180, 136, "F", 2), (180, 136, "C", 1)]
+)
+def test_a_trips_vectors_travel_with_its_factors(device, m, k, order, ahead):
+    x, y, depths = whole((m, k), tile.f16), whole((k, 64), tile.f16, 1), whole(k, tile.f16, 2)
+    rows = np.asarray(whole((m, 5), seed=3), order=order)
+    arguments = tile.partition(poison((m, 64)), (64, 64)), x, y, rows, depths
+    assert_equal(rescaled(*arguments), (wide(x) * depths * rows.repeat(32, 1)[:, :k]) @ wide(y))
+    kernel = tile.ir.parse(rescaled.compile(*arguments, target="sm_90a").scheduled_ir)
+    assert sum(len(op["axes"]) == 1 for op in kernel.find("tma_load")) == ahead
+    assert len(kernel.find("ring")) == 2
+
+
+@tile.entry
+def chosen_rows(z: tile.Out, x: tile.Tensor, y: tile.Tensor, rows: tile.Tensor):
+    acc = tile.zeros(z.shape)
+    for k in range(0, x.shape[1], 32):
+        acc += x[:64, k : k + 32] @ y[rows[k : k + 32], :64].load(pad=0)
+    z.store(acc)
+
+
+def test_a_trips_indices_reach_the_producer_that_gathers_by_them(device):
+    x, y, rows = whole((64, 128), tile.f16), whole((9, 64), tile.f16), abs(whole(128, tile.i32))
+    z = chosen_rows(tile.partition(poison((64, 64)), (64, 64)), x, y, rows)
+    assert_equal(z, wide(x) @ wide(y)[rows])

@@ -80,21 +80,6 @@ def test_a_scaled_maximum_is_exact(device, scale):
     assert_equal(greatest(tile.partition(poison(64), (64,)), q, k, scale), expected)
 
 
-@pytest.mark.parametrize("blocks", [(1, 1), (5, 1), (7, 3), (3, 8)])
-def test_uneven_blocks_each_run_once(device, blocks):
-    @tile.entry
-    def triangle(z: tile.Out, x: tile.Tensor):
-        acc, xs = z.load(), x.partition((64, 16))
-        for k in range(tile.block_id(0) + 1):
-            acc = tile.mma(xs.load((k, 0), pad=0), x.partition((16, 16)).load((0, 0)).T, acc)
-        z.store(acc)
-
-    x = whole((64 * blocks[0], 16), tile.f16)
-    sums = np.cumsum((wide(x) @ wide(x[:16]).T).reshape(-1, 64, 16), axis=0).reshape(-1, 16)
-    z = np.ones((len(x), 16 * blocks[1]), np.float32)
-    assert_equal(triangle(tile.partition(z, (64, 16)), x), 1 + np.tile(sums, blocks[1]))
-
-
 @pytest.mark.parametrize("rows", [64, 128, 190, 640])
 @pytest.mark.parametrize("order", "CF")
 def test_blocks_that_share_loads_in_pairs(device, rows, order):

@@ -113,6 +113,21 @@ def adds_products(z: tile.Mut, x: tile.Tensor, y: tile.Tensor):
         z.atomic_add((tile.iota(64)[:, None], tile.iota(64)), product)
 
 
+@tile.entry
+def rescales(z: tile.Out, x: tile.Tensor, y: tile.Tensor, scales: tile.Tensor):
+    acc, i = tile.zeros(z.shape), tile.block_id(0)
+    for k in range(x.shape[1] // 32):
+        product = x.partition((64, 32)).load((i, k)) @ y.partition((32, 64)).load((k, 0))
+        acc += product * scales.partition((1, 64)).load((k, 0))
+    z.store(acc)
+
+
+def rescaled_gemm():
+    own(rescales, stages=2)(
+        out((192, 64), (64, 64)), halves(192, 96), halves(96, 64), whole((3, 64))
+    )
+
+
 def added_gemm():
     own(adds_products, stages=2)[3](whole((64, 64)), halves(64, 96), halves(96, 64))
 
@@ -186,6 +201,7 @@ CASES = {
     "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
     "gathered and paged": ("sm_90a", routed_gemm),
     "added by TMA": ("sm_90a", added_gemm),
+    "scales in the ring": ("sm_90a", rescaled_gemm),
     "tally": ("sm_90a", lambda: counts[1](whole(200, tile.i32), whole(1024, tile.u8, limit=199))),
     "ring": ("sm_90a", gemm(256, 192, 256, (128, 128), stages=2)),
     "pairs": ("sm_90a", gemm(256, 168, 72, (64, 64), stages=2)),
@@ -217,6 +233,7 @@ SPARE = {
     "gathered and paged": _INIT
     | {"cp.async.wait_all 1": "the simulator finishes the copies of a thread that has exited"},
     "added by TMA": _INIT,
+    "scales in the ring": _INIT,
     "pairs": _INIT,
     "ragged": _INIT,
     "prologue": _INIT,

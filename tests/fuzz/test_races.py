@@ -68,6 +68,8 @@ class Recipe(NamedTuple):
     """Whether each row of a piece loses its maximum, which takes shared memory of its own."""
     spelling: str
     """How the factors of `x` and `y` are reached."""
+    scales: str
+    """What each trip multiplies by a vector of its own: the `left` factor, the `sum` or `none`."""
 
 
 @tile.entry
@@ -77,9 +79,10 @@ def pipeline(
     y: tile.Tensor,
     w: tile.Tensor,
     residual: tile.Tensor,
+    scales: tile.Tensor,
     recipe: tile.Const[tuple],
 ):
-    form, BK, left, right, epilogue, centres, spelling = recipe
+    form, BK, left, right, epilogue, centres, spelling, scaled = recipe
     (BM, BN), i, j = z.shape, tile.block_id(0), tile.block_id(1)
 
     def factor(prologue, array, shape, at, spelling="load"):
@@ -95,7 +98,13 @@ def pipeline(
             queries = -queries if form == "carried" else queries
         else:
             a = factor(left, x, (BM, BK), (i, k), spelling)
-        acc = tile.mma(a, factor(right, y, (BK, BN), (k, j), spelling if BN < 128 else "load"), acc)
+        if scaled == "left":
+            a *= scales.partition((BK,)).load((k,)).astype(tile.f16)
+        b = factor(right, y, (BK, BN), (k, j), spelling if BN < 128 else "load")
+        if scaled == "sum":
+            acc += (a @ b) * scales.partition((1, BN)).load((k, j))
+        else:
+            acc = tile.mma(a, b, acc)
         if form == "sharing":
             other = tile.mma(a, factor("none", w, (BK, BN), (k, j)), other)
     if form == "in turn":
@@ -107,7 +116,7 @@ def pipeline(
 
 
 def reference(recipe, width, *arrays):
-    x, y, w, residual = (array.astype(np.float32) for array in arrays)
+    x, y, w, residual, scales = (array.astype(np.float32) for array in arrays)
     left, right = PROLOGUES[recipe.left], PROLOGUES[recipe.right]
     a = left(np, x)
     if recipe.form == "constant":
@@ -116,7 +125,10 @@ def reference(recipe, width, *arrays):
         a = a @ right(np, w).T
     if recipe.form == "carried":
         a[:, np.arange(len(w)) // recipe.BK % 2 == 1] *= -1
-    z = a @ right(np, y)
+    a = a * scales if recipe.scales == "left" else a
+    z = a @ (
+        right(np, y) * (scales.repeat(recipe.BK, 0)[: len(y)] if recipe.scales == "sum" else 1)
+    )
     if recipe.form == "sharing":
         z -= a @ w
     if recipe.form == "in turn":
@@ -144,6 +156,7 @@ def check(pick, is_loaded):
         pick(list(EPILOGUES)),
         pick([False, False, False, True]),
         pick(["load", *SPELLINGS]),
+        pick(["none", "none", "left", "sum"]),
     )
     piece = pick([p for p in PIECES if recipe.form != "sharing" or p[1] <= 128])
     side = math.isqrt(max(700, (8 << 20) // math.prod(piece)))
@@ -160,6 +173,8 @@ def check(pick, is_loaded):
     is_chained = recipe.form in CHAINS
     shapes = (m, 32 if is_chained else k), (k, n), (k, 32 if is_chained else n), (m, n)
     inputs, dtype = list(map(array, shapes)), pick([tile.bf16, tile.f32])
+    scales = (trips, n) if recipe.scales == "sum" else (k,)
+    inputs.append(whole(scales, pick([tile.f32, tile.f16]), pick(range(99)), 1))
     expected = reference(recipe, piece[1], *inputs).astype(dtype.numpy)
     kernel = pipeline.options(stages=pick([None, None, None, 1, 2, 3]))
     z, inputs = tile.device.empty((m, n), dtype), list(map(upload, inputs))

@@ -297,7 +297,7 @@ class FakeDriver:
         if result % 64 or steps[:rank] != [1] * rank:
             raise Failure(Result.CUDA_ERROR_INVALID_VALUE)
         names = real.CUtensorMapDataType(kind).name, real.CUtensorMapSwizzle(swizzle).name
-        bits, swizzle = (int(re.findall(r"\d+", name)[0]) for name in names)
+        bits, swizzle = (int(re.sub(r"\D", "", name) or 0) for name in names)
         sizes = extents[:rank], strides[: rank - 1], box[:rank]
         element = next(iter(re.findall(r"T?FLOAT32", names[0])), None)
         encoded = simulator.encode_tensor_map(address, bits // 8, *sizes, swizzle, element)

@@ -161,6 +161,23 @@ def splits_lines(load: Op, arrays: dict[Value, Geometry]) -> bool:
     return pitch * itemsize % math.gcd(length * itemsize, LINE_BYTES) != 0
 
 
+def is_small(array: Value, arrays: dict[Value, Geometry]) -> bool:
+    """Whether no extent, and no distance between two elements, is over `FARTHEST_BOX`."""
+    op = array.op
+    if op is None:
+        shape, strides, *_ = arrays[array]
+    elif op.kind == "item":
+        items = arrays[op.operands[0]].items
+        assert items is not None
+        shape, strides = (tuple(max(-r.low, r.high) for r in each) for each in items[:2])
+    else:  # A `view` or a `pointer` may reach anywhere.
+        sources = op.operands[: 2 if op.kind == "choose" else 1]
+        is_part = op.kind in ("window", "restride", "choose")
+        return is_part and all(is_small(source, arrays) for source in sources)
+    span = sum(abs(extent * stride) for extent, stride in zip(shape, strides))
+    return max(span, *shape, 0) <= FARTHEST_BOX
+
+
 def _memory_of(
     array: Value, arrays: dict[Value, Geometry], ranges: IntegerRanges
 ) -> tuple[int, list[Range]]:

@@ -65,7 +65,7 @@ class Remedy(enum.StrEnum):
     # Products
     NARROW_FACTORS = "cast the factors to f16, or from sm_80 on to bf16 or tf32"
     SUM_IN_32_BITS = "use factors of 8 or 16 bits, and sum in f32 or i32"
-    LARGER_PRODUCT = "use tiles of 16x16x8 or more"
+    LARGER_PRODUCT = "use tiles of 16x8x8 or more"
     TALLER_TILES = "if the array has the rows, use tiles of 64 rows or more"
     WHOLE_DEPTH = "make the summed axis of the tiles a multiple of 32 bytes"
     SUMMED_AXIS_CONTIGUOUS = "store the array with the summed axis contiguous"

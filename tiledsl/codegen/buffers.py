@@ -14,6 +14,8 @@ from .layouts import COLUMN, round_up
 ALIGNMENT = 1024
 """The widest swizzle repeats after this many bytes."""
 SWIZZLES = (128, 64, 32)
+UNSWIZZLED = 16
+"""Slabs of one piece leave nothing to permute."""
 
 
 def buffer_type(dtype: DType, rows: int, columns: int, grain: int = 0) -> SharedType:
@@ -23,13 +25,27 @@ def buffer_type(dtype: DType, rows: int, columns: int, grain: int = 0) -> Shared
     return SharedType(dtype, (round_up(rows, 8), width // dtype.itemsize), swizzle)
 
 
+def row_type(dtype: DType, length: int) -> SharedType:
+    """Room for a vector, whose elements lie in order."""
+    return SharedType(dtype, (1, length), UNSWIZZLED)
+
+
+def is_row(buffer: SharedType) -> bool:
+    return buffer.swizzle == UNSWIZZLED
+
+
+def alignment(buffer: SharedType) -> int:
+    """TMA writes to multiples of 128 bytes."""
+    return SWIZZLES[0] if is_row(buffer) else ALIGNMENT
+
+
 def type_of(buffer: Value) -> SharedType:
     assert isinstance(buffer.type, SharedType)
     return buffer.type
 
 
 def slot_bytes(buffer: SharedType) -> int:
-    return round_up(buffer.nbytes, ALIGNMENT)
+    return round_up(buffer.nbytes, alignment(buffer))
 
 
 def slab_bytes(buffer: SharedType) -> int:

@@ -17,7 +17,7 @@ from ..ir.folding import is_true, is_zero, repeated_scalar
 from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import ACCESSES, Access, accessed_tile, is_signed
 from ..ir.rewrite import Rewriter
-from .access_facts import AccessFacts, Geometry, access_facts, splits_lines
+from .access_facts import AccessFacts, Geometry, access_facts, is_small, splits_lines
 
 MAX_GRID_YZ = 65535
 _COMPARISONS = ("eq", "ne", "lt", "le")
@@ -36,6 +36,10 @@ class Facts(NamedTuple):
     """A kernel with products loads rows that straddle cache lines. This only guides speed."""
     holding: frozenset[int] = frozenset()
     """The bounds that indices keep to, by their place among all the `lt`s and `le`s."""
+    small_arrays: bool = False
+    """It has indexed accesses, and 32 bits hold each extent and each offset of their arrays."""
+    unsigned: frozenset[int] = frozenset()
+    """The divisions in which nothing is negative, by their place among all of their kinds."""
 
 
 Edges = tuple[int | None, ...]
@@ -59,10 +63,16 @@ class FactAnalysis:
         """Merging those that are equal gives `k[a:b]` and `v[a:b]` one edge, not two."""
         self.accesses = kernel.find(*ACCESSES)
         checks = slice_of([Indexing.of(op).mask for op in kernel.find(*INDEXED)])
+        self.indexed = {op.operands[0] for op in kernel.find(*INDEXED)}
         self.bounds = {
             number: op
             for number, op in enumerate(kernel.find("lt", "le"))
             if op.result in checks and _is_bound(op)
+        }
+        self.divisions = {
+            number: op
+            for number, op in enumerate(kernel.find("floordiv", "mod"))
+            if op.result.dtype in (i32, i64) and not isinstance(op.operands[1], Constant)
         }
         self.product_loads = kernel.find("load") if kernel.find("mma") else []
         self.narrowable = _narrowable(kernel, self.tracked)
@@ -115,7 +125,9 @@ class FactAnalysis:
             len(grid) <= 3 and all(extent <= MAX_GRID_YZ for extent in grid[:-1]),
             aliases,
             any(splits_lines(op, arrays) for op in self.product_loads),
-            frozenset(n for n, op in self.bounds.items() if _holds(op, ranges)),
+            frozenset(n for n, op in self.bounds.items() if ranges.holds(op)),
+            bool(self.indexed) and all(is_small(each, arrays) for each in self.indexed),
+            frozenset(n for n, op in self.divisions.items() if _is_unsigned(op, ranges)),
         )
 
 
@@ -163,9 +175,8 @@ def _is_bound(test: Op) -> bool:
     return is_integral(low) and (is_zero(low) if test.kind == "le" else bool(high.made_by("dim")))
 
 
-def _holds(test: Op, ranges: IntegerRanges) -> bool:
-    low, high = (ranges[operand] for operand in test.operands)
-    return low.high + (test.kind == "lt") <= high.low
+def _is_unsigned(division: Op, ranges: IntegerRanges) -> bool:
+    return all(ranges[operand].low >= 0 for operand in division.operands)
 
 
 def _addressing(op: Op) -> list[Value]:

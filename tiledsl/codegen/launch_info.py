@@ -12,7 +12,7 @@ from ..ir.core import Kernel, Op
 from ..ir.dtypes import DTYPES
 from ..ir.formatting import format_print
 from . import program
-from .layouts import round_up
+from .layouts import ceil_div, round_up
 from .program import SLOT_KINDS, Slot, TensorMap
 
 GRIDS = ("axes", "flat", "persistent")
@@ -53,12 +53,15 @@ class LaunchInfo(NamedTuple):
     """No record starts past this."""
     is_piecewise: bool = False
     """Whether its tiles overflow the GPU, and so go slowly, a piece at a time."""
+    tapers: bool = False
+    """Whether persistent blocks come in rounds, along y. Each takes half of the waves left."""
 
     def blocks(self, grid: Sequence[int], resident: Callable[[], int]) -> tuple[int, int, int]:
         """The hardware's grid. `resident` gives the number of blocks that can run at once."""
         x, y, z = (*(grid[::-1] if self.grid == "axes" else [math.prod(grid)]), 1, 1, 1)[:3]
         if self.grid == "persistent":
-            return min(round_up(x, self.cluster), resident() // self.cluster * self.cluster), 1, 1
+            workers = min(round_up(x, self.cluster), resident() // self.cluster * self.cluster)
+            return workers, ceil_div(x, workers).bit_length() if self.tapers and x else 1, 1
         return x * self.cluster, y, z
 
     @staticmethod
@@ -77,6 +80,7 @@ class LaunchInfo(NamedTuple):
             prints,
             program.LOG_BYTES,
             "piecewise" in kernel.attributes,
+            "tapers" in kernel.attributes,
         )
 
     def to_json(self) -> dict[str, Any]:

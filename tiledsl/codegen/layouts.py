@@ -378,8 +378,13 @@ def outer_product(shape: Shape, threads: int, longest_run: int = 4) -> Layout:
     rows, columns = part((down, across))
     run = math.gcd(columns, longest_run)
     spare = Digit(threads // across // down, None, 0)
+    lanes = [Digit(across, COLUMN, run), Digit(down, ROW, 1)]
+    if across % 8 == down % 4 == 0:
+        # Shared memory serves two quarters of a warp at once, if their lanes read in pairs.
+        lanes = [Digit(2, ROW, 1), Digit(8, COLUMN, run), Digit(2, ROW, 2)]
+        lanes += [Digit(across // 8, COLUMN, 8 * run), Digit(down // 4, ROW, 4)]
     return layout(
-        [Digit(across, COLUMN, run), Digit(down, ROW, 1), spare],
+        [*lanes, spare],
         [
             Digit(run, COLUMN, 1),
             Digit(columns // run, COLUMN, run * across),

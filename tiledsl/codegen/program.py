@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..ir.core import Kernel, Op
 from ..ir.ops.memory import Access
 from ..ir.types import ArrayType, SharedType
+from .buffers import is_row
 from .layouts import divisors, round_up
 from .targets import WARP, WARPGROUP
 
@@ -55,6 +56,10 @@ class TensorMap(NamedTuple):
 def tensor_map(kernel: Kernel, op: Op, rows: int = 0) -> TensorMap:
     access = Access.of(op)
     (buffer,) = (value.type for value in access.rest if isinstance(value.type, SharedType))
+    others = [axis for axis in reversed(range(access.array.rank)) if axis not in access.axes]
+    parameter, axes = kernel.body.arguments.index(access.array), (*access.axes[::-1], *others)
+    if is_row(buffer):
+        return TensorMap(parameter, axes, (buffer.shape[1], *[1] * len(others)), 0)
     sides = op.attributes.get("box", ())[::-1]
     if op.kind == "tma_store":
         sides = (rows or STORED_ROWS, *[1] * len(sides[1:]))
@@ -63,12 +68,9 @@ def tensor_map(kernel: Kernel, op: Op, rows: int = 0) -> TensorMap:
             2 if op.attributes.get("multicast") else 1
         )
         sides = (rows or 8 * max(n for n in divisors(most // 8) if 8 * n <= MAX_BOX_SIDE),)
-    others = [axis for axis in reversed(range(access.array.rank)) if axis not in access.axes]
     box = (buffer.swizzle // buffer.dtype.itemsize, *sides, *[1] * len(others))
-    parameter = kernel.body.arguments.index(access.array)
     rounds = buffer.dtype is not access.array.dtype
-    axes, adds = (*access.axes[::-1], *others), "adds" in op.attributes
-    return TensorMap(parameter, axes, box, buffer.swizzle, rounds, adds)
+    return TensorMap(parameter, axes, box, buffer.swizzle, rounds, "adds" in op.attributes)
 
 
 def tensor_maps(kernel: Kernel) -> list[TensorMap]:

@@ -94,7 +94,8 @@ def strength(assumed: Assumptions) -> tuple[int, ...]:
         len(assumed["equal_overlaps"]) + len(assumed["equal_extents"]),
         len(assumed["narrow"]),
         sum(len(access["other"]) for access in accesses),
-        len(assumed["other"].get("holding", ())),
+        sum(len(assumed["other"].get(name, ())) for name in ("holding", "unsigned")),
+        "small_arrays" in assumed["other"],
         assumed["small_grid"],
         -len(assumed["aliases"]),
     )

@@ -10,6 +10,7 @@ from ..ir.dtypes import DType, i64
 from ..ir.ops.lists import TABLE
 from ..ir.rewrite import Rewriter
 from ..ir.slicing import slice_loads
+from ..ir.taps import unroll_taps
 from ..ir.types import ArrayType, TileType, Type
 from . import ragged, views
 from .array_lists import ViewList
@@ -62,7 +63,7 @@ class Entry:
         # A launch lets a `Tensor` be an `Out` too, but only if it is read at that one's pieces.
         inputs = (leaf.name for leaf in self.call.leaves if leaf.role is Role.TENSOR)
         unshared = {name for name in inputs if None in self.state.pieces_read.get(name, ())}
-        return slice_loads(copier.run(), unshared)
+        return slice_loads(unroll_taps(copier.run()), unshared)
 
     def argument(self, type: Type, name: str) -> Value:
         self.body.arguments.append(Value(type, name=name))

@@ -53,7 +53,9 @@ def resources(compiled: Compilation) -> dict[str, str]:
         purpose = "hold each tile between them" if act_as_one else "share loads"
         rows["Cluster"] = f"{cluster} blocks, which {purpose}"
     if grid := _GRIDS.get(kernel.attributes.get("grid", "")):
-        rows["Grid"] = grid
+        rows["Grid"] = grid + "; later rounds of blocks even out the work" * (
+            "tapers" in kernel.attributes
+        )
     rows["Shared memory"] = f"{shared_bytes:,} of {target.shared_bytes:,} bytes"
     if assembly is None:
         return rows | {"Registers": "unknown, as are spills and occupancy: ptxas was not found"}

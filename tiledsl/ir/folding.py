@@ -124,10 +124,20 @@ def _apply_identity(builder: Builder, op: Op) -> Value | None:
         return Constant(True, dtype)
     if (op.kind, number_of(last)) in (("sub", 0), ("floordiv", 1)):
         return first
+    if (op.kind, number_of(last)) == ("mod", 1):
+        return Constant(0, dtype)
+    if _literal_term(op) and first.op and _literal_term(first.op) == -_literal_term(op):
+        return first.op.operands[0]
     for known, other in ((first, last), (last, first)):
         if isinstance(known, Constant) and (simpler := _with_literal(op.kind, known, other)):
             return simpler
     return None
+
+
+def _literal_term(op: Op) -> int:
+    """What an op of integers adds to its first operand, if that is a literal; else 0."""
+    sign = {"add": 1, "sub": -1}.get(op.kind)
+    return sign * (number_of(op.operands[1]) or 0) if sign and op.result.dtype.is_integer else 0
 
 
 def _with_literal(kind: str, known: Constant, other: Value) -> Value | None:

@@ -68,6 +68,7 @@ class SharedType:
 
     Its columns are cut into slabs `swizzle` bytes wide. A slab holds its rows one after
     another, with the 16-byte pieces of a row permuted so that columns miss each other's banks.
+    A vector is one row with a `swizzle` of 16, which permutes nothing.
     """
 
     dtype: DType

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...ir.core import Kernel
 from .. import program
-from ..targets import WARPGROUP, Options, Target
+from ..targets import KIB, WARPGROUP, Options, Target
 from ..toolchain import TRIPLE
 
 # Importing these registers their lowerings.
@@ -36,8 +36,11 @@ def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
     attributes = f'"nvvm.reqntid"="{program.block_threads(kernel)}"'
     if "cluster" in kernel.attributes:
         attributes += f' "nvvm.cluster_dim"="{kernel.attributes["cluster"]},1,1"'
-    if emitter.has_producer and emitter.threads > WARPGROUP:
-        attributes += ' "nvvm.minctasm"="1"'  # setmaxnreg needs a known count at entry.
+    # setmaxnreg needs a known count at entry.
+    if (emitter.has_producer and emitter.threads > WARPGROUP) or _has_spare_registers(
+        kernel, target
+    ):
+        attributes += ' "nvvm.minctasm"="1"'
     lines = [
         f'target triple = "{TRIPLE}"',
         "@__shared = external addrspace(3) global [0 x i8], align 1024",
@@ -51,6 +54,12 @@ def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
         *_line_table(name, writer.locations or {}),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _has_spare_registers(kernel: Kernel, target: Target) -> bool:
+    """Whether shared memory lets in so few threads that ptxas would save registers for nothing."""
+    blocks = target.shared_bytes // (kernel.attributes["shared_bytes"] + KIB)
+    return bool(blocks * program.block_threads(kernel) <= 3 * WARPGROUP)
 
 
 def _receive(emitter: Emitter) -> list[Register]:

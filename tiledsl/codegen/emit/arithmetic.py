@@ -196,7 +196,9 @@ def _bitcast(emitter: Emitter, op: Op) -> Registers:
 
 @lowers("select")
 def _select(emitter: Emitter, op: Op) -> Registers:
-    return once_each(_rows(emitter, op), emitter.writer.select)
+    writer, mask = emitter.writer, op.operands[0]
+    is_compound = mask.is_tile and mask.made_by("and") and op.result.dtype is f32
+    return once_each(_rows(emitter, op), writer.select_once if is_compound else writer.select)
 
 
 @lowers("inline_ptx")

@@ -17,6 +17,7 @@ from ...ir.dtypes import (
     i64,
     largest,
     tf32,
+    u32,
 )
 from .state import Emitter, Registers, constant, llvm_type, lowers
 from .writer import Index, Register, Writer, literal
@@ -151,6 +152,8 @@ def _convert(writer: Writer, value: Register, source: DType, result: DType) -> R
         return writer.binary("fcmp une" if source.is_float else "icmp ne", value, zero)
     if source.is_float and result.is_float:
         return writer.convert("fpext" if widens else "fptrunc", value, type)
+    if source is f32 and result.bits <= 32:
+        return _truncated(writer, value, result)
     if source.is_float:
         sign = "s" if result.kind == "signed" else "u"
         return writer.call(type, f"llvm.fpto{sign}i.sat.{type}.{SUFFIXES[value.type]}", value)
@@ -158,6 +161,15 @@ def _convert(writer: Writer, value: Register, source: DType, result: DType) -> R
         return writer.convert("sitofp" if source.kind == "signed" else "uitofp", value, type)
     extension = "sext" if source.kind == "signed" else "zext"
     return writer.convert(extension if widens else "trunc", value, type)
+
+
+def _truncated(writer: Writer, value: Register, result: DType) -> Register:
+    """The instruction saturates, and gives 0 for NaN. LLVM's own would test for all that again."""
+    text = f"cvt.rzi.{'u32' if result is u32 else 's32'}.f32 $0, #0;"
+    whole = Index(writer, writer.asm(text, value, outputs=["i32"], is_pure=True)[0])
+    if result.bits < 32:
+        whole = whole.at_least(result.limits[0]).at_most(result.limits[1])
+    return writer.convert("trunc", whole.register, llvm_type(result))
 
 
 def _round_to_odd(writer: Writer, value: Register, source: DType) -> Register:

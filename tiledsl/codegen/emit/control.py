@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.core import Op, Region, Value, number_of
-from ...ir.dtypes import i64
+from ...ir.dtypes import f32, i64
 from ...ir.ops.control import Loop, ends_early
 from ...ir.types import dense_strides
 from .. import program
@@ -101,7 +101,20 @@ def _for(emitter: Emitter, op: Op) -> tuple[Registers, ...]:
             writer.call("i64", "llvm.ssub.sat.i64", stop.register, step.register)
         )
         first.append(precedes(start.register, stop))
-    return _split(emitter, writer.loop(first, goes_on, trip)[1:], op.results)
+    results = _split(emitter, writer.loop(first, goes_on, trip)[1:], op.results)
+    return tuple(_detached(writer, *pair) for pair in zip(body.yielded, results))
+
+
+def _detached(writer: Writer, tile: Value, registers: Registers) -> Registers:
+    """Copies of a `detached` product's sums, which ptxas cannot merge with the originals.
+
+    A vector store would put each sum in the same register bank as its right factor.
+    """
+    product = tile.made_by("mma")
+    if not (product and "detached" in product.attributes and tile.dtype is f32):
+        return registers
+    text = "add.rn.f32 $0, #0, 0f80000000;"
+    return [writer.asm(text, each, outputs=["float"], is_pure=True)[0] for each in registers]
 
 
 def _string(writer: Writer, text: str) -> Register:

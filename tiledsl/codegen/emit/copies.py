@@ -38,7 +38,7 @@ def _start_copy(writer: Writer, copy: _Copy, nbytes: int) -> None:
     operands = [copy.target.base.register, copy.source.base.register]
     if copy.inside != TRUE:
         text += ", #2"
-        operands.append(writer.select(copy.inside, literal(nbytes), literal(0)))
+        operands.append(writer.select_once(copy.inside, literal(nbytes), literal(0)))
     writer.asm(f"{text};", *operands, when=copy.when)
 
 

@@ -28,19 +28,28 @@ def indexed_runs(
     # The indices that vary least are added first, so that addresses share their partial sums.
     order = sorted(range(array.rank), key=lambda a: 0 if a == unit else len(set(places[a])))
 
-    @functools.cache
-    def moved(address: Index, array_axis: int, index: Register) -> Index:
-        stride = itemsize if array_axis == unit else memory.strides[array_axis] * itemsize
-        return address + emitter.index(index).widened() * stride
+    is_small = "small_arrays" in emitter.kernel.attributes
 
+    @functools.cache
+    def moved(start: Index, array_axis: int, index: Register) -> Index:
+        stride = 1 if array_axis == unit else memory.strides[array_axis]
+        if is_small:  # The sum fits wherever the mask is true, so its terms may wrap.
+            return start + emitter.index(index).narrowed() * emitter.index(stride).narrowed()
+        return start + emitter.index(index).widened() * (stride * itemsize)
+
+    @functools.cache
+    def address(end: Index) -> Index:
+        return memory.address + end.widened() * itemsize if is_small else end
+
+    origin = emitter.index(0) if is_small else memory.address
     for offsets, run in transfers.runs(emitter.layout(tile), tile.rank, axis, length):
-        address, further = memory.address, 0
+        end, further = origin, 0
         for array_axis in order:
             index = places[array_axis][run[0]]
             if array_axis == unit:
                 index, further = emitter.offsets.split(index)
-            address = moved(address, array_axis, index)
-        yield offsets, run, Address(address, further * itemsize), masks[run[0]]
+            end = moved(end, array_axis, index)
+        yield offsets, run, Address(address(end), further * itemsize), masks[run[0]]
 
 
 def _runs(
@@ -59,7 +68,15 @@ def _runs(
 def _gather(emitter: Emitter, op: Op) -> Registers:
     space, loaded = "global.nc" if op["read_only"] else "global", dict[int, Register]()
     for run, address, when in _runs(emitter, op):
-        elements = transfers.load(emitter.writer, space, address, op.result.dtype, len(run), when)
+        elements = transfers.load(
+            emitter.writer,
+            space,
+            address,
+            op.result.dtype,
+            len(run),
+            when,
+            op.attributes.get("fill", 0),
+        )
         loaded.update(zip(run, elements))
     return [loaded[register] for register in range(len(loaded))]
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import itertools
+from typing import Any, NamedTuple
 
-from ...ir.core import Op
+from ...ir.core import Op, Value
 from ...ir.dtypes import i32, i64
 from ...ir.types import Layout
 from .. import exchange, layouts
@@ -89,12 +91,10 @@ def _exchange(emitter: Emitter, op: Op) -> Registers:
         if first:
             emitter.barrier()
         for side, source in zip(plan.sources, op.operands):
-            is_owner = emitter.is_owner(side.layout)
-            for address, run, when in _visits(emitter, plan, side, base, first):
-                elements = [emitter[source][register] for register in run]
-                transfers.store(writer, "shared", address, elements, writer.both(is_owner, when))
+            _write(emitter, _visits(emitter, plan, side, base, first), source)
         emitter.barrier()
-        for address, run, when in _visits(emitter, plan, plan.result, base, first):
+        for address, run, *tests in _visits(emitter, plan, plan.result, base, first):
+            when = writer.both(*tests)
             loaded = transfers.load(writer, "shared", address, dtype, len(run), when)
             for register, element in zip(run, loaded):
                 is_first = results[register] is padding
@@ -104,9 +104,28 @@ def _exchange(emitter: Emitter, op: Op) -> Registers:
     return results
 
 
+class _Visit(NamedTuple):
+    address: Address
+    run: list[int]
+    is_inside: Register
+    is_in_round: Register
+
+
+def _write(emitter: Emitter, visits: list[_Visit], source: Value) -> None:
+    """Runs that the same threads have in this round share a branch, or ptxas gives each its own."""
+    writer, is_owner = emitter.writer, emitter.is_owner(emitter.layout(source))
+    for is_in_round, group in itertools.groupby(visits, lambda visit: visit.is_in_round):
+        with contextlib.nullcontext() if is_in_round == TRUE else writer.when(is_in_round):
+            for address, run, is_inside, _ in group:
+                elements = [emitter[source][register] for register in run]
+                transfers.store(
+                    writer, "shared", address, elements, writer.both(is_owner, is_inside)
+                )
+
+
 def _visits(
     emitter: Emitter, plan: ThroughShared, side: Side, base: Index, first: int
-) -> list[tuple[Address, list[int], Register]]:
+) -> list[_Visit]:
     """The runs of a side that the round from element `first` holds in some thread."""
     rank, (indices, inside) = len(side.shape), side.tables()
     in_round = (indices >= first) & (indices < first + plan.round_size)
@@ -127,7 +146,5 @@ def _visits(
                 step = side.element(offsets) - side.base
                 test = (own + step).compare("ult", plan.round_size)
                 is_in_round = tests.setdefault(in_round[:, run[0]].tobytes(), test)
-            visits.append(
-                (addresses[offsets], run, emitter.writer.both(is_inside(offsets), is_in_round))
-            )
+            visits.append(_Visit(addresses[offsets], run, is_inside(offsets), is_in_round))
     return visits

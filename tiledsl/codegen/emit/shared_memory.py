@@ -74,12 +74,13 @@ def _shared_store(emitter: Emitter, op: Op) -> None:
 
 @lowers("shared_load")
 def _shared_load(emitter: Emitter, op: Op) -> Registers:
-    (buffer,), tile, (row, column) = op.operands, op.result, op["axes"]
+    (buffer,), tile, (*rows, column) = op.operands, op.result, op["axes"]
     layout, type = tile.layout, buffers.type_of(buffer)
     length = transfers.run_length(layout, column, VECTOR_BYTES // tile.dtype.itemsize)
 
     def place(*at: Any) -> Any:
-        return buffers.offset(type, at[row], at[column] + op.attributes.get("start", 0))
+        row = at[rows[0]] if rows else 0
+        return buffers.offset(type, row, at[column] + op.attributes.get("start", 0))
 
     sources = transfers.SharedAddresses(emitter, emitter[buffer], layout.threads, tile.rank, place)
     is_inside = emitter.bounds(layout, tile.shape)

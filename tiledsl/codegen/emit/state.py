@@ -148,7 +148,10 @@ class Emitter:
         if not self.producer_copies:
             yield
             return
-        with self.writer.when(self.thread.compare("eq", 0)):
+        # Only from this form does ptxas see that one thread runs it.
+        with self.writer.when(
+            self.local_thread.compare("eq", WARP * self.kernel.attributes["warps"])
+        ):
             yield
 
     def is_first_lane(self) -> Register:

@@ -36,13 +36,15 @@ class _Boxes:
             self.writer.convert("trunc", emitter.scalar(origins[a]), "i32") for a in self.map.axes
         )
         self.origin = [emitter.index(register) for register in narrow]
-        self.rank, (self.columns, self.rows) = len(self.origin), self.map.box[:2]
+        self.rank, (self.columns, self.rows) = len(self.origin), (*self.map.box, 1)[:2]
         self.sides = op.attributes.get("box", ())[::-1]
         self.text = f"[#0, {listed('#', range(1, self.rank + 1))}]"
 
     def at(self, row: Index | int, column: Index | int, is_inside: Register = TRUE) -> Registers:
         """A box that lies before the array's first row is loaded as zeros."""
         corner = [self.origin[0] + column, *self.origin[1:]]
+        if self.rank == 1:
+            return [self.address, corner[0].register]
         for axis, side in enumerate(self.sides[:-1], 1):
             corner[axis], row = corner[axis] + row % side, row // side
         corner[len(self.sides) or 1] += row

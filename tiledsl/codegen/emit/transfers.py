@@ -67,12 +67,18 @@ def _form(nbytes: int) -> str:
 
 
 def load(
-    writer: Writer, space: str, address: Address, dtype: DType, count: int, when: Register = TRUE
+    writer: Writer,
+    space: str,
+    address: Address,
+    dtype: DType,
+    count: int,
+    when: Register = TRUE,
+    fill: int = 0,
 ) -> Registers:
-    """`count` neighbouring elements, or zeros unless `when`."""
+    """`count` neighbouring elements, or unless `when`, words that are each `fill`."""
     nbytes = count * dtype.itemsize
     types = ["i32"] * (nbytes // 4) or ["i16"]
-    outputs = types if when == TRUE else [literal(0, type) for type in types]
+    outputs = types if when == TRUE else [literal(fill, type) for type in types]
     target = listed("$", range(len(types))) if len(types) > 1 else "$0"
     text = f"ld.{space}.{_form(nbytes)} {target}, {address.operand(0)};"
     words = writer.asm(text, address.base.register, outputs=outputs, when=when)

@@ -67,6 +67,11 @@ class Writer:
     def select(self, condition: Register, a: Register, b: Register) -> Register:
         return a if condition == TRUE else self.value(a.type, f"select {condition}, {a}, {b}")
 
+    def select_once(self, condition: Register, a: Register, b: Register) -> Register:
+        """Of 32 bits. LLVM would turn its own select into one for each term of a conjunction."""
+        text = f"selp.{'f32' if a.type == 'float' else 'b32'} $0, #1, #2, #0;"
+        return self.asm(text, condition, a, b, outputs=[a.type], is_pure=True)[0]
+
     def both(self, *conditions: Register) -> Register:
         result = TRUE
         for condition in conditions:
@@ -251,3 +256,6 @@ class Index:
 
     def widened(self) -> Index:
         return Index(self.writer, self.writer.convert("sext", self.register, "i64"))
+
+    def narrowed(self) -> Index:
+        return Index(self.writer, self.writer.convert("trunc", self.register, "i32"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ...ir.core import Op
 from ...ir.types import Digit, Layout, Shape
@@ -17,6 +18,8 @@ from ..targets import WARP
 from .engine import Engine
 
 UNROLLED_MULTIPLY_ADDS = 2048
+CHUNK = 4
+"""The steps along k whose factors a thread loads together."""
 
 
 class MultiplyAdds(Engine):
@@ -24,6 +27,9 @@ class MultiplyAdds(Engine):
 
     def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
         return power_of_two(ceil_div(area, WARP * 16), 8)
+
+    def attributes(self, shape: Shape, warps: int, is_chained: bool) -> dict[str, Any]:
+        return {"detached": True}
 
     def accumulator_layout(self, product: Op, threads: int) -> Layout:
         # Lanes that read rows of a transposed buffer miss each other's banks only if adjacent.
@@ -37,14 +43,17 @@ class MultiplyAdds(Engine):
 def _multiply_add(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     writer, layout, k_size, dtype = emitter.writer, op.result.layout, op["k"], op.result.dtype
     places = layouts.register_places(layout, 2)
-    chunk = math.gcd(k_size, 4)
+    chunk = math.gcd(k_size, CHUNK)
+    # To and fro along the rows, so that each shares a factor with the one before.
+    rows, columns = (sorted({place[axis] for place in places}) for axis in (ROW, COLUMN))
+    order = [(r, c) for n, r in enumerate(rows) for c in columns[:: -1 if n % 2 else 1]]
 
     def add_chunk(sums: Sequence[Register], k: Index | int) -> Registers:
         left, right = (_operand_chunk(emitter, op, side, k, chunk) for side in (0, 1))
         sums = list(sums)
         for step in range(chunk):
-            for (row, column), place in places.items():
-                factors = left[row, step], right[step, column]
+            for row, column in order:
+                place, factors = places[row, column], (left[row, step], right[step, column])
                 if dtype.is_float:
                     sums[place] = arithmetic.floating(writer, "fma", True, *factors, sums[place])
                 else:

@@ -15,7 +15,7 @@ from ..layouts import ceil_div, divisors, power_of_two, round_up
 from ..targets import WARP, Options, Target
 from .engine import Engine, Obstacle
 
-SMALLEST_PRODUCT = 16 * 16 * 8
+SMALLEST_PRODUCT = 16 * 8 * 8
 ACCUMULATORS_PER_THREAD = 128
 _DTYPES = {
     *((name, "f32") for name in ("f16", "bf16", "tf32", "f8e4m3", "f8e5m2")),

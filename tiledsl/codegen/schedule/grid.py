@@ -8,7 +8,7 @@ from ...ir.builder import Builder
 from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import i32, u32
 from ...ir.ops.scheduled import is_produced
-from ...ir.rewrite import Rewriter, needed_by
+from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
 from .context import PassContext
 
@@ -47,28 +47,6 @@ def block_ids(
         ids.insert(0, calculate("mod", rest, sizes[axis]) if axis else rest)
         rest = calculate("floordiv", rest, sizes[axis])
     return [build.cast(each, i32) for each in ids]
-
-
-def is_uneven(kernel: Kernel) -> bool:
-    """Whether the number of trips round some loop depends on the block."""
-    (blocks,) = kernel.find("blocks")
-    return not needed_by(kernel, kernel.find("for")).isdisjoint(blocks.results)
-
-
-def balanced(build: Builder, turn: Value, count: Value, workers: Value) -> Value:
-    """The block to run at a turn, such that work which grows along the grid is shared evenly.
-
-    The last blocks go first, and every other full wave is dealt in the opposite direction.
-    """
-    calculate = build.elementwise
-    wave, place = (calculate(kind, turn, workers) for kind in ("floordiv", "mod"))
-    left = calculate("sub", count, calculate("sub", turn, place))
-    is_odd = calculate("eq", calculate("and", wave, 1), 1)
-    mirrors = calculate("and", is_odd, calculate("le", workers, left))
-    skipped = calculate(
-        "select", mirrors, calculate("sub", workers, place), calculate("add", place, 1)
-    )
-    return calculate("sub", left, skipped)
 
 
 def flatten_grid(kernel: Kernel, context: PassContext) -> Kernel:

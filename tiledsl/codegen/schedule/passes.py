@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ...ir.core import Kernel
 from .atomics import combine_atomics
+from .bounds import cheapen_bounds
 from .context import PassContext
 from .grid import flatten_grid
 from .layout.assignment import assign_layouts
@@ -75,6 +76,8 @@ PASSES: list[Pass] = [
     find_pieces,
     # It copies loops, so it follows all that changes them.
     peel_edges,
+    # Peeling reads comparisons as they were written.
+    cheapen_bounds,
     # Lifetimes are final. The check that the kernel fits comes after this.
     allocate_shared_memory,
     # Only offsets show which buffers share bytes.

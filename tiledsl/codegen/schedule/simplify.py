@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from ...ir.analysis.ranges import IntegerRanges, tracked_ops
 from ...ir.core import Constant, Kernel, Op, Value, number_of
-from ...ir.dtypes import f32, float_format, i32, u16, u32, u64
+from ...ir.dtypes import i32, u32, u64
 from ...ir.folding import is_true, is_zero, repeated_scalar
 from ...ir.ops.control import Loop
 from ...ir.ops.memory import Access
-from ...ir.ops.tiles import Product
+from ...ir.ops.tiles import Product, is_any_or_all
 from ...ir.rewrite import Rewriter
-from ...ir.types import TileType, without_units
+from ...ir.types import without_units
 from .context import PassContext
-
-_EXACT_IN_F32 = 1 << 24
+from .unpacking import Unpacker
 
 
 def simplify(kernel: Kernel, context: PassContext) -> Kernel:
@@ -29,8 +25,7 @@ class _Simplifier(Rewriter):
     def __init__(self, kernel: Kernel, precise: bool) -> None:
         super().__init__(kernel)
         self.precise, self.users = precise, kernel.users()
-        self.ranges: IntegerRanges | None = None
-        self.parents = kernel.parents()
+        self.parents, self.unpacker = kernel.parents(), Unpacker(self)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "for" and _is_stepped_product(op):
@@ -39,7 +34,9 @@ class _Simplifier(Rewriter):
         if op.kind == "add":
             simpler = self.accumulated(op, *op.operands) or self.accumulated(op, *op.operands[::-1])
         elif op.kind == "cast" and op.result.is_tile:
-            simpler = self.small_integers(op)
+            simpler = self.unpacker.convert(op)
+        elif is_any_or_all(op) and (same := repeated_scalar(self[op.operands[0]])):
+            simpler = self.builder.broadcast(same, op.result.shape)
         elif op.kind == "cat":
             first, *others = {repeated_scalar(part) for part in self.operands(op)}
             simpler = (
@@ -84,42 +81,6 @@ class _Simplifier(Rewriter):
         start = self.builder.reshape(self[total], matrix.shape)
         (summed,) = self.copy(product, [self[left], self[right], start])
         return self.builder.reshape(summed, total.shape)
-
-    def small_integers(self, op: Op) -> Value | None:
-        """A few integers become 16-bit floats by being set in the mantissa of a larger one."""
-        (source,), dtype, build = op.operands, op.result.dtype, self.builder
-        if not (source.dtype.is_integer and dtype.is_float and dtype.bits == 16):
-            return None
-        self.ranges = self.ranges or IntegerRanges(tracked_ops(self.kernel), {}, {})
-        low, high, _ = self.ranges[source]
-        base = 1 << int(float_format(dtype).nmant)  # From here, floats are 1 apart.
-        if high - low < base and abs(base - low) <= 2 * base:
-            bits = int(np.array(base, dtype.numpy).view(np.uint16))
-            if not (placed := self.bit_field(source, low, bits)):
-                placed = build.elementwise("add", build.cast(self[source], i32), bits - low)
-            larger = build.elementwise("bitcast", build.cast(placed, u16), dtype=dtype)
-            return build.elementwise("sub", larger, base - low)
-        is_exact = source.dtype.bits >= 32 and max(-low, high) <= _EXACT_IN_F32
-        return build.cast(build.cast(self[source], f32), dtype) if is_exact else None
-
-    def bit_field(self, tile: Value, low: int, bits: int) -> Value | None:
-        """`tile - low | bits` as u16s, if a mask made it. Two are then masked at once."""
-        build, op = self.builder, tile.made_by("and", "add", "sub", "reshape", "permute")
-        if op is None:
-            return None
-        if op.kind in ("reshape", "permute"):
-            field, type = self.bit_field(op.operands[0], low, bits), TileType(u16, tile.shape)
-            return field and build.value(op.kind, [field], type, **op.attributes)
-        first, number = op.operands[0], number_of(op.operands[1])
-        if number is None:
-            return None
-        if op.kind != "and":
-            return self.bit_field(first, low - number if op.kind == "add" else low + number, bits)
-        assert self.ranges is not None
-        if low or not 0 <= number <= self.ranges[tile].high:
-            return None
-        field = build.elementwise("and", build.cast(self[first], u16), number)
-        return build.elementwise("or", field, bits)
 
 
 def _is_stepped_product(op: Op) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...ir.core import Constant, Kernel, Op, Value
-from ...ir.dtypes import boolean, i32, i64
+from ...ir.dtypes import boolean, i32, i64, u32, u64
 from ...ir.ops.arrays import parameters_behind
 from ...ir.ops.control import Loop
 from ...ir.ops.indexed import INDEXED, Indexing
@@ -27,6 +27,7 @@ def specialise(kernel: Kernel, context: PassContext) -> Kernel:
         "aliases": facts.aliases,
         "large_grid": not facts.small_grid,
         "split_lines": facts.split_lines,
+        "small_arrays": facts.small_arrays,
     }
     kernel.attributes = {"target": context.target.name} | {k: v for k, v in noted.items() if v}
     return kernel
@@ -52,6 +53,7 @@ class _Specialiser(Rewriter):
         self.accesses = dict(zip(analysis.accesses, facts.accesses))
         self.narrow = {analysis.narrowable[number] for number in facts.narrow}
         self.holding = {analysis.bounds[number] for number in facts.holding}
+        self.unsigned = {analysis.divisions[number] for number in facts.unsigned}
         self.memories = memories(analysis.kernel, facts.aliases)
         self.written = {self.memories[op.operands[0]] for op in analysis.kernel.find(*WRITES)}
 
@@ -70,6 +72,8 @@ class _Specialiser(Rewriter):
             return self.copy(op, operands, **details)
         if op in self.holding:
             return [self.builder.broadcast(Constant(True, boolean), op.result.shape)]
+        if op in self.unsigned:
+            return [self.divide_unsigned(op)]
         if op.kind in ("overlap", "overhang"):
             return self.copy(op, [self.index(operand) for operand in op.operands])
         if op.kind == "tile_start":
@@ -106,6 +110,12 @@ class _Specialiser(Rewriter):
         farthest = farthest_index(op["size"])
         near = calculate("minimum", calculate("maximum", self[index], -farthest), farthest)
         return calculate("mul", near, op["size"])
+
+    def divide_unsigned(self, op: Op) -> Value:
+        """Rounding down past zero would take as long again as the division."""
+        build, dtype = self.builder, i32 if op in self.narrow else op.result.dtype
+        operands = (build.cast(value, u32 if dtype is i32 else u64) for value in self.operands(op))
+        return build.cast(build.cast(build.elementwise(op.kind, *operands), dtype), op.result.dtype)
 
     def narrow_op(self, op: Op) -> Sequence[Value]:
         operands = [self.narrowed(operand) for operand in op.operands]

@@ -7,19 +7,23 @@ from __future__ import annotations
 
 import math
 
-from ..core import Op, Value
+from ..core import Op, Value, number_of
+from ..dtypes import boolean
 from ..ops.elementwise import ELEMENTWISE
+from ..ops.tiles import is_any_or_all
 from ..types import unit_reshape_axes
 from .ranges import IntegerRanges
 
 LONGEST = 16
 _MAX_DEPTH = 60
+_KEEPING_TRUTH = "and", "or", "broadcast", "reshape", "permute", "slice", "cat"
 
 
 class Contiguity:
     def __init__(self, ranges: IntegerRanges) -> None:
         self._ranges = ranges
         self._known: dict[tuple[Value, int], tuple[int, int]] = {}
+        self._true: dict[Value, bool] = {}
 
     def constant(self, value: Value, axis: int) -> int:
         return self._find(value, axis, 0)[0]
@@ -33,8 +37,22 @@ class Contiguity:
             return LONGEST, 1
         if (value, axis) not in self._known:
             found = self._derive(value, axis, depth + 1) if depth < _MAX_DEPTH else (1, 1)
-            self._known[value, axis] = found
+            self._known[value, axis] = (LONGEST, 1) if self._is_true(value, depth) else found
         return self._known[value, axis]
+
+    def _is_true(self, mask: Value, depth: int) -> bool:
+        """Whether the launch's sizes leave nothing out of a mask."""
+        op = mask.op
+        if op is None or mask.dtype is not boolean or depth >= _MAX_DEPTH:
+            return number_of(mask) is True
+        if mask not in self._true:
+            if op.kind in ("lt", "le"):
+                self._true[mask] = op.operands[0].dtype.is_integer and self._ranges.holds(op)
+            else:
+                parts = op.operands[:1] if is_any_or_all(op) else op.operands
+                keeps = op.kind in _KEEPING_TRUTH or is_any_or_all(op)
+                self._true[mask] = keeps and all(self._is_true(part, depth + 1) for part in parts)
+        return self._true[mask]
 
     def _derive(self, value: Value, axis: int, depth: int) -> tuple[int, int]:
         op = value.op
@@ -46,6 +64,15 @@ class Contiguity:
             return self._find(op.operands[0], op["axes"][axis] if op.attributes else axis, depth)
         if op.kind == "reshape" and (back := unit_reshape_axes(value.shape, op.operands[0].shape)):
             return self._find(op.operands[0], back[axis], depth)
+        if op.kind == "reshape" and op.operands[0].shape and axis == value.rank - 1:
+            (source,) = op.operands
+            behind = self._find(source, source.rank - 1, depth)
+            constant, counting = (
+                math.gcd(run, source.shape[-1], value.shape[-1]) for run in behind
+            )
+            return constant, counting
+        if is_any_or_all(op):
+            return self._find(op.operands[0], axis, depth)
         if op.kind in ("cat", "slice"):
             return self._through_pieces(op, axis, depth)
         if op.kind == "gather":

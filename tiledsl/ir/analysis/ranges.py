@@ -237,6 +237,11 @@ class IntegerRanges:
             return Range.exactly(int(value.number))
         return Range(*value.dtype.limits, 1)
 
+    def holds(self, test: Op) -> bool:
+        """Whether an `lt` or an `le` of integers is true everywhere."""
+        low, high = (self[operand] for operand in test.operands)
+        return low.high + (test.kind == "lt") <= high.low
+
     def _learn(self, value: Value, interval: Range | None) -> None:
         if interval is None:
             return

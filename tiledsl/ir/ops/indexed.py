@@ -91,10 +91,11 @@ def chosen(array: Any, shape: tuple[int, ...], mask: Any, indices: Any) -> tuple
     reads("array"),
     **ACCESS_FACTS,
     read_only=optional(bool),
+    fill=optional(int),
 )
 def _gather(_: Machine, op: Op, array: Any, mask: Any, *indices: Any) -> Any:
-    """The elements at the indices, and zero where the mask is false."""
-    tile = np.zeros(op.result.shape, array.dtype)
+    """The elements at the indices, and zero or else the integer `fill` where the mask is false."""
+    tile = np.full(op.result.shape, op.attributes.get("fill", 0), array.dtype)
     mask, places = chosen(array, tile.shape, mask, indices)
     tile[mask] = array[places]
     return tile

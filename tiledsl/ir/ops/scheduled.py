@@ -21,15 +21,17 @@ KERNEL = Signature(
         "aliases": optional(tuple),
         "large_grid": optional(bool),
         "split_lines": optional(bool),
+        "small_arrays": optional(bool),
         "warps": optional(int),
         "cluster": optional(int),
         "grid": optional("flat", "persistent"),
+        "tapers": optional(bool),
         "shared_bytes": optional(int),
         "piecewise": optional(bool),
         "target": optional(str),
     },
 )
-"""The attributes of a scheduled kernel itself. The first three are facts about its launch."""
+"""The attributes of a scheduled kernel itself. The first four are facts about its launch."""
 
 
 def _declare(
@@ -114,7 +116,8 @@ _declare(
 )
 _declare(
     "shared_load",
-    "Reads a tile from a buffer, whose rows and columns lie along `axes`, from the column `start`.",
+    "Reads a tile from a buffer, whose rows and columns lie along `axes`, from the column `start`."
+    " A vector has one axis, and its buffer one row.",
     "buffer: buffer",
     _gives(TileType),
     Effect.READS,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import Op, Value
-from ..dtypes import convert
+from ..dtypes import boolean, convert
 from ..types import SharedType, resized
 from .effects import Effect, Proxy, reads
 from .elementwise import ELEMENTWISE
@@ -209,6 +209,15 @@ class Product(NamedTuple):
         return Product(*op.operands)
 
 
+def is_any_or_all(op: Op) -> bool:
+    """Whether it reduces one tile of bools by `or` or by `and`."""
+    if op.kind != "reduce" or len(op.results) != 1 or op.result.dtype is not boolean:
+        return False
+    (region,) = op.regions
+    combining = region.yielded[0].made_by("or", "and")
+    return combining is not None and combining.operands == region.arguments
+
+
 def is_asynchronous(op: Op) -> bool:
     """Whether `op` is an mma whose result can be read only after a `wait_mma`."""
     return bool(op.attributes.get("asynchronous"))
@@ -234,6 +243,7 @@ def _mma_rule(op: Op) -> None:
     *_FACTOR_READS,
     engine=optional(*ENGINES),
     asynchronous=optional(bool),
+    detached=optional(bool),
     overlaps=optional(bool),
     k=optional(int),
     warps=optional(tuple),
@@ -241,6 +251,7 @@ def _mma_rule(op: Op) -> None:
 )
 def _mma(_: Machine, op: Op, a: Any, b: Any, accumulator: Any) -> Any:
     """`left @ right + accumulator`. Scheduling gives it its attributes, and may use buffers.
-    One that `overlaps` may still be running when the next trip's starts."""
+    One that `overlaps` may still be running when the next trip's starts. The sums of one that
+    is `detached` leave their loop through copies."""
     wide = np.float64 if op.result.dtype.is_float else np.int64
     return convert(a.astype(wide) @ b.astype(wide) + accumulator.astype(wide), op.result.dtype)

@@ -56,7 +56,9 @@ class CachedCompilation(Compilation):
     def coarse(self) -> CachedCompilation:
         """Code for calls that differ from this one's in the finer facts. It may be this."""
         accesses = tuple(map(AccessFacts.coarse, self.facts.accesses, self.analysis.accesses))
-        facts = self.facts._replace(accesses=accesses, holding=frozenset())
+        facts = self.facts._replace(
+            accesses=accesses, holding=frozenset(), small_arrays=False, unsigned=frozenset()
+        )
         if facts == self.facts:
             return self
         given = self.analysis, facts, self.target, self.options, self.made_for

@@ -33,7 +33,9 @@ class _Lifetime:
 
     @property
     def alignment(self) -> int:
-        return buffers.ALIGNMENT if self.op.kind == "alloc" else 16 if self.nbytes < 128 else 128
+        if self.op.kind == "alloc":
+            return buffers.alignment(buffers.type_of(self.op.result))
+        return 16 if self.nbytes < 128 else 128
 
 
 def _lifetimes(kernel: Kernel) -> list[_Lifetime]:

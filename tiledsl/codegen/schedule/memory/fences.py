@@ -18,19 +18,19 @@ def insert_fences(kernel: Kernel) -> None:
     plain = (each for each, e in effects if e.proxy is Proxy.GENERIC and not e.writes)
     read_plainly = set(map(rings.get, plain))
 
-    def around(op: Op) -> tuple[list[str], list[str]]:
-        if op.kind == "release" and op.operands[0] in read_plainly:
-            # One lane arrives for its warp, and an arrival can overtake a load.
-            return ["proxy_fence", "warp_barrier"], []
-        return [], ["proxy_fence"] * (not crossing.isdisjoint(_written_by(op)))
-
     for region in kernel.regions() if crossing else ():
-        ops = []
+        ops: list[Op] = []
         for op in region.ops:
-            before, after = (
-                [Op(kind, location=op.location) for kind in side] for side in around(op)
-            )
-            ops += [*before, op, *after]
+            if op.kind == "release" and op.operands[0] in read_plainly:
+                # One lane arrives for its warp, and an arrival can overtake a load.
+                place = len(ops)
+                while place and ops[place - 1].kind == "wait_mma":  # The product hides these.
+                    place -= 1
+                kinds = "proxy_fence", "warp_barrier"
+                ops[place:place] = [Op(kind, location=op.location) for kind in kinds]
+            ops.append(op)
+            if not crossing.isdisjoint(_written_by(op)):
+                ops.append(Op("proxy_fence", location=op.location))
         region.ops = ops
 
 

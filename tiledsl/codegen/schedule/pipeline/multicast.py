@@ -10,6 +10,7 @@ from __future__ import annotations
 from ....ir.core import Kernel
 from ....ir.rewrite import needed_by
 from ..context import PassContext
+from ..dealing import find_slope, has_unknown_work
 
 PAIR = 2
 
@@ -23,6 +24,8 @@ def multicast_loads(kernel: Kernel, context: PassContext) -> Kernel:
     """Marks, in place, the fetches that are the same, trip for trip, in two blocks."""
     (blocks,) = kernel.find("blocks")
     if not blocks.results or "split_lines" not in kernel.attributes:
+        return kernel
+    if has_unknown_work(kernel) or find_slope(kernel):  # Neighbours would not run side by side.
         return kernel
     differs = blocks.results[paired_axis(len(blocks.results))]
     for fetch in kernel.find("fetch"):

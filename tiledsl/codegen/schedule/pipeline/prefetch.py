@@ -1,6 +1,7 @@
 """Runs ahead the loads that a kernel of products needs in registers, while there is room.
 
-In a loop these are factors that have to be converted first. After it, they are tiles such as a
+In a loop these are factors that have to be converted first, and vectors such as scales, for which
+one trip's lead would not hide the way from the L2 cache. After it, they are tiles such as a
 residual, which the accumulator's layout would read from global memory in 16-byte scraps.
 Each becomes a `fetch`, which is pipelined like any other, and a `shared_load`.
 """
@@ -10,19 +11,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ....ir.core import Kernel, Op, Value
-from ....ir.ops.memory import Access
-from ....ir.ops.scheduled import FETCHES, has_own_buffer
-from ....ir.rewrite import Rewriter
-from ....ir.types import SharedType, Type
+from ....ir.ops.memory import READS, Access
+from ....ir.ops.scheduled import FETCHES, has_own_buffer, is_produced
+from ....ir.rewrite import Rewriter, needed_by
+from ....ir.types import Shape, SharedType, Type, without_units
 from ... import buffers
 from ...engines import uses_tensor_cores
+from ...program import MAX_BOX_SIDE
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Target
 from ..context import PassContext, Strategy
-from .dependences import one_thread_can_run
+from .dependences import Dependences, one_thread_can_run
 from .operands import can_copy, fetch_details, suits_tma
 
 SMALLEST_BYTES = KIB
+VECTOR_BYTES_PER_TRIP = KIB
+"""So much fits beside any two stages of factors."""
 LEAST_STAGES = 3
 _SLACK_BYTES = 2 * KIB
 """For barriers and alignment."""
@@ -38,14 +42,14 @@ def prefetch_loads(kernel: Kernel, context: PassContext) -> Kernel:
     return _Prefetcher(kernel, context.target, has_tma).run()
 
 
-def _buffer(load: Op) -> tuple[SharedType, int] | None:
-    """A buffer for a matrix that can be copied asynchronously, and the axis of its rows."""
+def _buffer(load: Op) -> tuple[SharedType, Shape] | None:
+    """A buffer for a matrix that can be copied asynchronously, and its axes in the tile."""
     tile, column = load.result, load["contiguous"]
     rows = [axis for axis, size in enumerate(tile.shape) if size > 1 and axis != column]
     if len(rows) != 1 or not can_copy(load):
         return None
     buffer = buffers.buffer_type(tile.dtype, tile.shape[rows[0]], tile.shape[column])
-    return (buffer, rows[0]) if buffer.nbytes >= SMALLEST_BYTES else None
+    return (buffer, (*rows, column)) if buffer.nbytes >= SMALLEST_BYTES else None
 
 
 def _loads(kernel: Kernel) -> Iterator[Op]:
@@ -57,6 +61,23 @@ def _loads(kernel: Kernel) -> Iterator[Op]:
     for op in [op for loop in loops for op in loop.regions[0].ops] + top[first:]:
         if op.kind == "load" and list(Access.of(op).place) not in fetched:
             yield op
+
+
+def _vectors(kernel: Kernel, loop: Op) -> Iterator[tuple[Op, SharedType]]:
+    """Those that can travel in the slots that a producer fills for the loop's factors."""
+    dependences, left = Dependences(loop), VECTOR_BYTES_PER_TRIP
+    for op in dependences.ops if any(map(is_produced, dependences.ops)) else ():
+        if op.kind != "load" or len(sides := without_units(op.result.shape)) != 1:
+            continue
+        buffer = buffers.row_type(op.result.dtype, sides[0])
+        fits = sides[0] <= MAX_BOX_SIDE and buffers.slot_bytes(buffer) <= left
+        is_box = op["boxed"] and can_copy(op) and bool(dependences.inputs(op))
+        if not (fits and is_box and one_thread_can_run(kernel, [op])):
+            continue
+        # Indices are needed long before their slot is full.
+        if op.result not in needed_by(kernel, kernel.find(*FETCHES, *READS)):
+            left -= buffers.slot_bytes(buffer)
+            yield op, buffer
 
 
 class _Prefetcher(Rewriter):
@@ -83,7 +104,7 @@ class _Prefetcher(Rewriter):
         }
         spare = sum(type.nbytes for type in self.narrowed.values())
 
-        self.plans: dict[Op, tuple[SharedType, int, bool]] = {}
+        self.plans: dict[Op, tuple[SharedType, Shape, bool]] = {}
         for op in _loads(kernel):
             if (plan := _buffer(op)) and footprint(op, plan[0]) <= free + spare:
                 tma = has_tma and suits_tma(op, plan[0]) and one_thread_can_run(kernel, [op])
@@ -92,16 +113,36 @@ class _Prefetcher(Rewriter):
                     free -= footprint(op, plan[0])
         if free >= 0 or not self.plans:
             self.narrowed = {}
+        for loop in kernel.find("for"):
+            for op, buffer in _vectors(kernel, loop):
+                self.plans[op] = buffer, (op["contiguous"],), True
+        self.unread: dict[Op, Value] = {}
+        """Vectors stay in their buffers until one of them is needed."""
 
     def type_of(self, value: Value) -> Type:
         return self.narrowed.get(value, value.type)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
+        if any(_reads(op, each.result) for each in self.unread):
+            for load in list(self.unread):
+                self.keep(load, [self.read(load, self.unread.pop(load))])
+        self.builder.location = op.location
         if op not in self.plans:
             return self.copy(op)
-        buffer, row, tma = self.plans[op]
-        place, axes = [self[value] for value in Access.of(op).place], (row, op["contiguous"])
+        buffer, axes, tma = self.plans[op]
         details = fetch_details(op, axes, tma)
         details |= {"late": True} if op in self.kernel.body.ops else {}
+        place = [self[value] for value in Access.of(op).place]
         fetch = self.builder.value("fetch", place, buffer, **details)
-        return [self.builder.value("shared_load", [fetch], op.result.type, axes=axes)]
+        if buffers.is_row(buffer):
+            self.unread[op] = fetch
+            return []
+        return [self.read(op, fetch)]
+
+    def read(self, load: Op, fetch: Value) -> Value:
+        self.builder.location, (_, axes, _) = load.location, self.plans[load]
+        return self.builder.value("shared_load", [fetch], load.result.type, axes=axes)
+
+
+def _reads(op: Op, value: Value) -> bool:
+    return any(value in inner.operands for inner in op.walk())

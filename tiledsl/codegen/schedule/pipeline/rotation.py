@@ -49,6 +49,8 @@ def _schedule(loop: Op, users: dict[Value, list[Op]]) -> Schedule | None:
         acquire = buffer.op.operands[1].made_by("acquire")
         if acquire is None or (ring := acquire.operands[0]).type == RingType(1):
             return None
+        if any(users[slot.result] != [last] for slot in users[acquire.result]):
+            return None
         issue |= {buffer.op, acquire}
         releases += [op for op in body.ops if op.kind == "release" and op.operands == [ring]]
 

@@ -10,6 +10,7 @@ from itertools import pairwise
 from ....ir.core import Kernel, Op, Region
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.tiles import is_asynchronous
+from ...buffers import alloc_behind
 from ...exchange import EXCHANGES
 from ...scratch import bytes_needed
 from ...targets import WARP
@@ -84,7 +85,8 @@ class _Sinker:
             is_guarded = any(each.kind == "assert" for each in before.walk())
             if op.regions or is_asynchronous(op) or is_guarded:
                 break
-            if _is_small_load(op) and unmade.isdisjoint(op.operands):
+            is_steady = op.kind != "shared_load" or alloc_behind(op.operands[0]) in self.rings
+            if _is_small_load(op) and is_steady and unmade.isdisjoint(op.operands):
                 ahead.remove(op)
                 self.placed.append(op)
 
@@ -100,4 +102,5 @@ class _Sinker:
 
 def _is_small_load(op: Op) -> bool:
     is_plain = op.kind == "load" and op["read_only"] and op["whole_vectors"]
+    is_plain = is_plain or op.kind == "shared_load"
     return bool(is_plain and registers(op.result) <= MOST_HOISTED_REGISTERS)

@@ -31,7 +31,7 @@ def _works_by_subtiles(op: Op, width: int) -> bool:
         (source,) = op.operands
         return source.shape[-1:] == op.result.shape[-1:] and bool(_subtile_type(source, width))
     return op.kind in ELEMENTWISE or (
-        op.kind == "shared_load" and op["axes"][1] == op.result.rank - 1
+        op.kind == "shared_load" and op["axes"][-1] == op.result.rank - 1
     )
 
 

@@ -8,6 +8,7 @@ short and empty ones need no special case.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -22,7 +23,8 @@ from ....ir.rewrite import Rewriter
 from ....ir.types import RingType, TileType
 from ... import buffers
 from ..context import PassContext
-from ..grid import balanced, block_count, block_ids, is_uneven
+from ..dealing import find_slope, has_unknown_work, own_turns, sorted_ids
+from ..grid import block_ids
 from .dependences import first_parts
 from .multicast import paired_axis
 
@@ -50,6 +52,10 @@ class _Stream:
     """For each fetch."""
     cover: Op | None
     """For fetches that threads load from: the product under which their slot is released."""
+
+    @functools.cached_property
+    def last_fetch(self) -> Op:
+        return max(self.fetches, key=self.region.ops.index)
 
 
 def _ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
@@ -87,35 +93,33 @@ class _WarpSpecialiser(Rewriter):
 
         workers = Value(TileType(i32), name="workers")
         build.scopes[0].region.arguments.append(workers)
-        worker, extents = build.op("blocks", [workers], [_SLOT]).result, self.operands(blocks)
-        regions, count = [], block_count(build, extents)
-        # The work of ragged pieces does not grow along the grid, and they are found going forward.
-        needs_balance = is_uneven(self.kernel) and not self.kernel.find("find_piece")
+        extents, regions, slope = self.operands(blocks), [], find_slope(self.kernel)
+        tapers = has_unknown_work(self.kernel)
+        turns = own_turns(build, extents, workers, tapers)
         for self.is_producer in (True, False):
             with build.region() as region:
                 with build.region(Value(_SLOT, name="block")) as trip:
                     (number,) = trip.arguments
-                    if needs_balance:
-                        number = balanced(build, number, count, workers)
-                    ids = block_ids(build, number, extents, grouped=True)
+                    ids = (
+                        sorted_ids(build, number, extents, slope, workers)
+                        if slope
+                        else block_ids(build, number, extents, grouped=True)
+                    )
                     self.copies.update(zip(blocks.results, ids))
                     self.visit(each_block)
                 build.location = blocks.location
-                build.op("for", [worker, count, workers], regions=[trip])
+                build.op("for", turns, regions=[trip])
             regions.append(region)
         build.op("warp_specialise", regions=regions)
         kernel = self.finish()
         kernel.attributes["grid"] = "persistent"
+        kernel.attributes |= {"tapers": True} if tapers else {}
         return kernel
 
     def open_streams(self, extents: list[Value]) -> None:
         build, body = self.builder, self.kernel.body
         for region in self.kernel.regions():
-            groups: dict[tuple[Op, ...], list[Op]] = {}
-            for op in region.ops:
-                if op.kind in FETCHES:
-                    groups.setdefault(tuple(self.users[self.whole(op)]), []).append(op)
-            for fetches in groups.values():
+            for fetches in self.groups(region):
                 slots = self.block_stages if region is body else self.stages
                 slots = 1 if "late" in fetches[0].attributes else slots
                 allocations: dict[Op, Value] = {}
@@ -131,11 +135,29 @@ class _WarpSpecialiser(Rewriter):
                 copies = sum(map(is_copied_by_producer, fetches))
                 details = {"copies": copies} if copies else {}
                 ring = build.value("ring", pairs_up, RingType(slots), **details)
-                users = _ops_using(region, [self.whole(fetches[0])])
+                users = _ops_using(region, list(map(self.whole, fetches)))
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
                 is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
                 cover = _next_product(region, users[-1]) if is_loaded else None
                 self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
+
+    def groups(self, region: Region) -> list[list[Op]]:
+        """A vector joins the factors that are awaited last before it, and needs no ring itself."""
+        groups: dict[tuple[Op, ...], list[Op]] = {}
+        fetches = [op for op in region.ops if op.kind in FETCHES]
+        vectors = [op for op in fetches if buffers.is_row(buffers.type_of(op.result))]
+        for op in fetches:
+            if op not in vectors:
+                groups.setdefault(tuple(self.users[self.whole(op)]), []).append(op)
+
+        def first_use(fetch: Op) -> int:
+            return region.ops.index(_ops_using(region, [self.whole(fetch)])[0])
+
+        hosts = sorted(groups.values(), key=lambda group: first_use(group[0])) if vectors else []
+        for op in vectors:
+            earlier = [group for group in hosts if first_use(group[0]) < first_use(op)]
+            (earlier or hosts[:1])[-1].append(op)
+        return list(groups.values())
 
     def whole(self, fetch: Op) -> Value:
         """The buffer that products take: the fetch's own, or a stack that it is part of."""
@@ -147,7 +169,7 @@ class _WarpSpecialiser(Rewriter):
     def produce(self, op: Op) -> Sequence[Value]:
         build = self.builder
         for stream in self.streams:
-            if op is stream.fetches[-1]:
+            if op is stream.last_fetch:
                 by_tma = {
                     each
                     for fetch, each in stream.allocations.items()

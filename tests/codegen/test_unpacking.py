@@ -1,0 +1,38 @@
+"""Packed integers become floats by their bits, however their shifts are spelled."""
+
+import numpy as np
+import pytest
+from support import assert_equal, poison
+
+import tiledsl as tile
+
+SHIFTS = {
+    "nibbles": lambda i: i * 4,
+    "doubled twice": lambda i: 2 * (i * 2),
+    "reversed": lambda i: 28 - 4 * i,
+    "three bits": lambda i: 3 * i,
+}
+
+
+@tile.entry
+def unpacks(z: tile.Out, packed: tile.Tensor, shifts: tile.Const[object], mask: tile.Const[int]):
+    words = packed.partition((16, 8)).load((0, 0))
+    fields = words[:, :, None] >> shifts(tile.iota(8, packed.dtype)) & mask
+    z.store((fields.reshape(16, 64).astype(tile.i32) - 8).astype(z.dtype))
+
+
+@pytest.mark.parametrize(("word", "dtype"), [(tile.i32, tile.bf16), (tile.u32, tile.f16)], ids=str)
+@pytest.mark.parametrize("mask", [15, 7, 31])
+@pytest.mark.parametrize("shifts", SHIFTS)
+def test_every_field_keeps_its_value(device, word, dtype, mask, shifts):
+    packed = np.random.default_rng(0).integers(0, 2**32, (16, 8)).astype(word.numpy)
+    fields = packed[:, :, None].astype(np.int64) >> SHIFTS[shifts](np.arange(8)) & mask
+    z = tile.partition(poison((16, 64), dtype), (16, 64))
+    assert_equal(unpacks(z, packed, SHIFTS[shifts], mask), fields.reshape(16, 64) - 8)
+
+
+@pytest.mark.parametrize(("shifts", "by_bytes"), [*zip(SHIFTS, [True, True, False, False])])
+def test_nibbles_in_order_are_taken_a_byte_at_a_time(shifts, by_bytes):
+    z, packed = tile.spec((16, 64), tile.bf16), tile.spec((16, 8), tile.i32)
+    text = unpacks.compile(z.partition((16, 64)), packed, SHIFTS[shifts], 15).scheduled_ir
+    assert ("prmt" in text) == by_bytes
