@@ -137,6 +137,8 @@ def test_a_trips_vectors_travel_with_its_factors(device, m, k, order, ahead):
     kernel = tile.ir.parse(rescaled.compile(*arguments, target="sm_90a").scheduled_ir)
     assert sum(len(op["axes"]) == 1 for op in kernel.find("tma_load")) == ahead
     assert len(kernel.find("ring")) == 2
+    kernel = tile.ir.parse(rescaled.compile(*arguments, target="sm_80").scheduled_ir)
+    assert bool(kernel.find("load")) == (ahead < 2)
 
 
 @tile.entry
@@ -151,3 +153,22 @@ def test_a_trips_indices_reach_the_producer_that_gathers_by_them(device):
     x, y, rows = whole((64, 128), tile.f16), whole((9, 64), tile.f16), abs(whole(128, tile.i32))
     z = chosen_rows(tile.partition(poison((64, 64)), (64, 64)), x, y, rows)
     assert_equal(z, wide(x) @ wide(y)[rows])
+
+
+@tile.entry
+def by_column_scales(z: tile.Out, x: tile.Tensor, y: tile.Tensor, scales: tile.Tensor):
+    acc, i = tile.zeros(z.shape), z.origin[0]
+    for k in range(0, x.shape[1], 32):
+        acc += (x[i : i + 64, k : k + 32] @ y[k : k + 32, :64]) * scales[:64, k // 32].load(pad=0)
+    z.store(acc)
+
+
+@pytest.mark.parametrize("columns", [64, 56])
+def test_strided_scales_are_copied_by_the_producer(device, columns):
+    x, y = whole((192, 160), tile.f16), whole((160, columns), tile.f16, 1)
+    scales = whole((columns, 5), seed=2)
+    arguments = tile.partition(poison((192, columns)), (64, 64)), x, y, scales
+    assert_equal(by_column_scales(*arguments), wide(x) @ (wide(y) * scales.T.repeat(32, 0)))
+    assert (
+        "produce_copy(%scales" in by_column_scales.compile(*arguments, target="sm_90a").scheduled_ir
+    )

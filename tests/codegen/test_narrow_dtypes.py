@@ -135,3 +135,16 @@ def test_bad_inline_ptx_points_at_its_line():
 
     with pytest.raises(tile.CompileError, match=r"(?s)test_narrow_dtypes\.py:\d+: ptxas.*nonsense"):
         assert kernel.compile(tile.spec(4, tile.f32).partition((4,))).cubin
+
+
+@pytest.mark.parametrize("dtype", [tile.f16, tile.bf16], ids=str)
+def test_extremes_of_pairs_keep_nans_and_subnormals(device, dtype):
+    @tile.entry
+    def extremes(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        a, b = x[:1024].load(), y[:1024].load()
+        z.store(tile.stack([tile.minimum(a, b), tile.maximum(a, b)]))
+
+    values = np.array([np.nan, -np.inf, -2, -0.0, 0.0, 2**-24, 3, np.inf]).astype(dtype.numpy)
+    x, y = np.tile(values, 128), values.repeat(128)
+    found = wide(extremes(tile.partition(poison((2, 1024), dtype), (2, 1024)), x, y))
+    assert_equal(found, np.stack([np.minimum(wide(x), wide(y)), np.maximum(wide(x), wide(y))]))

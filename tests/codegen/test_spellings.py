@@ -198,3 +198,21 @@ def test_a_loop_with_a_step_is_rotated_and_peeled():
     x, y = tile.spec((64, 64), tile.f16), tile.spec((1000, 128), tile.f16)
     text = by_windows.compile(x.partition((64, 64)), x, y, 0, 1000, target="sm_90a").scheduled_ir
     assert "pending=1" in text and "edge=true" in text
+
+
+def test_a_plane_before_the_first_is_zeros_and_still_comes_by_tma(device):
+    @tile.entry
+    def neighbours(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+        acc = tile.zeros((64, 64))
+        for step in range(-1, 2):
+            acc += x[z.origin[0] + step, :64, :32].load(pad=0) @ y[:32, :64]
+        z.store(acc)
+
+    x, y = whole((3, 64, 32), tile.f16), whole((32, 64), tile.f16, 1)
+    z, planes = (
+        tile.partition(poison((3, 64, 64)), (1, 64, 64)),
+        np.pad(wide(x), [(1, 1), (0, 0), (0, 0)]),
+    )
+    assert_equal(neighbours(z, x, y), (planes[:-2] + planes[1:-1] + planes[2:]) @ wide(y))
+    kernel = tile.ir.parse(neighbours.compile(z, x, y, target="sm_90a").scheduled_ir)
+    assert ["rows" in op.attributes for op in kernel.find("tma_load")] == [False, False]

@@ -122,10 +122,9 @@ def rescales(z: tile.Out, x: tile.Tensor, y: tile.Tensor, scales: tile.Tensor):
     z.store(acc)
 
 
-def rescaled_gemm():
-    own(rescales, stages=2)(
-        out((192, 64), (64, 64)), halves(192, 96), halves(96, 64), whole((3, 64))
-    )
+def rescaled_gemm(order):
+    z, scales = out((192, 64), (64, 64)), np.asarray(whole((3, 64)), order=order)
+    return lambda: own(rescales, stages=2)(z, halves(192, 96), halves(96, 64), scales)
 
 
 def added_gemm():
@@ -201,7 +200,9 @@ CASES = {
     "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
     "gathered and paged": ("sm_90a", routed_gemm),
     "added by TMA": ("sm_90a", added_gemm),
-    "scales in the ring": ("sm_90a", rescaled_gemm),
+    "scales in the ring": ("sm_90a", rescaled_gemm("C")),
+    "scales by cp.async": ("sm_80", rescaled_gemm("C")),
+    "strided scales": ("sm_90a", rescaled_gemm("F")),
     "tally": ("sm_90a", lambda: counts[1](whole(200, tile.i32), whole(1024, tile.u8, limit=199))),
     "ring": ("sm_90a", gemm(256, 192, 256, (128, 128), stages=2)),
     "pairs": ("sm_90a", gemm(256, 168, 72, (64, 64), stages=2)),
@@ -215,6 +216,7 @@ CASES = {
 }
 
 _INIT = {"fence.mbarrier_init 1": "the barrier that follows it releases the inits too"}
+_EXIT = {"cp.async.wait_all 1": "the simulator finishes the copies of a thread that has exited"}
 _WARP_BUFFER = {
     "bar.warp.sync 1": "the warp has not used its buffer before",
     "bar.warp.sync 4": "a barrier has followed the buffer's last use",
@@ -230,8 +232,10 @@ SPARE = {
     },
     "tally": {"bar.sync 1": "each thread clears the bins that it read last"},
     "ring": _INIT,
-    "gathered and paged": _INIT
-    | {"cp.async.wait_all 1": "the simulator finishes the copies of a thread that has exited"},
+    "gathered and paged": _INIT | _EXIT,
+    "strided scales": _INIT
+    | _EXIT
+    | {f"fence.proxy {n}": "only threads write and read this ring's vector" for n in (1, 2)},
     "added by TMA": _INIT,
     "scales in the ring": _INIT,
     "pairs": _INIT,

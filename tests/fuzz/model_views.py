@@ -15,7 +15,7 @@ from fuzz.model_tiles import Tile, as_tile, language, provides
 def looked_up(places, indices):
     """-1 for an index that is outside."""
     is_inside = (indices >= 0) & (indices < len(places))
-    return np.append(places, -1)[np.where(is_inside, indices, len(places)).astype(np.int64)]
+    return np.append(places, -1)[np.where(is_inside, indices, np.int64(-1)).astype(np.int64)]
 
 
 def _named(places, positions):

@@ -219,7 +219,9 @@ def _is_clipped_by_array(
     origin, count, skip = access.origins[axis], access.counts[axis], access.skips.get(axis)
     place, overlap = ranges[origin], count.made_by("overlap")
     overhang = skip.made_by("overhang") if skip else None
-    if not (overhang and overhang.operands == [origin] if skip else place.low >= 0):
+    # A load that is one element thick gives zeros before the start too. TMA stores nothing there.
+    may_precede = size == 1 and overlap is not None and not access.rest and not is_signed(overlap)
+    if not (overhang and overhang.operands == [origin] if skip else place.low >= 0 or may_precede):
         return False
     is_near = place.low >= -FARTHEST_BOX and place.high + size < 1 << 31
     if not is_near and not (overlap and is_signed(overlap) and extent <= FARTHEST_BOX):

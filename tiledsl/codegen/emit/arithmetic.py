@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Callable
 
 from ...ir.core import Constant, Op
 from ...ir.dtypes import DType, bf16, f32
@@ -53,6 +54,9 @@ def _arithmetic(emitter: Emitter, op: Op) -> Registers:
 def _in_pairs(emitter: Emitter, op: Op, rows: list[tuple[Register, ...]]) -> Registers | None:
     """One instruction works on two 16-bit elements, and rounds as f32 and a cast would."""
     writer, dtype = emitter.writer, op.operands[0].dtype
+    if op.kind in ("minimum", "maximum") and dtype.is_float and emitter.target.has_bf16:
+        name = f"llvm.{op.kind}.v2{SUFFIXES[rows[0][0].type]}"
+        return _by_pairs(writer, rows, lambda a, b: writer.call(a.type, name, a, b))
     if op.kind not in (_FUSABLE if dtype.is_float else _BITWISE):
         return None
     if dtype is bf16 and not emitter.target.has_narrow_floats:
@@ -61,15 +65,23 @@ def _in_pairs(emitter: Emitter, op: Op, rows: list[tuple[Register, ...]]) -> Reg
     if masking:
         rows = [(*first, last) for first, (_, last) in zip(_rows(emitter, masking), rows)]
 
-    @functools.cache
-    def both(*pair: tuple[Register, ...]) -> Registers:
-        vectors = list(map(writer.vector, zip(*pair)))
+    def combine(*vectors: Register) -> Register:
         if not masking:
-            return writer.elements(writer.binary(_FUSABLE.get(op.kind, op.kind), *vectors))
+            return writer.binary(_FUSABLE.get(op.kind, op.kind), *vectors)
         # ptxas joins an `and` and an `or` only if no more than one has a constant.
         words = (writer.convert("bitcast", vector, "i32") for vector in vectors)
         (word,) = writer.asm("lop3.b32 $0, #0, #1, #2, 234;", *words, outputs=["i32"], is_pure=True)
-        return writer.elements(writer.convert("bitcast", word, vectors[0].type))
+        return writer.convert("bitcast", word, vectors[0].type)
+
+    return _by_pairs(writer, rows, combine)
+
+
+def _by_pairs(
+    writer: Writer, rows: list[tuple[Register, ...]], combine: Callable[..., Register]
+) -> Registers:
+    @functools.cache
+    def both(*pair: tuple[Register, ...]) -> Registers:
+        return writer.elements(combine(*map(writer.vector, zip(*pair))))
 
     return [result for pair in zip(rows[::2], rows[1::2]) for result in both(*pair)]
 
@@ -196,9 +208,19 @@ def _bitcast(emitter: Emitter, op: Op) -> Registers:
 
 @lowers("select")
 def _select(emitter: Emitter, op: Op) -> Registers:
-    writer, mask = emitter.writer, op.operands[0]
+    writer, mask, rows = emitter.writer, op.operands[0], _rows(emitter, op)
+    masks = [row[0] for row in rows]
+    if op.result.dtype.bits == 16 and masks[::2] == masks[1::2]:
+        pairs = (rows[n : n + 2] for n in range(0, len(rows), 2))
+        return [
+            each
+            for (condition, *first), (_, *second) in pairs
+            for each in writer.elements(
+                writer.select(condition, *map(writer.vector, zip(first, second)))
+            )
+        ]
     is_compound = mask.is_tile and mask.made_by("and") and op.result.dtype is f32
-    return once_each(_rows(emitter, op), writer.select_once if is_compound else writer.select)
+    return once_each(rows, writer.select_once if is_compound else writer.select)
 
 
 @lowers("inline_ptx")

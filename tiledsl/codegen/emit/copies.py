@@ -67,8 +67,8 @@ def _targets(
     """For a tile whose last of `axes` runs along the buffer's columns, and the rest its rows."""
 
     def place(*at: Any) -> Any:
-        row = at[axes[0]]
-        for axis in axes[1:-1]:
+        row = 0
+        for axis in axes[:-1]:
             row = row * shape[axis] + at[axis]
         return buffers.offset(buffers.type_of(buffer), top + row, at[axes[-1]])
 
@@ -89,13 +89,13 @@ def copy_gathered(emitter: Emitter, op: Op) -> None:
 
 @lowers("copy_async")
 def copy_async(emitter: Emitter, op: Op) -> None:
-    """Fills the whole buffer."""
+    """Fills the whole buffer. A vector that goes by elements may have any stride."""
     writer, buffer, length = emitter.writer, Access.of(op).rest[0], op["vector"]
     top, height = op.attributes.get("part", (0, buffer.shape[0]))
-    shape = (*op.attributes.get("box", [height]), buffer.shape[COLUMN])
-    column = len(shape) - 1
+    rows = [] if buffers.is_row(buffers.type_of(buffer)) else op.attributes.get("box", [height])
+    shape, column = (*rows, buffer.shape[COLUMN]), len(rows)
     layout = layouts.blocked(shape, emitter.threads, column, length)
-    place = Place(emitter, op, layout, column)
+    place = Place(emitter, op, layout, column if rows or length > 1 else None)
     in_buffer, is_owner = emitter.bounds(layout, shape), emitter.is_owner(layout)
     targets = _targets(emitter, buffer, layout, shape, tuple(range(len(shape))), top)
     count = emitter.index(place.counts[column])

@@ -77,10 +77,12 @@ def load(
 ) -> Registers:
     """`count` neighbouring elements, or unless `when`, words that are each `fill`."""
     nbytes = count * dtype.itemsize
-    types = ["i32"] * (nbytes // 4) or ["i16"]
+    types, form = ["i32"] * (nbytes // 4) or ["i16"], _form(nbytes)
+    if dtype.itemsize == nbytes == 8:  # ptxas would copy two halves to join them.
+        types, form = ["i64"], "b64"
     outputs = types if when == TRUE else [literal(fill, type) for type in types]
     target = listed("$", range(len(types))) if len(types) > 1 else "$0"
-    text = f"ld.{space}.{_form(nbytes)} {target}, {address.operand(0)};"
+    text = f"ld.{space}.{form} {target}, {address.operand(0)};"
     words = writer.asm(text, address.base.register, outputs=outputs, when=when)
     return from_words(writer, words, dtype, count)
 

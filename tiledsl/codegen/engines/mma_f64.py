@@ -8,7 +8,7 @@ from typing import Any
 from ...ir.core import Op
 from ...ir.dtypes import DType, f64
 from ...ir.ops.tiles import Product
-from ...ir.types import Digit, Shape, resized
+from ...ir.types import Digit, Shape
 from .. import buffers
 from ..advice import Miss, Remedy
 from ..emit import transfers
@@ -47,17 +47,14 @@ class MmaF64(TensorCores):
 
     def lower(self, emitter: Emitter, product: Op, sums: Registers) -> Registers:
         layout, depth = product.result.layout, self.padded_k(f64, product["k"])
-        left, right = (_PairLoader(emitter, product, side, depth) for side in (0, 1))
+        left, right = (_Loader(emitter, product, side, depth) for side in (0, 1))
         rows, columns = row_steps(layout), range(0, buffers.warp_columns(layout), 8)
         for k in left.starts:
-            lefts = {row: (left[row, k], left[row + 8, k]) for row in rows}
+            lefts = {row: [left[row, k], left[row + 8, k]] for row in rows}
             rights = {column: right[k, column] for column in columns}
-            for half, row, column in itertools.product((0, 1), rows, columns):
+            for row, column in itertools.product(rows, columns):
                 places = strip(layout, row, range(column, column + 8))
-                factors = [pair[half] for pair in lefts[row]]
-                totals = _multiply(
-                    emitter, factors, rights[column][half], [sums[p] for p in places]
-                )
+                totals = _multiply(emitter, lefts[row], rights[column], [sums[p] for p in places])
                 for place, register in zip(places, totals):
                     sums[place] = register
         return sums
@@ -77,33 +74,30 @@ def _multiply(emitter: Emitter, lefts: Registers, right: Register, sums: Registe
     return totals
 
 
-class _PairLoader:
-    """Gives each lane two neighbouring steps of k, for eight rows or columns of an operand.
+class _Loader:
+    """Gives each lane one step of k, for eight rows or columns of an operand.
 
     The sum is the same whichever steps a lane takes, so they are chosen to miss each other's banks,
-    whichever way round the buffer is.
+    whichever way round the buffer is. A load of two steps would cost copies to part them.
     """
 
     def __init__(self, emitter: Emitter, op: Op, side: int, depth: int) -> None:
-        buffer, is_transposed, self.k_axis = op.operands[side], op["transposed"][side], 1 - side
+        buffer, is_transposed, k_axis = op.operands[side], op["transposed"][side], 1 - side
         run = 2 if depth % 16 else 4
-        self.starts = [k + n for k in range(0, depth, 4 * run) for n in range(0, run, 2)]
-        self.writer, self.is_along = emitter.writer, is_transposed == (side == 1)
+        self.starts = [k + n for k in range(0, depth, 4 * run) for n in range(run)]
+        self.writer = emitter.writer
         warps = (
             d if d.axis == side else Digit(d.size, None, 0)
             for d in buffers.warp_digits(op.result.layout)
         )
 
         def place(*at: Any) -> Any:
-            spot, k = list(at), at[self.k_axis]
-            spot[self.k_axis] = k ^ (k // 4 & 2) if run == 4 else k
+            spot, k = list(at), at[k_axis]
+            spot[k_axis] = k ^ (k // 4 & run - 1)
             return buffers.offset(buffers.type_of(buffer), *spot[:: -1 if is_transposed else 1])
 
-        digits = Digit(4, self.k_axis, run), Digit(8, side, 1), *warps
+        digits = Digit(4, k_axis, run), Digit(8, side, 1), *warps
         self.addresses = transfers.SharedAddresses(emitter, emitter[buffer], digits, 2, place)
 
-    def __getitem__(self, at: Shape) -> Registers:
-        if self.is_along:
-            return transfers.load(self.writer, "shared", self.addresses[at], f64, 2)
-        spots = (resized(at, self.k_axis, at[self.k_axis] + step) for step in (0, 1))
-        return [transfers.load(self.writer, "shared", self.addresses[s], f64, 1)[0] for s in spots]
+    def __getitem__(self, at: Shape) -> Register:
+        return transfers.load(self.writer, "shared", self.addresses[at], f64, 1)[0]

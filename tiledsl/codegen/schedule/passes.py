@@ -17,6 +17,7 @@ from .layout.clusters import spread_over_cluster
 from .memory.allocation import allocate_shared_memory
 from .memory.synchronisation import synchronise
 from .memory.waits import place_waits
+from .pipeline.hoisting import hoist_loads
 from .pipeline.loads import pipeline_loads
 from .pipeline.multicast import multicast_loads
 from .pipeline.operands import share_operands
@@ -61,6 +62,8 @@ PASSES: list[Pass] = [
     # Every fetch is known by now, and the grid still has its axes.
     multicast_loads,
     flatten_grid,
+    # Layouts tell how many registers a load takes.
+    hoist_loads,
     # If the result does not fit, scheduling starts again here with fewer stages.
     pipeline_loads,
     # The fetches that are left are the producer's.

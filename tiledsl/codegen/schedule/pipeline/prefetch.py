@@ -8,7 +8,8 @@ Each becomes a `fetch`, which is pipelined like any other, and a `shared_load`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from ....ir.core import Kernel, Op, Value
 from ....ir.ops.memory import READS, Access
@@ -19,7 +20,8 @@ from ... import buffers
 from ...engines import uses_tensor_cores
 from ...program import MAX_BOX_SIDE
 from ...scratch import bytes_needed
-from ...targets import KIB, WARP, Target
+from ...targets import KIB, WARP, Target, registers_per_consumer
+from .. import pressure
 from ..context import PassContext, Strategy
 from .dependences import Dependences, one_thread_can_run
 from .operands import can_copy, fetch_details, suits_tma
@@ -63,21 +65,50 @@ def _loads(kernel: Kernel) -> Iterator[Op]:
             yield op
 
 
-def _vectors(kernel: Kernel, loop: Op) -> Iterator[tuple[Op, SharedType]]:
-    """Those that can travel in the slots that a producer fills for the loop's factors."""
-    dependences, left = Dependences(loop), VECTOR_BYTES_PER_TRIP
-    for op in dependences.ops if any(map(is_produced, dependences.ops)) else ():
+class _Plan(NamedTuple):
+    buffer: SharedType
+    axes: Shape
+    """Those of the tile that the buffer runs along."""
+    tma: bool
+    is_produced: bool = False
+    """Whether a producer copies it, an element at a time."""
+
+
+def _vectors(kernel: Kernel, loop: Op) -> dict[Op, _Plan]:
+    """Those that can travel in the slots of the loop's factors."""
+    dependences, left, plans = Dependences(loop), VECTOR_BYTES_PER_TRIP, dict[Op, _Plan]()
+    factors = [op for op in dependences.ops if op.kind in FETCHES]
+    has_producer = any(map(is_produced, factors))
+    for op in dependences.ops if factors else ():
         if op.kind != "load" or len(sides := without_units(op.result.shape)) != 1:
             continue
-        buffer = buffers.row_type(op.result.dtype, sides[0])
+        buffer, axis = buffers.row_type(op.result.dtype, sides[0]), op.result.shape.index(sides[0])
         fits = sides[0] <= MAX_BOX_SIDE and buffers.slot_bytes(buffer) <= left
-        is_box = op["boxed"] and can_copy(op) and bool(dependences.inputs(op))
-        if not (fits and is_box and one_thread_can_run(kernel, [op])):
+        if not (fits and op["read_only"] and dependences.inputs(op)):
             continue
+        if has_producer:
+            can_lead = (op["boxed"] or buffer.dtype.itemsize >= 4) and one_thread_can_run(
+                kernel, [op]
+            )
+        else:
+            can_lead = can_copy(op) and op["whole_vectors"] and dependences.feeders(op) is not None
         # Indices are needed long before their slot is full.
-        if op.result not in needed_by(kernel, kernel.find(*FETCHES, *READS)):
+        if can_lead and op.result not in needed_by(kernel, kernel.find(*FETCHES, *READS)):
             left -= buffers.slot_bytes(buffer)
-            yield op, buffer
+            tma = has_producer and op["boxed"]
+            plans[op] = _Plan(buffer, (axis,), tma, is_produced=has_producer and not tma)
+    copied = [op for op, plan in plans.items() if plan.is_produced]
+    if copied and not _are_worth_copying(kernel, loop, copied):
+        return {op: plan for op, plan in plans.items() if op not in copied}
+    return plans
+
+
+def _are_worth_copying(kernel: Kernel, loop: Op, loads: Collection[Op]) -> bool:
+    """A producer that copies takes registers from the consumers, who are spared many loads."""
+    threads = WARP * kernel.attributes["warps"]
+    lost = registers_per_consumer(threads, False) - registers_per_consumer(threads, True)
+    is_strewn = any(op["vector"] == 1 and pressure.registers(op.result) >= 8 for op in loads)
+    return is_strewn and pressure.spare_registers(kernel, loop) >= lost
 
 
 class _Prefetcher(Rewriter):
@@ -104,18 +135,17 @@ class _Prefetcher(Rewriter):
         }
         spare = sum(type.nbytes for type in self.narrowed.values())
 
-        self.plans: dict[Op, tuple[SharedType, Shape, bool]] = {}
+        self.plans: dict[Op, _Plan] = {}
         for op in _loads(kernel):
             if (plan := _buffer(op)) and footprint(op, plan[0]) <= free + spare:
                 tma = has_tma and suits_tma(op, plan[0]) and one_thread_can_run(kernel, [op])
                 if tma or op not in top:
-                    self.plans[op] = *plan, tma
+                    self.plans[op] = _Plan(*plan, tma)
                     free -= footprint(op, plan[0])
         if free >= 0 or not self.plans:
             self.narrowed = {}
         for loop in kernel.find("for"):
-            for op, buffer in _vectors(kernel, loop):
-                self.plans[op] = buffer, (op["contiguous"],), True
+            self.plans |= _vectors(kernel, loop)
         self.unread: dict[Op, Value] = {}
         """Vectors stay in their buffers until one of them is needed."""
 
@@ -129,9 +159,11 @@ class _Prefetcher(Rewriter):
         self.builder.location = op.location
         if op not in self.plans:
             return self.copy(op)
-        buffer, axes, tma = self.plans[op]
+        buffer, axes, tma, is_produced = self.plans[op]
         details = fetch_details(op, axes, tma)
         details |= {"late": True} if op in self.kernel.body.ops else {}
+        if is_produced:
+            details |= {"vector": 1, "whole_vectors": True, "produced": True}
         place = [self[value] for value in Access.of(op).place]
         fetch = self.builder.value("fetch", place, buffer, **details)
         if buffers.is_row(buffer):
@@ -140,7 +172,7 @@ class _Prefetcher(Rewriter):
         return [self.read(op, fetch)]
 
     def read(self, load: Op, fetch: Value) -> Value:
-        self.builder.location, (_, axes, _) = load.location, self.plans[load]
+        self.builder.location, axes = load.location, self.plans[load].axes
         return self.builder.value("shared_load", [fetch], load.result.type, axes=axes)
 
 
