@@ -177,6 +177,7 @@ def unstacked(whole: Layout, axis: int, size: int) -> Layout | None:
     return part if part.extent(axis) == reach == size else None
 
 
+@functools.lru_cache(maxsize=4096)
 def reshaped(source: Layout, old: Shape, new: Shape) -> Layout | None:
     """The layout in which a reshape moves nothing, if there is one."""
     groups = {axis: group for group in regrouping(old, new) for axis in group[0]}
@@ -267,6 +268,7 @@ def _dealt(
     return layout(thread_digits, register_digits)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_renaming(source: Layout, result: Layout) -> bool:
     """Whether each thread holds the same elements in both."""
 
