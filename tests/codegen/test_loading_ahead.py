@@ -172,3 +172,39 @@ def test_strided_scales_are_copied_by_the_producer(device, columns):
     assert (
         "produce_copy(%scales" in by_column_scales.compile(*arguments, target="sm_90a").scheduled_ir
     )
+
+
+@tile.entry
+def two_layers(z: tile.Out, x: tile.Tensor, w: tile.Tensor, bias: tile.Tensor, v: tile.Tensor):
+    (xs, ws, vs), acc = (each.partition((64, 64)) for each in (x, w, v)), tile.zeros(z.shape)
+    for j in range(ws.count[1]):
+        hidden = tile.zeros((64, 64)) + bias.partition((64,)).load((j,))
+        for k in range(xs.count[1]):
+            hidden += xs.load((0, k)) @ ws.load((k, j))
+        acc += tile.sign(hidden).astype(v.dtype) @ vs.load((j, 0))
+    z.store(acc)
+
+
+def test_a_vector_that_is_needed_before_an_inner_loop(device):
+    x, w = whole((64, 1024), tile.f16), whole((1024, 128), tile.f16, 1)
+    bias, v = whole(128, seed=2), whole((128, 64), tile.f16, 3)
+    z = two_layers(tile.partition(poison((64, 64)), (64, 64)), x, w, bias, v)
+    assert_equal(z, np.sign(wide(x) @ wide(w) + bias) @ wide(v))
+
+
+@tile.entry
+def scaled_twice(z: tile.Out, x: tile.Tensor, y: tile.Tensor, s: tile.Tensor, t: tile.Tensor):
+    total = tile.zeros(z.shape)
+    for i in range(x.shape[0]):
+        left, outer, acc = x[i, :64, :64].load(), s[i, :64].load(), tile.zeros(z.shape)
+        for j in range(y.shape[0]):
+            acc += (left @ y[j, :64, :64]) * t[j, :64]
+        total += acc * outer
+    z.store(total)
+
+
+def test_vectors_of_an_outer_and_an_inner_loop(device):
+    x, y = whole((3, 64, 64), tile.f16), whole((12, 64, 64), tile.f16, 1)
+    s, t = whole((3, 64), seed=2), whole((12, 64), seed=3)
+    z = scaled_twice(tile.partition(poison((64, 64)), (64, 64)), x, y, s, t)
+    assert_equal(z, np.einsum("imk,jkn,in,jn->mn", wide(x), wide(y), s, t, optimize=True))

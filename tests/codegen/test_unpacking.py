@@ -36,3 +36,15 @@ def test_nibbles_in_order_are_taken_a_byte_at_a_time(shifts, by_bytes):
     z, packed = tile.spec((16, 64), tile.bf16), tile.spec((16, 8), tile.i32)
     text = unpacks.compile(z.partition((16, 64)), packed, SHIFTS[shifts], 15).scheduled_ir
     assert ("prmt" in text) == by_bytes
+
+
+@tile.entry
+def one_field(z: tile.Out, packed: tile.Tensor, shift: int):
+    words = np.broadcast_to(packed[:16].load()[:, None], (16, 8))
+    z.store((words >> shift & 15).astype(z.dtype))
+
+
+def test_a_shift_that_is_one_number(device):
+    packed, z = np.arange(16, dtype=np.int32) * 4321, poison((16, 8), tile.f16)
+    one_field(tile.partition(z, (16, 8)), packed, 4)
+    assert_equal(z, np.broadcast_to(packed[:, None] >> 4 & 15, z.shape))

@@ -116,6 +116,17 @@ def test_a_variant_does_not_insist_on_the_bounds_or_the_strides_of_a_gather(comp
         assert_equal(loaded(tile.partition(z, (32,)), other), np.pad(other, (0, 20))[3:67])
 
 
+@tile.entry
+def aligned_gather(z: tile.Out, x: tile.Tensor):
+    z.store(x.gather((z.origin[0] + tile.iota(32),), pad=0))
+
+
+def test_a_variant_does_not_insist_on_vectors_that_held_bounds_allowed(compiling, round_trip):
+    z, x = poison(64), whole(71)
+    loaded = round_trip(aligned_gather.compile(tile.partition(z, (32,)), x))["aligned_gather"]
+    assert_equal(loaded(tile.partition(z, (32,)), x[:61]), np.pad(x[:61], (0, 3)))
+
+
 def test_code_that_sends_a_slice_by_tma_is_preferred(round_trip):
     z, x = tile.spec((64, 64), tile.f32).partition((64, 64)), np.zeros((100, 64), np.float16)
     made = [sample_kernels.gram.compile(z, each, 77) for each in (x[::-1], x)]

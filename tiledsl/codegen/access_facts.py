@@ -76,17 +76,19 @@ class AccessFacts(NamedTuple):
         }
 
 
-def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -> AccessFacts:
+def access_facts(
+    op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges, trusts_bounds: bool = True
+) -> AccessFacts:
     alignment, strides = _memory_of(op.operands[0], arrays, ranges)
     units = [axis for axis, stride in enumerate(strides) if stride.point == 1]
-    shape = accessed_tile(op).shape
+    shape, contiguity = accessed_tile(op).shape, Contiguity(ranges, trusts_bounds)
 
     def vector(array_axis: int, tile_axis: int, *limits: int) -> int:
         others = (stride.multiple for axis, stride in enumerate(strides) if axis != array_axis)
         return math.gcd(alignment, shape[tile_axis], *others, *limits)
 
     if op.kind in INDEXED:
-        (_, mask, indices, _), contiguity = Indexing.of(op), Contiguity(ranges)
+        _, mask, indices, _ = Indexing.of(op)
         best = AccessFacts(max((axis for axis, size in enumerate(shape) if size > 1), default=None))
         best = best._replace(unit_axis=max(units, default=None))
         for unit in units:
@@ -107,7 +109,7 @@ def access_facts(op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -
     if not contiguous:
         return AccessFacts()
     axis, unit = contiguous[-1], access.axes[contiguous[-1]]
-    masks = (Contiguity(ranges).constant(mask, axis) for mask in access.rest[1:])
+    masks = (contiguity.constant(mask, axis) for mask in access.rest[1:])
     starts = access.origins[unit], access.skips.get(unit, access.origins[unit])
     length = vector(unit, axis, *(ranges[start].multiple for start in starts), *masks)
     facts = AccessFacts(axis, length, ranges[access.counts[unit]].multiple % length == 0)

@@ -130,6 +130,16 @@ class FactAnalysis:
             frozenset(n for n, op in self.divisions.items() if _is_unsigned(op, ranges)),
         )
 
+    def coarse(self, facts: Facts, arguments: Sequence[Any]) -> Facts:
+        """The `facts` of these arguments without the finer ones, so that more calls meet them."""
+        ranges, arrays = self.ranges(arguments), dict(zip(self.kernel.body.arguments, arguments))
+        accesses = tuple(
+            access_facts(op, arrays, ranges, trusts_bounds=False).coarse(op) for op in self.accesses
+        )
+        return facts._replace(
+            accesses=accesses, holding=frozenset(), small_arrays=False, unsigned=frozenset()
+        )
+
 
 class _Trimmer(Rewriter):
     def __init__(self, analysis: FactAnalysis, edges: Edges) -> None:

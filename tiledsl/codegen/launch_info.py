@@ -84,7 +84,9 @@ class LaunchInfo(NamedTuple):
         )
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {
+        """Defaults are left out, so that only a file that needs a new field is bound to it."""
+        defaults = self._field_defaults
+        return {k: v for k, v in self._asdict().items() if v != defaults.get(k, ...)} | {
             "tensor_maps": [each._asdict() for each in self.tensor_maps],
             "prints": [each._asdict() for each in self.prints],
         }

@@ -97,7 +97,7 @@ def _counts_nibbles(counts: Value) -> bool:
     """Whether it is 0, 4 ... 28 along its last axis."""
     step = 1
     while op := counts.made_by("broadcast", "reshape", "cast", "mul"):
-        if counts.shape[-1] != 8 or not counts.dtype.is_integer:
+        if counts.shape[-1:] != (8,) or not counts.dtype.is_integer:
             return False
         tiles = [operand for operand in op.operands if operand.is_tile]
         numbers = [number_of(operand) or 0 for operand in op.operands if operand.is_scalar]

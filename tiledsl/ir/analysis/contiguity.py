@@ -20,8 +20,8 @@ _KEEPING_TRUTH = "and", "or", "broadcast", "reshape", "permute", "slice", "cat"
 
 
 class Contiguity:
-    def __init__(self, ranges: IntegerRanges) -> None:
-        self._ranges = ranges
+    def __init__(self, ranges: IntegerRanges, trusts_bounds: bool = True) -> None:
+        self._ranges, self._trusts_bounds = ranges, trusts_bounds
         self._known: dict[tuple[Value, int], tuple[int, int]] = {}
         self._true: dict[Value, bool] = {}
 
@@ -47,7 +47,8 @@ class Contiguity:
             return number_of(mask) is True
         if mask not in self._true:
             if op.kind in ("lt", "le"):
-                self._true[mask] = op.operands[0].dtype.is_integer and self._ranges.holds(op)
+                is_bound = self._trusts_bounds and op.operands[0].dtype.is_integer
+                self._true[mask] = is_bound and self._ranges.holds(op)
             else:
                 parts = op.operands[:1] if is_any_or_all(op) else op.operands
                 keeps = op.kind in _KEEPING_TRUTH or is_any_or_all(op)

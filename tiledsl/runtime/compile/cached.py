@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from ...codegen import toolchain
-from ...codegen.access_facts import AccessFacts
 from ...codegen.driver import Compilation, Scheduling, stage
 from ...codegen.facts import Edges, FactAnalysis, Facts
 from ...codegen.launch_info import LaunchInfo
@@ -28,7 +28,10 @@ def check_jit(missing: str, made_for: str) -> None:
 
 
 class CachedCompilation(Compilation):
-    """`analysis` is of the kernel trimmed for `edges`, and `made_for` describes a call."""
+    """`analysis` is of the kernel trimmed for `edges`, and `made_for` describes a call.
+
+    `example` has that call's arguments, unless the code is for any call.
+    """
 
     def __init__(
         self,
@@ -39,10 +42,12 @@ class CachedCompilation(Compilation):
         target: Target,
         options: Options,
         made_for: str,
+        example: Sequence[Any] | None = None,
     ) -> None:
         kernel = variants.traced.kernel
         assumed = [sorted(fact) if isinstance(fact, frozenset) else fact for fact in facts]
         self._variants, self.edges, self.made_for = variants, edges, made_for
+        self._example = example
         self._key = disk_cache.digest(
             variants.identity, edges, assumed, target, options, toolchain.ptx_makers()
         )
@@ -55,10 +60,9 @@ class CachedCompilation(Compilation):
 
     def coarse(self) -> CachedCompilation:
         """Code for calls that differ from this one's in the finer facts. It may be this."""
-        accesses = tuple(map(AccessFacts.coarse, self.facts.accesses, self.analysis.accesses))
-        facts = self.facts._replace(
-            accesses=accesses, holding=frozenset(), small_arrays=False, unsigned=frozenset()
-        )
+        if self._example is None:
+            return self
+        facts = self.analysis.coarse(self.facts, self._example)
         if facts == self.facts:
             return self
         given = self.analysis, facts, self.target, self.options, self.made_for

@@ -78,6 +78,7 @@ class Variants:
             return self._variant(
                 (edges, facts, target, options),
                 lambda: show_call(kernel, interface, arguments, aliases, target, options),
+                arguments,
             )
 
     def for_any_call(self, target: Target, options: Options) -> Compiled:
@@ -94,11 +95,14 @@ class Variants:
         return self._trimmed[edges]
 
     def _variant(
-        self, key: tuple[Edges, Facts, Target, Options], made_for: Callable[[], str]
+        self,
+        key: tuple[Edges, Facts, Target, Options],
+        made_for: Callable[[], str],
+        example: Sequence[Any] | None = None,
     ) -> Compiled:
         if key not in self._compiled:
             compilation = CachedCompilation(
-                self, key[0], self._trimmed[key[0]], *key[1:], made_for()
+                self, key[0], self._trimmed[key[0]], *key[1:], made_for(), example
             )
             self._compiled[key] = Compiled(compilation, self.interface)
         return self._compiled[key]

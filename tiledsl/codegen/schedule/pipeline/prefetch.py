@@ -76,6 +76,9 @@ class _Plan(NamedTuple):
 
 def _vectors(kernel: Kernel, loop: Op) -> dict[Op, _Plan]:
     """Those that can travel in the slots of the loop's factors."""
+    # Its slot could be awaited before an inner loop, and filled only after it.
+    if any(op.kind == "for" for op in loop.regions[0].walk()):
+        return {}
     dependences, left, plans = Dependences(loop), VECTOR_BYTES_PER_TRIP, dict[Op, _Plan]()
     factors = [op for op in dependences.ops if op.kind in FETCHES]
     has_producer = any(map(is_produced, factors))
