@@ -253,6 +253,12 @@ def test_occupancy(target, warps, registers, shared_bytes, blocks):
     assert min(limits.values()) == blocks
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("name", CASES)
+def test_every_kernel_of_the_catalogue_is_explained(name, target):
+    assert int(figure(compiled(name, target).explain(), "Occupancy").split()[0]) >= 1
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_occupancy_is_the_drivers(gpu, name):
     device = devices.device_for([])

@@ -96,7 +96,7 @@ def _why_stored(tile: Value, product: Op, side: int, code: Code) -> tuple[Op, Ca
 
     load = _filler(source.operands[0], code) if source.kind == "shared_load" else source
     array, itemsize = array_name(load.operands[0]), source.result.dtype.itemsize
-    axis = source["axes"][1] if source.kind == "shared_load" else source["contiguous"]
+    axis = source["axes"][-1] if source.kind == "shared_load" else source["contiguous"]
     if not load.attributes.get("read_only", True):
         return load, (f"the kernel may also write {array}", (Remedy.OTHER_ARRAY,))
     if axis is None or (load.kind in READS and load["vector"] * itemsize < 4):
@@ -111,9 +111,10 @@ def _why_stored(tile: Value, product: Op, side: int, code: Code) -> tuple[Op, Ca
         return load, (reason, (Remedy.PAD_WITH_ZERO,))
     if fill := next((op for op in way if op.kind in _FILLS and op.location != load.location), None):
         return fill, ("it is masked on the way", (Remedy.FACTOR_AS_LOADED,))
+    is_matrix = source.result.rank == 2
     for op in reversed(way):
-        axis = op["axes"].index(axis) if op.kind == "permute" else axis
-    if not engine.transposes(tile.dtype) and axis == 0 and source.result.rank == 2:
+        axis = op["axes"].index(axis) if is_matrix and op.kind == "permute" else axis
+    if not engine.transposes(tile.dtype) and axis == 0 and is_matrix:
         reason = "tensor cores transpose only 16-bit elements"
         return load, (reason, (Remedy.SUMMED_AXIS_CONTIGUOUS,))
     if source.result.dtype is not tile.dtype:
