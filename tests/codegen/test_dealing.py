@@ -8,7 +8,7 @@ import pytest
 from support import assert_equal, whole, wide
 
 import tiledsl as tile
-from tiledsl.codegen.schedule.dealing import Slope, sorted_ids
+from tiledsl.codegen.schedule.dealing import Slope, find_slope, sorted_ids
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.core import Constant, Region
 
@@ -16,6 +16,7 @@ RANGES = {
     "rising": lambda ids, trips: range(ids[1] + 1),
     "falling": lambda ids, trips: range(ids[0], 8),
     "sliding": lambda ids, trips: range(ids[1], ids[1] + 2),
+    "window": lambda ids, trips: range(max(ids[1] - 2, 0), ids[1] + 1),
     "loaded": lambda ids, trips: range(trips[ids[0], ids[1]]),
     "loaded and rising": lambda ids, trips: range(min(trips[ids[0], 0], ids[2] + 1)),
 }
@@ -59,6 +60,16 @@ def test_only_work_that_is_loaded_tapers(walk):
     arguments = z.partition((1, 64, 16)), x, tile.spec((8, 10), tile.i32), RANGES[walk]
     kernel = tile.ir.parse(uneven.compile(*arguments, target="sm_90a").scheduled_ir)
     assert ("tapers" in kernel.attributes) == ("loaded" in walk)
+
+
+@pytest.mark.parametrize(
+    ("walk", "slope"),
+    [("rising", (1, True)), ("falling", (0, False)), ("window", (1, True)), ("sliding", None)],
+)
+def test_work_that_rises_or_falls_is_noticed(walk, slope):
+    z, x = tile.spec((8, 640, 16), tile.f32), tile.spec((640, 16), tile.f16)
+    arguments = z.partition((1, 64, 16)), x, tile.spec((8, 10), tile.i32), RANGES[walk]
+    assert find_slope(tile.ir.parse(uneven.compile(*arguments, target="sm_90a").ir)) == slope
 
 
 @pytest.mark.parametrize("grid", [(16, 32), (32, 32), (40, 24), (64, 32), (12, 128)], ids=str)

@@ -44,13 +44,15 @@ def has_unknown_work(kernel: Kernel) -> bool:
 
 
 def find_slope(kernel: Kernel) -> Slope | None:
-    """The last axis that moves one end of a loop, and not the other."""
+    """The last axis that moves one end of a loop and not the other, unless that may be held."""
     (blocks,) = kernel.find("blocks")
     slopes = []
     for loop in _product_loops(kernel):
         starts, stops = (slice_of([bound]) for bound in loop.bounds[:2])
+        # A window grows for as long as its start is held at the array's.
+        held = slice_of([value for value in starts if value.made_by("maximum")])
         for axis, place in enumerate(blocks.results):
-            if (place in starts) != (place in stops):
+            if (place in starts) != (place in stops) or place in held:
                 slopes.append(Slope(axis, place in stops))
     return max(slopes, default=None)
 
