@@ -152,6 +152,7 @@ def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> 
     if _misses_tensor_cores(dtype, target):
         return _for_gradients(queries, depth, dtype, 1, target)
     if "wgmma" in target.engines:
+        # More rows overlap exponentials with products better, but waste more on a diagonal.
         rows = 192 if depth <= 64 and not causal and queries >= 1536 else 128
         return Config((_at_most(queries, rows), depth), 128 if depth <= 128 else 64)
     if depth > 128:
