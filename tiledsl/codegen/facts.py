@@ -62,8 +62,9 @@ class FactAnalysis:
         ]
         """Merging those that are equal gives `k[a:b]` and `v[a:b]` one edge, not two."""
         self.accesses = kernel.find(*ACCESSES)
-        checks = slice_of([Indexing.of(op).mask for op in kernel.find(*INDEXED)])
-        self.indexed = {op.operands[0] for op in kernel.find(*INDEXED)}
+        indexings = [Indexing.of(op) for op in kernel.find(*INDEXED)]
+        checks = slice_of([each.mask for each in indexings])
+        self.indexed = {each.array for each in indexings}
         self.bounds = {
             number: op
             for number, op in enumerate(kernel.find("lt", "le"))

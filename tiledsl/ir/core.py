@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -121,6 +121,10 @@ class Op:
         yield self
         for region in self.regions:
             yield from region.walk()
+
+    def reads(self, values: Container[Value]) -> bool:
+        """Whether it, or an op in its regions, has one of `values` as an operand."""
+        return any(operand in values for op in self.walk() for operand in op.operands)
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .core import Constant, Op, Value, number_of
-from .dtypes import boolean
+from .dtypes import boolean, i32
 from .ops.elementwise import ELEMENTWISE
 from .ops.kinds import KINDS
 from .ops.memory import Access
@@ -55,6 +55,12 @@ def is_zero(value: Value) -> bool:
 def is_true(mask: Value) -> bool:
     """Whether `mask` is known to leave nothing out."""
     return repeated_scalar(mask) == Constant(True, boolean)
+
+
+def unwidened(index: Value) -> Value:
+    """An index without a cast that only widens it."""
+    cast = index.made_by("cast")
+    return cast.operands[0] if cast and cast.operands[0].dtype is i32 else index
 
 
 def _evaluate(op: Op) -> Value | None:

@@ -19,6 +19,7 @@ from ...ir.analysis.ranges import IntegerRanges, Range, Sizes, tracked_ops
 from ...ir.builder import Scope
 from ...ir.core import Constant, Kernel, Op, Value, number_of
 from ...ir.dtypes import DType, boolean, i32, i64, u32, u64
+from ...ir.folding import unwidened
 from ...ir.ops.arrays import parameters_reached
 from ...ir.ops.indexed import INDEXED, Indexing
 from ...ir.rewrite import Rewriter
@@ -50,16 +51,11 @@ class _Test(NamedTuple):
 
     @property
     def sides(self) -> list[Value]:
-        return list(map(_unwidened, self.op.operands)) if self.op else []
+        return list(map(unwidened, self.op.operands)) if self.op else []
 
     @property
     def is_lower_bound(self) -> bool:
         return self.op is not None and self.op.kind == "le" and number_of(self.sides[0]) == 0
-
-
-def _unwidened(index: Value) -> Value:
-    cast = index.made_by("cast")
-    return cast.operands[0] if cast and cast.operands[0].dtype is i32 else index
 
 
 def _terms(mask: Value) -> list[Value]:
@@ -90,7 +86,7 @@ class _Cheapener(Rewriter):
         self.made: dict[Scope, dict[frozenset[Value], Value]] = defaultdict(dict)
         """The masks of the accesses so far, by their terms."""
         indices = (index for op in kernel.find(*_INDEXING) for index in Indexing.of(op).indices)
-        self.indices = {_unwidened(index) for index in indices if index.is_tile}
+        self.indices = {unwidened(index) for index in indices if index.is_tile}
         self.flagged: dict[Value, Value] = {}
         """For a gathered index: the same, but -1 where its mask is false."""
 
@@ -106,8 +102,8 @@ class _Cheapener(Rewriter):
         terms = frozenset(_terms(mask))
         operands[1] = self.made[self.builder.scopes[-1]][terms] = self.conjunction([mask])
         for place, index in enumerate(indices, 2):
-            if _unwidened(index) in self.flagged_in(terms):
-                operands[place] = self.flagged[_unwidened(index)]
+            if unwidened(index) in self.flagged_in(terms):
+                operands[place] = self.flagged[unwidened(index)]
             if "small_arrays" in self.kernel.attributes:
                 operands[place] = self.low_bits(operands[place])
         if op.kind != "gather" or op.result not in self.indices or len(terms) < 2:
@@ -177,6 +173,7 @@ class _Cheapener(Rewriter):
         return list(results.values())
 
     def fits_i32(self, value: Value) -> bool:
+        """Unlike `Range.fits_i32`, it takes the least i32, since nothing here is negated."""
         low, high, _ = self.ranges[value]
         return low >= i32.limits[0] and high <= i32.limits[1]
 
@@ -192,7 +189,7 @@ class _Cheapener(Rewriter):
         return self.builder.value("broadcast", [result], test.whole.type)
 
     def low_bits(self, index: Value, depth: int = 8) -> Value:
-        index = _unwidened(index)
+        index = unwidened(index)
         if index.dtype is i32 or not (
             depth and index.is_tile and (op := index.made_by(*_WRAPPING))
         ):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import boolean, i32, i64, u32, u64
+from ...ir.folding import unwidened
 from ...ir.ops.arrays import parameters_behind
 from ...ir.ops.control import Loop
 from ...ir.ops.indexed import INDEXED, Indexing
@@ -95,9 +96,7 @@ class _Specialiser(Rewriter):
         return origins
 
     def index(self, value: Value) -> Value:
-        """The copy of an index, without a cast that only widens it."""
-        cast = self[value].made_by("cast")
-        return cast.operands[0] if cast and cast.operands[0].dtype is i32 else self[value]
+        return unwidened(self[value])
 
     def narrowed(self, value: Value) -> Value:
         return self.builder.cast(self[value], i32) if value.dtype is i64 else self[value]

@@ -70,7 +70,7 @@ class _Plan(NamedTuple):
     axes: Shape
     """Those of the tile that the buffer runs along."""
     tma: bool
-    is_produced: bool = False
+    is_copied: bool = False
     """Whether a producer copies it, an element at a time."""
 
 
@@ -99,8 +99,8 @@ def _vectors(kernel: Kernel, loop: Op) -> dict[Op, _Plan]:
         if can_lead and op.result not in needed_by(kernel, kernel.find(*FETCHES, *READS)):
             left -= buffers.slot_bytes(buffer)
             tma = has_producer and op["boxed"]
-            plans[op] = _Plan(buffer, (axis,), tma, is_produced=has_producer and not tma)
-    copied = [op for op, plan in plans.items() if plan.is_produced]
+            plans[op] = _Plan(buffer, (axis,), tma, is_copied=has_producer and not tma)
+    copied = [op for op, plan in plans.items() if plan.is_copied]
     if copied and not _are_worth_copying(kernel, loop, copied):
         return {op: plan for op, plan in plans.items() if op not in copied}
     return plans
@@ -156,16 +156,16 @@ class _Prefetcher(Rewriter):
         return self.narrowed.get(value, value.type)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if any(_reads(op, each.result) for each in self.unread):
+        if self.unread and op.reads({load.result for load in self.unread}):
             for load in list(self.unread):
                 self.keep(load, [self.read(load, self.unread.pop(load))])
         self.builder.location = op.location
         if op not in self.plans:
             return self.copy(op)
-        buffer, axes, tma, is_produced = self.plans[op]
+        buffer, axes, tma, is_copied = self.plans[op]
         details = fetch_details(op, axes, tma)
         details |= {"late": True} if op in self.kernel.body.ops else {}
-        if is_produced:
+        if is_copied:
             details |= {"vector": 1, "whole_vectors": True, "produced": True}
         place = [self[value] for value in Access.of(op).place]
         fetch = self.builder.value("fetch", place, buffer, **details)
@@ -177,7 +177,3 @@ class _Prefetcher(Rewriter):
     def read(self, load: Op, fetch: Value) -> Value:
         self.builder.location, axes = load.location, self.plans[load].axes
         return self.builder.value("shared_load", [fetch], load.result.type, axes=axes)
-
-
-def _reads(op: Op, value: Value) -> bool:
-    return any(value in inner.operands for inner in op.walk())

@@ -63,8 +63,7 @@ def _schedule(loop: Op, users: dict[Value, list[Op]]) -> Schedule | None:
         source, user = op.operands[0], op
     feeding, tainted = [], {Loop.of(loop).carries[carry]}
     for op in body.ops:
-        reads_carry = any(not tainted.isdisjoint(inner.operands) for inner in op.walk())
-        if op is not last and (reads_carry or op in finishing):
+        if op is not last and (op.reads(tainted) or op in finishing):
             if KINDS[op.kind].effect is not Effect.PURE or op.kind == "mma" or op.regions:
                 return None
             feeding.append(op)

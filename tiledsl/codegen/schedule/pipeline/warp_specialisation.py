@@ -58,10 +58,8 @@ class _Stream:
         return max(self.fetches, key=self.region.ops.index)
 
 
-def _ops_using(region: Region, values: Sequence[Value]) -> list[Op]:
-    """The ops of `region` that read one of `values`, themselves or in their regions."""
-    wanted = set(values)
-    return [op for op in region.ops if any(wanted & set(inner.operands) for inner in op.walk())]
+def _ops_using(region: Region, values: set[Value]) -> list[Op]:
+    return [op for op in region.ops if op.reads(values)]
 
 
 def _next_product(region: Region, op: Op) -> Op | None:
@@ -135,7 +133,7 @@ class _WarpSpecialiser(Rewriter):
                 copies = sum(map(is_copied_by_producer, fetches))
                 details = {"copies": copies} if copies else {}
                 ring = build.value("ring", pairs_up, RingType(slots), **details)
-                users = _ops_using(region, list(map(self.whole, fetches)))
+                users = _ops_using(region, set(map(self.whole, fetches)))
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
                 is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
                 cover = _next_product(region, users[-1]) if is_loaded else None
@@ -151,7 +149,7 @@ class _WarpSpecialiser(Rewriter):
                 groups.setdefault(tuple(self.users[self.whole(op)]), []).append(op)
 
         def first_use(fetch: Op) -> int:
-            return region.ops.index(_ops_using(region, [self.whole(fetch)])[0])
+            return region.ops.index(_ops_using(region, {self.whole(fetch)})[0])
 
         hosts = sorted(groups.values(), key=lambda group: first_use(group[0])) if vectors else []
         for op in vectors:
