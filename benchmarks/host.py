@@ -1,9 +1,11 @@
-"""Times what the host pays to launch and to compile, beside Triton: python benchmarks/run.py host
+"""Times what the host pays to launch and to compile: python benchmarks/run.py host
 
-Launches are timed in short bursts on small arrays, so that the GPU's queue never fills. Each
-compile is timed in a new process with empty caches, once PyTorch has started CUDA.
+Calls are timed in short bursts on small bf16 tensors, so that the GPU's queue never fills, and
+the contenders take turns. Each compile is timed in a new process with empty caches, once PyTorch
+has started CUDA.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -11,10 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 LENGTH, BURST = 1024, 200
 SIDE, PIECE, DEPTH = 4096, (128, 256), 64
@@ -36,7 +38,7 @@ def tiledsl_launches():
         z.store(acc)
 
     return {
-        "add": lambda z, x, y, n=LENGTH: add(tile.partition(z, (LENGTH,)), x, y),
+        "add": lambda z, x, y: add(tile.partition(z, (LENGTH,)), x, y),
         "bind": lambda z, x, y: add.bind(tile.partition(z, (LENGTH,)), x, y),
         "gemm": lambda z, x, y: gemm(tile.partition(z, PIECE), x, y),
     }
@@ -46,7 +48,7 @@ def triton_launches():
     from peers import memory, products
 
     return {
-        "add": lambda z, x, y, n=LENGTH: memory._add[(1,)](z, x, y, n, LENGTH),
+        "add": lambda z, x, y: memory._add[(-(-(n := z.numel()) // LENGTH),)](z, x, y, n, LENGTH),
         "gemm": lambda z, x, y: products.gemm(z, x, y)[0](),
     }
 
@@ -54,8 +56,8 @@ def triton_launches():
 CONTENDERS = {"tiledsl": tiledsl_launches, "Triton": triton_launches}
 
 
-def vectors():
-    return [torch.randn(LENGTH, device="cuda") for _ in range(3)]
+def normal(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def check(actual, expected):
@@ -65,7 +67,7 @@ def check(actual, expected):
 
 def time_first_launches(contender):
     """The first launch counts the import. By the GEMM's turn, the compiler has been loaded."""
-    z, x, y = vectors()
+    z, x, y = normal(3, LENGTH)
     c, a, b = torch.randint(-1, 2, (3, SIDE, SIDE), device="cuda").half()
     torch.cuda.synchronize()
     clock = [time.perf_counter()]
@@ -90,58 +92,89 @@ def in_a_new_process(contender):
 def compile_rows(rounds):
     runs = [{name: in_a_new_process(name) for name in CONTENDERS} for _ in range(rounds)]
     for place, case in enumerate(["first launch of a process, empty cache", "compile a GEMM"]):
-        yield case, "s", *(statistics.median(run[n][place] for run in runs) for n in CONTENDERS)
+        yield case, "s", {n: statistics.median(run[n][place] for run in runs) for n in CONTENDERS}
 
 
-def launch_contenders():
-    ours, theirs, (z, x, y) = tiledsl_launches(), triton_launches(), vectors()
-    launches = {
-        "plain": lambda add=ours["add"]: add(z, x, y),
-        "bound": ours["bind"](z, x, y),
-        "Triton": lambda add=theirs["add"]: add(z, x, y),
-    }
-    for launch in launches.values():
-        z.zero_()
-        launch()
-        check(z, x + y)
-    return launches
-
-
-def launch_rows(launches, rounds):
-    times = {name: [] for name in launches}
-    for _ in range(rounds):
-        for name, launch in launches.items():
+def microseconds(contenders, calls, rounds, burst=BURST):
+    """Each contender's median, over bursts of the same `calls`. The first bursts only warm up."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 2):
+        arguments = list(itertools.islice(calls, burst))
+        for name, function in contenders.items():
             torch.cuda.synchronize()
-            times[name].append(timeit.timeit(launch, number=BURST) / BURST * 1e6)
-    plain, bound, peer = map(statistics.median, times.values())
-    yield "launch, three PyTorch tensors", "us", plain, peer
-    yield "the same, bound", "us", bound, peer
-
-
-def new_length_rows():
-    """Odd lengths share a variant, which the first few compile. Each is launched only once."""
-    arrays, costs = vectors(), []
-    for launches in CONTENDERS.values():
-        add, times = launches()["add"], []
-        for n in range(101, LENGTH, 2):
-            z, x, y = (array[:n] for array in arrays)
             start = time.perf_counter()
-            add(z, x, y, n)
-            times.append((time.perf_counter() - start) * 1e6)
+            for each in arguments:
+                function(*each)
+            times[name].append((time.perf_counter() - start) / burst * 1e6)
+    return {name: statistics.median(own[2:]) for name, own in times.items()}
+
+
+def launch_rows():
+    ours, (z, x, y) = tiledsl_launches(), normal(3, 16 * LENGTH)
+    contenders = {
+        "tiledsl": ours["add"],
+        "PyTorch": lambda z, x, y: torch.add(x, y, out=z),
+        "Triton": triton_launches()["add"],
+    }
+    for launch in contenders.values():
+        launch(z.zero_(), x, y)
         check(z, x + y)
-        costs.append(statistics.median(times))
-    yield "the first launch at a new length", "us", *costs
+    same = itertools.repeat((z, x, y))
+    yield "A launch with three tensors", "us", microseconds(contenders, same, 50)
+    fresh = ((z[:n], x[:n], y[:n]) for n in itertools.count(LENGTH + 1))
+    yield "The same, at a length never seen before", "us", microseconds(contenders, fresh, 50)
+    bound = ours["bind"](z, x, y)
+    contenders["tiledsl"] = lambda *_: bound()
+    yield "The same, bound", "us", microseconds(contenders, same, 50)
+
+
+def with_backward(norm):
+    def step(x, weight, dy):
+        return torch.autograd.grad(norm(x, weight), (x, weight), dy)
+
+    return step
+
+
+def library_rows():
+    from tiledsl import kernels as K
+    from tiledsl.kernels import torch as T
+
+    def rms_norm(x, weight):
+        return F.rms_norm(x, weight.shape, weight, 1e-5)
+
+    x, weight, heads = normal(16, 1024), normal(1024), normal(1, 4, 128, 64)
+    tall, matrix = normal(2048, 256), normal(256, 256)
+    leaves = x.clone().requires_grad_(), weight.clone().requires_grad_(), x
+    cases = {
+        "`K.add`": (K.add, torch.add, x, x),
+        "`K.rms_norm`": (K.rms_norm, rms_norm, x, weight),
+        "`K.attention`": (K.attention, F.scaled_dot_product_attention, heads, heads, heads),
+        "`K.matmul`": (K.matmul, torch.matmul, matrix, matrix),
+        "`T.rms_norm` and its backward": (*map(with_backward, (T.rms_norm, rms_norm)), *leaves),
+    }
+    for case, (ours, theirs, *arguments) in cases.items():
+        contenders = {"tiledsl": ours, "PyTorch": theirs}
+        costs = microseconds(contenders, itertools.repeat(arguments), 30, 100)
+        torch.testing.assert_close(ours(*arguments), theirs(*arguments), rtol=0.02, atol=0.1)
+        yield case, "us", costs
+        if ours is K.matmul:
+            fresh = ((tall[:rows], matrix) for rows in itertools.count(257))
+            yield (
+                "The same, with a new number of rows",
+                "us",
+                microseconds(contenders, fresh, 15, 100),
+            )
 
 
 def report(rounds=3):
-    """Prints the table, and gives its rows."""
-    print("\n| Host cost | Unit | tiledsl | Triton | Ratio |\n|---|---|---|---|---|")
+    """Prints the table, and gives its rows. A ratio is to PyTorch, or else to Triton."""
+    print("\n| Host cost | Unit | tiledsl | PyTorch | Triton | Ratio |\n|---|---|---|---|---|---|")
     rows = []
-    for group in (launch_rows(launch_contenders(), 100), new_length_rows(), compile_rows(rounds)):
-        for case, unit, ours, peer in group:
-            print(f"| {case} | {unit} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |", flush=True)
-            costs = {"tiledsl": ours, "Triton": peer}
-            rows.append({"case": case, "unit": unit, "costs": costs, "ratio": ours / peer})
+    for case, unit, costs in itertools.chain(launch_rows(), library_rows(), compile_rows(rounds)):
+        ratio = costs["tiledsl"] / costs.get("PyTorch", costs.get("Triton"))
+        cells = (f"{costs[n]:.2f}" if n in costs else "" for n in ("tiledsl", "PyTorch", "Triton"))
+        print(f"| {case} | {unit} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+        rows.append({"case": case, "unit": unit, "costs": costs, "ratio": ratio})
     return rows
 
 

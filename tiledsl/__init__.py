@@ -111,6 +111,7 @@ from .array_api.statistics import (
 )
 from .deployment.export import export
 from .deployment.exported import load_exported
+from .deployment.precompiling import precompile
 from .deployment.tuning import TunedKernel, autotune
 from .errors import (
     CompileError,
@@ -401,6 +402,7 @@ __all__ = [
     "pi",
     "positive",
     "pow",
+    "precompile",
     "prod",
     "rand",
     "randint",

@@ -41,7 +41,7 @@ def name() -> str:
 
 def target() -> str:
     """What launches are compiled for, such as `sm_90a`. On `cpu`, what `kernel.compile` uses."""
-    return devices.device_for(()).target.name
+    return devices.current_target().name
 
 
 def synchronize() -> None:

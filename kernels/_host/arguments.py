@@ -1,14 +1,14 @@
 """Checks the arguments of host functions. Every error names the argument at fault."""
 
 import numbers
-import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 import tiledsl as tile
 
+from .._private import Symbolic, index
 from .._tiling.pieces import Shape
 from .arrays import Array, address, dtype_of, empty, is_array
 
@@ -65,12 +65,13 @@ def common_dtype(**arrays: Array) -> tile.DType:
 def common_shape(**shapes: Shape) -> Shape:
     common: Shape = ()
     for name, shape in shapes.items():
-        try:
-            common = np.broadcast_shapes(common, shape) if common and common != shape else shape
-        except ValueError:
+        longer, shorter = sorted((common, tuple(shape)), key=len, reverse=True)
+        sizes = list(zip(longer, (1,) * (len(longer) - len(shorter)) + shorter))
+        if any(a != b and 1 not in (a, b) for a, b in sizes):
             problem = f"has axes {tuple(shape)}, which do not broadcast with {tuple(common)}"
-            raise refuse(name, problem) from None
-    return tuple(common)
+            raise refuse(name, problem)
+        common = tuple([b if a == 1 else a for a, b in sizes])
+    return common
 
 
 def check_broadcasts(name: str, array: Array, shape: Shape) -> None:
@@ -83,12 +84,14 @@ def check_broadcasts(name: str, array: Array, shape: Shape) -> None:
 
 def as_flag(name: str, value: Any) -> bool:
     """Anything else is meant for another parameter, such as a scale given as `causal`."""
-    if not isinstance(value, (int, np.bool_, np.integer)) or value not in (0, 1):
+    if not isinstance(value, (int, np.bool_, np.integer, Symbolic)) or value not in (0, 1):
         raise refuse(name, f"must be True or False, not {type(value).__name__}")
     return bool(value)
 
 
 def as_float(name: str, value: Any) -> float:
+    if isinstance(value, Symbolic):
+        return cast(float, value)
     if not isinstance(value, numbers.Real):
         raise refuse(name, f"must be a number, not {type(value).__name__}")
     return float(value)
@@ -96,7 +99,7 @@ def as_float(name: str, value: Any) -> float:
 
 def as_integer(name: str, value: Any, least: int, most: int) -> int:
     try:
-        integer = operator.index(value)
+        integer: int = index(value)
     except TypeError:
         raise refuse(name, f"must be an integer, not {type(value).__name__}") from None
     if not least <= integer <= most:
@@ -105,7 +108,7 @@ def as_integer(name: str, value: Any, least: int, most: int) -> int:
 
 
 def as_axis(axis: Any, rank: int) -> int:
-    return as_integer("axis", axis, -rank, rank - 1) % rank
+    return int(as_integer("axis", axis, -rank, rank - 1)) % rank
 
 
 def output(

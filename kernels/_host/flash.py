@@ -5,6 +5,7 @@ import math
 import tiledsl as tile
 
 from .. import flash as kernels
+from .._private import planned
 from .._tiling import configs, pieces
 from . import transformer
 from .arguments import (
@@ -24,6 +25,7 @@ from .launch import over_positions
 
 _DEEPEST_HEAD = 256
 _LEAST_SCALE = 1e-37
+_FEW_PARTS = 8
 
 
 def _check_heads(q: Array, k: Array, v: Array, q_axes: str, k_axes: str) -> tile.DType:
@@ -53,7 +55,7 @@ def _check_batches(q: Array, k: Array, v: Array) -> tile.DType:
 def _with_positive_scale(q: Array, scale: float | None) -> tuple[Array, float, int]:
     """`q` and a scale that give the same scores, and the sign that `q` was multiplied by."""
     scale = q.shape[-1] ** -0.5 if scale is None else as_float("scale", scale)
-    if not math.isfinite(scale):
+    if not -math.inf < scale < math.inf:
         raise refuse("scale", f"is {scale}, which is not finite")
     if scale >= _LEAST_SCALE:
         return q, scale, 1
@@ -80,6 +82,7 @@ def _in_heads(array: Array, config: configs.Config) -> object:
     return tile.partition(array, (1, 1, *config.piece)[: array.ndim])
 
 
+@planned
 def attention(
     q: Array,
     k: Array,
@@ -110,6 +113,7 @@ def attention(
     return (y, lse) if return_lse else y
 
 
+@planned
 def attention_backward(
     dy: Array,
     q: Array,
@@ -148,6 +152,7 @@ def attention_backward(
     return dq, dk, dv
 
 
+@planned
 def varlen_attention(
     q: Array,
     k: Array,
@@ -180,6 +185,7 @@ def varlen_attention(
     return out
 
 
+@planned
 def paged_attention(
     q: Array,
     k: Array,
@@ -213,5 +219,5 @@ def paged_attention(
         return out
     ys, lse = (empty(q, (config.parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
     kernel(_in_heads(ys, config), _in_heads(lse, config), *inputs)
-    most = pieces.power_of_two(config.parts)
+    most = max(pieces.power_of_two(config.parts), _FEW_PARTS)
     return kernels.merge_attention(tile.partition(out, (1, 1, depth)), ys, lse, most)

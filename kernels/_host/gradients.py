@@ -5,6 +5,7 @@ from typing import TypeAlias
 import tiledsl as tile
 
 from .. import gradients as kernels
+from .._private import planned
 from .arguments import check, check_broadcasts, common_shape, output, outputs
 from .arrays import Array, empty, with_new_axes
 from .elementwise import CONDITIONS, as_bounds
@@ -35,46 +36,55 @@ def _from_operands(kernel: tile.Kernel, out: Pair | None, dy: Array, a: Array, b
     return da, db
 
 
+@planned
 def sub_backward(dy: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `a - b`, in the shape of `dy`."""
     return _from_dy(kernels.sub_backward, out, dy)
 
 
+@planned
 def sum2_backward(dy: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `a + b`, in the shape of `dy`."""
     return _from_dy(kernels.sum2_backward, out, dy)
 
 
+@planned
 def mean2_backward(dy: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `(a + b) / 2`, in the shape of `dy`."""
     return _from_dy(kernels.mean2_backward, out, dy)
 
 
+@planned
 def mul_backward(dy: Array, a: Array, b: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `a * b`, in the shapes of `a` and `b`."""
     return _from_operands(kernels.mul_backward, out, dy, a, b)
 
 
+@planned
 def div_backward(dy: Array, a: Array, b: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `a / b`, in the shapes of `a` and `b`."""
     return _from_operands(kernels.div_backward, out, dy, a, b)
 
 
+@planned
 def pow_backward(dy: Array, a: Array, b: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `a ** b`, in the shapes of `a` and `b`."""
     return _from_operands(kernels.pow_backward, out, dy, a, b)
 
 
+@planned
 def minimum_backward(dy: Array, a: Array, b: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `minimum(a, b)`, in the shapes of `a` and `b`."""
     return _from_operands(kernels.minimum_backward, out, dy, a, b)
 
 
+@planned
 def maximum_backward(dy: Array, a: Array, b: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `maximum(a, b)`, in the shapes of `a` and `b`."""
     return _from_operands(kernels.maximum_backward, out, dy, a, b)
 
 
+@planned
 def where_backward(dy: Array, condition: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `where(condition, a, b)`, in the shape of `dy`."""
     check("dy", dy)
@@ -83,6 +93,7 @@ def where_backward(dy: Array, condition: Array, *, out: Pair | None = None) -> P
     return _from_dy(kernels.where_backward, out, dy, condition)
 
 
+@planned
 def clip_backward(
     dy: Array,
     x: Array,

@@ -3,6 +3,7 @@
 import tiledsl as tile
 
 from .. import losses as kernels
+from .._private import planned
 from .._tiling import pieces
 from .arguments import INDICES, as_integer, check, check_rank, output
 from .arrays import Array
@@ -17,6 +18,7 @@ def _check(logits: Array, targets: Array, ignore_index: int) -> tile.DType:
     return dtype
 
 
+@planned
 def cross_entropy(
     logits: Array, targets: Array, ignore_index: int = -100, *, out: Array | None = None
 ) -> Array:
@@ -34,6 +36,7 @@ def cross_entropy(
     return out
 
 
+@planned
 def cross_entropy_backward(
     dy: Array, logits: Array, targets: Array, ignore_index: int = -100, *, out: Array | None = None
 ) -> Array:

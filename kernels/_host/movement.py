@@ -3,6 +3,7 @@
 import tiledsl as tile
 
 from .. import movement as kernels
+from .._private import planned
 from .._tiling import pieces
 from .arguments import check, check_rank, output
 from .arrays import Array, dense_like, strides, swapped
@@ -10,6 +11,7 @@ from .arrays import Array, dense_like, strides, swapped
 _SIDE = 64
 
 
+@planned
 def transpose(x: Array, *, out: Array | None = None) -> Array:
     """A copy of `x` with its last two axes swapped."""
     dtype = check("x", x)
@@ -27,5 +29,9 @@ def with_dense_rows(x: Array) -> Array:
 def _transpose(out: Array, x: Array) -> Array:
     shape = out.shape
     sides = tuple(min(pieces.power_of_two(extent), _SIDE) for extent in shape[-2:])
+    piece = pieces.ending_with(shape, sides, _SIDE * _SIDE)
+    square = *[1] * (x.ndim - 2), _SIDE, _SIDE
+    if pieces.count_blocks(shape, square) <= pieces.ENOUGH_BLOCKS:
+        piece = square  # As in `pieces.usual`.
     kernel = kernels.transpose if x.ndim == 2 else kernels.batched_transpose
-    return kernel(tile.partition(out, pieces.ending_with(shape, sides, _SIDE * _SIDE)), x)
+    return kernel(tile.partition(out, piece), x)

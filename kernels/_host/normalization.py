@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import tiledsl as tile
 
 from .. import normalization as kernels
+from .._private import planned
 from .._tiling.pieces import along, for_rows
 from .arguments import as_float, check, check_rank, output, outputs
 from .arrays import Array, empty
@@ -23,6 +24,7 @@ def _check_rows(name: str, x: Array, **vectors: Array | None) -> tile.DType:
     return dtype
 
 
+@planned
 def softmax(x: Array, *, out: Array | None = None) -> Array:
     """`exp(x) / sum(exp(x))`."""
     dtype = _check_rows("x", x)
@@ -36,6 +38,7 @@ def softmax(x: Array, *, out: Array | None = None) -> Array:
     return out
 
 
+@planned
 def softmax_backward(dy: Array, y: Array, *, out: Array | None = None) -> Array:
     """The gradient of `x`, where `y` is `softmax(x)`."""
     dtype = _check_rows("y", y)
@@ -56,6 +59,7 @@ def _over_rows(
     return out
 
 
+@planned
 def layer_norm(
     x: Array,
     weight: Array | None = None,
@@ -70,6 +74,7 @@ def layer_norm(
     return _over_rows(kernels.layer_norm, out, [x], weight, bias, as_float("eps", eps))
 
 
+@planned
 def rms_norm(
     x: Array, weight: Array | None = None, eps: float = 1e-5, *, out: Array | None = None
 ) -> Array:
@@ -77,6 +82,7 @@ def rms_norm(
     return _rms_norm(x, None, weight, eps, out)
 
 
+@planned
 def residual_rms_norm(
     x: Array,
     residual: Array,
@@ -99,6 +105,7 @@ def _rms_norm(
     return _over_rows(kernels.rms_norm, out, [x, residual], weight, as_float("eps", eps))
 
 
+@planned
 def layer_norm_backward(
     dy: Array,
     x: Array,
@@ -111,6 +118,7 @@ def layer_norm_backward(
     return _norm_backward(dy, x, weight, eps, out, centred=True)
 
 
+@planned
 def rms_norm_backward(
     dy: Array,
     x: Array,

@@ -6,6 +6,7 @@ import tiledsl as tile
 
 from .. import products as kernels
 from .._device.activations import BY_NAME, Activation
+from .._private import planned
 from .._tiling import configs, pieces
 from .arguments import (
     FLOATS,
@@ -44,6 +45,7 @@ def _result_dtypes(dtype: tile.DType, is_plain: bool) -> tuple[tile.DType, ...]:
     return (tile.i32,) if dtype is tile.i8 and is_plain else (tile.bf16, *FLOATS)
 
 
+@planned
 def matmul(
     a: Array,
     b: Array,
@@ -121,6 +123,7 @@ def _as_rows(dense: Array) -> Array:
     return dense.reshape(matrix_shape(dense))
 
 
+@planned
 def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = None) -> Array:
     """Rows `offsets[g]` to `offsets[g + 1]` of `a`, times `b[g]`, for each group `g`."""
     dtype = check("a", a)
@@ -137,6 +140,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = No
     return out
 
 
+@planned
 def int4_matmul(
     a: Array, packed: Array, scales: Array, zeros: Array | None = None, *, out: Array | None = None
 ) -> Array:

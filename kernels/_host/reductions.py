@@ -6,12 +6,14 @@ import tiledsl as tile
 
 from .. import movement
 from .. import reductions as kernels
+from .._private import planned
 from .._tiling.pieces import along, replaced
 from .arguments import as_axis, as_flag, check, check_rank, output, refuse
 from .arrays import Array, empty, is_dense, with_new_axes
 from .launch import over_positions, reshaped
 
 
+@planned
 def sum(
     x: Array,
     axis: int | tuple[int, ...] | None = None,
@@ -33,7 +35,7 @@ def sum(
 
 def sum_into(out: Array, x: Array) -> None:
     """Sum along the axes where `out`, which has the rank of `x`, has an extent of 1."""
-    if x.ndim > 1 and set(out.shape) == {1} and is_dense(x):
+    if x.ndim > 1 and all(extent == 1 for extent in out.shape) and is_dense(x):
         out, x = out.reshape(1), x.reshape(-1)
     axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] != out.shape[axis])
     if not axes:
@@ -42,6 +44,7 @@ def sum_into(out: Array, x: Array) -> None:
     kernels.sum[tuple(map(tile.cdiv, x.shape, piece))](out, x, piece, axes)
 
 
+@planned
 def cumsum(
     x: Array, axis: int | None = None, reverse: bool = False, *, out: Array | None = None
 ) -> Array:

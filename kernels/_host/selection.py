@@ -5,6 +5,7 @@ import math
 import tiledsl as tile
 
 from .. import selection as kernels
+from .._private import planned
 from .._tiling import pieces
 from .._tiling.configs import with_options
 from .arguments import (
@@ -25,6 +26,7 @@ _LARGEST_K = 1024
 _SORTED_AT_ONCE = 4096
 
 
+@planned
 def embedding(table: Array, indices: Array, *, out: Array | None = None) -> Array:
     """`table[indices]`. An index that is negative or too large gives a row of NaN."""
     dtype = check("table", table)
@@ -32,12 +34,13 @@ def embedding(table: Array, indices: Array, *, out: Array | None = None) -> Arra
     check("indices", indices, INDICES)
     out = output(out, table, (*indices.shape, table.shape[1]), dtype, table=table)
     shape = matrix_shape(out)
-    piece = pieces.fitted(shape, pieces.ELEMENTWISE)
+    piece = pieces.usual(shape, pieces.fitted(shape, pieces.ELEMENTWISE), 0, pieces.ELEMENTWISE)
     with writing_as(out, shape) as rows:
         kernels.embedding(tile.partition(rows, piece), table, reshaped(indices, shape[:1]))
     return out
 
 
+@planned
 def dropout(x: Array, p: float, seed: int, *, out: Array | None = None) -> Array:
     """`x / (1 - p)`, with each element set to 0 with probability `p`.
 
@@ -53,6 +56,7 @@ def dropout(x: Array, p: float, seed: int, *, out: Array | None = None) -> Array
     return out
 
 
+@planned
 def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[Array, Array]:
     """The `k` greatest values along the last axis, descending, and their indices in i64.
 
@@ -64,7 +68,10 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
     shape = *x.shape[:-1], k
     values, indices = outputs(out, x, (shape, dtype), (shape, tile.i64), x=x)
     x = reshaped(x, matrix_shape(x))
-    with writing_as(values, (len(x), k)) as best, writing_as(indices, (len(x), k)) as places:
+    with (
+        writing_as(values, (x.shape[0], k)) as best,
+        writing_as(indices, (x.shape[0], k)) as places,
+    ):
         # This leaves about as many maxima to rank as there are values in the best runs.
         run = pieces.power_of_two(math.isqrt(x.shape[1] // pieces.power_of_two(k)))
         if x.shape[1] > _SORTED_AT_ONCE // 2 and run >= 4 and run * k <= _SORTED_AT_ONCE:
@@ -76,11 +83,11 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
 
 def _sorting(kernel: tile.Kernel, elements: int) -> tile.Kernel:
     """A sorting network is unrolled, so few elements for each thread keep its code short."""
-    return with_options(kernel, min(tile.cdiv(elements, 256), 16))
+    return with_options(kernel, int(min(tile.cdiv(elements, 256), 16)))
 
 
 def _topk_by_runs(outs: tuple[Array, Array], x: Array, run: int, dtype: tile.DType) -> None:
-    maxima = empty(x, (len(x), tile.cdiv(x.shape[1], run)), dtype)
+    maxima = empty(x, (x.shape[0], tile.cdiv(x.shape[1], run)), dtype)
     kernels.run_maxima(tile.partition(maxima, (1, max(pieces.LOOPED // run, 1))), x, run)
     runs, piece = pieces.power_of_two(maxima.shape[1]), (1, outs[0].shape[1])
     _sorting(kernels.topk_of_runs, runs)(
@@ -93,7 +100,7 @@ def _topk_in_rounds(outs: tuple[Array, Array], x: Array, dtype: tile.DType) -> N
     chunk = max(pieces.ELEMENTWISE, 4 * pieces.power_of_two(k))
     while x.shape[1] > chunk:
         whole, rest = divmod(x.shape[1], chunk)
-        shape = len(x), whole * k + min(rest, k)
+        shape = x.shape[0], whole * k + min(rest, k)
         survivors = empty(x, shape, dtype), empty(x, shape, tile.i64)
         _topk_round(survivors, x, origins, k, chunk)
         x, origins = survivors

@@ -5,6 +5,7 @@ import math
 import tiledsl as tile
 
 from .. import transformer as kernels
+from .._private import planned
 from .._tiling import pieces
 from .arguments import as_flag, as_float, as_integer, check, check_rank, output, refuse
 from .arrays import Array
@@ -13,26 +14,31 @@ from .launch import elementwise
 _EXACT_IN_F32 = 1 << 24
 
 
+@planned
 def scale(x: Array, factor: float, *, out: Array | None = None) -> Array:
     """`x` times a number."""
     return elementwise(kernels.scale, out, as_float("factor", factor), x=x)
 
 
+@planned
 def silu(x: Array, *, out: Array | None = None) -> Array:
     """`x / (1 + exp(-x))`."""
     return elementwise(kernels.silu, out, x=x)
 
 
+@planned
 def gelu(x: Array, erf: bool = False, *, out: Array | None = None) -> Array:
     """GELU in its tanh form, or with `erf` in its exact form."""
     return elementwise(kernels.gelu, out, as_flag("erf", erf), x=x)
 
 
+@planned
 def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
     """`silu(gate) * up`."""
     return elementwise(kernels.fused_swiglu, out, gate=gate, up=up)
 
 
+@planned
 def rope(
     x: Array,
     start: int = 0,
@@ -48,6 +54,7 @@ def rope(
     return _rope(x, start, theta, interleaved, out, backward=False)
 
 
+@planned
 def rope_backward(
     dy: Array,
     start: int = 0,
@@ -75,5 +82,7 @@ def _rope(
     out = output(out, x, x.shape, dtype)
     # A piece spans several heads, which share its sines and cosines.
     rows = pieces.ending_with(x.shape[-2:], x.shape[-1:], pieces.ELEMENTWISE)
+    if math.prod(x.shape[:-2]) <= pieces.ENOUGH_BLOCKS:
+        rows = pieces.usual(x.shape[-2:], rows, 0, pieces.ELEMENTWISE)
     piece = pieces.ending_with(x.shape, rows, pieces.LOOPED)
     return kernels.rope(tile.partition(out, piece), x, start, theta, interleaved, backward)

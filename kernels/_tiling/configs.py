@@ -9,26 +9,26 @@ from typing import NamedTuple
 
 import tiledsl as tile
 
-from .pieces import ENOUGH_BLOCKS, Shape, count_blocks, power_of_two, remembered
-from .target import Target, current_target
+from .._private import Target, current_target, maximum, minimum, remembered
+from .pieces import ENOUGH_BLOCKS, Shape, count_blocks, power_of_two
 
 _MULTIPROCESSORS = 132
 _WGMMA_SPEEDS = {
-    (128, 256): 1.0,
-    (128, 192): 0.95,
-    (128, 128): 0.8,
-    (64, 128): 0.55,
-    (64, 64): 0.4,
-    (64, 32): 0.25,
+    (128, 256): 100,
+    (128, 192): 95,
+    (128, 128): 80,
+    (64, 128): 55,
+    (64, 64): 40,
+    (64, 32): 25,
 }
-"""For each piece, its multiply-adds a second as a share of the best."""
-_OTHER_SPEEDS = {(128, 128): 0.6, (64, 128): 0.5, (64, 64): 0.35, (64, 32): 0.2}
-_F32_SPEEDS = {(64, 64): 0.06, (32, 32): 0.03}
+"""For each piece, its multiply-adds a second as a percentage of the best."""
+_OTHER_SPEEDS = {(128, 128): 60, (64, 128): 50, (64, 64): 35, (64, 32): 20}
+_F32_SPEEDS = {(64, 64): 6, (32, 32): 3}
 _FEW_ROWS = 32
 _SCRATCH_BYTES = 2048
 """Of shared memory, beside the factors."""
 _SHORTEST_PART = 2048
-_MERGING_COST = 16e6
+_MERGING_COST = 16_000_000
 """The multiply-adds that a multiprocessor does in the time that it takes to merge parts."""
 
 
@@ -62,6 +62,11 @@ def _at_most(extent: int, size: int, least: int = 16) -> int:
     return min(max(power_of_two(extent), least), size)
 
 
+def _rows_for(length: int, most: int) -> int:
+    """Of queries or keys. Only the few of a decoding step get fewer than a warpgroup's."""
+    return min(most, 16) if length <= 16 else _at_most(length, most, least=64)
+
+
 def for_matmul(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     """For a result of `shape`. A batch of matrices is not split along the depth."""
     target = current_target()
@@ -73,7 +78,7 @@ def _parts(shape: Shape, piece: Shape, blocks: int, most: int) -> int:
     """How many parts of the depth bring the launch up to `blocks`."""
     if len(shape) > 2:
         return 1
-    return max(min(blocks // max(count_blocks(shape, piece), 1), most), 1)
+    return maximum(minimum(blocks // max(count_blocks(shape, piece), 1), most), 1)
 
 
 def _for_skinny_f32(shape: Shape, depth: int) -> Config:
@@ -118,17 +123,19 @@ def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, has_wgmma: bool
     most = depth // (256 if dtype is tile.f32 else _SHORTEST_PART)
     speeds = _F32_SPEEDS if dtype is tile.f32 else _WGMMA_SPEEDS if has_wgmma else _OTHER_SPEEDS
 
-    def cost(piece: tuple[int, int], parts: int) -> float:
-        waves = tile.cdiv(batch * count_blocks(sides, piece) * parts, _MULTIPROCESSORS)
-        each = math.prod(piece) * depth / parts / speeds[piece]
-        return float(waves * each + (parts > 1) * _MERGING_COST)
+    def cost(piece: tuple[int, int], parts: int) -> int:
+        waves: int = tile.cdiv(batch * count_blocks(sides, piece) * parts, _MULTIPROCESSORS)
+        work = waves * math.prod(piece) * depth * 100 // (parts * speeds[piece])
+        return work + minimum(parts - 1, 1) * _MERGING_COST
 
     choices = [
         (piece, parts)
         for piece in speeds
         for parts in (1, _parts(shape, piece, _MULTIPROCESSORS, most))
     ]
-    piece, parts = min(choices, key=lambda choice: cost(*choice))
+    # With no comparisons, a plan has a guard on the winner alone, and not on each that it beat.
+    ranks = (cost(*choice) * len(choices) + place for place, choice in enumerate(choices))
+    piece, parts = choices[functools.reduce(minimum, ranks) % len(choices)]
     if dtype is tile.f32:
         is_full = batch * count_blocks(sides, piece) >= 8 * _MULTIPROCESSORS
         return Config(piece, 16, parts, 2) if is_full else Config(piece, 32, parts, 4)
@@ -154,7 +161,7 @@ def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> 
     if "wgmma" in target.engines:
         # More rows overlap exponentials with products better, but waste more on a diagonal.
         rows = 192 if depth <= 64 and not causal and queries >= 1536 else 128
-        return Config((_at_most(queries, rows), depth), 128 if depth <= 128 else 64)
+        return Config((_rows_for(queries, rows), depth), 128 if depth <= 128 else 64)
     if depth > 128:
         return Config((_at_most(queries, 64), depth), 32, warps=4)
     stages = 2 if target.has_async_copies else None
@@ -179,7 +186,7 @@ def _for_gradients(
     # Two factors have `rows` rows, and two have `step`.
     while 2 * (rows + step) * depth * dtype.itemsize + _SCRATCH_BYTES > target.shared_bytes:
         rows, step = (rows // 2, step) if rows > step else (rows, step // 2)
-    return Config((_at_most(length, rows), depth), step)
+    return Config((_rows_for(length, rows), depth), step)
 
 
 @remembered

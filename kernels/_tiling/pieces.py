@@ -1,12 +1,11 @@
 """Default piece sizes. They come from few values, since each one is compiled apart."""
 
-import functools
 import math
 from typing import TypeAlias
 
 import tiledsl as tile
 
-from .target import current_target
+from .._private import current_target, remembered
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -20,9 +19,6 @@ _LARGEST_CLUSTER = 8
 """Where there are clusters, the compiler spreads a row over up to this many blocks."""
 ENOUGH_BLOCKS = 128
 """About one for each multiprocessor of a large GPU."""
-
-remembered = functools.lru_cache(maxsize=1024)
-"""Choosing a piece takes longer than the launch itself."""
 
 
 def power_of_two(at_least: int) -> int:
@@ -51,10 +47,22 @@ def ending_with(shape: Shape, last: Shape, elements: int) -> Shape:
 
 
 @remembered
+def usual(shape: Shape, piece: Shape, axis: int, elements: int) -> Shape:
+    """The piece, grown along `axis` to hold `elements` if the launch is small anyway.
+
+    Padding then costs nothing, and a few rows share the code of many.
+    """
+    rest = power_of_two(math.prod(replaced(piece, axis, 1)))
+    grown = replaced(piece, axis, max(elements // rest, 1))
+    return grown if len(shape) > 1 and count_blocks(shape, grown) <= ENOUGH_BLOCKS else piece
+
+
+@remembered
 def whole_rows(shape: Shape) -> Shape:
     """A piece that holds whole rows, and overhangs a long one by under a quarter."""
     step = max(power_of_two(shape[-1]) // 8, 8)
-    return ending_with(shape, (max(tile.cdiv(shape[-1], step), 1) * step,), 2 * ELEMENTWISE)
+    piece = ending_with(shape, (max(tile.cdiv(shape[-1], step), 1) * step,), 2 * ELEMENTWISE)
+    return usual(shape, piece, 0, 2 * ELEMENTWISE)
 
 
 def for_rows(shape: Shape, held: int = 1) -> tuple[tuple[int | None, ...], int | None]:
@@ -74,7 +82,8 @@ def along(shape: Shape, axis: int) -> tuple[Shape, int]:
     inner = fitted(shape[axis + 1 :], 128)
     depth = min(power_of_two(shape[axis]), LOOPED // math.prod(inner))
     piece = ending_with(shape, (depth, *inner), LOOPED)
-    tiles = max(tile.cdiv(shape[axis], depth), 1)
+    piece = usual(shape, piece, 0, LOOPED)
+    tiles = max(tile.cdiv(shape[axis], piece[axis]), 1)
     blocks = max(count_blocks(shape, piece) // tiles, 1)
     if blocks >= 2 * ENOUGH_BLOCKS:
         return piece, tiles

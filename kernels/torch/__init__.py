@@ -1,6 +1,7 @@
 """The library as PyTorch operations with autograd: `from tiledsl.kernels import torch as T`.
 
-Each function calls an operator of `torch.ops.tiledsl`, which `torch.compile` keeps whole.
+Each function is an operator of `torch.ops.tiledsl`, which `torch.compile` keeps whole. Plain eager
+calls go round the dispatcher.
 """
 
 import importlib.util

@@ -9,7 +9,9 @@ import tiledsl as tile
 
 from .._host import elementwise as host
 from .._host import gradients, selection, transformer
+from .._host.arrays import Array, dense_like, is_array
 from .._host.launch import over_positions
+from .._private import planned
 from . import _kernels
 from ._operators import Function, define, like, like_second
 
@@ -26,9 +28,10 @@ def _two_like(dy: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def _launcher(kernel: tile.Kernel, results: int = 1) -> Function:
     """A host function for a gradient whose results are like `dy`."""
 
-    def run(dy: Tensor, *arguments: Any) -> Any:
-        outs = tuple(like(dy) for _ in range(results))
-        tensors = [each for each in arguments if isinstance(each, Tensor)]
+    @planned
+    def run(dy: Array, *arguments: Any) -> Any:
+        outs = tuple(dense_like(dy) for _ in range(results))
+        tensors = list(filter(is_array, arguments))
         over_positions(kernel, outs, [dy, *tensors], *arguments[len(tensors) :])
         return outs if results > 1 else outs[0]
 

@@ -59,7 +59,7 @@ def test_the_ir_is_valid_after_every_pass(name, target):
     compilation, texts = catalogue.compiled(name, target)._compilation, {}
     with journal.recording(journal.Journal([], lambda name, ir: texts.update({str(ir): name}))):
         schedule(compilation.analysis, compilation.facts, compilation.target, compilation.options)
-    assert "synchronise" in texts.values()
+    assert NAMES[-1] in texts.values()
     for text, after in texts.items():
         assert str(tile.ir.parse(text, after)) == text
 

@@ -19,12 +19,14 @@ from tiledsl.runtime.simulator import Program, Schedule, SimulationError
 STEP = re.compile(
     r"\{ \.reg \.pred p; W: (?P<wait>mbarrier\.try_wait).*\}"
     r"|(?:@!?%p\d+ )?\b(?P<other>bar\.(?:warp\.)?sync|barrier\.cluster\.\w+|fence\.\w+|membar"
+    r"|griddepcontrol\.wait"
     r"|(?:cp\.async\.)?mbarrier\.arrive|wgmma\.fence|(?:wgmma|cp\.async(?:\.bulk)?)\.(?:commit|wait)_\w+)[^;]*;"
 )
 ORDERING = {
     "uninitialised",
     "race",
     "race-between-blocks",
+    "race-between-kernels",
     "in-flight",
     "missing-proxy-fence",
     "deadlock",
@@ -225,7 +227,8 @@ SPARE = {
     "unaligned rows": _WARP_BUFFER,
     "cluster": dict.fromkeys(
         ["bar.warp.sync 1", "bar.warp.sync 2"], "only a third reduction uses a slot again"
-    ),
+    )
+    | {"griddepcontrol.wait 1": "a launch of so many waves is not a dependent one"},
     "cluster in place": _WARP_BUFFER,
     "swapped maximum": {
         f"bar.warp.sync {n}": "it only brings the lanes together again" for n in (1, 2)

@@ -2,12 +2,16 @@
 
 import functools
 import gc
+import weakref
 
 import pytest
+from support.launch_log import LaunchLog
 
 from tiledsl.runtime import devices, driver
 from tiledsl.runtime.arrays import memory
 from tiledsl.runtime.compile.compiled import Compiled
+from tiledsl.runtime.plans import Plans
+from tiledsl.runtime.programs import machine
 from tiledsl.runtime.queues import commands
 
 
@@ -31,11 +35,29 @@ def fake(monkeypatch):
     for name in ("arrays.memory", "lazy"):  # The streams of PyTorch and CuPy are real.
         monkeypatch.setattr(f"tiledsl.runtime.{name}.current_streams", lambda _: [])
     monkeypatch.setattr(commands, "torch_current_stream", lambda _: 0)
+    used, learn = weakref.WeakSet(), Plans.learn
+    monkeypatch.setattr(Plans, "learn", lambda plans, *call: used.add(plans) or learn(plans, *call))
     yield fake_driver
+    for plans in used:  # They call this driver's functions by their addresses.
+        plans.clear()
     commands.captured.clear()
     gc.collect()
     memory._LOANS.clear()
     gc.unfreeze()
+
+
+@pytest.fixture
+def log(fake, monkeypatch):
+    return LaunchLog(fake, monkeypatch)
+
+
+@pytest.fixture(params=["natively", "in Python"])
+def backend(request, monkeypatch):
+    if request.param == "in Python":
+        monkeypatch.setattr(machine, "current", lambda: None)
+    elif not machine.image(may_compile=True):
+        pytest.skip("needs a host that plans can run on natively")
+    return request.param
 
 
 @pytest.fixture(params=["fake", "gpu"])

@@ -30,6 +30,8 @@ _WIDE, _NARROW = ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint32
 NATIVE = {
     "cuLaunchKernelEx": [_ADDRESS] * 4,
     "cuThreadExchangeStreamCaptureMode": [],
+    "cuCtxGetCurrent": [_WIDE],
+    "cuStreamIsCapturing": [_ADDRESS, _NARROW],
     "cuEventElapsedTime": [ctypes.POINTER(ctypes.c_float), _ADDRESS, _ADDRESS],
     "cuTensorMapEncodeTiled": [_ADDRESS, _INT, _INT, _ADDRESS, _WIDE, _WIDE, _NARROW, _NARROW]
     + [_INT] * 4,
@@ -43,6 +45,13 @@ class Failure(Exception):
 
 def bytes_at(address, count):
     return np.ctypeslib.as_array((ctypes.c_uint8 * count).from_address(address))
+
+
+def _given(value, pointer):
+    """A caller in C passes a place for the result."""
+    if pointer:
+        pointer[0] = value
+    return value
 
 
 class FakeDriver:
@@ -145,8 +154,8 @@ class FakeDriver:
     def DeviceGetAttribute(self, attribute, device):
         return self.attributes[attribute.name.rpartition("_")[2]]
 
-    def CtxGetCurrent(self):
-        return getattr(self.thread, "context", 0)
+    def CtxGetCurrent(self, result=None):
+        return _given(getattr(self.thread, "context", 0), result)
 
     def CtxSetCurrent(self, context):
         self.thread.context = context
@@ -164,8 +173,8 @@ class FakeDriver:
         self.refuse_in_capture(stream)
         self.enqueue(stream, functools.partial(self.advance, *self.events[event]))
 
-    def StreamIsCapturing(self, stream):
-        return int(stream in self.captures)
+    def StreamIsCapturing(self, stream, result=None):
+        return _given(int(stream in self.captures), result)
 
     def StreamBeginCapture(self, stream, mode):
         self.captures[stream] = []
@@ -307,7 +316,7 @@ class FakeDriver:
         ptx, context = self.modules[function]
         if context != self.CtxGetCurrent():
             raise Failure(Result.CUDA_ERROR_INVALID_HANDLE)
-        *shape, stream = struct.unpack("7IP", ctypes.string_at(configuration, 40))
+        *shape, stream, _, attributes = struct.unpack("7IPPI", ctypes.string_at(configuration, 52))
         sizes = [each.size for each in parsed(ptx)._linked.parameters]
         addresses = (ctypes.c_void_p * len(sizes)).from_address(pointers or 0)
         parameters = [ctypes.string_at(*each) for each in zip(addresses, sizes)]
@@ -319,6 +328,7 @@ class FakeDriver:
                 shared_bytes=shape[6],
                 parameters=parameters,
                 buffers=[simulator.Buffer("memory", *each, True) for each in self.buffers.items()],
+                is_dependent=bool(attributes),
             )
 
         self.enqueue(stream, run)

@@ -5,6 +5,7 @@ from unittest import mock
 
 import tiledsl as tile
 from tiledsl.runtime import driver
+from tiledsl.runtime.devices.cuda import Gpu
 
 PIECE = (64,)
 
@@ -40,6 +41,6 @@ def copy_slowly(out, x, stream=None):
 
 @contextlib.contextmanager
 def counting_long_launches():
-    launch = tile.Kernel._launch
-    with mock.patch.object(tile.Kernel, "_launch", autospec=True, side_effect=launch) as spy:
+    """Those on a GPU that no plan takes."""
+    with mock.patch.object(Gpu, "launch", autospec=True, side_effect=Gpu.launch) as spy:
         yield spy

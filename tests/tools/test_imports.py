@@ -19,7 +19,7 @@ BELOW = {
     "runtime.simulator": {"errors"},
 }
 TOP = ["cli", "testing", "kernels"]
-TARGET = "kernels._tiling.target"
+PRIVATE = "kernels._private"
 
 
 def module_of(path):
@@ -120,8 +120,8 @@ def test_nothing_imports_the_command_the_test_helpers_or_the_library():
 
 
 def test_the_library_uses_only_the_public_language():
-    """But for one module, which tells the choice of default tiles what the GPU has."""
-    used = {name for module, name in edges() if is_in(module, ["kernels"]) and module != TARGET}
+    """But for one module, which gives host functions their plans, and what the GPU has."""
+    used = {name for module, name in edges() if is_in(module, ["kernels"]) and module != PRIVATE}
     assert {name for name in used if not is_in(name, ["kernels"])} == {"__init__"}
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 from ..ir.analysis.contiguity import Contiguity
 from ..ir.analysis.offsets import split_constant
 from ..ir.analysis.ranges import IntegerRanges, Range, hull
+from ..ir.analysis.symbols import gcd
 from ..ir.core import Op, Value
 from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import Access, accessed_tile, is_signed
@@ -85,7 +85,7 @@ def access_facts(
 
     def vector(array_axis: int, tile_axis: int, *limits: int) -> int:
         others = (stride.multiple for axis, stride in enumerate(strides) if axis != array_axis)
-        return math.gcd(alignment, shape[tile_axis], *others, *limits)
+        return int(gcd(alignment, shape[tile_axis], *others, *limits))
 
     if op.kind in INDEXED:
         _, mask, indices, _ = Indexing.of(op)
@@ -144,7 +144,7 @@ def _dense_rows(
         if strides[array_axis].point == width and tile.shape[row] > 1:
             others = (s.multiple for a, s in enumerate(strides) if a not in (unit, array_axis))
             start = width * ranges[access.origins[array_axis]].multiple
-            return (row, most) if math.gcd(alignment, start, *others) == most else None
+            return (row, most) if gcd(alignment, start, *others) == most else None
     return None
 
 
@@ -160,7 +160,7 @@ def splits_lines(load: Op, arrays: dict[Value, Geometry]) -> bool:
     if len(sides) != 2 or sides[0][0] != 1:
         return False
     (_, length), (pitch, _) = sides
-    return pitch * itemsize % math.gcd(length * itemsize, LINE_BYTES) != 0
+    return pitch * itemsize % gcd(length * itemsize, LINE_BYTES) != 0
 
 
 def is_small(array: Value, arrays: dict[Value, Geometry]) -> bool:
@@ -186,26 +186,26 @@ def _memory_of(
     """An array's alignment and its strides, in elements."""
     op = array.op
     if op is None:
-        alignment = math.gcd(arrays[array].misalignment, VECTOR_BYTES) // array.dtype.itemsize
+        alignment = gcd(arrays[array].misalignment, VECTOR_BYTES) // array.dtype.itemsize
         return alignment, [Range.exactly(stride) for stride in arrays[array].strides]
     if op.kind == "item":
         items = arrays[op.operands[0]].items
         assert items is not None
         return items.alignment, list(items.strides)
     if op.kind == "pointer":
-        nbytes = math.gcd(ranges[op.operands[0]].multiple, VECTOR_BYTES)
+        nbytes = gcd(ranges[op.operands[0]].multiple, VECTOR_BYTES)
         return max(nbytes // array.dtype.itemsize, 1), [Range.exactly(1)]
     alignment, strides = _memory_of(op.operands[0], arrays, ranges)
     if op.kind == "choose":
         other_alignment, others = _memory_of(op.operands[1], arrays, ranges)
-        return math.gcd(alignment, other_alignment), list(map(hull, strides, others))
+        return gcd(alignment, other_alignment), list(map(hull, strides, others))
     start, *sizes = (ranges[operand] for operand in op.operands[1:])
     if op.kind in ("view", "restride"):
-        return math.gcd(alignment, start.multiple), sizes[array.rank :]
+        return gcd(alignment, start.multiple), sizes[array.rank :]
     stride = strides[op["axis"]]
     if sizes[0].low <= 1:  # The window may repeat, with a stride of zero.
         strides[op["axis"]] = Range(min(stride.low, 0), max(stride.high, 0), stride.multiple)
-    return math.gcd(alignment, start.multiple * stride.multiple), strides
+    return gcd(alignment, start.multiple * stride.multiple), strides
 
 
 def _suits_tma(geometry: Geometry, itemsize: int) -> bool:

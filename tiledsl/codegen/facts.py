@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..ir.analysis.ranges import IntegerRanges, Range, Sizes, is_integral, tracked_ops
+from ..ir.analysis.symbols import number_in
 from ..ir.core import Constant, Kernel, Op, Value, slice_of
 from ..ir.dtypes import i32, i64
 from ..ir.folding import is_true, is_zero, repeated_scalar
@@ -18,8 +19,10 @@ from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import ACCESSES, Access, accessed_tile, is_signed
 from ..ir.rewrite import Rewriter
 from .access_facts import AccessFacts, Geometry, access_facts, is_small, splits_lines
+from .launch_info import frozen
 
 MAX_GRID_YZ = 65535
+_SETS = "narrow", "holding", "unsigned"
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
 
@@ -40,6 +43,12 @@ class Facts(NamedTuple):
     """It has indexed accesses, and 32 bits hold each extent and each offset of their arrays."""
     unsigned: frozenset[int] = frozenset()
     """The divisions in which nothing is negative, by their place among all of their kinds."""
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> Facts:
+        facts = Facts(*frozen(fields))
+        sets: Any = {name: frozenset(getattr(facts, name)) for name in _SETS}
+        return facts._replace(accesses=tuple(AccessFacts(*each) for each in facts.accesses), **sets)
 
 
 Edges = tuple[int | None, ...]
@@ -91,21 +100,22 @@ class FactAnalysis:
                 if argument.items:
                     items[parameter] = Sizes(*argument.items[:2])
             elif parameter in self.inputs and is_integral(parameter):
-                numbers[parameter] = int(argument)
+                numbers[parameter] = number_in(argument)
         sizes |= {op.result: items[op.operands[0]] for op in self.items if op.operands[0] in items}
         return IntegerRanges(self.tracked, numbers, sizes)
 
     def edges(self, arguments: Sequence[Any]) -> Edges:
         ranges = self.ranges(arguments)
-        first: dict[object, int] = {}
+        alike: dict[object, list[tuple[Range, int]]] = {}
         edges: list[int | None] = []
         for number, op in enumerate(self.overlaps):
             origin, limit = op.operands[0], op.operands[-1]
             if ranges[op.result].point == _when_whole(op):
                 edges.append(None)
             elif op.kind == "overlap" and limit.made_by("dim") and ranges[limit].point is not None:
-                key = origin, op["size"], ranges[limit], is_signed(op) and ranges[origin].low < 0
-                edges.append(first.setdefault(key, number))
+                key = origin, op["size"], is_signed(op) and ranges[origin].low < 0
+                alike.setdefault(key, []).append((ranges[limit], number))
+                edges.append(next(first for end, first in alike[key] if end == ranges[limit]))
             else:
                 edges.append(number)
         extents = [ranges[op.result] for op in self.clips]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..ir.analysis.symbols import maximum, minimum
 from ..ir.core import Kernel, Op
 from ..ir.dtypes import DTYPES
 from ..ir.formatting import format_print
@@ -16,6 +17,7 @@ from .layouts import ceil_div, round_up
 from .program import SLOT_KINDS, Slot, TensorMap
 
 GRIDS = ("axes", "flat", "persistent")
+_DEPENDENT_WAVES = 4
 
 
 class Print(NamedTuple):
@@ -55,6 +57,8 @@ class LaunchInfo(NamedTuple):
     """Whether its tiles overflow the GPU, and so go slowly, a piece at a time."""
     tapers: bool = False
     """Whether persistent blocks come in rounds, along y. Each takes half of the waves left."""
+    waits: bool = False
+    """Whether it can wait for the stream's earlier kernels itself, and so may start under them."""
 
     def blocks(self, grid: Sequence[int], resident: Callable[[], int]) -> tuple[int, int, int]:
         """The hardware's grid. `resident` gives the number of blocks that can run at once."""
@@ -63,6 +67,17 @@ class LaunchInfo(NamedTuple):
             workers = min(round_up(x, self.cluster), resident() // self.cluster * self.cluster)
             return workers, ceil_div(x, workers).bit_length() if self.tapers and x else 1, 1
         return x * self.cluster, y, z
+
+    def overlap(self, blocks: Sequence[int], resident: int) -> int:
+        """The value of that slot.
+
+        A launch of many waves gains little, and each block's wait costs it. After one that fills
+        over half of the GPU, an early kernel would crowd onto the few free multiprocessors.
+        """
+        if not self.waits:
+            return 0
+        limits = _DEPENDENT_WAVES * resident, resident // 2
+        return sum(minimum(maximum(most + 1 - math.prod(blocks), 0), 1) for most in limits)
 
     @staticmethod
     def of(kernel: Kernel) -> LaunchInfo:
@@ -81,6 +96,7 @@ class LaunchInfo(NamedTuple):
             program.LOG_BYTES,
             "piecewise" in kernel.attributes,
             "tapers" in kernel.attributes,
+            bool(kernel.find("wait_for_earlier")),
         )
 
     def to_json(self) -> dict[str, Any]:

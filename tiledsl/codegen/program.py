@@ -21,13 +21,16 @@ EDGE_BOX_ROWS = 8, 1
 MAX_PARAMETER_BYTES = 4096
 TENSOR_MAP_BYTES = 128
 WORD_BYTES = 8
-SLOT_KINDS = ("map", "address", "extent", "stride", "scalar", "workers", "log")
+SLOT_KINDS = ("map", "address", "extent", "stride", "scalar", "workers", "overlap", "log")
 LOG_BYTES = 16 << 20
 """A launch's prints go to a log: an 8-byte count of the bytes claimed, and then the records."""
 
 
 class Slot(NamedTuple):
-    """One parameter of the entry. `workers` is the number of blocks in a persistent launch."""
+    """One parameter of the entry. `workers` is the number of blocks in a persistent launch.
+
+    `overlap` is 1 in a dependent launch, and 2 if that also lets the next kernel start early.
+    """
 
     kind: str
     number: int = 0
@@ -94,12 +97,13 @@ def slots(kernel: Kernel) -> list[Slot]:
             found.append(Slot("scalar", number))
     if kernel.attributes.get("grid") == "persistent":
         found[-1] = Slot("workers")  # Making it persistent gave the IR this last parameter.
+    found += [Slot("overlap")] * bool(kernel.find("start_later"))
     return [*found, Slot("log")] if kernel.find("print") else found
 
 
 def parameter_bytes(kernel: Kernel) -> int:
-    """At most. A word is always kept for the log, so adding a print never changes the schedule."""
-    return WORD_BYTES + sum(slot.size for slot in slots(kernel) if slot.kind != "log")
+    """At most. Words are always kept for the last two kinds, so they never change the schedule."""
+    return 2 * WORD_BYTES + sum(s.size for s in slots(kernel) if s.kind not in ("overlap", "log"))
 
 
 def blocks_per_tile(kernel: Kernel) -> int:

@@ -52,6 +52,8 @@ class Target:
     has_vector_atomics: bool = False
     """Whether one instruction adds 16 bytes of floats to global memory."""
     has_clusters: bool = False
+    has_dependent_launch: bool = False
+    """Whether a kernel may start under the one before it. It is on only where it has been run."""
     engines: tuple[str, ...] = ("mma_sync", "fma")
     """The ways to multiply matrices, from the fastest. Each is a module of `engines/`."""
     tma_engines: tuple[str, ...] = ()
@@ -88,6 +90,7 @@ TARGETS = {
             has_narrow_floats=True,
             has_vector_atomics=True,
             has_clusters=True,
+            has_dependent_launch=True,
             has_wide_f64_mma=True,
             engines=("wgmma", "mma_sync", "mma_f64", "fma"),
             tma_engines=("wgmma",),

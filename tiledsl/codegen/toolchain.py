@@ -1,4 +1,4 @@
-"""LLVM text to PTX, and PTX to a cubin."""
+"""LLVM text to PTX or to the host's code, and PTX to a cubin."""
 
 from __future__ import annotations
 
@@ -113,6 +113,18 @@ def to_ptx(text: str, target: Target) -> str:
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
         return _tidy(machine.emit_assembly(module))
+
+
+def to_host_sections(text: str) -> dict[str, bytes]:
+    """The sections of an object file for any processor of this machine's family."""
+    with _LLVM_LOCK:
+        llvm = _llvm()
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        machine = target.create_target_machine(opt=1, reloc="pic", codemodel="small")
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.verify()
+        file = llvm.ObjectFileRef.from_data(machine.emit_object(module))
+        return {s.name().decode(): s.data() for s in file.sections() if s.name() and s.size()}
 
 
 def _link_libdevice(llvm: Any, module: Any, context: Any) -> None:

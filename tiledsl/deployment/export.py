@@ -22,16 +22,21 @@ from ..codegen.toolchain import find_ptxas
 from ..errors import TileError
 from ..frontend.entry import CallForm
 from ..frontend.parameters import Parameter, Role
-from ..ir.interpreter import Preamble
+from ..ir.preamble import Preamble
+from ..runtime import settings
+from ..runtime.compile import assumptions
 from ..runtime.compile.compiled import Compiled
 from ..runtime.compile.files import replace_file
 from ..runtime.compile.interface import Interface
 from ..runtime.compile.sums import CompiledSums
-from . import assumptions, recalls
+from ..runtime.programs import machine
+from . import recalls
 from .constants import encode, spelling
 
 FORMAT, VERSION = "tiledsl export", 1
 MANIFEST = "manifest.json"
+HOST = ".host"
+"""Ends the name of the member that has the host's routines. Any reader can do without it."""
 
 
 def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]) -> None:
@@ -170,6 +175,8 @@ class _Archive:
 
         manifest = {"format": FORMAT, "version": VERSION, "kernels": self.kernels}
         members = {MANIFEST: json.dumps(manifest, indent=1).encode()} | self.members
+        if image := machine.image(may_compile=settings.is_on("TILEDSL_JIT")):
+            members[machine.key() + HOST] = image
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             for name, data in members.items():

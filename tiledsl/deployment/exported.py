@@ -18,8 +18,9 @@ from ..runtime.compile.interface import Interface
 from ..runtime.compile.variants import Variants
 from ..runtime.kernel import Kernel
 from ..runtime.launch.definitions import Definition
+from ..runtime.programs import machine
 from .constants import decode, is_function, spelling
-from .export import FORMAT, MANIFEST, VERSION, encode_call
+from .export import FORMAT, HOST, MANIFEST, VERSION, encode_call
 from .stored import ExportedTrace, Members
 from .stored_sums import SummingTrace
 
@@ -42,6 +43,8 @@ def load_exported(path: str | os.PathLike[str]) -> dict[str, Kernel]:
                 f"{path} is of export version {manifest['version']}, and this tiledsl reads"
                 f" version {VERSION}; upgrade it"
             )
+        if image := members.get(machine.key() + HOST):
+            machine.images.setdefault(machine.key(), image)
         return {name: _kernel(name, each, members) for name, each in manifest["kernels"].items()}
     except OSError as error:
         raise TileError(f"cannot read {path}: {error.strerror or error}") from None

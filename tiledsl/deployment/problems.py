@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..frontend.parameters import Role
+from ..ir.analysis.symbols import concrete
 from ..runtime.kernel import Kernel
 from ..runtime.launch.arguments import ArrayArgument
 from ..runtime.launch.calls import Call
@@ -29,15 +30,15 @@ def describe_call(
         if name in by_name:
             described[name] = _describe_array(by_name[name], name in candidate.pieces)
         elif views := lists.get(name):
-            count, elements = _rounded([len(views), sum(math.prod(view.shape) for view in views)])
+            count, elements = rounded([len(views), sum(math.prod(view.shape) for view in views)])
             described[name] = f"{count} of {views[0].dtype}, with {elements} elements"
         elif parameter.role is Role.CONST and name not in candidate.constants:
             try:
-                described[name] = encode(value)
+                described[name] = encode(concrete(value))
             except TypeError:
                 described[name] = type(value).__name__
     if kernel._grid is not None:
-        described["[grid]"] = _rounded(kernel._grid)
+        described["[grid]"] = rounded(kernel._grid)
     for option in ("num_warps", "stages", "precise"):
         if option not in candidate.options and (value := getattr(kernel._options, option)):
             described[f"[{option}]"] = value
@@ -46,15 +47,15 @@ def describe_call(
     return described
 
 
-def _rounded(sizes: Sequence[int]) -> list[int]:
-    return [size and 1 << (size - 1).bit_length() for size in sizes]
+def rounded(sizes: Sequence[int]) -> list[int]:
+    return [int(size and 1 << (size - 1).bit_length()) for size in sizes]
 
 
 def _describe_array(array: ArrayArgument, is_piece_tuned: bool) -> str:
     address, dtype, shape, strides = array.view
     if isinstance(array.source, int):  # A bare address has no size.
         return f"{dtype}"
-    words = [f"{dtype}{_rounded(shape)}"]
+    words = [f"{dtype}{rounded(shape)}"]
     long_axes = [axis for axis, extent in enumerate(shape) if extent > 1]
     if long_axes and strides[long_axes[-1]] != 1:
         words.append(f"along axis {strides.index(1)}" if 1 in strides else "strided")

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import hashlib
 import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..codegen.targets import Options
 from ..errors import CompileError, LaunchError, OutOfMemoryError, TileError
 from ..ir.ops.arrays import parameters_reached
 from ..ir.ops.memory import WRITES
@@ -24,7 +23,9 @@ from ..runtime.kernel import Kernel
 from ..runtime.launch.calls import Call
 from ..runtime.launch.definitions import Binder, Definition
 from ..runtime.launch.spreading import replace_arrays
-from ..runtime.notices import say_once
+from ..runtime.notices import say_once, with_progress
+from ..runtime.plans import Plans
+from ..runtime.queues import commands
 from ..runtime.queues.streams import is_capturing
 from .candidates import Candidate, Space, read_space
 from .constants import spelling
@@ -44,16 +45,16 @@ class Entry(NamedTuple):
     values: list[Any]
 
     def launch(self) -> Any:
-        return self.kernel._definition.launch(self.kernel, self.values)
+        return self.kernel._run(self.values)
 
     def check(self) -> Call:
-        call = self.kernel._prepare_launch(self.kernel._definition.parameters, self.values)
+        call = self.kernel._prepare_launch(self.kernel._grid, self.values)
         call.grid()
         return call
 
     def compile(self) -> None:
         call = self.check()
-        devices.device_for(call.arrays, call.stream).plan(call)
+        devices.device_for(call.arrays, call.stream).prepare(call)
 
     def compile_whole(self) -> None:
         """Tiles that overflow the GPU are slow to assemble and to run, so they come last."""
@@ -89,14 +90,21 @@ class Search:
         self._candidates = read_space(space, definition.parameters)
         self._among = hashlib.sha256(" ".join(sorted(self._candidates)).encode()).hexdigest()[:12]
         self._found: dict[str, list[Record]] = {}
+        self._choices: dict[Options, Plans] = {}
         self.first = next(iter(self._candidates.values()))
         self.parameters = [p for p in definition.parameters if p.name not in self.first.constants]
         """Those that the caller gives."""
         declared = [definition.signature.parameters[each.name] for each in self.parameters]
         self.bind = Binder(self._name, definition.signature.replace(parameters=declared)).bind
 
-    def choose(self, apply: Callable[[Candidate], Entry]) -> tuple[Entry, bool]:
-        """The entry to launch, and whether it is also the answer for later calls like this one."""
+    def choices_for(self, options: Options) -> Plans:
+        """Plans that launch nothing, and give the candidate."""
+        return self._choices.get(options) or self._choices.setdefault(options, Plans())
+
+    def describe(
+        self, apply: Callable[[Candidate], Entry]
+    ) -> tuple[dict[str, Entry], Call, Record]:
+        """Each candidate's entry, the call of the first that fits, and the problem."""
         entries = {name: apply(candidate) for name, candidate in self._candidates.items()}
         sample = entries[min(entries)]  # Records outlast a change in the candidates' order.
         call = self._first_that_fits(entries.values(), Entry.check).check()
@@ -106,6 +114,11 @@ class Search:
             "arguments": describe_call(sample.kernel, sample.candidate, sample.values, call),
             "among": self._among,
         }
+        return entries, call, problem
+
+    def choose(self, apply: Callable[[Candidate], Entry]) -> tuple[Entry, bool]:
+        """The entry to launch, and whether it is also the answer for later calls like this one."""
+        entries, call, problem = self.describe(apply)
         records = self._file or CachedRecords(call.variants.source)
         with _TUNING:
             found = self._found.setdefault(spelling(problem), [])
@@ -113,6 +126,10 @@ class Search:
                 return entry, True
             known = self._checked(records.find(problem))
             if not (entry := _recorded(entries, known, problem)):
+                if commands.scope().rehearsal:  # A real call would try them all.
+                    for entry in entries.values():
+                        _refusal(Entry.launch, entry)
+                    return self._first_that_fits(entries.values(), Entry.launch), False
                 if problem["device"] is None or not math.prod(call.grid()):
                     return self._first_that_compiles(entries), True
                 if not settings.is_on("TILEDSL_JIT"):
@@ -124,11 +141,13 @@ class Search:
                 try:
                     entry, seconds = self._fastest(list(entries.values()), call)
                 except OutOfMemoryError:
-                    return self._untimed(entries, "its outputs leave no room for copies"), True
-                answer = {"choice": entry.candidate.saved, "microseconds": round(seconds * 1e6, 1)}
-                records.add(problem | answer, known)
-                # Processes that tuned at once all take the choice that was saved first.
-                entry = _recorded(entries, records.find(problem), problem) or entry
+                    entry = self._untimed(entries, "its outputs leave no room for copies")
+                else:
+                    microseconds = round(seconds * 1e6, 1)
+                    answer = {"choice": entry.candidate.saved, "microseconds": microseconds}
+                    records.add(problem | answer, known)
+                    # Processes that tuned at once all take the choice that was saved first.
+                    entry = _recorded(entries, records.find(problem), problem) or entry
             found.append(problem | {"choice": entry.candidate.saved})
             return entry, True
 
@@ -172,8 +191,10 @@ class Search:
         # ptxas and LLVM, which take most of the time, run outside Python's lock.
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
-            outcomes = pool.map(functools.partial(_refusal, step), entries)
-            return list(_with_progress(outcomes, len(entries), f"tuning {self._name}"))
+            jobs = [pool.submit(_refusal, step, entry) for entry in entries]
+            return [
+                job.result() for job in with_progress(jobs, f"tuning {self._name}", "candidate")
+            ]
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -223,13 +244,3 @@ def _obstacle(call: Call) -> str | None:
     if is_bare or any(each.made_by("pointer") for each in parameters_reached(kernel.find(*WRITES))):
         return "the memory behind a bare address cannot be copied"
     return None
-
-
-def _with_progress(items: Iterable[Any], total: int, title: str) -> Iterator[Any]:
-    """A bar is for a terminal or a notebook, and would only litter a log."""
-    from tqdm import tqdm
-
-    is_watched = "ipykernel" in sys.modules
-    with contextlib.suppress(AttributeError, ValueError):
-        is_watched |= sys.stderr.isatty()
-    yield from tqdm(items, title, total, leave=False, unit="candidate", disable=not is_watched)

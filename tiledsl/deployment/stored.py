@@ -13,11 +13,12 @@ from ..errors import CompileError
 from ..frontend.dependencies import Dependencies
 from ..frontend.tracing import Traced
 from ..runtime import settings
+from ..runtime.compile import assumptions
 from ..runtime.compile.compiled import Compiled
 from ..runtime.compile.interface import Interface, show_call
 from ..runtime.compile.variants import Variants
 from ..runtime.devices.cuda import capability_of
-from . import assumptions, recalls
+from . import recalls
 
 Members = dict[str, bytes]
 """The files in the zip."""
@@ -108,6 +109,8 @@ class ExportedVariants(Variants):
             refusals += f"\n  {variant.made_for}\n    needs {'; '.join(dict.fromkeys(needs))}"
         if settings.is_on("TILEDSL_JIT"):
             return super().compiled(arguments, grid, aliases, target, options)
+        if held := self.held_for(arguments, grid, aliases, target, options):
+            return held
         call = show_call(self.traced.kernel, self.interface, arguments, aliases, target, options)
         raise CompileError(f"TILEDSL_JIT is off, and no exported variant fits {call}:{refusals}")
 

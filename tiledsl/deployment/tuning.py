@@ -5,20 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from sys import modules
 from typing import Any, overload
 
 from ..errors import CompileError, LaunchError, TileError
-from ..frontend.fingerprints import fingerprint
-from ..frontend.parameters import Parameter, Role
-from ..runtime.arrays import Partitioned, Ragged
-from ..runtime.interop.libraries import is_torch
 from ..runtime.interop.tracers import is_under_dynamo
 from ..runtime.kernel import Kernel
-from ..runtime.launch.plans import MAX_PLANS
-from ..runtime.launch.spreading import members_of
+from ..runtime.plans import DECLINED
 from .candidates import Candidate, Space
+from .problems import rounded
 from .search import Entry, Search
 
 File = str | os.PathLike[str] | None
@@ -36,7 +32,7 @@ class TunedKernel:
         self._kernel, self._search = kernel, Search(kernel._definition, space, file)
         self._grid: Grid | None = None
         self._with_options: dict[Candidate, Kernel] = {}
-        self._chosen: dict[Hashable, Candidate] = {}
+        self._choices = self._search.choices_for(kernel._options)
         self.__doc__ = kernel.__doc__
 
     @property
@@ -53,6 +49,7 @@ class TunedKernel:
         """As `Kernel.options`. An option that a candidate sets is the candidate's."""
         tuned = copy.copy(self)
         tuned._kernel, tuned._with_options = self._kernel.options(**options), {}
+        tuned._choices = self._search.choices_for(tuned._kernel._options)
         return tuned
 
     def __getitem__(self, grid: Grid) -> TunedKernel:
@@ -67,13 +64,17 @@ class TunedKernel:
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
         try:
             given = self._search.bind(args, kwargs)
-            key = self._glance(given)
-            if (candidate := self._chosen.get(key)) is not None:
+            grid = None if self._grid is None else self._grid_for(self._search.first)
+            if (candidate := self._choices.find(None, grid, given)) is not DECLINED:
                 try:
                     return self._entry(candidate, given).launch()
                 except (LaunchError, CompileError):
                     pass  # Nothing has been written, and another candidate may fit.
-            return self._choose(given, key).launch()
+            entry, is_settled = self._choose(given)
+            if is_settled:
+                rehearse = functools.partial(self._rehearse, entry.candidate)
+                self._choices.learn(rehearse, None, grid, given)
+            return entry.launch()
         except TileError as error:
             raise error.with_traceback(None) from None
 
@@ -81,17 +82,19 @@ class TunedKernel:
         """The candidate that a launch would use. It may tune, but writes no argument."""
         try:
             given = self._search.bind(args, kwargs)
-            return dict(self._choose(given, self._glance(given)).candidate.settings)
+            return dict(self._choose(given)[0].candidate.settings)
         except TileError as error:
             raise error.with_traceback(None) from None
 
-    def _choose(self, given: Sequence[Any], key: Hashable) -> Entry:
-        entry, is_settled = self._search.choose(functools.partial(self._entry, given=given))
-        if len(self._chosen) >= MAX_PLANS:
-            self._chosen.clear()
-        if is_settled:
-            self._chosen[key] = entry.candidate
-        return entry
+    def _choose(self, given: Sequence[Any]) -> tuple[Entry, bool]:
+        return self._search.choose(functools.partial(self._entry, given=given))
+
+    def _rehearse(self, chosen: Candidate, grid: Any, given: Sequence[Any]) -> Candidate:
+        """To describe the problem leaves the guards of its class. A launch checks all the rest."""
+        if grid is not None:
+            rounded(self._kernel[grid]._grid or ())
+        self._search.describe(functools.partial(self._entry, given=given))
+        return chosen
 
     def _entry(self, candidate: Candidate, given: Sequence[Any]) -> Entry:
         if (kernel := self._with_options.get(candidate)) is None:
@@ -102,34 +105,6 @@ class TunedKernel:
 
     def _grid_for(self, candidate: Candidate) -> Any:
         return self._grid(dict(candidate.settings)) if callable(self._grid) else self._grid
-
-    def _glance(self, given: Sequence[Any]) -> Hashable:
-        """Quick, and need not be exact: the kernel itself checks each launch."""
-        key = [self._kernel._settings, os.environ.get("TILEDSL_DEVICE")]
-        if self._grid is not None:
-            key.append(fingerprint(self._grid_for(self._search.first)))
-        return *key, *map(_glance_at, self._search.parameters, given)
-
-
-def _glance_at(parameter: Parameter, value: Any) -> Hashable:
-    if parameter.role is Role.CONST:
-        return fingerprint(value)
-    if parameter.dtype is not None or value is None:
-        return None
-    if parameter.role is Role.TUPLE or parameter.is_list:
-        return tuple([_glance_at(*member) for member in members_of(parameter, value)])
-    if type(value) is Ragged:
-        return value.piece, _metadata(value.array), _metadata(value.offsets)
-    array, piece = value if type(value) is Partitioned else (value, None)
-    return piece, _metadata(array)
-
-
-def _metadata(array: Any) -> Hashable:
-    try:
-        strides = array.stride() if is_torch(array) else getattr(array, "strides", None)
-        return array.shape, array.dtype, strides
-    except (AttributeError, RuntimeError):  # None, an address, or what a launch will refuse
-        return None
 
 
 @overload

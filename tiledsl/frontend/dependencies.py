@@ -9,6 +9,14 @@ from typing import Any, NamedTuple
 
 from .fingerprints import MISSING, are_alike, can_change, fingerprint
 
+_QUICK_TEST = """\
+def test():
+    try:
+        return {} or hold()
+    except Exception:
+        return hold()
+"""
+
 
 class _Watch(NamedTuple):
     expression: str
@@ -76,11 +84,12 @@ class Dependencies:
                     return False
         return True
 
-    def quick_test(self) -> tuple[str, dict[str, Any]]:
-        """An expression, and its names. Where it is false or raises, `hold` has to decide."""
-        tests, names = [], {}
+    def quick_test(self) -> Callable[[], bool]:
+        """`hold`, written out so that it costs little while each is the very same object."""
+        tests, names = [], dict[str, Any](hold=self.hold)
         for n, watch in enumerate(self._watched.values()):
             names[f"owner{n}"], names[f"unchanged{n}"] = watch.owner, watch.unchanged
             read = watch.expression.replace("@", f"owner{n}", 1)
             tests.append(f"({read}) is unchanged{n}")
-        return " and ".join(tests) or "True", names
+        exec(_QUICK_TEST.format(" and ".join(tests) or "True"), names)
+        return names.pop("test")  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CompileError
+from ..ir.analysis.symbols import Symbol
 from ..ir.dtypes import DType, f32
 from . import arithmetic, integers
 from . import promotion as rules
@@ -143,6 +144,8 @@ def inline_ptx(text: str, *operands: Operand, dtype: DType) -> Tile:
 
 def cdiv(a: Any, b: Any) -> Any:
     """The quotient rounded up. It works on the host too."""
+    if Symbol in (type(a), type(b)):  # A test of the remainder would leave a guard.
+        return -(-a // b)
     # Unlike `%`, this remainder always fits the tile's dtype.
     is_narrow = isinstance(a, Tile) and not a._is_number and integers.may_not_fit(b, a.dtype)
     return a // b + ((fmod(a, b) if is_narrow else a % b) != 0)

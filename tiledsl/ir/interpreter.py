@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError
-from .core import Constant, Kernel, Op, Region, Value, slice_of
+from .core import Constant, Kernel, Op, Region, Value
 from .ops.kinds import KINDS
 from .ops.sums import summing
 
@@ -47,45 +47,6 @@ class Evaluator:
         self.values.update(zip(region.arguments, arguments))
         self.execute(region.ops)
         return [self[value] for value in region.yielded]
-
-
-class Preamble:
-    """The part of a kernel that the host runs before a launch: its checks and its grid."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.body, checks = kernel.body, kernel.find("require")
-        self.extents = kernel.find("blocks")[0].operands
-        self.inputs = slice_of(self.extents + [value for op in checks for value in op.operands])
-        self.ops = [op for op in self.body.ops if op.kind == "require" or _gives(op, self.inputs)]
-        guards = [op for op in checks if "static" in op.attributes]
-        self.statics = [op["static"] for op in guards]
-        """The values that `tile.static` gave when the kernel was traced."""
-        self.conditions = [op.operands[0] for op in guards]
-        deciding = slice_of(self.conditions)
-        self.guarding = [op for op in self.ops if _gives(op, deciding)]
-
-    def _run(self, ops: Sequence[Op], arguments: Sequence[Any]) -> Evaluator:
-        """Of an array, only its `shape` and `strides` are read."""
-        machine = Evaluator(dict(zip(self.body.arguments, arguments)))
-        with np.errstate(all="ignore"):
-            machine.execute(ops)
-        return machine
-
-    def fits(self, arguments: Sequence[Any]) -> bool:
-        """Whether these give the same static values."""
-        if not self.conditions:
-            return True
-        machine = self._run(self.guarding, arguments)
-        return all(machine[condition] for condition in self.conditions)
-
-    def grid(self, arguments: Sequence[Any]) -> tuple[int, ...]:
-        """Raises `LaunchError` if a check fails."""
-        machine = self._run(self.ops, arguments)
-        return tuple(int(machine[extent]) for extent in self.extents)
-
-
-def _gives(op: Op, values: set[Value]) -> bool:
-    return not values.isdisjoint(op.results)
 
 
 def interpret(

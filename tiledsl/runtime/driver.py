@@ -150,7 +150,7 @@ class Context:
         self.ordinal = ordinal
         self._process = os.getpid()
         self._device = call("cuDeviceGet", ordinal)
-        self._handle = call("cuDevicePrimaryCtxRetain", self._device)
+        self.handle = call("cuDevicePrimaryCtxRetain", self._device)
         self.name: str = call("cuDeviceGetName", 128, self._device).split(b"\0")[0].decode()
         self.capability = tuple(self.get(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.processors = self.get("MULTIPROCESSOR_COUNT")
@@ -169,14 +169,14 @@ class Context:
     def make_current(self) -> Any:
         """Gives the context to restore, if any. A thread that had none keeps this one."""
         status, current = api().cuCtxGetCurrent()
-        if not status and int(current) == int(self._handle):
+        if not status and int(current) == int(self.handle):
             return None
         if os.getpid() != self._process:
             raise DeviceError(
                 "CUDA does not survive a fork, and the parent process had already used the GPU;"
                 " fork before the first launch, or use multiprocessing's `spawn` method"
             )
-        call("cuCtxSetCurrent", self._handle)
+        call("cuCtxSetCurrent", self.handle)
         return current if int(current) else None
 
     def call(self, name: str, *arguments: Any) -> Any:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from sys import modules
 from typing import Any, Self, overload
 
@@ -15,21 +14,24 @@ import numpy as np
 from ..codegen.targets import OPTION_NAMES, Options, find_target
 from ..errors import CompileError, LaunchError, TileError
 from ..frontend.parameters import Parameter, Role
+from ..ir.analysis.symbols import index
 from . import devices, settings
 from .arrays import Spec
 from .arrays.array import may_be_a_tensors
 from .compile.compiled import Compiled
 from .devices.cuda import Gpu
+from .interop.libraries import is_torch
 from .interop.tracers import is_under_dynamo, outside_dynamo, refuse_if_traced, tracer
 from .launch.aliasing import check_inputs_kept
 from .launch.calls import Call, check_call
 from .launch.definitions import Definition, Function
-from .launch.dispatch import Dispatcher
 from .launch.spreading import arrays_in, replace_arrays, spread
 from .lazy import DeviceOp
+from .plans import DECLINED, Plans, make_plan
 from .queues import commands
 from .queues.streams import Stream, as_stream
 
+Grid = tuple[int, ...] | None
 _ANY_GRID = (1024, 1024, 1024)
 """What `compile` assumes when neither a partition nor `kernel[grid]` gives a grid."""
 
@@ -48,10 +50,9 @@ class Kernel:
     def _define(self, definition: Definition, options: dict[str, Any]) -> None:
         self._definition, self._options = definition, Options()
         self._stream: Stream | None = None
-        self._grid: tuple[int, ...] | None = None
+        self._grid: Grid = None
         self._keeps_inputs = False
-        self._settings: Hashable = dataclasses.astuple(self._options)
-        """The options and the grid, in a form that is quick to look up."""
+        self._find_plans()
         self._configure(options)
 
     @property
@@ -74,7 +75,11 @@ class Kernel:
             if unknown := options.keys() - known:
                 raise CompileError(f"unknown option `{min(unknown)}`; there are {', '.join(known)}")
             self._options = dataclasses.replace(self._options, **options)
-            self._settings = *vars(self._options).values(), self._grid
+            self._find_plans()
+
+    def _find_plans(self) -> None:
+        key, known = (*vars(self._options).values(), self._keeps_inputs), self._definition.plans
+        self._plans: Plans = known.get(key) or known.setdefault(key, Plans())
 
     def _copy(self) -> Self:
         variant = object.__new__(type(self))
@@ -84,7 +89,8 @@ class Kernel:
     def _keeping_inputs(self) -> Self:
         """This kernel, refusing also to work in place where it might read what it has written."""
         variant = self._copy()
-        variant._keeps_inputs, variant._settings = True, (self._settings, "keeps inputs")
+        variant._keeps_inputs = True
+        variant._find_plans()
         return variant
 
     def options(self, **options: Any) -> Self:
@@ -97,10 +103,13 @@ class Kernel:
         """This kernel on an explicit grid, which one with no `tile.Out` needs."""
         try:
             is_one = type(grid) is int or not isinstance(grid, tuple | Sequence)
-            extents = tuple(map(operator.index, [grid] if is_one else grid))  # type: ignore[arg-type]
-            if not extents or (min(extents) >= 0 and max(extents) < 1 << 63):
+            extents = tuple(map(index, [grid] if is_one else grid))  # type: ignore[arg-type]
+            for extent in extents:
+                if not 0 <= extent < 1 << 63:
+                    break
+            else:
                 variant = self._copy()
-                variant._grid, variant._settings = extents, (self._settings, extents)
+                variant._grid = extents
                 return variant
         except TypeError:
             pass
@@ -110,13 +119,21 @@ class Kernel:
         """Launch, and return the arrays behind the `Out`s and `Sum`s: none, one, or a tuple."""
         if "torch._dynamo" in modules and is_under_dynamo():  # A decorator would take longer.
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
-        definition = self._definition
         try:
-            if kwargs or len(args) != definition.arity:
-                return definition.launch(self, definition.bind(args, kwargs))
-            return definition.launch(self, args)
+            if kwargs or len(args) != self._definition.arity:
+                args = self._definition.bind(args, kwargs)
+            plans = self._plans
+            if (result := plans.first(self._stream, self._grid, args)) is DECLINED:
+                return plans.run(self._launch, self._stream, self._grid, args)
+            return result
         except TileError as error:
             raise _without_frames(error) from None
+
+    def _run(self, values: Sequence[Any]) -> Any:
+        """A launch with a value for each parameter."""
+        given = self._stream, self._grid, tuple(values)
+        result = self._plans.first(*given)
+        return self._plans.run(self._launch, *given) if result is DECLINED else result
 
     @outside_dynamo
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
@@ -127,57 +144,45 @@ class Kernel:
             values = replace_arrays(
                 definition.parameters, definition.bind(args, kwargs), lambda _, array: array
             )
-            call = self._prepare_launch(definition.parameters, values)
-            device = devices.device_for(call.arrays, call.stream)
-            device.plan(call)
+            call = self._prepare_launch(self._grid, values)
+            devices.device_for(call.arrays, call.stream).prepare(call)
         except TileError as error:
             raise _without_frames(error) from None
-        args, kwargs = definition.unbind(values)
-        in_full = functools.partial(self, *args, **kwargs)
-        writer = isinstance(device, Gpu) and device.replay_writer(call)
-        return writer.bound(in_full) if writer else in_full
+        return _Bound(self, tuple(values), call.result).launch
 
     def lazy(self, /, *args: Any, **kwargs: Any) -> DeviceOp[Any]:
         """The launch, as work that has not run yet. Arguments may be `DeviceOp`s."""
         self._definition.bind(args, kwargs)
         return DeviceOp(self, *args, **kwargs)
 
-    def _launch(self, dispatcher: Dispatcher, values: Sequence[Any], key: Hashable) -> Any:
-        """A launch with every check. It leaves a replay with `dispatcher` at `key`, if it can."""
-        definition, (leaves, values) = self._definition, spread(dispatcher.parameters, values)
-        if leaves != dispatcher.parameters:
-            return definition.launch_leaves(self, leaves, values)
-        call = self._prepare_launch(leaves, values)
-        device = devices.device_for(call.arrays, call.stream)
-        if isinstance(device, Gpu):
+    def _launch(self, grid: Grid, values: Sequence[Any]) -> Any:
+        """The ordinary way, which makes every check and words the errors."""
+        call = self._prepare_launch(grid, values)
+        if rehearsal := commands.scope().rehearsal:
+            rehearsal.launch(call)
+        elif isinstance(device := devices.device_for(call.arrays, call.stream), Gpu):
             device.launch(call)
         else:
             if commands.is_recording():
-                device.plan(call)  # Errors come as early as on a GPU.
+                device.prepare(call)  # Errors come as early as on a GPU.
             tensors = call.written_tensors
             commands.submit(
                 commands.Command(None, lambda _: device.launch(call), written_tensors=tensors)
             )
-        if key is None or not isinstance(device, Gpu) or commands.is_recording():
-            return call.result
-        if writer := device.replay_writer(call):
-            if writer.deciding <= dispatcher.deciding:
-                dispatcher.remember(key, writer.replay())
-            else:
-                definition.new_dispatcher(leaves, writer.deciding | dispatcher.deciding)
         return call.result
 
-    def _prepare_launch(self, parameters: Sequence[Parameter], values: Sequence[Any]) -> Call:
+    def _prepare_launch(self, grid: Grid, values: Sequence[Any]) -> Call:
+        parameters, around = self._definition.parameters, commands.scope()
         if tracer():
             for parameter, value in arrays_in(parameters, values):
                 is_address = parameter.pointee and isinstance(value, int | np.integer)
                 if is_address or may_be_a_tensors(value):
                     refuse_if_traced(f"the launch of `{self.name}`")
-        call = self._prepare(parameters, values, self._grid)
-        for array in call.arrays:
+        call = self._prepare(parameters, values, grid)
+        for array in () if around.rehearsal else call.arrays:
             if isinstance(array.source, Spec):
                 raise array.refuse("is a tile.spec, which only `compile` takes")
-            if isinstance(array.source, np.ndarray) and commands.is_recording():
+            if isinstance(array.source, np.ndarray) and around.recording is not None:
                 raise array.refuse("is a NumPy array, which a graph cannot hold; use a tile.Array")
         return call
 
@@ -197,13 +202,40 @@ class Kernel:
         except TileError as error:
             raise _without_frames(error) from None
 
-    def _prepare(
-        self, parameters: Sequence[Parameter], values: Sequence[Any], grid: tuple[int, ...] | None
-    ) -> Call:
+    def _prepare(self, parameters: Sequence[Parameter], values: Sequence[Any], grid: Grid) -> Call:
         call = check_call(self._definition, parameters, values, grid, self._options, self._stream)
         if self._keeps_inputs:
             check_inputs_kept(call.arguments, call.aliases, call.variants.traced.kernel)
         return call
+
+
+class _Bound:
+    def __init__(self, kernel: Kernel, values: tuple[Any, ...], result: Any) -> None:
+        self.kernel, self.values, self.result = kernel, values, result
+        self.plan = make_plan(kernel._launch, kernel._stream, (kernel._grid, values), is_bound=True)
+        arrays = arrays_in(kernel._definition.parameters, values)
+        self.views = {id(a): (a.data_ptr(), a.shape, a.stride()) for _, a in arrays if is_torch(a)}
+
+    def launch(self) -> Any:
+        kernel = self.kernel
+        is_traced = "torch._dynamo" in modules and is_under_dynamo()
+        if is_traced or self.plan(kernel._stream, kernel._grid, self.values) is DECLINED:
+            self._launch_in_full()
+        return self.result
+
+    @outside_dynamo
+    def _launch_in_full(self) -> None:
+        definition = self.kernel._definition
+        values = replace_arrays(definition.parameters, self.values, self._as_bound)
+        args, kwargs = definition.unbind(values)
+        self.kernel(*args, **kwargs)
+
+    def _as_bound(self, _: Parameter, array: Any) -> Any:
+        """PyTorch can change a tensor's shape in place. One with other memory is taken as it is."""
+        address, *sizes = self.views.get(id(array), (None,))
+        if sizes and array.data_ptr() == address and sizes != [array.shape, array.stride()]:
+            return array.detach().as_strided(*sizes)
+        return array
 
 
 def _without_frames(error: TileError) -> TileError:

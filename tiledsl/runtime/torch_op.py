@@ -171,7 +171,7 @@ def _launch_on_old_inputs(kernel: Kernel, values: list[Any]) -> None:
     definition = kernel._definition
     while True:
         try:
-            definition.launch(kernel, values)
+            kernel._run(values)
             return
         except OverlapError as error:
             if error.input is None:

@@ -73,7 +73,7 @@ def test_eight_processes_share_one_empty_folder(compiling, tmp_path, cache):
             print(*pool.map(launch, range(8), 1))
     """
     assert output_of(write_script(tmp_path, action=action))[:-1] == ["125.0"] * 8
-    assert [path.suffix for path in entries(cache)] == [".tiledsl"] * (1 + (compiling == "cuda"))
+    assert [path.suffix for path in entries(cache)] == [".tiledsl"] * (2 + (compiling == "cuda"))
 
 
 def test_a_hit_gives_every_stage():

@@ -189,7 +189,7 @@ def test_rows_a_gigabyte_apart(cpu):
     start, compiled = 1 << 40, copy.compile(tile.partition(out, (4, 16)), x)
     buffers = [Buffer("x", start + (i << 30), rows[i].view(np.uint8), False) for i in range(3)]
     buffers.append(Buffer("out", 4096, out.reshape(-1).view(np.uint8), True))
-    words = 4096, 3, 16, 16, 1, start, 3, 16, 1 << 30, 1
+    words = 4096, 3, 16, 16, 1, start, 3, 16, 1 << 30, 1, 0
     parameters = [word.to_bytes(8, "little") for word in words]
     Program(compiled.ptx).launch(
         grid=(1, 1, 1), threads=32, shared_bytes=0, parameters=parameters, buffers=buffers

@@ -70,8 +70,8 @@ def _receive(emitter: Emitter) -> list[Register]:
     for kind, number, axis in program.slots(emitter.kernel):
         if kind == "map":
             word = Register(_TENSOR_MAP, f"%map.{number}")
-        elif kind == "log":
-            word = Register("i64", "%log")
+        elif kind in ("log", "overlap"):
+            word = Register("i64", f"%{kind}")
         elif kind in ("scalar", "workers"):
             scalar = arguments[number if kind == "scalar" else -1]
             word = Register(f"i{8 * max(scalar.dtype.itemsize, 2)}", f"%p{arguments.index(scalar)}")

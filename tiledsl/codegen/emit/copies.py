@@ -126,7 +126,7 @@ def _copy_cut_vectors(emitter: Emitter, op: Op, first_column: Index) -> None:
     in_buffer, is_owner = emitter.bounds(layout, shape), emitter.is_owner(layout)
     elements = {
         at: transfers.load(
-            writer, "global.nc", place.address(at), buffer.dtype, 1, place.is_inside(at)
+            writer, emitter.read_only_space, place.address(at), buffer.dtype, 1, place.is_inside(at)
         )
         for at in layouts.register_places(layout, 2)
     }

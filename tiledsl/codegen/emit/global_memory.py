@@ -98,7 +98,7 @@ def _in_runs(emitter: Emitter, op: Op, transfer: Callable[[Place, Runs], Registe
 @lowers("load")
 def _load(emitter: Emitter, op: Op) -> Registers:
     tile = op.result
-    space = "global.nc" if op["read_only"] else "global"
+    space = emitter.read_only_space if op["read_only"] else "global"
     if "warp_buffers" in op.attributes:
         return realigned.load(emitter, op, space)
     most = VECTOR_BYTES // tile.dtype.itemsize
@@ -130,7 +130,12 @@ def _load_shifted(emitter: Emitter, op: Op, length: int) -> Registers:
             extra = 0 if first else width - count
             address = place.address(resized(at, axis, at[axis] - extra))
             elements = transfers.load(
-                emitter.writer, "global.nc", address, tile.dtype, width, place.is_inside(at)
+                emitter.writer,
+                emitter.read_only_space,
+                address,
+                tile.dtype,
+                width,
+                place.is_inside(at),
             )
             loaded.update(zip(run[first : first + count], elements[extra:]))
     return [loaded[register] for register in range(len(loaded))]
@@ -154,3 +159,10 @@ def _store(emitter: Emitter, op: Op) -> None:
 
     _in_runs(emitter, op, store)
     return None
+
+
+@lowers("wait_for_earlier", "start_later")
+def _order_kernels(emitter: Emitter, op: Op) -> None:
+    action, least = ("wait", 1) if op.kind == "wait_for_earlier" else ("launch_dependents", 2)
+    is_wanted = emitter.writer.binary("icmp sge", Register("i64", "%overlap"), least)
+    emitter.writer.asm(f"griddepcontrol.{action};", when=is_wanted)

@@ -66,7 +66,7 @@ def _runs(
 
 @lowers("gather")
 def _gather(emitter: Emitter, op: Op) -> Registers:
-    space, loaded = "global.nc" if op["read_only"] else "global", dict[int, Register]()
+    space, loaded = emitter.read_only_space if op["read_only"] else "global", dict[int, Register]()
     for run, address, when in _runs(emitter, op):
         elements = transfers.load(
             emitter.writer,

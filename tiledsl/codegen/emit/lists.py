@@ -16,7 +16,9 @@ def _item(emitter: Emitter, op: Op) -> GlobalView:
     row = writer.call("i64", "llvm.umin.i64", index.register, table.extents[0].register)
     start = table.address + emitter.index(row) * (width * i64.itemsize)
     address, *sizes = (
-        emitter.index(load(writer, "global.nc", Address(start, n * i64.itemsize), i64, 1)[0])
+        emitter.index(
+            load(writer, emitter.read_only_space, Address(start, n * i64.itemsize), i64, 1)[0]
+        )
         for n in range(width)
     )
     return GlobalView(address, sizes[:rank], sizes[rank:])

@@ -65,6 +65,8 @@ class Emitter:
         self.has_producer = bool(kernel.find("warp_specialise"))
         self.producer_copies = bool(kernel.find("produce_copy", "produce_gathered"))
         self.has_products = bool(kernel.find("mma"))
+        self.read_only_space = "global" if kernel.find("wait_for_earlier") else "global.nc"
+        """A non-coherent load is outside the memory model, and may move above that wait."""
         self.blocks = program.blocks_per_tile(kernel)
         self.thread = self.local_thread = self.index(self.writer.special("tid.x"))
         """A layout's thread number, which runs through all the blocks that hold a tile."""

@@ -21,6 +21,8 @@ from .grid import block_count, block_ids
 
 WAVES_PER_SECTION = 4
 """More would even the work out better, but their operands would not stay in the L2 cache."""
+_NARROW = 8
+"""Sections of this many lines are as even if they make about two waves, and ask less of L2."""
 _MOST_ROUNDS = 31
 
 
@@ -92,6 +94,9 @@ def sorted_ids(
     wanted = calculate("floordiv", count, calculate("mul", workers, WAVES_PER_SECTION))
     last_line = calculate("sub", lines, 1)
     width = calculate("add", calculate("floordiv", last_line, calculate("maximum", wanted, 1)), 1)
+    width = calculate(
+        "select", _suits_narrow(build, lines, length, workers), Constant(_NARROW, u32), width
+    )
 
     number = _back_and_forth(build, build.cast(turn, u32), count, workers)
     section, within = _divmod(build, number, calculate("mul", width, length))
@@ -103,6 +108,13 @@ def sorted_ids(
     ids = block_ids(build, calculate("add", first, line), sizes, grouped=False)
     ids.insert(slope.axis, build.cast(along, i32))
     return ids
+
+
+def _suits_narrow(build: Builder, lines: Value, length: Value, workers: Value) -> Value:
+    calculate = build.elementwise
+    quarter_waves = calculate("floordiv", calculate("mul", length, 4 * _NARROW), workers)
+    are_two_waves = calculate("lt", calculate("sub", quarter_waves, 7), 3)  # It is unsigned.
+    return calculate("and", are_two_waves, calculate("eq", calculate("mod", lines, _NARROW), 0))
 
 
 def _back_and_forth(build: Builder, turn: Value, count: Value, workers: Value) -> Value:

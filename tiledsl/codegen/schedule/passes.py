@@ -15,6 +15,7 @@ from .grid import flatten_grid
 from .layout.assignment import assign_layouts
 from .layout.clusters import spread_over_cluster
 from .memory.allocation import allocate_shared_memory
+from .memory.overlap import overlap_launches
 from .memory.synchronisation import synchronise
 from .memory.waits import place_waits
 from .pipeline.hoisting import hoist_loads
@@ -85,4 +86,6 @@ PASSES: list[Pass] = [
     allocate_shared_memory,
     # Only offsets show which buffers share bytes.
     synchronise,
+    # Last, so that no access moves above its wait.
+    overlap_launches,
 ]

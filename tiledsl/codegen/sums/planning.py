@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...errors import Location
+from ...ir.analysis.symbols import as_scalar, concrete
 from ...ir.core import Kernel
-from ...ir.dtypes import DType, u32
+from ...ir.dtypes import DType, i64, u32
 from ...ir.ops.sums import sums_of, wide_dtype
 from ...ir.types import Shape
 from ..layouts import ceil_div, round_up
@@ -140,7 +139,8 @@ class SumPlanner:
             copies = self._copies(each, shape, workers)
             in_place = copies == 1 and (each.method == "store" or dtype is wide_dtype(dtype))
             in_place &= not places.is_restrided(self.adds[place])
-            sums.append(each._replace(in_place=in_place, merged_by=merging_tile(copies, shape)))
+            merged_by = concrete(merging_tile(copies, shape))
+            sums.append(each._replace(in_place=in_place, merged_by=merged_by))
         return Scheme(looped, tuple(sums)), workers
 
     def _copy_bytes(self, place: int, shape: Shape) -> int:
@@ -207,7 +207,7 @@ class SumPlanner:
                 (before if each.in_place else after).append(Step(str(place), [place, part]))
         if words := cleared // u32.itemsize:
             before.append(Step(CLEAR, [Part(0, u32, (words,)), Part(0, u32, (0, words))]))
-        added = [np.array(workers[axis], np.int64) for axis in scheme.looped]
+        added = [as_scalar(workers[axis], i64) for axis in scheme.looped]
         given = [parts[each.parameter] for each in scheme.sums if not each.in_place]
         main = Step(MAIN, [*range(len(arguments)), *added, *given])
         in_order = tuple(parts[each.parameter] for each in scheme.sums)

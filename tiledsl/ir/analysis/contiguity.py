@@ -5,14 +5,13 @@ A run's length is a power of two, and it starts at a multiple of that length.
 
 from __future__ import annotations
 
-import math
-
 from ..core import Op, Value, number_of
 from ..dtypes import boolean
 from ..ops.elementwise import ELEMENTWISE
 from ..ops.tiles import is_any_or_all
 from ..types import unit_reshape_axes
 from .ranges import IntegerRanges
+from .symbols import gcd
 
 LONGEST = 16
 _MAX_DEPTH = 60
@@ -68,9 +67,7 @@ class Contiguity:
         if op.kind == "reshape" and op.operands[0].shape and axis == value.rank - 1:
             (source,) = op.operands
             behind = self._find(source, source.rank - 1, depth)
-            constant, counting = (
-                math.gcd(run, source.shape[-1], value.shape[-1]) for run in behind
-            )
+            constant, counting = (gcd(run, source.shape[-1], value.shape[-1]) for run in behind)
             return constant, counting
         if is_any_or_all(op):
             return self._find(op.operands[0], axis, depth)
@@ -87,9 +84,7 @@ class Contiguity:
 
         def aligned(counts: int, stays: int) -> int:
             """The runs over which one operand counts, and the other is a steady multiple."""
-            return math.gcd(
-                runs[counts][1], runs[stays][0], self._ranges[op.operands[stays]].multiple
-            )
+            return gcd(runs[counts][1], runs[stays][0], self._ranges[op.operands[stays]].multiple)
 
         if op.kind == "cast" and value.dtype.is_integer:
             return runs[0]
@@ -108,5 +103,5 @@ class Contiguity:
         if op["axis"] == axis and op.attributes.get("step", 1) != 1:
             return 1, 1
         runs = zip(*(self._find(operand, axis, depth) for operand in op.operands))
-        constant, counting = (math.gcd(*each, *cuts * (op["axis"] == axis)) for each in runs)
+        constant, counting = (gcd(*each, *cuts * (op["axis"] == axis)) for each in runs)
         return constant, counting

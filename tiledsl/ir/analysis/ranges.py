@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from ..dtypes import boolean
 from ..ops.control import Loop
 from ..ops.memory import farthest_index, is_signed
 from ..types import TileType
+from .symbols import gcd
 
 
 class Range(NamedTuple):
@@ -35,11 +35,11 @@ class Range(NamedTuple):
 
 def hull(*ranges: Range) -> Range:
     lows, highs, multiples = zip(*ranges)
-    return Range(min(lows), max(highs), math.gcd(*multiples))
+    return Range(min(lows), max(highs), gcd(*multiples))
 
 
 def _add(a: Range, b: Range) -> Range:
-    return Range(a.low + b.low, a.high + b.high, math.gcd(a.multiple, b.multiple))
+    return Range(a.low + b.low, a.high + b.high, gcd(a.multiple, b.multiple))
 
 
 def _neg(a: Range) -> Range:
@@ -54,6 +54,8 @@ def _mul(a: Range, b: Range) -> Range:
 def _floordiv(a: Range, b: Range) -> Range | None:
     if b.low <= 0:
         return None
+    if a.point is not None and b.point is not None:
+        return Range.exactly(a.low // b.low)
     corners = a.low // b.low, a.low // b.high, a.high // b.low, a.high // b.high
     divides = b.point is not None and a.multiple % b.low == 0
     return Range(min(corners), max(corners), a.multiple // b.low if divides else 1)
@@ -64,7 +66,7 @@ def _mod(a: Range, b: Range) -> Range | None:
         return None
     if a.point is not None and b.point is not None:
         return Range.exactly(a.low % b.low)
-    return Range(0, b.high - 1, math.gcd(a.multiple, b.multiple))
+    return Range(0, b.high - 1, gcd(a.multiple, b.multiple))
 
 
 def _and(a: Range, b: Range) -> Range | None:
@@ -84,7 +86,7 @@ def _extreme(pick: Callable[[int, int], int]) -> Callable[[Range, Range], Range]
         if a.high <= b.low or b.high <= a.low:
             lesser, greater = (a, b) if a.high <= b.low else (b, a)
             return lesser if pick is min else greater
-        return Range(pick(a.low, b.low), pick(a.high, b.high), math.gcd(a.multiple, b.multiple))
+        return Range(pick(a.low, b.low), pick(a.high, b.high), gcd(a.multiple, b.multiple))
 
     return rule
 
@@ -248,14 +250,14 @@ class IntegerRanges:
         least, greatest = value.dtype.limits
         if interval.low < least or interval.high > greatest:
             # Wrapping keeps only the power-of-two part of a divisor.
-            interval = Range(least, greatest, math.gcd(interval.multiple, 1 << value.dtype.bits))
+            interval = Range(least, greatest, gcd(interval.multiple, 1 << value.dtype.bits))
         self._ranges[value] = (
             Range.exactly(interval.low) if interval.low == interval.high else interval
         )
 
 
 def _loop_index(start: Range, stop: Range, step: Range) -> Range:
-    multiple = math.gcd(start.multiple, step.multiple) or 1
+    multiple = gcd(start.multiple, step.multiple) or 1
     low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
     high = max(stop.high - 1, low) if step.low >= 0 else max(start.high, stop.high - 1, low)
     return Range(low, max(high // multiple * multiple, low), multiple)
@@ -271,8 +273,8 @@ def _tile_start(index: Range, *, size: int) -> Range:
 
 def _overlap(origin: Range, limit: Range, *, size: int, signed: bool) -> Range:
     least = min(max(limit.low - origin.high, 0), size) if signed or origin.low >= 0 else 0
-    return Range(least, size, math.gcd(origin.multiple, limit.multiple, size))
+    return Range(least, size, gcd(origin.multiple, limit.multiple, size))
 
 
 def _overhang(origin: Range, *, size: int) -> Range:
-    return Range(0, min(max(-origin.low, 0), size), math.gcd(origin.multiple, size))
+    return Range(0, min(max(-origin.low, 0), size), gcd(origin.multiple, size))

@@ -308,6 +308,11 @@ _declare("barrier", "Orders the plain accesses of all the threads that hold tile
 _declare("warp_barrier", "Orders the plain accesses of each warp's threads.")
 _declare("proxy_fence", "Orders a thread's plain accesses to buffers before the async proxy's.")
 _declare(
+    "wait_for_earlier",
+    "In a dependent launch, waits for the stream's earlier kernels.",
+)
+_declare("start_later", "Lets the stream's next kernel start, if this launch leaves it room.")
+_declare(
     "wait_mma",
     "Waits until `pending` asynchronous products remain, and gives accumulators that can be read.",
     "accumulators: tile*",

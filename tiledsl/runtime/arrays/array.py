@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...errors import LaunchError
+from ...ir.analysis.symbols import Symbol
 from ...ir.dtypes import DType, convert, f32
 from ...ir.types import Shape, dense_strides
 from .. import driver
@@ -21,7 +22,7 @@ from ..queues import commands
 from ..queues.streams import LEGACY_STREAM, current_context, handle_of
 from . import dlpack, transfers
 from .foreign import BadArray, Placement, is_foreign_array, locate
-from .memory import BorrowedMemory, GpuMemory, HostMemory, OwnMemory
+from .memory import BorrowedMemory, GpuMemory, HostMemory, OwnMemory, StandIn
 from .specs import Partitioned, Ragged, as_dtype, partition
 from .strided import Strided
 
@@ -31,17 +32,19 @@ _NO_VALUES = "to test the values of a tile.Array, copy them to the host with .nu
 class Array:
     """An array on the current device. Make one with the functions of `tile.device`."""
 
-    __slots__ = ("__weakref__", "_glance", "_memory", "_view")
+    __slots__ = ("__weakref__", "_memory", "_view")
 
-    def __init__(self, memory: HostMemory | GpuMemory, view: Strided | None = None) -> None:
+    def __init__(
+        self, memory: HostMemory | GpuMemory | StandIn, view: Strided | None = None
+    ) -> None:
         if view is None:
             raise LaunchError("make a tile.Array with tile.device.asarray, empty or their like")
         self._memory, self._view = memory, view
-        self._glance = view.address, (view[1:], memory.context, memory.is_writable)
-        """The address, and all else that a launch depends on."""
 
     @staticmethod
     def _empty(context: Context | None, shape: Shape, dtype: DType) -> Array:
+        if rehearsal := commands.scope().rehearsal:
+            return rehearsal.empty(shape, dtype)  # type: ignore[no-any-return]
         nbytes = math.prod(shape) * dtype.itemsize
         memory = (
             OwnMemory(context, nbytes, commands.lasting_stream(context))
@@ -56,7 +59,7 @@ class Array:
         array = Array._empty(context, values.shape, as_dtype(values.dtype))
         if isinstance(memory := array._memory, GpuMemory):
             memory.write(0, np.ascontiguousarray(values), commands.lasting_stream(memory.context))
-        else:
+        elif isinstance(memory, HostMemory):
             array._on_host()[...] = values
         return array
 
@@ -69,9 +72,10 @@ class Array:
         return self._view.over(self._memory.data, self._view.address - self._memory.address)
 
     def _place(self) -> Placement:
-        if isinstance(self._memory, GpuMemory):
-            return Placement(self._view, self._memory.context.ordinal, memory=self._memory)
-        return Placement(self._view, on_host=self._on_host())
+        if isinstance(memory := self._memory, HostMemory):
+            return Placement(self._view, on_host=self._on_host())
+        gpu = memory.context.ordinal if memory.context else None
+        return Placement(self._view, gpu, memory=memory)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -157,12 +161,16 @@ class Array:
         """A view if this array is dense, and otherwise a copy."""
         if not self._view.is_dense:
             return self.copy().reshape(shape, *more)
-        sizes = (shape,) if isinstance(shape, int | np.integer) else shape
+        sizes: Any = (shape,) if isinstance(shape, int | np.integer | Symbol) else shape
         return Array(self._memory, self._view.reshaped((*sizes, *more)))
 
     @outside_dynamo
     def numpy(self) -> Any:
         """A copy on the host, made once the work that writes this array has finished."""
+        if commands.scope().rehearsal or isinstance(self._memory, StandIn):
+            raise LaunchError(
+                "tile.precompile runs nothing, so it has no values to copy to the host"
+            )
         if commands.is_recording():
             raise LaunchError("a graph cannot copy to the host; do that after it is launched")
         memory, view = self._memory, self._view

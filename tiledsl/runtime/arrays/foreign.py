@@ -15,7 +15,7 @@ from ..interop.libraries import is_cupy, is_instance, is_torch
 from ..queues import commands
 from ..queues.streams import LEGACY_STREAM, current_context, handle_of
 from . import dlpack
-from .memory import BorrowedMemory, GpuMemory
+from .memory import BorrowedMemory, GpuMemory, StandIn
 from .strided import Strided, normalised
 
 
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
     view: Strided
     gpu: int | None = None
     on_host: Any = None
-    memory: GpuMemory | None = None
+    memory: GpuMemory | StandIn | None = None
 
     @property
     def is_writable(self) -> bool:
@@ -47,7 +47,7 @@ def locate(value: Any, is_written: bool = False) -> Placement:
     if is_torch(value):
         return _torch_tensor(value)
     if is_cupy(value):
-        view = _in_elements(value.data.ptr, value.dtype, value.shape, value.strides)
+        view = in_elements(value.data.ptr, value.dtype, value.shape, value.strides)
         return Placement(view, value.device.id)
     if isinstance(value, np.ma.MaskedArray) or not is_foreign_array(value):
         raise BadArray(
@@ -55,7 +55,7 @@ def locate(value: Any, is_written: bool = False) -> Placement:
             f" interface, not {type(value).__name__}"
         )
     if isinstance(value, np.ndarray):
-        view = _in_elements(value.ctypes.data, value.dtype, value.shape, value.strides)
+        view = in_elements(value.ctypes.data, value.dtype, value.shape, value.strides)
         return Placement(view, on_host=np.asarray(value))
     try:
         if hasattr(value, "__dlpack__"):
@@ -65,7 +65,7 @@ def locate(value: Any, is_written: bool = False) -> Placement:
         raise BadArray(f"cannot be shared: {error}") from None
 
 
-def _in_elements(address: int, numpy_dtype: Any, shape: Any, byte_strides: Any) -> Strided:
+def in_elements(address: int, numpy_dtype: Any, shape: Any, byte_strides: Any) -> Strided:
     try:
         dtype = from_numpy(numpy_dtype)
     except KeyError:
@@ -94,7 +94,8 @@ def _torch_tensor(tensor: Any) -> Placement:
     if not is_plain or not (tensor.is_cuda or tensor.is_cpu):
         raise BadArray("must be a plain strided tensor on a CUDA device or the CPU")
     try:
-        address = tensor.data_ptr()
+        # A view of storage that has been freed gives its offset.
+        address = tensor.untyped_storage().data_ptr() and tensor.data_ptr()
     except RuntimeError:
         address = 0
     if not address and tensor.numel():
@@ -132,7 +133,7 @@ def _by_interface(array: Any) -> Placement:
     if interface.get("mask") is not None:
         raise BadArray("has a mask, which kernels do not take")
     (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
-    view = _in_elements(address, dtype, interface["shape"], interface.get("strides"))
+    view = in_elements(address, dtype, interface["shape"], interface.get("strides"))
     if 0 in view.shape:
         return Placement(view, context.ordinal if (context := current_context()) else 0)
     if (ordinal := driver.device_holding(address)) is None:

@@ -43,6 +43,17 @@ class HostMemory:
         _HOST_MEMORIES[self.address] = self.data
 
 
+class StandIn:
+    """Of an array in a rehearsal. It has no elements, and `origin` is the rehearsal's own note."""
+
+    is_exposed = False
+
+    def __init__(
+        self, context: Context | None, is_writable: bool = True, origin: Any = None
+    ) -> None:
+        self.context, self.is_writable, self.origin = context, is_writable, origin
+
+
 def host_memories() -> dict[int, Any]:
     """The bytes of each `HostMemory`, by its address."""
     return dict(_HOST_MEMORIES.items())
@@ -81,10 +92,11 @@ class GpuMemory(driver.Resource):
             self.users[stream] = mark
         if isinstance(mark, Event):
             _HELD_MARKS[id(self)] = self.users
-        # Whether work on the default stream may go ahead without `prepare` and `used`.
-        self.reads_freely = DEFAULT_STREAM in self.users
-        self.writes_freely = self.reads_freely and self.writer == DEFAULT_STREAM
-        self.writes_freely &= len(self.users) == 1
+
+    def is_in_order(self, stream: int, writes: bool) -> bool:
+        """Whether work on a stream may go ahead without `prepare` and `used`."""
+        is_user = self.users.get(stream) == stream
+        return is_user and (not writes or (self.writer == stream and len(self.users) == 1))
 
     def __del__(self, *_: object, forget: Callable[..., object] = _HELD_MARKS.pop) -> None:
         super().__del__()
@@ -172,11 +184,13 @@ class BorrowedMemory(GpuMemory):
 
     def used(self, stream: int, mark: Mark, writes: bool) -> None:
         super().used(stream, mark, writes)
-        self.reads_freely = self.writes_freely = False
         if self.home is not None:
             self.context.order(stream, self.home())
             if writes and is_torch(self.owner):
                 autograd_notifier()([self.owner])
+
+    def is_in_order(self, stream: int, writes: bool) -> bool:
+        return False
 
     def release(self) -> None:
         """The owner's allocator knows nothing of our streams, so the owner stays until they end."""
@@ -191,9 +205,6 @@ def workspace(context: Context, nbytes: int, stream: int) -> Iterator[int]:
 
     If that stream is being captured, the graph gets nodes that allocate and free the memory.
     """
-    if not nbytes:
-        yield 0
-        return
     has_pool = _pool(context) is not None
     is_kept = not has_pool and context.is_capturing(stream)  # A graph does not say when it ends.
     if not has_pool and not is_kept:

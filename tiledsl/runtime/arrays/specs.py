@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 import numpy as np
 
 from ...errors import LaunchError
+from ...ir.analysis.symbols import index
 from ...ir.dtypes import BY_LONG_NAME, DType, from_numpy, spelled, tf32
 from ...ir.types import Shape
 
@@ -64,10 +65,8 @@ def partition(array: A, shape: Any = None, offsets: Any = None) -> Partitioned[A
 
 def as_shape(shape: int | Sequence[int]) -> Shape:
     try:
-        sizes = tuple(
-            map(operator.index, shape if isinstance(shape, tuple | Sequence) else (shape,))
-        )
-        if min(sizes, default=0) >= 0:
+        sizes = tuple(map(index, shape if isinstance(shape, tuple | Sequence) else (shape,)))
+        if all(size >= 0 for size in sizes):
             return sizes
     except TypeError:
         pass

@@ -13,7 +13,7 @@ from ...errors import LaunchError
 from ...ir.dtypes import convert
 from ..driver import Context
 from ..queues.commands import Command, submit
-from .memory import GpuMemory
+from .memory import HostMemory
 from .strided import may_overlap
 
 if TYPE_CHECKING:
@@ -25,8 +25,9 @@ copy_by_kernel: Callable[[Array, Array], None]
 
 def fill(target: Array, element: Any) -> None:
     """`element` is a NumPy array of no axes, in the target's dtype."""
-    memory, view = target._memory, target._view
-    if not isinstance(memory, GpuMemory):
+    memory: Any = target._memory
+    view = target._view
+    if isinstance(memory, HostMemory):
         submit(Command(None, lambda _: np.copyto(target._on_host(), element)))
     elif not view.is_dense:
         fill(one := target._empty(memory.context, (), target.dtype), element)
@@ -56,12 +57,13 @@ def copy(target: Array, source: Array) -> None:
         return
     if may_overlap(into, view):
         return copy(target, source.copy())
-    written, read = target._memory, source._memory
-    if not isinstance(written, GpuMemory) or not isinstance(read, GpuMemory):
+    written: Any = target._memory
+    read: Any = source._memory
+    if isinstance(written, HostMemory) or isinstance(read, HostMemory):
         submit(Command(None, lambda _: _copy_on_host(target, source)))
     elif into.is_dense and into[1:] == view[1:]:
         context, arguments = written.context, (into.address, view.address, into.reach[1])
-        run = functools.partial(context.call, "cuMemcpyDtoDAsync", *arguments)
+        run = functools.partial(Context.call, context, "cuMemcpyDtoDAsync", *arguments)
         submit(Command(context, run, [(read, False), (written, True)]))
     else:
         copy_by_kernel(target, source)  # noqa: F821

@@ -15,7 +15,7 @@ from ...codegen.targets import Options, Target
 from ...codegen.toolchain import Assembly
 from ...errors import CompileError
 from .. import settings
-from . import disk_cache
+from . import disk_cache, holdings
 from .dump import Dump
 
 if TYPE_CHECKING:
@@ -57,6 +57,16 @@ class CachedCompilation(Compilation):
         if entry := self._recall(self._key):
             fields = json.loads(entry)
             vars(self).update(launch_info=LaunchInfo.from_json(fields["launch"]), ptx=fields["ptx"])
+            self._note_held()
+
+    @property
+    def is_held(self) -> bool:
+        return "ptx" in vars(self)
+
+    def _note_held(self) -> None:
+        holdings.add(
+            self._variants.holdings_key(self.target, self.options), [self.edges, self.facts]
+        )
 
     def coarse(self) -> CachedCompilation:
         """Code for calls that differ from this one's in the finer facts. It may be this."""
@@ -80,6 +90,7 @@ class CachedCompilation(Compilation):
         ptx = super().ptx
         entry = {"launch": self.launch_info.to_json(), "ptx": ptx}
         disk_cache.write(self._key, json.dumps(entry).encode())
+        self._note_held()
         return ptx
 
     @stage

@@ -10,13 +10,16 @@ from ...codegen.sums import report
 from ...codegen.sums.planning import MAIN, Arrangement, Part, Step, SumPlanner
 from ...codegen.sums.scheme import Scheme
 from ...codegen.targets import Options, Target
+from ...errors import CompileError
 from ...frontend.dependencies import Dependencies
 from ...frontend.tracing import Traced
 from ...ir.core import Kernel
 from ...ir.ops.sums import sums_of
+from .. import settings
 from ..arrays.strided import Strided
+from . import disk_cache, holdings
 from .compiled import Compiled
-from .interface import Interface
+from .interface import Interface, show_call
 from .variants import Variants
 
 Aliases = tuple[tuple[int, int], ...]
@@ -51,18 +54,55 @@ def _of_others(options: Options) -> Options:
 
 
 class SummingVariants(Variants):
+    held_kind = "compiled code"
+
     def __init__(self, source: str, traced: Traced, interface: Interface | None = None) -> None:
         super().__init__(source, traced, interface)
         self.planner = SumPlanner(traced.kernel)
         self.derived: dict[tuple[str, Scheme], Variants] = {}
+        self.schemes: list[Scheme] = []
+        """Those that may have code."""
         self._by_text: dict[str, Variants] = {}
 
     def arrange(self, request: Request) -> Arrangement:
+        """The best, if its kernels can be compiled; and otherwise any whose kernels are held."""
         grid = tuple(request.grid)
         scheme = self.planner.choose(request.arguments, grid, request.options.ordered)
-        arrangement = self.planner.arrange(scheme, request.arguments, grid)
-        assert arrangement is not None
-        return arrangement
+        best = self.planner.arrange(scheme, request.arguments, grid)
+        assert best is not None
+        if not settings.is_on("TILEDSL_JIT"):
+            return self._held_instead(best, request)
+        if scheme not in self.schemes:
+            self.schemes.append(scheme)
+            holdings.add(self._schemes_key, scheme.to_json())
+        return best
+
+    @property
+    def _schemes_key(self) -> str:
+        return disk_cache.digest("schemes", self.identity)
+
+    def _held_instead(self, best: Arrangement, request: Request) -> Arrangement:
+        cached, refusals = map(Scheme.from_json, holdings.read(self._schemes_key)), ""
+        for scheme in dict.fromkeys([best.scheme, *self.schemes, *cached]):
+            arrangement = self.planner.arrange(scheme, request.arguments, best.grid)
+            if request.options.ordered and self.planner.gives_up_order(scheme):
+                refusals += "\n  one needs the option ordered=False"
+            elif arrangement is None:
+                refusals += "\n  one needs a launch with fewer blocks that add to one place"
+            else:
+                try:
+                    for step in arrangement.steps:
+                        if step.kernel != MAIN or all(best.grid):
+                            self.compile_step(step, scheme, request)
+                except CompileError as error:
+                    refusals += "".join(error.message.partition("\n")[1:])
+                else:
+                    return arrangement
+        arguments, _, aliases, target, options = request
+        call = show_call(self.traced.kernel, self.interface, arguments, aliases, target, options)
+        raise CompileError(
+            f"TILEDSL_JIT is off, and no {self.held_kind} fits {call}{refusals and ':'}{refusals}"
+        )
 
     def named(self, name: str, scheme: Scheme) -> Variants:
         """Those of one of a scheme's kernels. Schemes share the kernels that they agree on."""

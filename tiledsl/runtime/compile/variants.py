@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
@@ -11,11 +12,13 @@ from typing import Any
 from ...codegen.access_facts import AccessFacts
 from ...codegen.facts import Edges, FactAnalysis, Facts
 from ...codegen.targets import Options, Target
-from ...errors import LaunchError
+from ...errors import CompileError, LaunchError
 from ...frontend.tracing import Traced
 from ...ir.analysis.ranges import is_integral
-from ...ir.interpreter import Preamble
-from . import disk_cache
+from ...ir.analysis.symbols import concrete
+from ...ir.preamble import Preamble
+from .. import settings
+from . import assumptions, disk_cache, holdings
 from .cached import CachedCompilation
 from .compiled import Compiled
 from .interface import Interface, show_call
@@ -44,7 +47,7 @@ class Variants:
             )
         ]
         """The scalars that the grid, the checks or the facts depend on."""
-        self.plans: dict[Hashable, Any] = {}
+        self.choices: dict[Hashable, Any] = {}
         """For devices: what they have worked out for launches with certain sizes."""
         self._trimmed: dict[Edges, FactAnalysis] = {}
         self._compiled: dict[tuple[Edges, Facts, Target, Options], Compiled] = {}
@@ -71,6 +74,9 @@ class Variants:
         target: Target,
         options: Options,
     ) -> Compiled:
+        is_off = not settings.is_on("TILEDSL_JIT")
+        if is_off and (held := self.held_for(arguments, grid, aliases, target, options)):
+            return held
         with self._lock:
             edges = self.analysis.edges(arguments)
             facts = self._analysis_for(edges).facts(arguments, grid, aliases)
@@ -80,6 +86,36 @@ class Variants:
                 lambda: show_call(kernel, interface, arguments, aliases, target, options),
                 arguments,
             )
+
+    def holdings_key(self, target: Target, options: Options) -> str:
+        return disk_cache.digest("variants", self.identity, target, options)
+
+    def held_for(
+        self,
+        arguments: Sequence[Any],
+        grid: Sequence[int],
+        aliases: tuple[tuple[int, int], ...],
+        target: Target,
+        options: Options,
+    ) -> Compiled | None:
+        """Of the variants that need no compiling and are right for a call, the best."""
+        with self._lock:
+            for edges, fields in holdings.read(self.holdings_key(target, options)):
+                self._analysis_for(edges := tuple(edges))
+                with contextlib.suppress(CompileError):  # It has left the cache.
+                    key = edges, Facts.from_json(fields), target, options
+                    self._variant(key, lambda: f"{self.traced.kernel.name} on {target.name}")
+            held = [
+                (assumptions.state(self.analysis, edges, self._trimmed[edges], facts), edges, each)
+                for (edges, facts, *made_with), each in self._compiled.items()
+                if made_with == [target, options] and each._compilation.is_held
+            ]
+        held.sort(key=lambda each: assumptions.strength(each[0]), reverse=True)
+        for assumed, edges, compiled in held:
+            analyses = self.analysis, self._trimmed[edges]
+            if not any(assumptions.breaches(assumed, *analyses, arguments, grid, aliases)):
+                return compiled
+        return None
 
     def for_any_call(self, target: Target, options: Options) -> Compiled:
         """The variant that assumes nothing, except that no array is passed twice."""
@@ -102,7 +138,7 @@ class Variants:
     ) -> Compiled:
         if key not in self._compiled:
             compilation = CachedCompilation(
-                self, key[0], self._trimmed[key[0]], *key[1:], made_for(), example
+                self, key[0], self._trimmed[key[0]], *key[1:], made_for(), concrete(example)
             )
             self._compiled[key] = Compiled(compilation, self.interface)
         return self._compiled[key]

@@ -15,7 +15,6 @@ from .. import driver, settings
 from ..interop.libraries import is_torch
 from ..launch.arguments import ArrayArgument
 from ..launch.calls import Call
-from ..launch.plans import Plan
 from ..queues import commands
 from ..queues.streams import Stream
 
@@ -23,7 +22,7 @@ from ..queues.streams import Stream
 class Device(Protocol):
     target: Target
 
-    def plan(self, call: Call) -> Plan | None:
+    def prepare(self, call: Call) -> object:
         """Check and compile all that `launch` would."""
 
     def launch(self, call: Call) -> None: ...
@@ -49,6 +48,12 @@ def device_for(arrays: Sequence[ArrayArgument], stream: Stream | None = None) ->
     stream = stream or commands.scope().stream
     ordinal = first.gpu if first else stream and stream._gpu
     return named(name, os.environ.get("TILEDSL_TARGET"), ordinal or 0)
+
+
+def current_target() -> Target:
+    """Its `shared_bytes` is the card's own, which the target's name does not tell."""
+    rehearsal = commands.scope().rehearsal
+    return (rehearsal and rehearsal.target) or device_for(()).target
 
 
 @functools.cache

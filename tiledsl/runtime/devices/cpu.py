@@ -23,7 +23,7 @@ class Interpreter:
     def __init__(self, target: Target) -> None:
         self.target = target
 
-    def plan(self, call: Call) -> None:
+    def prepare(self, call: Call) -> None:
         call.grid()
 
     def launch(self, call: Call) -> None:

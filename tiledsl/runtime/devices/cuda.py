@@ -17,10 +17,8 @@ from ..arrays.memory import GpuMemory, OwnMemory, tidy
 from ..compile.compiled import Compiled
 from ..interop.libraries import holder
 from ..launch.calls import Call
-from ..launch.cuda_launch import Module, encode_tensor_map
-from ..launch.plans import Plan
-from ..launch.replay import ReplayWriter, can_replay
-from ..launch.sums import launch_of
+from ..launch.cuda_launch import Module, Starter
+from ..launch.launches import Work
 from ..notices import say_once
 from ..queues import commands
 from .gpu import GpuBase
@@ -67,6 +65,7 @@ class Gpu(GpuBase):
     def __init__(self, context: driver.Context, target: Target | None) -> None:
         self.context, self.target = context, _choose_target(context, target)
         self.modules: weakref.WeakKeyDictionary[Compiled, Module] = weakref.WeakKeyDictionary()
+        self.starter = Starter(context)
         self._tables = functools.lru_cache(MOST_TABLES)(self._upload)
 
     def compiled(self, call: Call, grid: Sequence[int]) -> Compiled:
@@ -76,12 +75,6 @@ class Gpu(GpuBase):
             return compiled
         _ = compiled.ptx  # This caches it, so that a run with TILEDSL_JIT=off gets as far.
         return call.compiled(grid, dataclasses.replace(self.target, shared_bytes=most))
-
-    def replay_writer(self, call: Call) -> ReplayWriter | None:
-        """None for a launch that cannot be replayed."""
-        if not can_replay(call) or (plan := self.plan(call)) is None or plan.info.prints:
-            return None
-        return ReplayWriter(self.with_tables(call), self.context, plan)
 
     def allocate(self, nbytes: int, name: str) -> Memory:
         return OwnMemory(self.context, nbytes)
@@ -124,25 +117,20 @@ class Gpu(GpuBase):
     def resident_blocks(self, executable: Module, threads: int, shared_bytes: int) -> int:
         return executable.resident_blocks(threads, shared_bytes)
 
-    def encode_tensor_map(self, *description: Any) -> bytes:
-        return encode_tensor_map(self.context, *description)
-
-    def start(
-        self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
-    ) -> None:
-        module, arrays = plan.executable, call.arrays
-        uses = [(array.memory, array.is_written) for array in arrays if array.memory]
+    def start(self, work: Work, call: Call, memories: list[Memory]) -> None:
+        arrays = call.arrays
+        uses: list[Any] = [(array.memory, array.is_written) for array in arrays if array.memory]
         uses += [(memory, True) for memory in memories if isinstance(memory, GpuMemory)]
         uses += [(each.table, False) for each in call.lists]
         launch = commands.Command(
             self.context,
-            launch_of(plan, parameters).start,
+            functools.partial(self.starter, [work]),
             uses,
-            code=module,
+            code=[each.executable for each in work.launches],
             libraries=call.libraries,
             written_tensors=call.written_tensors,
             arrays=[holder(array.source) for array in arrays] if commands.is_recording() else (),
-            name=module.name,
+            name=call.variants.traced.kernel.name,
         )
         is_all_on_host = all(array.gpu is None for array in arrays)  # No graph captures that.
         commands.submit(launch, call.stream_used() if is_all_on_host else call.stream)

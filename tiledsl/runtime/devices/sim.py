@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from ...codegen.program import WORD_BYTES
 from ...codegen.targets import Target
 from ...errors import DeviceError
 from ...ir.dtypes import DTYPES
@@ -19,8 +18,7 @@ from ..arrays.memory import host_memories
 from ..arrays.strided import Strided
 from ..compile.compiled import Compiled
 from ..launch.calls import Call
-from ..launch.plans import Plan
-from ..launch.sums import Steps
+from ..launch.launches import Encoding, Work
 from .gpu import GpuBase
 from .mirrors import Memory
 
@@ -88,10 +86,9 @@ class SimulatedGpu(GpuBase):
             weakref.WeakKeyDictionary()
         )
 
-    def plan(self, call: Call) -> Plan | None:
+    def adapted(self, call: Call) -> Call:
         # With line information, a report can name the kernel's Python line.
-        options = dataclasses.replace(call.options, line_info=True)
-        return super().plan(call._replace(options=options))
+        return call._replace(options=dataclasses.replace(call.options, line_info=True))
 
     def allocate(self, nbytes: int, name: str) -> Memory:
         return _HostMemory(nbytes, name)
@@ -109,31 +106,25 @@ class SimulatedGpu(GpuBase):
     def resident_blocks(self, executable: Any, threads: int, shared_bytes: int) -> int:
         return RESIDENT_BLOCKS
 
-    def encode_tensor_map(self, *description: Any) -> bytes:
-        return simulator.encode_tensor_map(*description)
-
-    def start(
-        self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]
-    ) -> None:
-        memories = [*memories, *(each.table for each in call.lists)]
-        if not isinstance(steps := plan.executable, Steps):
-            return self.run(plan, parameters, call, memories)
-        workspace = _HostMemory(steps.workspace_bytes, "the workspace")
+    def start(self, work: Work, call: Call, memories: list[Memory]) -> None:
+        workspace = _HostMemory(work.workspace_bytes, "the workspace")
         workspace.data[:] = 0xFF  # NaN, as any float.
-        for place, offset in steps.offsets.items():
-            parameters[place] = (workspace.address + offset).to_bytes(WORD_BYTES, "little")
-        for each, span in steps.spans():
-            self.run(each, parameters[span], call, [*memories, workspace])
-
-    def run(self, plan: Plan, parameters: list[bytes], call: Call, memories: list[Memory]) -> None:
+        memories = [*memories, *(each.table for each in call.lists)]
+        memories += [workspace] * bool(work.workspace_bytes)
         buffers = [m.as_buffer(call) for m in memories if isinstance(m, _HostMemory)]
         if call.variants.traced.kernel.find("pointer"):
             buffers += (_addressed(*pair, call) for pair in host_memories().items())
-        plan.executable.launch(
-            grid=plan.shape[:3],
-            threads=plan.shape[3],
-            shared_bytes=plan.shape[-1],
-            parameters=parameters,
-            buffers=buffers,
-            schedule=_schedule(),
-        )
+        for launch in work.launches:
+            launch.executable.launch(
+                grid=launch.shape[:3],
+                threads=launch.shape[3],
+                shared_bytes=launch.shape[-1],
+                parameters=launch.packed(_encode, workspace.address),
+                buffers=buffers,
+                schedule=_schedule(),
+                is_dependent=bool(launch.is_dependent),
+            )
+
+
+def _encode(encoding: Encoding) -> bytes:
+    return simulator.encode_tensor_map(*encoding)

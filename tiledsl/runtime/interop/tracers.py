@@ -38,21 +38,9 @@ def tracer() -> str | None:
     return _fx_tracer() if is_fx() or is_compiling() else None
 
 
-def quick_test(*, with_dynamo: bool) -> tuple[str, dict[str, Any]]:
-    """`tracer()`, perhaps `or is_under_dynamo()`, as text for a replay, and the names in it.
-
-    Each call of a Python function would add a few percent to a launch.
-    """
-    names: dict[str, Any] = {"modules": modules, "tracer": tracer}
-    if modules.get("torch") is None:
-        text = "'torch' in modules and tracer()"
-    else:
-        names |= zip(("is_jit", "is_fx", "is_compiling"), _probes())
-        text = "(is_jit() or is_fx() or is_compiling()) and tracer()"
-    if with_dynamo:
-        names["is_under_dynamo"] = is_under_dynamo
-        text = f"'torch._dynamo' in modules and is_under_dynamo() or {text}"
-    return text, names
+def quick_probes() -> tuple[Callable[[], bool], dict[str, Any], str]:
+    """For a plan. Nothing is tracing while that function, and that entry of the dict, are False."""
+    return _probes()[0], vars(modules["torch"].fx._symbolic_trace), "_is_fx_tracing_flag"
 
 
 def _fx_tracer() -> str | None:
@@ -82,8 +70,7 @@ def is_under_dynamo() -> bool:
     """Whether torch.compile is tracing the caller, or may trace the functions that it calls."""
     if "torch._dynamo" not in modules:
         return False
-    torch = modules["torch"]
-    return torch.compiler.is_dynamo_compiling() or _frame_hook()() is not None
+    return modules["torch"].compiler.is_dynamo_compiling() or _frame_hook()() is not None
 
 
 @functools.cache

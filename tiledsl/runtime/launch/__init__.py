@@ -1,7 +1,7 @@
 """From a call's arguments to the driver.
 
-A full launch binds the arguments (`definitions`), checks each (`arguments`) and then all together
-(`calls`, `aliasing`), has its device make a plan (`plans`), and starts it (`cuda_launch`).
-A later call with the same metadata is looked up (`dispatch`) and repeated (`replay`).
-A kernel that has sums is launched as several (`sums`).
+The arguments are bound (`definitions`), taken apart (`spreading`), and checked each alone
+(`arguments`) and then all together (`calls`, `aliasing`). A device turns the call into numbers
+(`launches`), as several kernels if it has `sums`, and `cuda_launch` gives those to the driver.
+All but that last step work on symbols too, which is how a plan is made.
 """

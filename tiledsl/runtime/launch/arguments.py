@@ -9,13 +9,15 @@ import numpy as np
 from ...codegen.access_facts import VECTOR_BYTES, Geometry
 from ...errors import LaunchError
 from ...frontend.parameters import Parameter, Role
+from ...ir.analysis.symbols import Symbol, as_scalar, concrete
 from ...ir.dtypes import DType, convert
 from .. import driver
 from ..arrays import Array, Partitioned, Ragged, Spec
 from ..arrays.foreign import BadArray, Placement, is_foreign_array, locate
-from ..arrays.memory import GpuMemory, host_memory_from
+from ..arrays.memory import GpuMemory, StandIn, host_memory_from
 from ..arrays.strided import Strided, may_repeat
 from ..lazy import DeviceOp
+from ..programs.nodes import Real
 
 
 class ArrayArgument(NamedTuple):
@@ -26,9 +28,11 @@ class ArrayArgument(NamedTuple):
     """The ordinal of the device that holds it."""
     on_host: Any
     """A NumPy view of it, unless it is on a GPU or is only a `tile.spec`."""
-    memory: GpuMemory | None
+    memory: GpuMemory | StandIn | None
     """Unless it is on the host, or belongs to PyTorch or CuPy, whose rules then hold."""
     piece: tuple[int | None, ...] | None
+    is_workspace: bool = False
+    """Its address counts from the start of a launch's workspace."""
 
     def refuse(self, problem: str) -> LaunchError:
         return refuse(self.parameter, problem)
@@ -39,7 +43,8 @@ class ArrayArgument(NamedTuple):
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.view.shape, self.view.strides, self.view.address % VECTOR_BYTES)
+        address, _, shape, strides = self.view
+        return Geometry(shape, strides, address % VECTOR_BYTES, None, self.is_workspace)
 
 
 def refuse(parameter: Parameter, problem: str) -> LaunchError:
@@ -49,7 +54,7 @@ def refuse(parameter: Parameter, problem: str) -> LaunchError:
 def read_array(parameter: Parameter, value: Any) -> ArrayArgument:
     piece = None
     if isinstance(value, Partitioned):
-        value, piece = value
+        value, piece = value.array, concrete(value.piece)
     if (piece is None) == (is_out := parameter.role is Role.OUT) or type(value) is Ragged:
         how = "tile.partition(array, shape)" if is_out else "the array without a partition"
         raise refuse(parameter, f"is a {parameter.role.value}, so pass {how}")
@@ -133,17 +138,19 @@ def _locate_pointer(parameter: Parameter, value: Any) -> Placement:
 
 
 def read_scalar(parameter: Parameter, value: Any) -> Any:
-    """The value as a NumPy array of no axes."""
+    """The value as a NumPy array of no axes, unless it is a symbol."""
     dtype = parameter.dtype
     assert dtype is not None
     number = value.item() if isinstance(value, np.generic) else value
     if dtype.is_float:
+        if isinstance(number, Real | Symbol):
+            return Real.of(number)
         if isinstance(number, float) or (isinstance(number, int) and abs(number) < 1 << 1023):
             return convert(float(number), dtype)
-    elif isinstance(number, int):
+    elif isinstance(number, int | Symbol):
         if not dtype.limits[0] <= number <= dtype.limits[1]:
             raise refuse(parameter, f"is {number}, which does not fit {dtype}")
-        return np.array(number, dtype.numpy)
+        return as_scalar(number, dtype)
     wanted = "a number" if dtype.is_float else "an integer" if dtype.is_integer else "a bool"
     raise refuse(parameter, f"must be {wanted}, not {type(value).__name__}")
 

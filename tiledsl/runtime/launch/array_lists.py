@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ import numpy as np
 from ...codegen.access_facts import VECTOR_BYTES, Geometry, Items
 from ...frontend.parameters import Parameter
 from ...ir.analysis.ranges import Range
+from ...ir.analysis.symbols import concrete
 from ...ir.dtypes import i64
 from ..arrays.strided import Strided
 from .arguments import ArrayArgument, read_array, refuse
@@ -25,6 +24,7 @@ class ListArgument(NamedTuple):
     geometry: Geometry
     table: Any = None
     """The memory that holds its table, once a device has made one."""
+    is_workspace: bool = False
 
     @property
     def view(self) -> Strided:
@@ -48,6 +48,7 @@ class ListArgument(NamedTuple):
 
 def read_list(parameter: Parameter, value: Any) -> ListArgument:
     members = tuple(read_array(*pair) for pair in members_of(parameter, value))
+    members = tuple(each._replace(view=concrete(each.view)) for each in members)
     if not members:
         raise refuse(parameter, "is empty, so it has no dtype and no rank to compile for")
     views = [member.view for member in members]
@@ -80,15 +81,3 @@ def _geometry(views: Sequence[Strided]) -> Geometry:
     return Geometry(
         (len(views), width), (width, 1), 0, Items(tuple(extents), tuple(strides), alignment)
     )
-
-
-class Spans:
-    """The memory that some views span, for asking quickly whether another comes near."""
-
-    def __init__(self, views: Iterable[Strided]) -> None:
-        spans = sorted((v.address + v.reach[0], v.address + v.reach[1]) for v in views)
-        self._starts = [start for start, _ in spans]
-        self._ends = [0, *itertools.accumulate((end for _, end in spans), max)]
-
-    def meet(self, start: int, end: int) -> bool:
-        return self._ends[bisect.bisect_left(self._starts, end)] > start

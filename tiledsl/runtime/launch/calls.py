@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from ...codegen.layouts import ceil_div
 from ...codegen.targets import Options, Target
 from ...errors import LaunchError
 from ...frontend.entry import ArrayForm, CallForm
 from ...frontend.fingerprints import fingerprint
 from ...frontend.parameters import Parameter, Role
+from ...ir.analysis.symbols import as_scalar, concrete
+from ...ir.dtypes import i64
 from .. import driver
 from ..compile.compiled import Compiled
 from ..compile.variants import Variants
@@ -110,7 +110,7 @@ def check_call(
     key: list[Hashable] = []
     for parameter, value in zip(leaves, values):
         if parameter.role is Role.CONST:
-            check_constant(parameter, value)
+            check_constant(parameter, value := concrete(value))
             forms.append(value)
             key.append(fingerprint(value))
             continue
@@ -137,7 +137,7 @@ def check_call(
             raise LaunchError(
                 f"no tile.Out gives a grid, so launch as {definition.name}[grid](...)"
             )
-        arguments += [np.array(extent, np.int64) for extent in grid]
+        arguments += [as_scalar(extent, i64) for extent in grid]
     grid_rank = 0 if outs else len(grid or ())
     variants = definition.variants(
         (leaves, *key, grid_rank), CallForm(leaves, forms, grid_rank), _geometries(arguments)

@@ -1,19 +1,24 @@
-"""The driver's end of a launch: the loaded module, the parameter buffer and tensor maps."""
+"""The driver's end of a launch: the loaded module, its structures, and the calls that take them."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...codegen.launch_info import LaunchInfo
 from ...codegen.layouts import round_up
 from ...codegen.program import TENSOR_MAP_BYTES
 from .. import driver
+from ..arrays.memory import workspace
 from ..driver import Context, call
+from .launches import Encoding, Launch, Work
+
+_OVERLAPS_IN_GRAPHS = 12030
+"""The first version of CUDA whose graphs can hold a dependent launch."""
+_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
+"""The driver's CUlaunchAttribute for programmatic stream serialisation."""
 
 
 class Module(driver.Resource):
@@ -38,87 +43,20 @@ class Module(driver.Resource):
         self.context.retired.append(functools.partial(call, "cuModuleUnload", self._handle))
 
 
-class _Configuration(ctypes.Structure):
-    """The driver's CUlaunchConfig."""
-
-    _fields_ = (
-        ("shape", ctypes.c_uint * 7),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
+def _paired(numbers: Sequence[Any]) -> list[Any]:
+    """The words of an array of 32-bit integers."""
+    return [low + high * (1 << 32) for low, high in zip(numbers[::2], [*numbers[1::2], 0])]
 
 
-def lay_out(parameters: Sequence[bytes], leading: Sequence[int]) -> tuple[Any, list[int]]:
-    """A buffer of the parameters, and the address of each.
-
-    Those that `leading` numbers come first in it, where one write changes them.
-    """
-    order = list(dict.fromkeys([*leading, *range(len(parameters))]))
-    buffer = ctypes.create_string_buffer(b"".join(parameters[number] for number in order))
-    sizes = (len(parameters[number]) for number in order)
-    addresses = dict(zip(order, itertools.accumulate(sizes, initial=ctypes.addressof(buffer))))
-    return buffer, [addresses[number] for number in range(len(parameters))]
+def configuration(launch: Launch, stream: Any) -> list[Any]:
+    """The words of the driver's CUlaunchConfig."""
+    attributes = launch.is_dependent if (driver.version() or 0) >= _OVERLAPS_IN_GRAPHS else 0
+    return [*_paired(launch.shape), stream, ctypes.addressof(_OVERLAP), attributes]
 
 
-def launch_arguments(
-    module: Module, shape: tuple[int, ...], addresses: Sequence[int]
-) -> tuple[_Configuration, tuple[Any, ...]]:
-    """Those of cuLaunchKernelEx, after the configuration that names their stream."""
-    configuration, pointers = _Configuration(shape), (ctypes.c_void_p * len(addresses))(*addresses)
-    function = ctypes.c_void_p.from_param(int(module.function))
-    return configuration, (ctypes.byref(configuration), function, ctypes.byref(pointers), None)
-
-
-def start_kernel(module: Module, arguments: tuple[Any, ...]) -> None:
-    """In the current context."""
-    status = driver.native("cuLaunchKernelEx")(*arguments)
-    if not status or driver.launches_wait():
-        driver.launched.append(module.name)
-    if status:
-        raise driver.failure(f"launching `{module.name}`", status)
-
-
-class Launch(threading.local):
-    """The arguments of cuLaunchKernelEx. It releases the GIL, so each thread has its own."""
-
-    def __init__(
-        self,
-        module: Module,
-        shape: tuple[int, ...],
-        parameters: Sequence[bytes],
-        leading: Sequence[int] = (),
-    ) -> None:
-        self.module, (buffer, addresses) = module, lay_out(parameters, leading)
-        self.configuration, self.arguments = launch_arguments(module, shape, addresses)
-        self.quick = buffer, (ctypes.byref(_Configuration(shape)), *self.arguments[1:])
-        """The buffer, and arguments that always name the default stream."""
-
-    @staticmethod
-    def driver_call() -> Callable[..., int]:
-        """What a replay gives `arguments` to. It goes on to `start` unless this gives 0."""
-        return driver.native("cuLaunchKernelEx")  # type: ignore[no-any-return]
-
-    def start(self, stream: int) -> None:
-        self.configuration.stream = stream
-        other = self.module.context.make_current()
-        try:
-            start_kernel(self.module, self.arguments)
-        finally:
-            if other is not None:
-                driver.api().cuCtxSetCurrent(other)
-
-
-def encode_tensor_map(
-    context: Context,
-    address: int,
-    itemsize: int,
-    extents: Sequence[int],
-    byte_strides: Sequence[int],
-    box: Sequence[int],
-    swizzle: int,
-    element: str | None,
-) -> bytes:
+def encoder_arguments(encoding: Encoding) -> list[Any]:
+    """Those of cuTensorMapEncodeTiled after the first. A list is the words of an array."""
+    address, itemsize, extents, byte_strides, box, swizzle, element = encoding
     api: Any = driver.api()
     element = element or f"UINT{8 * itemsize}"
     span = f"{swizzle}B" if swizzle else "NONE"
@@ -128,20 +66,60 @@ def encode_tensor_map(
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    wide, narrow = ctypes.c_uint64 * len(extents), ctypes.c_uint32 * len(extents)
+    kind = int(getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
+    arrays = [*extents], [*byte_strides, 0], _paired(box), _paired([1] * len(box))
+    return [kind, len(extents), address, *arrays, *map(int, manner)]
+
+
+def _words(words: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * len(words))(*words)
+
+
+def _encode(encoding: Encoding) -> bytes:
     # The driver wants the result aligned, and the buffer that cuda-python would give it is not.
     buffer = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
     aligned = round_up(ctypes.addressof(buffer), TENSOR_MAP_BYTES)
-    context.call_native(
-        "cuTensorMapEncodeTiled",
-        ctypes.c_void_p(aligned),
-        int(getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
-        len(extents),
-        ctypes.c_void_p(address),
-        wide(*extents),
-        wide(*byte_strides),
-        narrow(*box),
-        narrow(*[1] * len(box)),
-        *map(int, manner),
-    )
+    arguments = [aligned, *encoder_arguments(encoding)]
+    given = [_words(a) if isinstance(a, list) else ctypes.c_void_p(a) for a in arguments]
+    if status := driver.native("cuTensorMapEncodeTiled")(*given):
+        raise driver.failure("cuTensorMapEncodeTiled", status)
     return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
+
+
+class Starter:
+    """Starts work on one GPU."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self._encode = context, functools.lru_cache(1024)(_encode)
+
+    def __call__(self, works: Sequence[Work], stream: int) -> None:
+        other = self.context.make_current()
+        try:
+            for launches, nbytes in works:
+                if not nbytes:
+                    self._start(launches, 0, stream)
+                    continue
+                with self.context.aside(), workspace(self.context, nbytes, stream) as address:
+                    self._start(launches, address, stream)
+        finally:
+            if other is not None:
+                driver.api().cuCtxSetCurrent(other)
+
+    def _start(self, launches: Sequence[Launch], address: int, stream: int) -> None:
+        for launch in launches:
+            packed, module = launch.packed(self._encode, address), launch.executable
+            status = driver.native("cuLaunchKernelEx")(
+                _words(configuration(launch, stream)),
+                ctypes.c_void_p(int(module.function)),
+                (ctypes.c_char_p * len(packed))(*packed),
+                None,
+            )
+            check_launches([module.name], status)
+
+
+def check_launches(names: Sequence[str], *statuses: int) -> None:
+    for name, status in zip(names, statuses):
+        if not status or driver.launches_wait():
+            driver.launched.append(name)
+        if status:
+            raise driver.failure(f"launching `{name}`", status)

@@ -1,4 +1,4 @@
-"""What lies behind a `Kernel` and its copies: the signature, the traces and the replays."""
+"""What lies behind a `Kernel` and its copies: the signature, the traces and the plans."""
 
 from __future__ import annotations
 
@@ -8,19 +8,17 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ...errors import CompileError, LaunchError
 from ...frontend.entry import CallForm
-from ...frontend.parameters import Parameter, Role, annotation_scope, read_parameters
+from ...frontend.parameters import Parameter, annotation_scope, read_parameters
 from ...frontend.source import Source, find_source, read_lines
 from ...frontend.tracing import trace_kernel
 from ..compile.interface import Interface
 from ..compile.sums import variants_of
 from ..compile.variants import Variants
-from .dispatch import Dispatcher
-from .spreading import Leaves, spread
 
 
 class Binder:
@@ -33,7 +31,7 @@ class Binder:
         """A call with this many arguments, all positional, needs no binding."""
         self._bindings: dict[Hashable, list[tuple[str, Any]]] = {}
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The value of each parameter. Python's own binding is slow, so its outcome is kept."""
         pattern = len(args), *kwargs
         if (rest := self._bindings.get(pattern)) is None:
@@ -43,7 +41,7 @@ class Binder:
                 raise LaunchError(f"{self.name}(): {error}") from None
             declared = list(self.signature.parameters.values())[len(args) :]
             rest = self._bindings[pattern] = [(each.name, each.default) for each in declared]
-        return (*args, *[kwargs.get(*each) for each in rest]) if rest else args
+        return (*args, *[kwargs.get(*each) for each in rest]) if rest else tuple(args)
 
     def unbind(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of a call that gives each parameter its value."""
@@ -57,7 +55,8 @@ class Definition(Binder, abc.ABC):
 
     def __init__(self, name: str, signature: inspect.Signature) -> None:
         super().__init__(name, signature)
-        self.forget_replays()
+        self.plans: dict[Hashable, Any] = {}
+        """For each choice of options."""
 
     @property
     @abc.abstractmethod
@@ -66,31 +65,6 @@ class Definition(Binder, abc.ABC):
     @abc.abstractmethod
     def variants(self, key: Hashable, form: CallForm, arguments: Sequence[Any]) -> Variants:
         """`key` is equal for calls whose forms compile alike. `arguments` give static values."""
-
-    def forget_replays(self) -> None:
-        self.dispatchers: dict[Leaves, Dispatcher] = {}
-        self.launch: Callable[[Any, Sequence[Any]], Any] = self._first_launch
-        """Takes a `Kernel`, and a value for each parameter."""
-
-    def _first_launch(self, kernel: Any, values: Sequence[Any]) -> Any:
-        if any(parameter.role is Role.TUPLE for parameter in self.parameters):
-            self.launch = self.launch_spread
-        else:
-            self.new_dispatcher(tuple(self.parameters), frozenset())
-        return self.launch(kernel, values)
-
-    def launch_spread(self, kernel: Any, values: Sequence[Any]) -> Any:
-        return self.launch_leaves(kernel, *spread(self.parameters, values))
-
-    def launch_leaves(self, kernel: Any, leaves: Leaves, values: Sequence[Any]) -> Any:
-        dispatcher = self.dispatchers.get(leaves) or self.new_dispatcher(leaves, frozenset())
-        return dispatcher.launch(kernel, values)
-
-    def new_dispatcher(self, leaves: Leaves, deciding: frozenset[int]) -> Dispatcher:
-        dispatcher = self.dispatchers[leaves] = Dispatcher(leaves, deciding)
-        if leaves == tuple(self.parameters):
-            self.launch = dispatcher.launch
-        return dispatcher
 
 
 class Function(Definition):
@@ -131,7 +105,8 @@ class Function(Definition):
             variants = variants_of(self.source.text, traced, interface)
             self.traces[key] = [variants, *(v for v in self.traces.get(key, ()) if v is not known)]
             if known is not None:
-                self.forget_replays()  # They would keep the old code loaded.
+                for plans in list(self.plans.values()):
+                    plans.clear()  # They would keep the old code loaded.
             return variants
 
     def _follow_code(self) -> None:

@@ -34,7 +34,7 @@ class Command(NamedTuple):
     """Takes the stream."""
     memories: Sequence[tuple[OrderedMemory, bool]] = ()
     """With each, whether it is written."""
-    code: object = None
+    code: Sequence[object] = ()
     """What a graph must keep loaded."""
     libraries: Sequence[StreamReader] = ()
     """Those that own some of the arrays."""
@@ -45,12 +45,24 @@ class Command(NamedTuple):
     """Of the kernel."""
 
 
+class Rehearsal(Protocol):
+    """Takes the place of the device, to learn what some host code would do."""
+
+    target: Any
+    """What it compiles for, unless that is the current device."""
+
+    def launch(self, call: Any) -> None: ...
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any: ...
+
+
 class LaunchScope(NamedTuple):
     """What the code around a launch asks of it. It belongs to one thread or asyncio task."""
 
     stream: Stream | None = None
     recording: list[Command] | None = None
     """While `DeviceOp.graph` runs, work goes here and not to a stream."""
+    rehearsal: Rehearsal | None = None
+    """It gets the launches and the allocations. Other work goes to `recording`."""
     streams_used: set[tuple[Context, int]] | None = None
     outer: LaunchScope | None = None
 
@@ -143,7 +155,7 @@ def run_in_order(command: Command, stream: int) -> None:
 
 
 def _capture(command: Command, stream: int) -> None:
-    captured[id(command.code)] = command.code
+    captured.update({id(code): code for code in command.code})
     for memory, _ in command.memories:
         memory.expose(stream)
         captured[id(memory)] = memory

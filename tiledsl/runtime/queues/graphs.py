@@ -86,7 +86,7 @@ class Graph(Generic[T]):
         code = _Steps(context, steps)
         self._result = result
         self._command = Command(
-            context, code.run, [*writes.items()], code, [*libraries], [*tensors.values()]
+            context, code.run, [*writes.items()], [code], [*libraries], [*tensors.values()]
         )
 
     @property

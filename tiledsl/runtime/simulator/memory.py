@@ -151,8 +151,12 @@ Share = tuple[Region, Access, Array | slice]
 class Memory:
     """All the memory that a block can address."""
 
-    def __init__(self, buffers: Sequence[Buffer], clocks: Clocks) -> None:
-        self._clocks = clocks
+    def __init__(
+        self, buffers: Sequence[Buffer], clocks: Clocks, contested: Sequence[Buffer] = ()
+    ) -> None:
+        """An earlier kernel may be using the `contested` buffers, until a thread has waited."""
+        self._clocks, self._contested = clocks, {buffer.address for buffer in contested}
+        self.has_waited = np.zeros(0, bool)
         nothing = Buffer("the null pointer", 0, np.zeros(0, np.uint8), writable=False)
         ordered = sorted([nothing, *buffers], key=lambda buffer: (buffer.address, len(buffer.data)))
         self._regions = [Region(buffer, clocks) for buffer in ordered]
@@ -167,7 +171,7 @@ class Memory:
         own.shared = Region(Buffer("shared memory", SHARED_AT, shared, True), self._clocks, True)
         local = np.full(local_bytes * threads, GARBAGE_BYTE, np.uint8)
         own._local = Region(Buffer("local memory", 0, local, True), None)
-        own._local_bytes = local_bytes
+        own._local_bytes, own.has_waited = local_bytes, np.zeros(threads, bool)
         return own
 
     def load(self, space: str, access: Access, manner: Manner = "plain") -> Array:
@@ -198,6 +202,15 @@ class Memory:
         return text.partition(b"\0")[0].decode(errors="replace")
 
     def locate(self, space: str, access: Access) -> list[Share]:
+        shares = self._locate(space, access)
+        for region, part, _ in shares if space not in ("shared", "local") else ():
+            if region.address in self._contested and not self.has_waited[part.threads].all():
+                early = part.threads[self.has_waited[part.threads].argmin()]
+                problem = "touches global memory before it has waited for the earlier kernel"
+                raise Fault(Kind.RACE_BETWEEN_KERNELS, problem, int(early))
+        return shares
+
+    def _locate(self, space: str, access: Access) -> list[Share]:
         if space == "shared":
             return [(self.shared, access, slice(None))]
         if space == "local":

@@ -53,9 +53,16 @@ def _fail_assertion(instruction: Instruction) -> Run:
     return run
 
 
+@decodes("griddepcontrol", "wait launch_dependents")
+def _order_kernels(instruction: Instruction) -> Run:
+    def wait(block: Block, lanes: Lanes) -> None:
+        block.memory.has_waited[lanes.index] = True
+
+    return wait if instruction.has("wait") else _hint(instruction)
+
+
 @decodes("setmaxnreg", "inc dec sync aligned")
 @decodes("prefetch", "tensormap param const global local L1 L2 L2::evict_last L2::evict_normal")
-@decodes("griddepcontrol", "wait launch_dependents")
 @decodes("createpolicy", "fractional L2::evict_first L2::evict_last L2::evict_normal")
 @decodes("nanosleep")
 def _hint(instruction: Instruction) -> Run:

@@ -32,7 +32,7 @@ from .flow import basic_blocks
 from .instruction import decode
 from .linker import Linked
 from .memory import Buffer, Memory
-from .reports import BlockIndex
+from .reports import BlockIndex, Kind, SimulationError
 from .schedule import Schedule
 from .scheduler import Scheduler, run_together
 from .special_registers import Geometry, is_special, special_value
@@ -65,15 +65,21 @@ class Program:
         parameters: Sequence[bytes],
         buffers: Sequence[Buffer],
         schedule: Schedule = _DEFAULT_SCHEDULE,
+        is_dependent: bool = False,
     ) -> None:
-        """Runs the clusters one after another, and raises `SimulationError` at the first fault."""
+        """Runs the clusters one after another, and raises `SimulationError` at the first fault.
+
+        A dependent launch starts while the kernel before it may still be running.
+        """
         self._check_threads(threads)
         linked, count = self._linked, self._cluster_size(grid)
         geometry = Geometry(grid, threads, shared_bytes, count)
         size = count * geometry.padded_threads
         ranks, own_numbers = np.divmod(np.arange(size), geometry.padded_threads)
         clocks = Clocks(size, self._has_async_proxy)
-        memory = Memory([*buffers, *self._own_buffers(parameters)], clocks)
+        memory = Memory(
+            [*buffers, *self._own_buffers(parameters)], clocks, buffers if is_dependent else ()
+        )
         flags, random = Flags(clocks), Random(schedule.seed)
         initial_registers = linked.slots.initial_registers(size)
 
@@ -94,6 +100,9 @@ class Program:
                 flags.start_cluster()
                 cluster = Cluster(clocks, size)
                 run_together([start((x + rank, y, z), cluster) for rank in range(count)])
+                if is_dependent and not all(b.memory.has_waited.any() for b in cluster.blocks):
+                    problem = "a block ends without waiting for the earlier kernel"
+                    raise SimulationError(Kind.RACE_BETWEEN_KERNELS, problem, clocks.site.location)
 
     def _cluster_size(self, grid: BlockIndex) -> int:
         count, *others = self._linked.entry.tunings.get("reqnctapercluster", [1])

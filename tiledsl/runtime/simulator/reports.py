@@ -16,6 +16,7 @@ class Kind(StrEnum):
     UNINITIALISED = "uninitialised"
     RACE = "race"
     RACE_BETWEEN_BLOCKS = "race-between-blocks"
+    RACE_BETWEEN_KERNELS = "race-between-kernels"
     IN_FLIGHT = "in-flight"
     MISSING_PROXY_FENCE = "missing-proxy-fence"
     DEADLOCK = "deadlock"

@@ -1,8 +1,9 @@
-"""Repeated and bound launches are replayed, and still follow their arguments."""
+"""Repeated and bound launches go by plans, and still follow their arguments."""
 
 import gc
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ def offset(out: tile.Out):
     out.store(OFFSET)
 
 
-def test_only_the_first_of_like_launches_goes_the_long_way(any_gpu):
+def test_one_launch_of_a_kind_goes_the_long_way_after_a_kernels_first(any_gpu):
     @tile.entry
     def mixed(
         first: tile.Out,
@@ -44,7 +45,7 @@ def test_only_the_first_of_like_launches_goes_the_long_way(any_gpu):
             assert (a.numpy() == n * (n + 0.5)).all() and (b.numpy() == n + 0.5).all()
             mixed(a.partition(PIECE), None, None, last=b.partition(PIECE), scale=n, negate=True)
             assert (a.numpy() == n).all() and (b.numpy() == -n).all()
-    assert long.call_count == 2
+    assert long.call_count == 3
 
 
 SCALARS = {
@@ -58,7 +59,7 @@ SCALARS = {
 
 
 @pytest.mark.parametrize("dtype", SCALARS, ids=str)
-def test_a_replay_packs_scalars_as_a_first_launch_does(any_gpu, dtype):
+def test_a_plan_packs_scalars_as_a_first_launch_does(any_gpu, dtype):
     @tile.entry
     def store(out: tile.Out, value: dtype):
         out.store(value)
@@ -85,14 +86,14 @@ def test_a_scalar_that_the_host_checks_is_checked_each_time(any_gpu):
         pick[2](out, x, 5)
 
 
-def test_replays_tell_apart_the_ways_that_arrays_overlap(any_gpu):
+def test_plans_tell_apart_the_ways_that_arrays_overlap(any_gpu):
     a, b = full(64, 1), full(64, 1)
     even, odd, other = a[0:32:2], a[1:32:2], b[0:32:2]
     with counting_long_launches() as long:
         for _ in range(3):
             add(even.partition(PIECE), even, odd)
             add(even.partition(PIECE), other, odd)
-    assert long.call_count <= 2 and (even.numpy() == 2).all()
+    assert long.call_count <= 3 and (even.numpy() == 2).all()
     with pytest.raises(tile.LaunchError, match="shares memory"):
         add(even.partition(PIECE), a[4:36:2], odd)
 
@@ -104,10 +105,10 @@ def test_tensor_maps_follow_their_arrays(any_gpu):
         for i, j in [(0, 1), (1, 2), (2, 0), (0, 1)]:
             z = gemm(empty((64, 64), tile.f16).partition((64, 64)), arrays[i], arrays[j])
             assert_equal(z.numpy(), values[i] @ values[j])
-    assert long.call_count <= 1
+    assert long.call_count <= 2
 
 
-def test_a_replay_notices_a_changed_global_or_device(any_gpu, monkeypatch):
+def test_a_plan_notices_a_changed_global_or_device(any_gpu, monkeypatch):
     out = empty(1).partition((1,))
     for value in (1, 1, 2, 2):
         monkeypatch.setitem(globals(), "OFFSET", value)
@@ -169,6 +170,19 @@ def test_many_launches_on_changing_arrays_leak_nothing(gpu):
 
     before, after = memory_after(1000), memory_after(100_000)
     assert after[0] - before[0] < 1000 and after[1] <= before[1]
+
+
+def test_memory_stays_flat_over_a_million_launches_at_random_sizes(torch):
+    z, x = torch.ones(2, 1 << 16, device="cuda")
+
+    def pages_after(launches):
+        for n in np.random.default_rng(launches).integers(1, 1 << 16, launches, np.int32).data:
+            add(tile.partition(z[:n], (1024,)), x[:n], x[:n])
+        torch.cuda.synchronize()
+        return int(Path("/proc/self/statm").read_text().split()[1])
+
+    before = pages_after(100_000)
+    assert max(pages_after(100_000 + n) for n in range(10)) - before < 1000
 
 
 def test_launches_leave_no_memory_events_or_arrays_behind(fake):

@@ -1,8 +1,8 @@
-"""What an exported variant's code takes for granted, as statements about the ops of its IR.
+"""What a variant's code takes for granted, as statements about the ops of its IR.
 
-The file holds the IR that the statements speak of, and names each op by its place there. To use a
-variant, today's analyses have to prove each statement for the call. So they may come to prove
-more, but a fact that is in a file must keep its meaning.
+A variant that was made for one call serves another if today's analyses prove each statement for it.
+An exported file holds the IR that the statements speak of, and names each op by its place there. So
+the analyses may come to prove more, but a fact that is in a file must keep its meaning.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..codegen.access_facts import AccessFacts
-from ..codegen.facts import Edges, FactAnalysis, Facts
-from ..ir.core import Kernel, Op
-from ..ir.ops.arrays import array_name
-from ..ir.ops.indexed import INDEXED
+from ...codegen.access_facts import AccessFacts
+from ...codegen.facts import Edges, FactAnalysis, Facts
+from ...ir.core import Kernel, Op
+from ...ir.ops.arrays import array_name
+from ...ir.ops.indexed import INDEXED
 
 Assumptions = dict[str, Any]
 

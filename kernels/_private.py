@@ -1,0 +1,20 @@
+"""The little that host functions use of tiledsl's private parts. The kernels use none.
+
+While a plan is made, sizes are symbols. What would read one's value has a twin here that does not.
+"""
+
+from tiledsl.codegen.targets import Target
+from tiledsl.ir.analysis.symbols import Symbolic, index, maximum, minimum, remembered
+from tiledsl.runtime.devices import current_target
+from tiledsl.runtime.plans.functions import planned
+
+__all__ = [
+    "Symbolic",
+    "Target",
+    "current_target",
+    "index",
+    "maximum",
+    "minimum",
+    "planned",
+    "remembered",
+]
