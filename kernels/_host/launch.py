@@ -22,13 +22,17 @@ def over_positions(
     if not shape or all(array.shape == shape and is_dense(array) for array in arrays):
         arrays = [array if array.ndim == 1 else array.reshape(-1) for array in arrays]
         piece: Shape = (pieces.ELEMENTWISE,)
-    elif len(shape) > 1 and any(array.ndim and abs(strides(array)[-1]) > 1 for array in arrays):
+    elif len(shape) > 1 and any(map(_is_transposed, arrays)):
         # A square piece reads a transposed array in runs too.
         piece = pieces.ending_with(shape, pieces.fitted(shape[-1:], 32), pieces.ELEMENTWISE)
     else:
         piece = pieces.usual(shape, pieces.fitted(shape, pieces.ELEMENTWISE), 0, pieces.ELEMENTWISE)
     partitions = [tile.partition(array, piece) for array in arrays[: len(outs)]]
     kernel(*partitions, *arrays[len(outs) :], *scalars)
+
+
+def _is_transposed(array: Array) -> bool:
+    return bool(array.ndim) and array.shape[-1] != 1 and abs(strides(array)[-1]) > 1
 
 
 def elementwise(kernel: tile.Kernel, out: Array | None, *scalars: Any, **inputs: Array) -> Array:

@@ -51,9 +51,9 @@ def define(
             try:
                 if not is_recorded:
                     return run(*arguments)
-                if eager:
+                if eager and not torch.is_inference_mode_enabled():
                     return eager(*arguments)
-            except tile.LaunchError:
+            except (tile.LaunchError, RuntimeError):
                 pass  # The dispatcher knows more kinds of tensor, and words any error.
         for (parameter, declared), each in zip(types.items(), arguments):
             _check_type(parameter, declared, each)

@@ -8,6 +8,7 @@ from support.sums import anew, column_sums
 
 import tiledsl as tile
 from tiledsl import kernels as K
+from tiledsl.codegen.toolchain import find_ptxas
 from tiledsl.deployment import precompiling
 from tiledsl.runtime.compile.sums import CompiledSums
 
@@ -56,6 +57,22 @@ def test_the_best_of_those_held_is_taken_and_one_that_is_wrong_never(serve):
         (general,) = tile.precompile(add, [vectors(21)])
     target = exact.target
     assert [add.compile(*vectors(n), target=target) for n in (96, 36)] == [exact, general]
+
+
+@pytest.mark.skipif(not find_ptxas(), reason="needs ptxas")
+def test_a_variant_with_machine_code_comes_before_a_better_one_without(serve):
+    (general,) = tile.precompile(add := new_add(), [vectors(21)])
+    assert add.compile(*vectors(64), target=general.target).ptx
+    serve()
+    assert add.compile(*vectors(64), target=general.target) is general
+
+
+def test_an_array_that_is_kept_from_a_rehearsal_is_refused():
+    kept = []
+    tile.precompile(lambda: kept.append(tile.device.zeros(4)), [()])
+    for use in (K.silu, tile.Array.copy, tile.Array.numpy, lambda x: x.__setitem__(0, 1)):
+        with pytest.raises(tile.LaunchError, match=r"tile\.precompile"):
+            use(kept[0])
 
 
 def test_a_sum_takes_another_scheme_that_is_held(serve):

@@ -101,7 +101,7 @@ class Search:
         """Plans that launch nothing, and give the candidate."""
         return self._choices.get(options) or self._choices.setdefault(options, Plans())
 
-    def describe(
+    def _describe(
         self, apply: Callable[[Candidate], Entry]
     ) -> tuple[dict[str, Entry], Call, Record]:
         """Each candidate's entry, the call of the first that fits, and the problem."""
@@ -116,9 +116,15 @@ class Search:
         }
         return entries, call, problem
 
+    def rehearse(self, apply: Callable[[Candidate], Entry]) -> Candidate:
+        """What `choose` has settled on. It leaves the guards of the class, and of each refusal."""
+        entries, _, problem = self._describe(apply)
+        found = self._found.get(spelling(problem), [])
+        return (_recorded(entries, found, problem) or self._first_that_compiles(entries)).candidate
+
     def choose(self, apply: Callable[[Candidate], Entry]) -> tuple[Entry, bool]:
         """The entry to launch, and whether it is also the answer for later calls like this one."""
-        entries, call, problem = self.describe(apply)
+        entries, call, problem = self._describe(apply)
         records = self._file or CachedRecords(call.variants.source)
         with _TUNING:
             found = self._found.setdefault(spelling(problem), [])

@@ -5,13 +5,19 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from sys import modules
 from typing import Any, overload
 
 from ..errors import CompileError, LaunchError, TileError
+from ..frontend.fingerprints import fingerprint
+from ..frontend.parameters import Parameter, Role
+from ..runtime.arrays import Partitioned, Ragged
+from ..runtime.devices.gpu import MOST_CHOICES
+from ..runtime.interop.libraries import is_torch
 from ..runtime.interop.tracers import is_under_dynamo
 from ..runtime.kernel import Kernel
+from ..runtime.launch.spreading import members_of
 from ..runtime.plans import DECLINED
 from .candidates import Candidate, Space
 from .problems import rounded
@@ -33,6 +39,8 @@ class TunedKernel:
         self._grid: Grid | None = None
         self._with_options: dict[Candidate, Kernel] = {}
         self._choices = self._search.choices_for(kernel._options)
+        self._unplanned: dict[Hashable, Candidate] = {}
+        """By exact sizes, for calls that can have no plan, such as those with JAX's arrays."""
         self.__doc__ = kernel.__doc__
 
     @property
@@ -65,15 +73,19 @@ class TunedKernel:
         try:
             given = self._search.bind(args, kwargs)
             grid = None if self._grid is None else self._grid_for(self._search.first)
-            if (candidate := self._choices.find(None, grid, given)) is not DECLINED:
+            if (candidate := self._choices.find(None, grid, given)) is DECLINED:
+                candidate = self._unplanned.get(self._glance(grid, given))
+            if candidate is not None:
                 try:
                     return self._entry(candidate, given).launch()
                 except (LaunchError, CompileError):
                     pass  # Nothing has been written, and another candidate may fit.
             entry, is_settled = self._choose(given)
             if is_settled:
-                rehearse = functools.partial(self._rehearse, entry.candidate)
-                self._choices.learn(rehearse, None, grid, given)
+                self._choices.learn(self._rehearse, None, grid, given)
+                if len(self._unplanned) >= MOST_CHOICES:
+                    self._unplanned.clear()
+                self._unplanned[self._glance(grid, given)] = entry.candidate
             return entry.launch()
         except TileError as error:
             raise error.with_traceback(None) from None
@@ -89,12 +101,10 @@ class TunedKernel:
     def _choose(self, given: Sequence[Any]) -> tuple[Entry, bool]:
         return self._search.choose(functools.partial(self._entry, given=given))
 
-    def _rehearse(self, chosen: Candidate, grid: Any, given: Sequence[Any]) -> Candidate:
-        """To describe the problem leaves the guards of its class. A launch checks all the rest."""
+    def _rehearse(self, grid: Any, given: Sequence[Any]) -> Candidate:
         if grid is not None:
             rounded(self._kernel[grid]._grid or ())
-        self._search.describe(functools.partial(self._entry, given=given))
-        return chosen
+        return self._search.rehearse(functools.partial(self._entry, given=given))
 
     def _entry(self, candidate: Candidate, given: Sequence[Any]) -> Entry:
         if (kernel := self._with_options.get(candidate)) is None:
@@ -105,6 +115,32 @@ class TunedKernel:
 
     def _grid_for(self, candidate: Candidate) -> Any:
         return self._grid(dict(candidate.settings)) if callable(self._grid) else self._grid
+
+    def _glance(self, grid: Any, given: Sequence[Any]) -> Hashable:
+        """Quick, and need not be exact: the kernel itself checks each launch."""
+        settings = self._choices, os.environ.get("TILEDSL_DEVICE"), fingerprint(grid)
+        return *settings, *map(_glance_at, self._search.parameters, given)
+
+
+def _glance_at(parameter: Parameter, value: Any) -> Hashable:
+    if parameter.role is Role.CONST:
+        return fingerprint(value)
+    if parameter.dtype is not None or value is None:
+        return None
+    if parameter.role is Role.TUPLE or parameter.is_list:
+        return tuple([_glance_at(*member) for member in members_of(parameter, value)])
+    if type(value) is Ragged:
+        return value.piece, _metadata(value.array), _metadata(value.offsets)
+    array, piece = value if type(value) is Partitioned else (value, None)
+    return piece, _metadata(array)
+
+
+def _metadata(array: Any) -> Hashable:
+    try:
+        strides = array.stride() if is_torch(array) else getattr(array, "strides", None)
+        return array.shape, array.dtype, strides
+    except (AttributeError, RuntimeError):  # None, an address, or what a launch will refuse
+        return None
 
 
 @overload

@@ -9,7 +9,10 @@ from support.launch_log import without_plans
 from support.sums import anew, column_sums
 
 import tiledsl as tile
+from tiledsl import kernels as K
+from tiledsl.deployment.search import Search
 from tiledsl.kernels import products
+from tiledsl.runtime import plans
 
 torch = pytest.importorskip("torch")
 
@@ -90,3 +93,73 @@ def test_random_calls(log, backend, new):
     array = Arrays(draw, new)
     planned = [assert_alike(log, *random_call(draw, array, kernels)) for _ in range(500)]
     assert sum(planned) > 200
+
+
+def test_a_workspace_on_a_chosen_stream_is_not_pytorchs(log):
+    """PyTorch would give it to another launch while this one was still running."""
+    kernel, x, total = anew(column_sums)[512, 4], torch.empty(4096, 64), torch.empty(64)
+    for _ in range(4):
+        kernel.options(stream=5000)(total, x)
+        with tile.Stream(6000):
+            kernel(total, x)
+    assert log.fake.calls["cuMemAllocFromPoolAsync"] == 8
+
+
+def test_an_object_that_stands_for_a_number_is_read_each_time(log):
+    class Counter:
+        value = 1000
+
+        def __index__(self):
+            return self.value
+
+    seed, x = Counter(), torch.empty(64)
+    for seed.value in range(1000, 1005):
+        K.dropout(x, 0.5, seed)
+        assert seed.value in log.launches[-1][1]
+
+
+def test_two_ragged_outputs_have_a_plan_while_they_share_their_offsets(log):
+    @tile.entry
+    def mark(a: tile.Out, b: tile.Out):
+        a.store(1)
+        b.store(2)
+
+    def outs(*offsets):
+        return [tile.partition(torch.empty(64), (8,), offsets=each) for each in offsets]
+
+    one, other = torch.zeros(2, 3, dtype=torch.int32)
+    assert [assert_alike(log, mark, *outs(one, one)) for _ in range(3)][-1]
+    with pytest.raises(tile.LaunchError, match="the same offsets"):
+        mark(*outs(one, other))
+
+
+@pytest.mark.parametrize("new", [new_tensor, tile.device.empty])
+def test_an_empty_result_needs_one_plan(log, monkeypatch, new):
+    x = new((0, 64), tile.f32)
+    for _ in range(3):
+        K.mul(x, x)
+    monkeypatch.setattr(plans, "make_plan", None)
+    assert K.mul(x, x).shape == (0, 64)
+
+
+def test_the_stride_of_an_axis_of_one_changes_no_choice(log):
+    a, b = torch.empty(1, 47).T, torch.empty(1)
+    assert [assert_alike(log, K.sub, a, b) for _ in range(3)][-1]
+
+
+def test_a_tuned_choice_comes_back_after_a_size_that_it_does_not_fit(log, monkeypatch):
+    @tile.entry
+    def fill(out: tile.Mut, size: tile.Const[int]):
+        assert out.shape[0] % size == 0
+        out[0] = size
+
+    def fastest(search, entries, call):
+        fitting = [each for each in entries if call.arrays[0].view.shape[0] % each.values[1] == 0]
+        return fitting[-1], 1.0
+
+    monkeypatch.setattr(Search, "_fastest", fastest)
+    tuned = tile.autotune(fill, {"size": [1, 64]})[1]
+    for length in 1024, 1024, 960, 1000, 1000, 1024, 896:
+        tuned(torch.empty(length))
+    best, *others = (head[0] for head, _ in log.launches)
+    assert [each == best for each in others] == [True, True, False, False, True, True]

@@ -71,7 +71,12 @@ class Array:
         assert isinstance(self._memory, HostMemory)
         return self._view.over(self._memory.data, self._view.address - self._memory.address)
 
+    def _check_real(self) -> None:
+        if isinstance(self._memory, StandIn) and not commands.scope().rehearsal:
+            raise LaunchError("this array was made under tile.precompile, and so has no elements")
+
     def _place(self) -> Placement:
+        self._check_real()
         if isinstance(memory := self._memory, HostMemory):
             return Placement(self._view, on_host=self._on_host())
         gpu = memory.context.ordinal if memory.context else None
@@ -141,6 +146,7 @@ class Array:
     @outside_dynamo
     def __setitem__(self, key: Any, values: Any) -> None:
         """Store a number, host values or another array, broadcast and cast, into a view."""
+        self._check_real()
         target = self if key is ... else self[key]
         if not self._memory.is_writable:
             raise LaunchError("this array is read-only")
@@ -155,6 +161,7 @@ class Array:
             source = Array._holding(self._context, source)
         elif source._context is not self._context:
             source = Array._holding(self._context, source.numpy())
+        source._check_real()
         transfers.copy(target, source)
 
     def reshape(self, shape: int | Sequence[int], *more: int) -> Array:

@@ -63,6 +63,14 @@ class CachedCompilation(Compilation):
     def is_held(self) -> bool:
         return "ptx" in vars(self)
 
+    @property
+    def has_machine_code(self) -> bool:
+        """For a process that may not compile."""
+        try:
+            return bool(self.assembly)
+        except CompileError:
+            return False
+
     def _note_held(self) -> None:
         holdings.add(
             self._variants.holdings_key(self.target, self.options), [self.edges, self.facts]

@@ -111,6 +111,7 @@ class Variants:
                 if made_with == [target, options] and each._compilation.is_held
             ]
         held.sort(key=lambda each: assumptions.strength(each[0]), reverse=True)
+        held.sort(key=lambda each: not each[2]._compilation.has_machine_code)
         for assumed, edges, compiled in held:
             analyses = self.analysis, self._trimmed[edges]
             if not any(assumptions.breaches(assumed, *analyses, arguments, grid, aliases)):

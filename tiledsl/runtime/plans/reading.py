@@ -16,7 +16,7 @@ from ...ir.analysis.guards import WORD, Guards, Node
 from ...ir.analysis.symbols import Symbol, concrete
 from ...ir.dtypes import DType
 from .. import driver
-from ..arrays import Array
+from ..arrays import Array, Ragged
 from ..arrays.foreign import in_elements, is_foreign_array, locate
 from ..arrays.memory import StandIn
 from ..arrays.strided import Strided, normalised
@@ -86,6 +86,7 @@ def _tensor_exchange() -> Any:
 class Reader:
     def __init__(self, *, is_native: bool, pins_sizes: bool = False) -> None:
         self.guards, self.is_native, self.pins_sizes = Guards(), is_native, pins_sizes
+        self._offsets: dict[int, tuple[Node, Any]] = {}
         self.origins: dict[Array, Origin] = {}
         """Of each stand-in that is a whole object, and not a view that was made of one."""
 
@@ -115,13 +116,28 @@ class Reader:
         if kind is str:
             self.require_same(call(operator.eq, node, value), True)
             return value
+        if kind is Ragged:
+            return self.ragged(self.items(node, 3), value)
         if kind is tuple or (isinstance(value, tuple) and _is_only_fields(value)):
             items = self.items(node, len(value))
             return tuple.__new__(kind, list(map(self.read, items, value)))
         if kind is Array or is_foreign_array(value):
             return self.array(node, value)
+        is_number = hasattr(kind, "__index__") or hasattr(kind, "__float__")
+        if is_number and not isinstance(value, int | float | np.generic):
+            raise Unplannable  # Its value may change while it stays the same object.
         self.require_same(call(_has_fingerprint, constant(fingerprint(value)), node), True)
         return value
+
+    def ragged(self, nodes: list[Node], value: Ragged[Any]) -> Ragged[Any]:
+        """The `Out`s of a launch must have the very same offsets."""
+        if id(value.offsets) in self._offsets:
+            first, offsets = self._offsets[id(value.offsets)]
+            self.require_same(call(operator.is_, first, nodes[2]), True)
+        else:
+            offsets = self.read(nodes[2], value.offsets)
+            self._offsets[id(value.offsets)] = nodes[2], offsets
+        return Ragged(self.read(nodes[0], value.array), self.read(nodes[1], value.piece), offsets)
 
     def items(self, node: Node, count: int) -> list[Node]:
         self.guards.require(Node("length", node), count, count)

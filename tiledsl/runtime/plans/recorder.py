@@ -134,8 +134,8 @@ class Recorder:
         else:
             raise Unplannable
         late(node)
-        is_empty = not math.prod(map(value_of, shape))
-        address = 0 if is_empty else _FIRST_ADDRESS + len(origins) * _SPACING
+        is_null = is_torch(example) and not math.prod(map(value_of, shape))
+        address = 0 if is_null else _FIRST_ADDRESS + len(origins) * _SPACING
         view = Strided.dense(self.reader.address_of(node, example, address), dtype, shape)
         assert self.context is not None
         return self.reader.stand_in(node, example, view, self.context, True)

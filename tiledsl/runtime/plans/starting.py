@@ -85,6 +85,8 @@ class Start:
     def steps(self, workspace: Callable[[int], Any]) -> Steps:
         """`workspace` gives the address of that many bytes, or None."""
         sizes = [work.workspace_bytes for work in self.works]
+        if any(sizes) and (self.chosen or commands.SCOPE.get()):
+            return [*self.submitted()]  # PyTorch's memory is only for its own current stream.
         workspaces = [workspace(nbytes) if nbytes else 0 for nbytes in sizes]
         if len(self.libraries) > 1 or any(each is None for each in workspaces):
             return [*self.submitted()]
