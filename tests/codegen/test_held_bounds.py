@@ -26,7 +26,7 @@ def test_only_the_bounds_that_can_be_crossed_are_checked(device, size, shift, ch
     ] == checks.split()
 
 
-def test_a_launch_that_crosses_a_bound_does_not_replay_one_that_kept_to_it(device):
+def test_a_launch_that_crosses_a_bound_does_not_take_the_plan_of_one_that_kept_to_it(device):
     z, x = tile.device.empty(64), tile.device.asarray(whole(66))
     for shift in (0, 0, 2, 3, -1, 1):
         shifted(z.partition((32,)), x, shift)

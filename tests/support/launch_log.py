@@ -12,17 +12,19 @@ import tiledsl as tile
 from tiledsl.runtime.arrays import foreign
 from tiledsl.runtime.compile.compiled import Compiled
 from tiledsl.runtime.interop import libraries
-from tiledsl.runtime.plans import Plans
+from tiledsl.runtime.plans import Plans, reading
 
 
 class LaunchLog:
     """PyTorch's tensors on the CPU count as being on its first GPU."""
 
     def __init__(self, fake, monkeypatch):
-        self.fake, self.launches, self.sizes, self.torch_stream = fake, [], {}, 0
+        self.fake, self.launches, self.kinds, self.torch_stream = fake, [], {}, 0
         fake.ModuleLoadData, fake.LaunchKernelEx = self.load, self.launch
         fake.TensorMapEncodeTiled, fake.MemFreeAsync = self.encode, fake.nothing
+        fake.MemcpyHtoDAsync = fake.nothing
         fake.MemAllocFromPoolAsync = lambda *_: fake.new_handle() << 32
+        monkeypatch.setattr(reading, "_LEAST_ADDRESS", 1 << 20)  # Some Pythons' heaps lie low.
         locate = foreign._torch_tensor
         monkeypatch.setattr(
             foreign, "_torch_tensor", lambda t: foreign.Placement(locate(t).view, 0)
@@ -34,10 +36,10 @@ class LaunchLog:
         return self.torch_stream
 
     def image(self, compiled):
-        return json.dumps([slot.size for slot in compiled._launch_info.slots]).encode()
+        return json.dumps([slot.kind for slot in compiled._launch_info.slots]).encode()
 
     def load(self, image):
-        self.sizes[module := self.fake.new_handle()] = json.loads(image[:-1])
+        self.kinds[module := self.fake.new_handle()] = json.loads(image[:-1])
         self.fake.modules[module] = None
         return module
 
@@ -48,7 +50,7 @@ class LaunchLog:
 
     def launch(self, configuration, function, pointers, extra):
         *shape, stream, _, overlaps = struct.unpack("7IPPI", ctypes.string_at(configuration, 52))
-        sizes = self.sizes[function]
+        sizes = [128 if kind == "map" else 8 for kind in self.kinds[function]]
         addresses = (ctypes.c_void_p * len(sizes)).from_address(pointers)
         data = b"".join(map(ctypes.string_at, addresses, sizes))
         words = struct.unpack(f"{len(data) // 8}q", data)
@@ -66,12 +68,16 @@ class LaunchLog:
         spans = [*given, *map(_span, results)]
 
         def named(word):
-            homes = (
-                (n, word - start) for n, (start, end) in enumerate(spans) if start <= word < end
-            )
-            return next(homes, "new") if 1 << 32 < word < 1 << 52 else word
+            homes = ((n, word - low) for n, (low, end) in enumerate(spans) if low <= word < end)
+            return next(homes, "new" if word else 0)
 
-        launches = [(head, list(map(named, words))) for head, words in self.launches]
+        def with_names(head, words):
+            kinds = (
+                k for kind in self.kinds[head[0]] for k in [kind, *[None] * 15 * (kind == "map")]
+            )
+            return head, [named(w) if k in ("map", "address") else w for k, w in zip(kinds, words)]
+
+        launches = [with_names(*each) for each in self.launches]
         forms = [(type(x), tuple(x.shape), x.dtype, _span(x) in given) for x in results]
         return type(result), forms, launches
 

@@ -16,7 +16,7 @@ from ..errors import CompileError, LaunchError, TileError
 from ..frontend.parameters import Parameter, Role
 from ..ir.analysis.symbols import index
 from . import devices, settings
-from .arrays import Spec
+from .arrays import Array, Spec
 from .arrays.array import may_be_a_tensors
 from .compile.compiled import Compiled
 from .devices.cuda import Gpu
@@ -79,7 +79,9 @@ class Kernel:
 
     def _find_plans(self) -> None:
         key, known = (*vars(self._options).values(), self._keeps_inputs), self._definition.plans
-        self._plans: Plans = known.get(key) or known.setdefault(key, Plans())
+        if key not in known:
+            known.setdefault(key, Plans(functools.partial(_listed_addresses, self._definition)))
+        self._plans: Plans = known[key]
 
     def _copy(self) -> Self:
         variant = object.__new__(type(self))
@@ -207,6 +209,17 @@ class Kernel:
         if self._keeps_inputs:
             check_inputs_kept(call.arguments, call.aliases, call.variants.traced.kernel)
         return call
+
+
+def _listed_addresses(definition: Definition, grid: Grid, values: Sequence[Any]) -> tuple[int, ...]:
+    if not any(each.is_list or each.role is Role.TUPLE for each in definition.parameters):
+        return ()
+    leaves, values = spread(definition.parameters, values)
+    arrays = [a for leaf, value in zip(leaves, values) if leaf.is_list for a in value or ()]
+    return tuple(
+        a.data_ptr() if is_torch(a) else a._view.address if type(a) is Array else id(a)
+        for a in arrays
+    )
 
 
 class _Bound:

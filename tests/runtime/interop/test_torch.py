@@ -52,7 +52,7 @@ def test_launches_join_the_current_stream_and_graphs(torch):
 
 def test_autograd_sees_an_overwritten_tensor(torch):
     x = torch.randn(8, device="cuda", requires_grad=True)
-    for _ in range(2):  # The second launch is a replay.
+    for _ in range(3):  # The third launch has a plan.
         saved = torch.softmax(x, 0)
         copy(tile.partition(saved, (8,)), x)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -71,7 +71,7 @@ def test_tensors_that_cannot_be_used_are_named(torch, monkeypatch):
     out = tile.partition(torch.zeros_like(x), (8,))
     freed, pairs = x.clone(), torch.ones(8, device="cuda", dtype=torch.complex64)
     freed.untyped_storage().resize_(0)
-    for like in (x, pairs.imag):  # These leave replays.
+    for like in (x, x, pairs.imag):  # These leave plans.
         copy(tile.partition(torch.zeros_like(x), (8,)), like)
     for bad, message in (
         (freed, "has no memory"),

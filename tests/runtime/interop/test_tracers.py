@@ -150,12 +150,12 @@ def test_a_tracer_refuses_a_repeated_launch(any_gpu):
     assert lent.ptr
     for launch in (lambda: increment(lent.partition(PIECE)), increment.bind(lent.partition(PIECE))):
         with counting_long_launches() as long:
-            launch(), launch()
-        assert long.call_count <= 1
+            launch(), launch(), launch()
+        assert long.call_count <= 2
         for tracer in ("real", "jit"):
             with pytest.raises(tile.LaunchError, match="the launch of `increment`"):
                 TRACERS[tracer](lambda x, launch=launch: (launch(), x)[1], torch.zeros(1))
-    assert (lent.numpy() == 4).all()
+    assert (lent.numpy() == 6).all()
 
 
 @pytest.mark.parametrize("tracer", ["real", "jit", "symbolic_trace"])
@@ -220,7 +220,7 @@ def test_an_op_reads_its_inputs_as_they_were(place, how, monkeypatch):
     """This is the call that Inductor makes of one with `x.clone()`."""
     clone, copies = torch.Tensor.clone, []
     monkeypatch.setattr(torch.Tensor, "clone", lambda x: copies.append(x) or clone(x))
-    if how != "first":  # Its replay must not serve the op.
+    if how != "first":  # Its plan must not serve the op.
         x = torch.zeros(8, device=place)
         rework(tile.partition(x, (4,)), x, how)
     for _ in range(2):

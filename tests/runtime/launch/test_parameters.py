@@ -199,17 +199,17 @@ def test_a_list_and_a_record_answer_as_in_python(cpu):
         assert out.tolist() == expected
 
 
-def test_replays_follow_every_argument(any_gpu):
+def test_plans_follow_every_argument(any_gpu):
     params, ones, twos = ([full(n, value) for n in (4, 70)] for value in (0.0, 1.0, 2.0))
     rates, launch = [full((), 1.0), full((), 10.0)], descend[2]
     calls = [(ones, 1.0), (twos, 1.0), (ones, rates[0]), (ones, 3.0), (ones, rates[1])]
-    for grads, rate in calls:
+    for grads, rate in calls * 2:
         launch(params, grads, rate)
     with counting_long_launches() as long:
         for grads, rate in calls[:2]:
             launch(list(params), grads, rate)
         assert long.call_count == 0
-    assert (np.concatenate([p.numpy() for p in params]) == -20).all()
+    assert (np.concatenate([p.numpy() for p in params]) == -37).all()
     with pytest.raises(tile.LaunchError, match=r"shares memory with `rate`"):
         launch(params, ones, params[1][4])
 

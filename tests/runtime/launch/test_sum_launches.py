@@ -14,7 +14,7 @@ SHAPE, GRID = (24, 20), (3, 2)
 
 
 @pytest.mark.parametrize("blocks", [3, 1], ids=["with a workspace", "in place"])
-def test_later_launches_are_replays(any_gpu, blocks):
+def test_later_launches_have_plans(any_gpu, blocks):
     kernel = anew(column_sums)[blocks, 2]
     xs = [whole((8 * blocks, 20), seed=seed) for seed in range(4)]
     arrays = [(full(20, np.nan), asarray(x)) for x in xs]
@@ -26,7 +26,7 @@ def test_later_launches_are_replays(any_gpu, blocks):
     assert_equal([total.numpy() for total, _ in arrays], [x.sum(axis=0) for x in xs])
 
 
-def test_a_replay_follows_the_scalars_that_its_code_was_made_for(any_gpu):
+def test_a_plan_follows_the_scalars_that_its_code_was_made_for(any_gpu):
     @tile.entry
     def scaled(total: tile.Sum, n: int):
         total.scatter_add((tile.iota(4) % 2,), tile.iota(4) * n)

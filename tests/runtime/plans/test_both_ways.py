@@ -163,3 +163,15 @@ def test_a_tuned_choice_comes_back_after_a_size_that_it_does_not_fit(log, monkey
         tuned(torch.empty(length))
     best, *others = (head[0] for head, _ in log.launches)
     assert [each == best for each in others] == [True, True, False, False, True, True]
+
+
+def test_a_list_gets_a_plan_only_once_its_addresses_come_again(log):
+    @tile.entry
+    def first(out: tile.Mut, xs: list[tile.Tensor]):
+        out[0] = xs[0][0]
+
+    out, lists = torch.empty(1), [list(torch.empty(2, 4)) for _ in range(5)]
+    for xs in lists:
+        first[1](out, xs)
+    assert not first._plans._known
+    assert [assert_alike(log, first[1], out, lists[0]) for _ in range(2)] == [False, True]

@@ -1,4 +1,4 @@
-"""A replay's own test of the kernel's globals notices what a full launch would."""
+"""A plan's own test of the kernel's globals notices what the ordinary way would."""
 
 import collections
 

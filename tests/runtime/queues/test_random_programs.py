@@ -14,7 +14,7 @@ SIZE, ARRAYS = 40, 5
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_streams_replays_graphs_and_frees_keep_program_order(fake, seed):
+def test_streams_plans_graphs_and_frees_keep_program_order(fake, seed):
     draw = random.Random(seed)
     streams = [tile.Stream(0), tile.Stream(0), tile.Stream(), tile.Stream(), tile.Stream(1 << 20)]
     pairs = [(full(SIZE, n, tile.i32), np.full(SIZE, n, np.int32)) for n in range(ARRAYS)]

@@ -22,7 +22,7 @@ def side(request, any_gpu):
 
 def test_a_reader_waits_for_a_slow_producer_on_another_stream(side):
     x, z = zeros(100), zeros(100)
-    for value in (1, 2, 3):  # Later launches are replays.
+    for value in (1, 2, 3):  # Later launches have plans.
         copy_slowly(x, full(100, value), side)
         assert (add(z.partition(PIECE), x, x).numpy() == 2 * value).all()
 

@@ -6,7 +6,8 @@ which `reading` makes from its arguments. `starting` writes the steps that follo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .. import driver
@@ -47,14 +48,16 @@ def make_plan(
 class Plans:
     """Those of one kernel or host function. A caller tries `first`, and then `run`."""
 
-    def __init__(self) -> None:
+    def __init__(self, pinned: Callable[..., Hashable] = lambda *values: None) -> None:
+        """`pinned` gives what a call's plan would be for alone, such as the addresses in a list."""
+        self._pinned = pinned
         self.clear()
 
     def clear(self) -> None:
         self.first: Plan = _decline
         self._strays = 0
         self._known: tuple[Plan, ...] = ()
-        self._has_run = False
+        self._met: collections.deque[int] = collections.deque(maxlen=_PATIENCE)
         self._credit = MOST_PLANS * MISSES_FOR_A_PLAN
         """Misses earn it and plans spend it, so calls that never repeat cost twice at most."""
 
@@ -72,9 +75,10 @@ class Plans:
         if (result := self.find(stream, *values, tried=self.first)) is not DECLINED:
             return result
         result = ordinary(*values)
-        if self._has_run:  # What is called only once needs no plan.
+        if (kind := hash(self._pinned(*values))) in self._met:  # What comes once needs no plan.
             self.learn(ordinary, stream, *values)
-        self._has_run = True
+        else:
+            self._met.append(kind)
         return result
 
     def learn(self, ordinary: Callable[..., Any], stream: Any, *values: Any) -> None:
