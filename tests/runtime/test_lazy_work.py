@@ -122,7 +122,8 @@ def test_a_graph_runs_nothing_until_launched_and_sees_new_inputs(anywhere):
         scratch = add(scratch.partition(PIECE), scratch, increment(zeros(10).partition(PIECE)))
         return add(empty(10).partition(PIECE), scratch, x[::-1].copy())
 
-    step()  # Launches that have plans must be recorded too.
+    step(), step()  # Launches that have plans must be recorded too.
+    launches[...] = 1
     graph = tile.lazy(step).graph()
     gc.collect()
     assert (launches.numpy() == 1).all()

@@ -220,7 +220,7 @@ def test_an_op_reads_its_inputs_as_they_were(place, how, monkeypatch):
     """This is the call that Inductor makes of one with `x.clone()`."""
     clone, copies = torch.Tensor.clone, []
     monkeypatch.setattr(torch.Tensor, "clone", lambda x: copies.append(x) or clone(x))
-    if how != "first":  # Its plan must not serve the op.
+    for _ in range(2 * (how != "first")):  # Its plan must not serve the op.
         x = torch.zeros(8, device=place)
         rework(tile.partition(x, (4,)), x, how)
     for _ in range(2):
