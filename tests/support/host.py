@@ -1,6 +1,8 @@
 """Small kernels for the host's tests."""
 
 import contextlib
+import sys
+import threading
 from unittest import mock
 
 import tiledsl as tile
@@ -44,3 +46,16 @@ def counting_long_launches():
     """Those on a GPU that no plan takes."""
     with mock.patch.object(Gpu, "launch", autospec=True, side_effect=Gpu.launch) as spy:
         yield spy
+
+
+def in_four_threads(work):
+    """Each gets its number, and they change places as often as Python lets them."""
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for step in (threading.Thread.start, threading.Thread.join):
+            for thread in threads:
+                step(thread)
+    finally:
+        sys.setswitchinterval(interval)

@@ -4,7 +4,6 @@ import gc
 import os
 import random
 import sys
-import threading
 import tracemalloc
 import weakref
 
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from support import host
 from support.deployment import output_of
-from support.host import PIECE, counting_long_launches
+from support.host import PIECE, counting_long_launches, in_four_threads
 from support.sums import anew
 
 import tiledsl as tile
@@ -212,15 +211,7 @@ def test_threads_launch_and_make_plans_at_once(log, backend):
             kernel(z, float(length))
             wanted.append((z.array.data_ptr(), length, np.float64(length).view(np.int64)))
 
-    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        for step in (threading.Thread.start, threading.Thread.join):
-            for thread in threads:
-                step(thread)
-    finally:
-        sys.setswitchinterval(interval)
+    in_four_threads(work)
     launched = [(words[0], words[1], words[3]) for _, words in log.launches]
     assert len(wanted) == 399 and sorted(launched) == sorted(wanted)
 

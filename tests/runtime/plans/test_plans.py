@@ -2,13 +2,12 @@
 
 import gc
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import assert_equal, whole
-from support.host import PIECE, add, counting_long_launches, increment
+from support.host import PIECE, add, counting_long_launches, in_four_threads, increment
 from tiledsl.kernels.products import gemm
 
 import tiledsl as tile
@@ -125,15 +124,7 @@ def test_threads_do_not_share_a_parameter_buffer(any_gpu):
         for _ in range(count):
             increment(outs[number].partition(PIECE), float(number))
 
-    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        for step in (threading.Thread.start, threading.Thread.join):
-            for thread in threads:
-                step(thread)
-    finally:
-        sys.setswitchinterval(interval)
+    in_four_threads(work)
     assert [out.numpy().item() for out in outs] == [count * number for number in range(4)]
 
 
