@@ -63,6 +63,7 @@ def common_dtype(**arrays: Array) -> tile.DType:
 
 
 def common_shape(**shapes: Shape) -> Shape:
+    """`np.broadcast_shapes` would tie a plan to the very sizes that it was made at."""
     common: Shape = ()
     for name, shape in shapes.items():
         longer, shorter = sorted((common, tuple(shape)), key=len, reverse=True)

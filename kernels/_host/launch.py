@@ -26,7 +26,7 @@ def over_positions(
         # A square piece reads a transposed array in runs too.
         piece = pieces.ending_with(shape, pieces.fitted(shape[-1:], 32), pieces.ELEMENTWISE)
     else:
-        piece = pieces.usual(shape, pieces.fitted(shape, pieces.ELEMENTWISE), 0, pieces.ELEMENTWISE)
+        piece = pieces.elementwise(shape)
     partitions = [tile.partition(array, piece) for array in arrays[: len(outs)]]
     kernel(*partitions, *arrays[len(outs) :], *scalars)
 

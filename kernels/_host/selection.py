@@ -34,7 +34,7 @@ def embedding(table: Array, indices: Array, *, out: Array | None = None) -> Arra
     check("indices", indices, INDICES)
     out = output(out, table, (*indices.shape, table.shape[1]), dtype, table=table)
     shape = matrix_shape(out)
-    piece = pieces.usual(shape, pieces.fitted(shape, pieces.ELEMENTWISE), 0, pieces.ELEMENTWISE)
+    piece = pieces.elementwise(shape)
     with writing_as(out, shape) as rows:
         kernels.embedding(tile.partition(rows, piece), table, reshaped(indices, shape[:1]))
     return out

@@ -83,6 +83,6 @@ def _rope(
     # A piece spans several heads, which share its sines and cosines.
     rows = pieces.ending_with(x.shape[-2:], x.shape[-1:], pieces.ELEMENTWISE)
     if math.prod(x.shape[:-2]) <= pieces.ENOUGH_BLOCKS:
-        rows = pieces.usual(x.shape[-2:], rows, 0, pieces.ELEMENTWISE)
+        rows = pieces.usual(x.shape[-2:], rows, pieces.ELEMENTWISE)
     piece = pieces.ending_with(x.shape, rows, pieces.LOOPED)
     return kernels.rope(tile.partition(out, piece), x, start, theta, interleaved, backward)

@@ -47,14 +47,18 @@ def ending_with(shape: Shape, last: Shape, elements: int) -> Shape:
 
 
 @remembered
-def usual(shape: Shape, piece: Shape, axis: int, elements: int) -> Shape:
-    """The piece, grown along `axis` to hold `elements` if the launch is small anyway.
+def usual(shape: Shape, piece: Shape, elements: int) -> Shape:
+    """The piece, grown along its first axis to hold `elements` if the launch is small anyway.
 
     Padding then costs nothing, and a few rows share the code of many.
     """
-    rest = power_of_two(math.prod(replaced(piece, axis, 1)))
-    grown = replaced(piece, axis, max(elements // rest, 1))
+    rest = power_of_two(math.prod(piece[1:]))
+    grown = replaced(piece, 0, max(elements // rest, 1))
     return grown if len(shape) > 1 and count_blocks(shape, grown) <= ENOUGH_BLOCKS else piece
+
+
+def elementwise(shape: Shape) -> Shape:
+    return usual(shape, fitted(shape, ELEMENTWISE), ELEMENTWISE)
 
 
 @remembered
@@ -62,7 +66,7 @@ def whole_rows(shape: Shape) -> Shape:
     """A piece that holds whole rows, and overhangs a long one by under a quarter."""
     step = max(power_of_two(shape[-1]) // 8, 8)
     piece = ending_with(shape, (max(tile.cdiv(shape[-1], step), 1) * step,), 2 * ELEMENTWISE)
-    return usual(shape, piece, 0, 2 * ELEMENTWISE)
+    return usual(shape, piece, 2 * ELEMENTWISE)
 
 
 def for_rows(shape: Shape, held: int = 1) -> tuple[tuple[int | None, ...], int | None]:
@@ -82,7 +86,7 @@ def along(shape: Shape, axis: int) -> tuple[Shape, int]:
     inner = fitted(shape[axis + 1 :], 128)
     depth = min(power_of_two(shape[axis]), LOOPED // math.prod(inner))
     piece = ending_with(shape, (depth, *inner), LOOPED)
-    piece = usual(shape, piece, 0, LOOPED)
+    piece = usual(shape, piece, LOOPED)
     tiles = max(tile.cdiv(shape[axis], piece[axis]), 1)
     blocks = max(count_blocks(shape, piece) // tiles, 1)
     if blocks >= 2 * ENOUGH_BLOCKS:

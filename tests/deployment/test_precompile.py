@@ -9,7 +9,6 @@ from support.sums import anew, column_sums
 import tiledsl as tile
 from tiledsl import kernels as K
 from tiledsl.codegen.toolchain import find_ptxas
-from tiledsl.deployment import precompiling
 from tiledsl.runtime.compile.sums import CompiledSums
 
 
@@ -167,7 +166,7 @@ MOST_VARIANTS = {
 
 @pytest.mark.parametrize("name", library_calls.NAMES)
 def test_any_number_of_rows_needs_few_variants(cpu, monkeypatch, name):
-    monkeypatch.setattr(precompiling, "_finish", lambda compiled: None)
+    monkeypatch.setattr(tile.Compiled, "_finish", lambda compiled: None)
     rows = {
         *range(1, 21),
         *(step * n + odd for step in (16, 256) for n in range(1, 33) for odd in (-4, -1, 0)),

@@ -56,7 +56,7 @@ def export(path: str | os.PathLike[str], variants: Compiled | Iterable[Compiled]
         raise TileError("there are no variants to export")
     listed += [coarse for each in dict.fromkeys(listed) if (coarse := _coarse(each))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda each: each.cubin if find_ptxas() else each.ptx, listed))
+        list(pool.map(Compiled._finish, listed))
     archive = _Archive()
     for compiled in dict.fromkeys(listed):
         archive.add(compiled)

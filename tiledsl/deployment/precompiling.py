@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..codegen.targets import Target, find_target
-from ..codegen.toolchain import find_ptxas
 from ..errors import LaunchError, TileError
 from ..ir.dtypes import DType
 from ..ir.types import Shape
@@ -25,15 +24,12 @@ from ..runtime.programs import machine
 from ..runtime.queues import commands
 from ..runtime.queues.streams import current_context
 
-_SPACING = 1 << 50
-"""Between the addresses of stand-ins, none of which is near any real array."""
-
 
 class _Rehearsal:
     def __init__(self, target: Target | None) -> None:
         self.target = target
         self.variants: dict[object, Compiled] = {}
-        self._addresses = itertools.count(_SPACING << 10, _SPACING)
+        self._addresses = map(StandIn.address, itertools.count())
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return Array(StandIn(current_context()), Strided.dense(next(self._addresses), dtype, shape))
@@ -67,10 +63,6 @@ class _Rehearsal:
         return items if isinstance(value, list) else tuple.__new__(type(value), items)
 
 
-def _finish(compiled: Compiled) -> object:
-    return compiled.cubin if find_ptxas() else compiled.ptx
-
-
 def precompile(
     function: Callable[..., Any], calls: Iterable[Sequence[Any]], *, target: str | None = None
 ) -> list[Compiled]:
@@ -100,8 +92,7 @@ def precompile(
                 error.add_note(f"in calls[{number}]")
                 raise
             jobs += (
-                pool.submit(_finish, each)
-                for each in list(rehearsal.variants.values())[len(jobs) :]
+                pool.submit(each._finish) for each in list(rehearsal.variants.values())[len(jobs) :]
             )
         machine.image(may_compile=settings.is_on("TILEDSL_JIT"))
         for job in with_progress(jobs, f"compiling {name}", "variant"):

@@ -53,6 +53,11 @@ class StandIn:
     ) -> None:
         self.context, self.is_writable, self.origin = context, is_writable, origin
 
+    @staticmethod
+    def address(number: int) -> int:
+        """Where a rehearsal's new array is said to be: far from the others, and from real ones."""
+        return (1 << 60) + (number << 50)
+
 
 def host_memories() -> dict[int, Any]:
     """The bytes of each `HostMemory`, by its address."""

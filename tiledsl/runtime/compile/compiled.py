@@ -68,6 +68,10 @@ class Compiled:
     def _traced(self) -> Kernel:
         return self._compilation.kernel
 
+    def _finish(self) -> object:
+        """Compiles as far as this machine can."""
+        return self.cubin if toolchain.find_ptxas() else self.ptx
+
     def _image(self, is_native: bool) -> bytes:
         """What the driver loads. `is_native` says that the GPU can take this target's cubin."""
         if is_native and toolchain.find_ptxas():

@@ -53,7 +53,7 @@ class Launch(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What one call launches: nothing if its grid is empty, and several kernels if it has sums."""
+    """What one call launches: several kernels if it has sums."""
 
     launches: tuple[Launch, ...]
     workspace_bytes: int

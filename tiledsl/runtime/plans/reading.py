@@ -162,7 +162,8 @@ class Reader:
         if self.pins_sizes:
             view = Strided(view.address, *concrete(view[1:]))
         if 0 not in view.shape:
-            _ = view.address >= _LEAST_ADDRESS or concrete(view.address)
+            if view.address < _LEAST_ADDRESS:
+                concrete(view.address)
             concrete(view.address % view.dtype.itemsize)
         view = view._replace(strides=normalised(view.shape, view.strides))
         return self.stand_in(node, value, view, driver.context(place.gpu), place.is_writable)
@@ -186,9 +187,10 @@ class Reader:
         if not exchange or tensor.dtype.itemsize == 1:
             self.require_same(call(operator.attrgetter("dtype"), node), tensor.dtype)
         if not exchange:
-            *fields, device = self.read(call(_describe_tensor, node), _describe_tensor(tensor))
+            described = self.read(call(_describe_tensor, node), _describe_tensor(tensor))
+            address, shape, strides, device = described
             concrete(device)
-            return fields[0], fields[1], fields[2]
+            return address, shape, strides
         # A DLTensor's words are: data, device, rank and dtype, shape, strides, byte offset.
         example, memory = (ctypes.c_int64 * 6)(), block(*[0] * 6)
         exchange(tensor, example)
@@ -196,8 +198,11 @@ class Reader:
         fields = Node("add", memory, status)  # So that they are read after the call.
         for place in 1, 2:
             self.guards.require(load(fields, place), example[place], example[place])
-        self.guards.require(load(fields, 5), example[5] and WORD[0], example[5] and WORD[1])
-        start = Node("add", load(fields), load(fields, 5)) if example[5] else load(fields)
+        if example[5]:
+            start = Node("add", load(fields), load(fields, 5))
+        else:
+            self.guards.require(load(fields, 5), 0, 0)
+            start = load(fields)
 
         def numbers(place: int, values: Any) -> tuple[Any, ...]:
             array = load(fields, place)

@@ -32,8 +32,6 @@ from ..queues.streams import current_context
 from .reading import Origin, Reader, Unplannable
 from .starting import Start
 
-_FIRST_ADDRESS, _SPACING = 1 << 60, 1 << 50
-"""Where new arrays are said to be."""
 _SETTINGS = "TILEDSL_DEVICE", "TILEDSL_TARGET", "TILEDSL_JIT"
 
 
@@ -135,7 +133,7 @@ class Recorder:
             raise Unplannable
         late(node)
         is_null = is_torch(example) and not math.prod(map(value_of, shape))
-        address = 0 if is_null else _FIRST_ADDRESS + len(origins) * _SPACING
+        address = 0 if is_null else StandIn.address(len(origins))
         view = Strided.dense(self.reader.address_of(node, example, address), dtype, shape)
         assert self.context is not None
         return self.reader.stand_in(node, example, view, self.context, True)

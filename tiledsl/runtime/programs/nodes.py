@@ -48,9 +48,9 @@ def has_entry(mapping: dict[Any, Any], key: Any, value: Any) -> Node:
     return Node("has_entry", *map(constant, (mapping, key, value)), bounds=(0, 1))
 
 
-def integer(value: Node, bounds: Bounds = WORD) -> Node:
+def integer(value: Node) -> Node:
     """The number in an `int`."""
-    return Node("integer", value, bounds=bounds)
+    return Node("integer", value)
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Node:
@@ -82,8 +82,8 @@ def _varies(value: Any) -> bool:
 
 
 def call_c(function: Any, *words: Any, unless: Node | None = None) -> Node:
-    """Of a ctypes function, or of an address. It gives a whole register; or 0, if it is skipped."""
-    address = function if type(function) is int else ctypes.cast(function, ctypes.c_void_p).value
+    """Of a ctypes function. It gives a whole register; or 0, if it is skipped."""
+    address = ctypes.cast(function, ctypes.c_void_p).value
     target = address if unless is None else Node("mul", Node("eq", unless, 0), address)
     return Node("call_c", target, *map(node_of, words))
 
