@@ -66,17 +66,22 @@ def refuse_if_traced(what: str) -> None:
         )
 
 
+_dynamo_probes: list[Callable[[], Any]] = []
+"""Every launch asks these. A cached function would cost as much again."""
+
+
 def is_under_dynamo() -> bool:
     """Whether torch.compile is tracing the caller, or may trace the functions that it calls."""
+    if _dynamo_probes:
+        return _dynamo_probes[0]() or _dynamo_probes[1]() is not None
     if "torch._dynamo" not in modules:
         return False
-    return modules["torch"].compiler.is_dynamo_compiling() or _frame_hook()() is not None
-
-
-@functools.cache
-def _frame_hook() -> Callable[[], Any]:
-    frames = modules["torch"]._C._dynamo.eval_frame
-    return getattr(frames, "get_eval_frame_callback", lambda: None)
+    torch = modules["torch"]
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+    _dynamo_probes[:] = torch.compiler.is_dynamo_compiling, hook
+    return hook() is not None
 
 
 def outside_dynamo(function: Callable[P, T]) -> Callable[P, T]:
