@@ -5,6 +5,7 @@ While a plan is made, sizes are symbols. What would read one's value has a twin 
 
 from tiledsl.codegen.targets import Target
 from tiledsl.ir.analysis.symbols import Symbolic, index, maximum, minimum, remembered
+from tiledsl.runtime.arrays.allocation import empty
 from tiledsl.runtime.devices import current_target
 from tiledsl.runtime.plans.functions import planned
 
@@ -12,6 +13,7 @@ __all__ = [
     "Symbolic",
     "Target",
     "current_target",
+    "empty",
     "index",
     "maximum",
     "minimum",

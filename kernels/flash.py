@@ -163,13 +163,6 @@ def attention_query_backward(
 
 
 @tile.entry
-def attention_delta(delta: tile.Out, dq: tile.Out, dy: tile.Tensor, y: tile.Tensor) -> None:
-    """Writes `delta` and clears `dq`, for an `attention_key_backward` that adds to `dq`."""
-    delta.store(tile.sum(dy.load_like(dq).astype(tile.f32) * y.load_like(dq), axis=-1))
-    dq.store(0)
-
-
-@tile.entry
 def attention_key_backward(
     dk: tile.Out,
     dv: tile.Out,
@@ -183,12 +176,8 @@ def attention_key_backward(
     causal: tile.Const[bool] = False,
     start: int = 0,
     BM: tile.Const[int] = 64,
-    dq: tile.Mut | None = None,
 ) -> None:
-    """Scores are transposed here, so that a row of each tile belongs to one of the piece's keys.
-
-    Given a `dq`, it adds the queries' gradient to it by atomics, still to be scaled.
-    """
+    """Scores are transposed here, so that a row of each tile belongs to one of the piece's keys."""
     assert scale > 0 and start >= 0
     b, group = tile.block_id(0), q.shape[1] // k.shape[1]
     (BN, D), first_key = dk.shape[2:], dk.origin[2]
@@ -203,9 +192,6 @@ def attention_key_backward(
             s = _hide_later_keys(s.T, start + i * BM, first_key).T if causal else s
             p = tile.exp2(s * (scale * LOG2_E) - top * LOG2_E)
             sum_dv = tile.mma(p.astype(q.dtype), tdy, sum_dv)
-            ds = (p * (dp - mean_dp)).astype(q.dtype)
-            sum_dk = tile.mma(ds, tq, sum_dk)
-            if dq is not None:
-                dq[b, h].atomic_add((i * BM + tile.iota(BM)[:, None], tile.iota(D)), ds.T @ tk)
+            sum_dk = tile.mma((p * (dp - mean_dp)).astype(q.dtype), tq, sum_dk)
     dk.store(sum_dk * scale)
     dv.store(sum_dv)

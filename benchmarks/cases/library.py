@@ -355,12 +355,12 @@ def attention(causal, *sizes):
     return alike(K.attention, sdpa, *heads_of(*sizes), causal)
 
 
-def attention_backward(causal, *sizes, ordered=True):
+def attention_backward(causal, *sizes):
     inputs = heads_of(*sizes)
     y, lse = K.attention(*inputs, causal, return_lse=True)
     dy = normal(*y.shape)
     theirs = by_autograd(partial(sdpa, causal=causal), dy, *inputs)
-    return Case(partial(K.attention_backward, dy, *inputs, y, lse, causal, ordered=ordered), theirs)
+    return Case(partial(K.attention_backward, dy, *inputs, y, lse, causal), theirs)
 
 
 DEPTHS = {depth: (2, 16, 16, 4096, depth) for depth in (64, 80, 96, 128, 256)}
@@ -369,10 +369,6 @@ case("attention bf16", *DEPTHS.values())(partial(attention, False))
 case("attention bf16, causal", DEPTHS[64], DEPTHS[128], GROUPED)(partial(attention, True))
 case("attention_backward bf16", DEPTHS[64], DEPTHS[128])(partial(attention_backward, False))
 case("attention_backward bf16, causal", DEPTHS[64], DEPTHS[128])(partial(attention_backward, True))
-for name, causal in ("unordered", False), ("causal, unordered", True):
-    case(f"attention_backward bf16, {name}", DEPTHS[64], DEPTHS[128])(
-        partial(attention_backward, causal, ordered=False)
-    )
 
 
 @case("varlen_attention bf16, causal", (16, 16, 16, 4096, 128))

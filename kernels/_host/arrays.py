@@ -9,7 +9,10 @@ import numpy as np
 
 import tiledsl as tile
 
+from .._private import empty
 from .._tiling.pieces import Shape
+
+__all__ = ["Array", "empty"]
 
 Array: TypeAlias = Any
 
@@ -42,27 +45,10 @@ def _from_foreign(dtype: Any) -> tile.DType | None:
     return next((own for own in _DTYPES if own.numpy.name == name), None)
 
 
-def empty(like: Array, shape: Shape, dtype: tile.DType) -> Array:
-    """A dense array of the same kind as `like`."""
-    if _is_torch(like):
-        return like.new_empty(shape, dtype=_to_torch(dtype))
-    if isinstance(like, np.ndarray):
-        return np.empty(shape, dtype.numpy)
-    if isinstance(like, tile.Array):
-        return tile.device.empty(shape, dtype)
-    with like.device:
-        return sys.modules["cupy"].empty(shape, dtype.numpy)
-
-
 def dense_like(array: Array) -> Array:
     dtype = dtype_of(array)
     assert dtype is not None
     return empty(array, tuple(array.shape), dtype)
-
-
-@functools.cache
-def _to_torch(dtype: tile.DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.numpy.name)
 
 
 def address(array: Array) -> int:

@@ -7,7 +7,6 @@ import tiledsl as tile
 from .. import flash as kernels
 from .._private import planned
 from .._tiling import configs, pieces
-from ..transformer import scale as scaling
 from . import transformer
 from .arguments import (
     INDICES,
@@ -126,13 +125,9 @@ def attention_backward(
     scale: float | None = None,
     *,
     start: int = 0,
-    ordered: bool = True,
     out: tuple[Array, Array, Array] | None = None,
 ) -> tuple[Array, Array, Array]:
-    """`(dq, dk, dv)`, where `y, lse = attention(q, k, v, ..., return_lse=True)`.
-
-    Unless `ordered`, `dq` is summed by atomics. That is faster, but its last bits may vary.
-    """
+    """`(dq, dk, dv)`, where `y, lse = attention(q, k, v, ..., return_lse=True)`."""
     dtype, start, causal = _check_batches(q, k, v), _as_start(start), as_flag("causal", causal)
     check("dy", dy, [dtype], q.shape)
     check("y", y, [dtype], q.shape)
@@ -143,24 +138,16 @@ def attention_backward(
     k, v, *of_keys = _seen(q, causal, start, k, v, dk, dv)
     delta, settings = empty(dy, lse.shape, tile.f32), (scale, causal, start)
 
-    if as_flag("ordered", ordered):
-        config, sums = configs.for_gradients(q.shape[2], depth, dtype), None
-        partitions = _in_heads(dq, config), _in_heads(delta, config)
-        kernels.attention_query_backward(*partitions, dy, q, k, v, y, lse, *settings, config.step)
-        config = configs.for_gradients(k.shape[2], depth, dtype, accumulators=2)
-    else:
-        config, sums = configs.Config((32, depth), 0), empty(dy, q.shape, tile.f32)
-        kernels.attention_delta(_in_heads(delta, config), _in_heads(sums, config), dy, y)
-        config = configs.for_gradients(k.shape[2], depth, dtype, accumulators=3)
+    config = configs.for_gradients(q.shape[2], depth, dtype)
+    partitions = _in_heads(dq, config), _in_heads(delta, config)
+    kernels.attention_query_backward(*partitions, dy, q, k, v, y, lse, *settings, config.step)
+    config = configs.for_gradients(k.shape[2], depth, dtype, accumulators=2)
     partitions = _in_heads(of_keys[0], config), _in_heads(of_keys[1], config)
-    inputs = dy, q, k, v, lse, delta
-    kernels.attention_key_backward(*partitions, *inputs, *settings, config.step, sums)
+    kernels.attention_key_backward(*partitions, dy, q, k, v, lse, delta, *settings, config.step)
     if k.shape != dk.shape:
         for gradient in dk, dv:
             over_positions(_clear, [gradient[:, :, k.shape[2] :]], [])
-    if sums is not None:
-        over_positions(scaling, [dq], [sums], scale * sign)
-    elif sign != 1:
+    if sign != 1:
         transformer.scale(dq, sign, out=dq)
     return dq, dk, dv
 

@@ -182,7 +182,7 @@ def _for_gradients(
         has_registers = "wgmma" in target.engines and accumulators == 2 and depth <= 64
         rows, step = 128, 96 if has_registers else 64
     else:
-        rows, step = 128 // min(accumulators, 2) if "wgmma" in target.engines else 32, 32
+        rows, step = 128 // accumulators if "wgmma" in target.engines else 32, 32
     # Two factors have `rows` rows, and two have `step`.
     while 2 * (rows + step) * depth * dtype.itemsize + _SCRATCH_BYTES > target.shared_bytes:
         rows, step = (rows // 2, step) if rows > step else (rows, step // 2)

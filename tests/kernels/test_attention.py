@@ -42,9 +42,7 @@ def check_attention(queries, keys, depth, dtype, groups=1, **options):
     return *arrays, y, lse
 
 
-def check_gradients(
-    queries, keys, depth, dtype, groups=1, causal=False, scale=None, start=0, ordered=True
-):
+def check_gradients(queries, keys, depth, dtype, groups=1, causal=False, scale=None, start=0):
     torch, options = pytest.importorskip("torch"), {"causal": causal, "scale": scale}
     q, k, v, y, lse = check_attention(queries, keys, depth, dtype, groups, start=start, **options)
     dy, mask = normal(q.shape, dtype, 2), torch.tensor(hidden(q, k, causal, start))
@@ -53,7 +51,7 @@ def check_gradients(
         k, v = (x.repeat_interleave(2 // groups, dim=1) for x in (k, v))
         return torch.softmax(q @ k.mT * (depth**-0.5 if scale is None else scale) + mask, -1) @ v
 
-    gradients = K.attention_backward(dy, q, k, v, y, lse, start=start, ordered=ordered, **options)
+    gradients = K.attention_backward(dy, q, k, v, y, lse, start=start, **options)
     for actual, expected in zip(gradients, autograd(formula, dy, q, k, v)):
         # `y` and the gradient of the scores are rounded too.
         assert_close(actual, expected, 2 * SLACK[dtype])
@@ -82,18 +80,9 @@ def test_unequal_lengths(cpu, queries, keys, start, causal):
     check_gradients(queries, keys, 16, tile.f32, groups=2, causal=causal, start=start)
 
 
-@pytest.mark.parametrize("ordered", [True, False])
 @pytest.mark.parametrize("scale", [0.7, -0.4, 0])
-def test_any_scale(cpu, scale, ordered):
-    check_gradients(40, 40, 16, tile.f32, causal=True, scale=scale, ordered=ordered)
-
-
-@pytest.mark.parametrize(
-    ("queries", "keys", "depth", "causal"),
-    [(128, 256, 64, False), (140, 150, 32, True), (33, 200, 24, False)],
-)
-def test_gradients_in_any_order(device, queries, keys, depth, causal):
-    check_gradients(queries, keys, depth, tile.bf16, causal=causal, start=10, ordered=False)
+def test_any_scale(cpu, scale):
+    check_gradients(40, 40, 16, tile.f32, causal=True, scale=scale)
 
 
 @pytest.mark.devices("cpu", "cuda")
