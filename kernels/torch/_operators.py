@@ -1,24 +1,65 @@
 """Turns a host function into an operator of `torch.ops.tiledsl`."""
 
+import functools
 import inspect
-from collections.abc import Callable
-from operator import contains, itemgetter
+from collections.abc import Callable, Iterable
 from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
 
-import tiledsl as tile
+from tiledsl import LaunchError
 
 from .._host.arguments import as_flag, refuse
 
 Function = Callable[..., Any]
 _TENSORS, _NUMBERS = {Tensor, torch.nn.Parameter}, {int, float, bool, str, tuple, NoneType}
-_PLAIN = {"Tensor": _TENSORS, "Optional[Tensor]": _TENSORS | {NoneType}}
-"""The types that an argument may have on the short way."""
+_PLAIN = {
+    "Tensor": "type({0}) in _TENSORS",
+    "Optional[Tensor]": "({0} is None or type({0}) in _TENSORS)",
+}
+"""Whether an argument may take the short way."""
+_DECLINED = LaunchError, RuntimeError
+_ON_OFFER = {
+    "y": "_output[0] if type(_output) is tuple else _output",
+    "extra": "_output[1]",
+    "shape": "{0}.shape",
+    "needed": "ctx.needs_input_grad",
+}
+"""The result, its second part, the first argument's shape, and which gradients are wanted."""
+
+# Each operator's functions are written out, since loops over its arguments would cost as much as
+# a launch. The dispatcher would cost several times that.
+_CALL = """\
+def call({arguments}):
+    if not torch.compiler.is_compiling() and _is_unwatched() and {are_plain}:
+        try:
+            if not (torch.is_grad_enabled() and ({any_requires_grad})):
+                return _run({arguments})
+            if _recorded and not torch.is_inference_mode_enabled():
+                return _recorded({arguments})
+        except _DECLINED:
+            pass  # The dispatcher knows more kinds of tensor, and words any error.
+    return _dispatch({arguments})
+"""
+_AUTOGRAD = """\
+def forward(ctx, {arguments}):
+    _output = _run({arguments})
+    {saving}
+    return _output
+
+def save(ctx, inputs, output):
+    ({arguments},), _output = inputs, output
+    {saving}
+
+def backward(ctx, dy, *_):
+    ({tensors}), ({others}) = ctx.saved_tensors, ctx.others
+    _given, _needed = _gradient(dy, {wanted}), ctx.needs_input_grad
+    _given = (_given,) if isinstance(_given, Tensor) else _given
+    return ({gradients})
+"""
 
 
 def define(
@@ -37,32 +78,35 @@ def define(
     definition.register_fake(fake)
     operator = getattr(torch.ops.tiledsl, name).default
     types = {each.name: str(each.type) for each in operator._schema.arguments}
-    eager = gradient and _differentiate(definition, name, run, types, gradient)
-    plain = [_PLAIN.get(declared, _NUMBERS) for declared in types.values()]
+    tensors = [each for each, declared in types.items() if declared in _PLAIN]
+    text = _CALL.format(
+        arguments=", ".join(types),
+        are_plain=" and ".join(
+            _PLAIN.get(t, "type({0}) in _NUMBERS").format(n) for n, t in types.items()
+        ),
+        any_requires_grad=" or ".join(f"{n} is not None and {n}.requires_grad" for n in tensors),
+    )
+    recorded = gradient and _differentiate(definition, name, run, types, gradient)
+    dispatch = functools.partial(_dispatch, operator, name, types)
+    return _defined(text, _run=run, _recorded=recorded, _dispatch=dispatch)["call"]
 
-    def call(*arguments: Any) -> Any:
-        # The dispatcher would cost several times as much as the launch.
-        if (
-            not is_compiling()
-            and _is_unwatched()
-            and all(map(contains, plain, map(type, arguments)))
-        ):
-            is_recorded = is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-            try:
-                if not is_recorded:
-                    return run(*arguments)
-                if eager and not torch.is_inference_mode_enabled():
-                    return eager(*arguments)
-            except (tile.LaunchError, RuntimeError):
-                pass  # The dispatcher knows more kinds of tensor, and words any error.
-        for (parameter, declared), each in zip(types.items(), arguments):
-            _check_type(parameter, declared, each)
-            # PyTorch would take the result's tangent to be zero, and say nothing.
-            if isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None:
-                raise NotImplementedError(f"tiledsl's `{name}` has no forward-mode derivative")
-        return operator(*arguments)
 
-    return call
+def _defined(text: str, **names: Any) -> dict[str, Function]:
+    """The functions of some source text, which see these names and the module's own."""
+    inner = "".join(f"    {line}\n" for line in text.splitlines())
+    scope: dict[str, Function] = {}
+    exec(f"def enclose({', '.join(names)}):\n{inner}    return locals()", globals(), scope)
+    functions: dict[str, Function] = scope["enclose"](**names)
+    return functions
+
+
+def _dispatch(operator: Function, name: str, types: dict[str, str], *arguments: Any) -> Any:
+    for (parameter, declared), each in zip(types.items(), arguments):
+        _check_type(parameter, declared, each)
+        # PyTorch would take the result's tangent to be zero, and say nothing.
+        if isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None:
+            raise NotImplementedError(f"tiledsl's `{name}` has no forward-mode derivative")
+    return operator(*arguments)
 
 
 def _is_unwatched() -> bool:
@@ -88,52 +132,41 @@ def _check_type(name: str, declared: str, value: Any) -> None:
         raise refuse(name, "must be a number, not Tensor")
 
 
-_ON_OFFER = {"y": "Tensor", "extra": "Tensor", "shape": "", "needed": ""}
-"""The result, its second part, the first argument's shape, and which gradients are wanted."""
-
-
 def _differentiate(
     definition: Any, name: str, run: Function, types: dict[str, str], gradient: Function
 ) -> Any:
     """Gives the same as a function that autograd records with no dispatcher."""
-    offered, wanted = types | _ON_OFFER, list(inspect.signature(gradient).parameters)[1:]
-    tensors = [each for each in wanted if "Tensor" in offered[each]]
+    wanted = list(inspect.signature(gradient).parameters)[1:]
+    sources = {each: _ON_OFFER.get(each, each).format(*types) for each in wanted}
+    tensors = [each for each in wanted if each in ("y", "extra") or types.get(each) in _PLAIN]
     others = [each for each in wanted if each not in tensors]
-    pick_tensors, pick_others = (_picker(list(offered), names) for names in (tensors, others))
-    in_order = _picker(tensors + others, wanted)
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        y, extra = output if isinstance(output, tuple) else (output, None)
-        if extra is not None:
-            ctx.mark_non_differentiable(extra)
-        values = *inputs, y, extra, inputs[0].shape, ctx.needs_input_grad
-        ctx.save_for_backward(*pick_tensors(values))
-        ctx.others = pick_others(values)
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        save(ctx, inputs, output := run(*inputs))
-        return output
-
-    def backward(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        given = gradient(dy, *in_order(ctx.saved_tensors + ctx.others))
-        given = [given] if isinstance(given, Tensor) else given
-        return tuple(
-            [given[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad)]
-        )
-
-    definition.register_autograd(backward, setup_context=save)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    saving = (
+        f"ctx.save_for_backward({_listed(map(sources.get, tensors))});"
+        f" ctx.others = ({_listed(map(sources.get, others))});"
+        " type(_output) is tuple and ctx.mark_non_differentiable(_output[1])"
+    )
+    gradients = (
+        f"_given[{place}] if _needed[{place}] else None" if declared in _PLAIN else None
+        for place, declared in enumerate(types.values())
+    )
+    text = _AUTOGRAD.format(
+        arguments=", ".join(types),
+        saving=saving,
+        tensors=_listed(tensors),
+        others=_listed(others),
+        wanted=_listed(wanted),
+        gradients=_listed(gradients),
+    )
+    functions = _defined(text, _run=run, _gradient=gradient)
+    definition.register_autograd(functions["backward"], setup_context=functions["save"])
+    methods = {each: staticmethod(functions[each]) for each in ("forward", "backward")}
     recorded: Any = type(f"tiledsl_{name}", (torch.autograd.Function,), methods)
-    recorded._backward_cls.apply = backward  # It would otherwise look `backward` up each time.
+    recorded._backward_cls.apply = functions["backward"]  # It would look that up each time.
     return super(torch.autograd.Function, recorded).apply  # The rest of `apply` is for transforms.
 
 
-def _picker(names: list[str], wanted: list[str]) -> Callable[[Any], Any]:
-    """It takes a tuple with a value for each name, and gives a tuple of those that are wanted."""
-    places = [names.index(each) for each in wanted]
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def _listed(items: Iterable[object]) -> str:
+    return "".join(f"{item}, " for item in items)
 
 
 def like(x: Tensor, *_: Any) -> Tensor:

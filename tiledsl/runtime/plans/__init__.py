@@ -7,6 +7,8 @@ which `reading` makes from its arguments. `starting` writes the steps that follo
 from __future__ import annotations
 
 import collections
+import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -20,7 +22,7 @@ Plan = Callable[..., Any]
 """Takes the chosen stream or None, and then the call's values."""
 MOST_PLANS = 128
 _PATIENCE = 32
-"""After this many calls that the first plan did not take, the one that took the last is first."""
+"""After this many calls that the first plan did not take, another may become the first."""
 MISSES_FOR_A_PLAN = 32
 """Making a plan costs about as much as this many ordinary launches."""
 
@@ -55,7 +57,9 @@ class Plans:
 
     def clear(self) -> None:
         self.first: Plan = _decline
-        self._strays = 0
+        self._strays, self._since = 0, 0.0
+        self._lasted: dict[Plan, float] = {}
+        """How long each plan was first. Hits are not counted, so time tells which has more."""
         self._known: tuple[Plan, ...] = ()
         self._met: collections.deque[int] = collections.deque(maxlen=_PATIENCE)
         self._credit = MOST_PLANS * MISSES_FOR_A_PLAN
@@ -67,7 +71,7 @@ class Plans:
             if plan is not tried and (result := plan(stream, *values)) is not DECLINED:
                 self._strays += plan is not self.first
                 if self._strays >= _PATIENCE:
-                    self._promote(plan)
+                    self._challenge(plan)
                 return result
         return DECLINED
 
@@ -90,6 +94,14 @@ class Plans:
             if (plan := make_plan(ordinary, stream, values)) is not _decline:
                 self._promote(plan)
 
+    def _challenge(self, plan: Plan) -> None:
+        """One that did worse than the first does now has to wait, though not for ever."""
+        lasted, before = time.monotonic() - self._since, self._lasted.get(plan, math.inf)
+        self._lasted[self.first], self._lasted[plan] = lasted, before * 1.5
+        self._promote(plan if lasted <= before else self.first)
+
     def _promote(self, plan: Plan) -> None:
         others = [each for each in self._known if each is not plan]
         self._strays, self.first, self._known = 0, plan, (plan, *others[: MOST_PLANS - 1])
+        self._since = time.monotonic()
+        self._lasted = {each: t for each, t in self._lasted.copy().items() if each in self._known}
