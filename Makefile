@@ -22,7 +22,7 @@ lint: $(VENV)/.installed-lint $(VENV)/.installed-test
 # Rewrites the snapshots and the reference of ops. Read `git diff` before you commit them.
 snapshots: $(VENV)/.installed-test
 	$(BIN)/python -m pytest --snapshot-update tests/codegen/test_snapshots.py tests/frontend/test_diagnostics.py \
-		tests/codegen/test_passes.py tests/kernels/test_library_snapshots.py
+		tests/codegen/test_passes.py tests/kernels/test_library_snapshots.py tests/autodiff/test_gradient_snapshots.py
 	PYTHONPATH=tests $(BIN)/python -m support.op_reference
 
 $(BIN)/python:

@@ -155,6 +155,7 @@ from .frontend.functions import (
     tanh,
     where,
 )
+from .frontend.gradients import custom_gradient, stop_gradient
 from .frontend.matrices import mma
 from .frontend.ordering import argmax, argmin, argsort, sort, topk
 from .frontend.parameters import Const
@@ -168,6 +169,7 @@ from .frontend.subscripts import take_along_axis
 from .frontend.sums import Sum
 from .frontend.tiles import Tile
 from .frontend.views import Mut, Out, Tensor
+from .gradients import CompiledGradient, Differentiable, Vjp, differentiable, vjp
 from .ir.dtypes import DType
 from .runtime.arrays import Array, partition, spec
 from .runtime.compile.compiled import Compiled
@@ -238,10 +240,12 @@ __all__ = [
     "CompileError",
     "CompileWarning",
     "Compiled",
+    "CompiledGradient",
     "Const",
     "DType",
     "DeviceError",
     "DeviceOp",
+    "Differentiable",
     "Event",
     "Graph",
     "Kernel",
@@ -256,6 +260,7 @@ __all__ = [
     "Tile",
     "TileError",
     "TunedKernel",
+    "Vjp",
     "abs",
     "acos",
     "acosh",
@@ -305,9 +310,11 @@ __all__ = [
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_gradient",
     "device",
     "diag",
     "diff",
+    "differentiable",
     "divide",
     "dot",
     "e",
@@ -438,6 +445,7 @@ __all__ = [
     "static",
     "static_range",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "swapaxes",
@@ -465,6 +473,7 @@ __all__ = [
     "var",
     "vecdot",
     "view",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

@@ -46,6 +46,28 @@ def test_every_link_of_a_chain_is_in_flight():
 
 
 @tile.entry
+def strides(out: tile.Out, x: tile.Tensor, start: int, stop: int, step: int):
+    total = tile.zeros(out.shape, tile.i32)
+    for i in range(start, stop, step):
+        row = x.partition((1, 64)).load((i, 0))[0]
+        total = 3 * total + row - row.sum()
+    out.store(total)
+
+
+@pytest.mark.parametrize(
+    "trips", [range(0, 8, 3), range(7, 0, -2), range(5, 2), range(2, 3, 2**40)]
+)
+def test_rows_at_a_step_that_is_known_only_at_run_time(device, trips):
+    x, expected = whole((8, 64), tile.i32), np.zeros(64, np.int32)
+    for i in trips:
+        expected = 3 * expected + x[i] - x[i].sum()
+    arguments = tile.partition(poison(64, tile.i32), (64,)), x, trips.start, trips.stop, trips.step
+    assert_equal(strides(*arguments), expected)
+    text = strides.compile(*arguments).scheduled_ir
+    assert not trips or " load(" in text[: text.index("for(")]
+
+
+@tile.entry
 def sums_rows(out: tile.Out, p: tile.Pointer[tile.f32], rows: int):
     total = tile.zeros(out.shape)
     for i in range(rows):

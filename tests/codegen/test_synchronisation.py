@@ -124,6 +124,19 @@ def rescales(z: tile.Out, x: tile.Tensor, y: tile.Tensor, scales: tile.Tensor):
     z.store(acc)
 
 
+@tile.entry
+def chains(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    acc, xs, ys = tile.zeros(z.shape), x.partition((64, 32)), y.partition((32, 64))
+    for k in range(xs.count[1] // 2):
+        for half in (2 * k, 2 * k + 1):
+            acc = tile.mma(xs.load((tile.block_id(0), half)), ys.load((half, 0)), acc)
+    z.store(acc)
+
+
+def chained_gemm():
+    own(chains, stages=2)(out((192, 64), (64, 64)), halves(192, 192), halves(192, 64))
+
+
 def rescaled_gemm(order):
     z, scales = out((192, 64), (64, 64)), np.asarray(whole((3, 64)), order=order)
     return lambda: own(rescales, stages=2)(z, halves(192, 96), halves(96, 64), scales)
@@ -208,6 +221,7 @@ CASES = {
     "tally": ("sm_90a", lambda: counts[1](whole(200, tile.i32), whole(1024, tile.u8, limit=199))),
     "ring": ("sm_90a", gemm(256, 192, 256, (128, 128), stages=2)),
     "pairs": ("sm_90a", gemm(256, 168, 72, (64, 64), stages=2)),
+    "chained products": ("sm_90a", chained_gemm),
     "ragged": ("sm_90a", grouped_gemm),
     "prologue": ("sm_90a", fused_gemm(128)),
     "prologue in pairs": ("sm_90a", fused_gemm(104)),
@@ -242,6 +256,7 @@ SPARE = {
     "added by TMA": _INIT,
     "scales in the ring": _INIT,
     "pairs": _INIT,
+    "chained products": _INIT | {"wgmma.fence 2": "only the product before it wrote its sum"},
     "ragged": _INIT,
     "prologue": _INIT,
     "prologue in pairs": _INIT,

@@ -104,6 +104,12 @@ def test_show_prints_the_stage_and_nothing_else(tiledsl, stage):
     assert without_line_info(printed) == without_line_info(getattr(variant, stage))
 
 
+def test_show_a_gradient(tiledsl):
+    assert "The gradient of scale by x" in tiledsl(f"show {SCALE} --gradient x")
+    printed = tiledsl(f"show {SCALE} --gradient x --stage ptx --target sm_80")
+    assert re.findall(r"\.entry (\w+)", printed) == ["scale", "scale_backward"]
+
+
 def test_show_finds_kernels_in_modules_and_packages(tiledsl):
     assert "Occupancy" in tiledsl("show tiledsl.kernels.elementwise:add f32:8@8 f32:8 f32:8")
     Path("mine").mkdir()
@@ -212,6 +218,8 @@ FILES = {
         ("show wrong.py", 1, "wrong.py:4: `unknown` is not defined"),
         ("show damaged.ir", 1, "damaged.ir:3: %a is not defined"),
         ("show scheduled.ir", 2, "is scheduled IR"),
+        (f"show {SCALE} --gradient x,z", 1, "`z`"),
+        (f"show {SCALE} --gradient x --html", 2, "--gradient takes"),
         ("show far.ir", 2, "`k` takes a"),
         ("show far.ir f16:4", 1, "`a` must be an array of f32, of rank 1"),
         ("show far.ir f32:4@4", 1, "takes no @piece"),

@@ -14,6 +14,7 @@ BELOW = {
     "ir": {"errors"},
     "frontend": {"errors", "ir"},
     "array_api": {"errors", "ir", "frontend"},
+    "autodiff": {"errors", "ir"},
     "codegen": {"errors", "ir"},
     "inspection": {"errors", "ir", "codegen"},
     "runtime.simulator": {"errors"},

@@ -12,6 +12,7 @@ from ..frontend import functions as fn
 from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
 from ..frontend.functions import binary_function, unary_function, where
+from ..frontend.gradients import derivative
 from ..frontend.tiles import Operand, Tile, number
 from ..ir.dtypes import boolean, f32, f64
 
@@ -106,12 +107,14 @@ def reciprocal(x: Operand) -> Tile:
 
 
 @kernel_only
+@derivative(lambda y, x: [x > 0])
 def relu(x: Operand) -> Tile:
     """maximum(x, 0)."""
     return fn.maximum(x, 0)
 
 
 @kernel_only
+@derivative(lambda y, x: [0])
 def sign(x: Operand) -> Tile:
     """-1, 0 or 1, in the dtype of `x`. NaN stays NaN."""
     positives = where(greater(x, 0), 1, x)
@@ -185,6 +188,7 @@ def acosh(x: Tile, /) -> Tile:
 
 @kernel_only
 @in_floats
+@derivative(lambda y, x: [fn.where(abs(x) > _HUGE, 1 / abs(x), 1 / fn.sqrt(1 + x * x))])
 def asinh(x: Tile, /) -> Tile:
     """The inverse of `sinh`."""
     size = abs(x)
@@ -194,6 +198,7 @@ def asinh(x: Tile, /) -> Tile:
 
 @kernel_only
 @in_floats
+@derivative(lambda y, x: [1 / ((1 - x) * (1 + x))])
 def atanh(x: Tile, /) -> Tile:
     """The inverse of `tanh`."""
     return copysign(fn.log1p(2 * abs(x) / (1 - abs(x))) / 2, x)
@@ -201,6 +206,7 @@ def atanh(x: Tile, /) -> Tile:
 
 @kernel_only
 @in_floats
+@derivative(lambda y, x: [math.log10(math.e) / x])
 def log10(x: Tile, /) -> Tile:
     """The logarithm to base 10."""
     rough = fn.log(x) * math.log10(math.e)
@@ -210,6 +216,7 @@ def log10(x: Tile, /) -> Tile:
 
 @kernel_only
 @in_floats
+@derivative(lambda y, a, b: (a / y, b / y))
 def hypot(a: Tile, b: Tile, /) -> Tile:
     """sqrt(a * a + b * b), with no overflow on the way."""
     longer, shorter = fn.maximum(abs(a), abs(b)), fn.minimum(abs(a), abs(b))
@@ -219,6 +226,7 @@ def hypot(a: Tile, b: Tile, /) -> Tile:
 
 @kernel_only
 @in_floats
+@derivative(lambda y, a, b: (fn.sigmoid(a - b), fn.sigmoid(b - a)))
 def logaddexp(a: Tile, b: Tile, /) -> Tile:
     """log(exp(a) + exp(b)), with no overflow on the way."""
     apart = where(a == b, 0, abs(a - b))  # Equal infinities have no difference.

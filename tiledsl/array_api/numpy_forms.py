@@ -24,7 +24,7 @@ from .data_types import finfo
 from .elementwise import add, isfinite, multiply, square
 from .linalg import tensordot, vecdot
 from .manipulation import moveaxis, ravel
-from .statistics import count_nonzero, count_present, std, var
+from .statistics import count_nonzero, count_present, root_of_squares, std, var
 
 
 def _accumulating(
@@ -236,7 +236,7 @@ def _norm(t: Tile, ord: Any = None, axis: Axes = None, keepdims: bool = False) -
     t = asarray(t)
     axes = range(t.ndim) if axis is None else rules.as_axes(axis, t.ndim)
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return fn.sqrt(reductions.sum(square(as_floats(t)), axes, keepdims))
+        return root_of_squares(reductions.sum(square(as_floats(t)), axes, keepdims))
     if len(axes) != 1 or not isinstance(ord, int | float):
         raise CompileError("`ord` is a constant number for a vector, and None for a matrix")
     sizes = abs(as_floats(t))

@@ -10,6 +10,7 @@ from ..errors import CompileError
 from ..frontend import functions as fn
 from ..frontend import limits, weak
 from ..frontend import promotion as rules
+from ..frontend.gradients import derivative, with_pullback
 from ..frontend.numpy_calls import numpy_form
 from ..frontend.reductions import as_floats
 from ..frontend.tiles import Operand, Tile
@@ -21,9 +22,14 @@ from .manipulation import unstack
 
 
 def _passing_over_nan(pick: Callable[..., Tile]) -> Callable[..., Tile]:
-    return lambda a, b: fn.where(fn.isnan(a), b, fn.where(fn.isnan(b), a, pick(a, b)))
+    @derivative(lambda y, a, b: (y == a, y != a))
+    def passing(a: Any, b: Any) -> Tile:
+        return fn.where(fn.isnan(a), b, fn.where(fn.isnan(b), a, pick(a, b)))
+
+    return passing
 
 
+@derivative(lambda y, x: [1 / (3 * y * y)])
 def _cbrt(x: Tile) -> Tile:
     rough = fn.pow(abs(x), 1 / 3)  # A third is inexact, which one step of Newton's makes up for.
     better = rough + (abs(x) / (rough * rough) - rough) / 3
@@ -51,10 +57,14 @@ for _name, _form in _FORMS.items():
     numpy_form(_name)(_form)
 
 
+@derivative(lambda y, x: [1])
+def _fraction(x: Tile) -> Tile:
+    return copysign(fn.where(fn.isinf(x), 0, x - trunc(x)), x)
+
+
 @numpy_form("modf")
 def _modf(x: Tile) -> tuple[Tile, Tile]:
-    whole = trunc(x := x * 1.0)
-    return copysign(fn.where(fn.isinf(x), 0, x - whole), x), whole
+    return _fraction(x := x * 1.0), trunc(x)
 
 
 def _in_own_floats(x: Operand) -> tuple[Tile, Callable[[Tile], Tile]]:
@@ -92,8 +102,10 @@ def _frexp(x: Operand) -> tuple[Tile, Tile]:
     fraction = (bits & (1 << info.nmant) - 1 | half << info.nmant).bitcast(wide.dtype)
     exponent = (bits >> info.nmant).astype(i32) - half - is_subnormal.astype(i32) * 64
     is_plain = isfinite(wide) & (wide != 0)
-    fraction = narrowed(fn.where(is_plain, copysign(fraction, wide), wide))
-    return fraction, fn.where(is_plain, exponent, 0)
+    fraction = fn.where(is_plain, copysign(fraction, wide), wide)
+    exponent = fn.where(is_plain, exponent, 0)
+    fraction = with_pullback(fraction, wide, lambda g: _ldexp(g, -exponent))
+    return narrowed(fraction), exponent
 
 
 @numpy_form("bitwise_count")

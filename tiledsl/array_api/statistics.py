@@ -9,11 +9,18 @@ from ..frontend import functions as fn
 from ..frontend import gaps, limits, reductions, shapes, weak
 from ..frontend import promotion as rules
 from ..frontend.context import kernel_only
+from ..frontend.gradients import derivative
 from ..frontend.reductions import Axes, as_floats, converted
 from ..frontend.tiles import Operand, Tile
 from ..ir.dtypes import DType, boolean, i32, i64
 from ..ir.types import resized
 from .elementwise import isfinite, square
+
+
+@derivative(lambda y, x: [fn.where(y == 0, 0, 0.5 / y)])
+def root_of_squares(x: Tile) -> Tile:
+    """As for `abs`, its gradient at 0 is 0."""
+    return fn.sqrt(x)
 
 
 def count_present(t: Tile, axis: Axes = None, *, keepdims: bool = False) -> Tile:
@@ -56,7 +63,7 @@ def std(
     """The square root of `var`."""
     t = t if dtype is None else as_floats(t, dtype)  # In a narrow dtype, `var` may overflow.
     variance = var(t, axis, ddof=ddof, correction=correction, keepdims=keepdims)
-    return converted(fn.sqrt(variance), dtype)
+    return converted(root_of_squares(variance), dtype)
 
 
 @kernel_only

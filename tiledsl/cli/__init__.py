@@ -37,6 +37,7 @@ examples:
 _SHOW = """\
   tiledsl show add.py:add f32:4096@512 f32:4096 f32:4096
   tiledsl show add.py:add f32:4096@512 f32:4096 f32:4096 --stage ir > add.ir
+  tiledsl show add.py:add f32:4096@512 f32:4096 f32:4096 --gradient x,y
   tiledsl show add.ir f32:4096 f32:4096 f32:4096 --stage ptx --target sm_80
   tiledsl show tiledsl.kernels.normalization:softmax f16:64x1000@1x1024 f16:64x1000 --html a.html
 """
@@ -123,6 +124,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     what.add_argument("--stage", choices=STAGES, default="explain", help="default: explain")
     page = "write a page with the stages side by side, by default to a pipe or to NAME.html"
     what.add_argument("--html", metavar="FILE.html", nargs="?", const="", help=page)
+    show.add_argument(
+        "--gradient", metavar="X,W", help="show the derived gradient by those tensors"
+    )
     build = on_kernel("compile", "compile a kernel to files; this needs no GPU", _COMPILE)
     suffixes = "a .ir, .ll, .ptx or .cubin file, or a .tiledsl one for tile.load_exported"
     build.add_argument("-o", "--output", metavar="FILE", action="append", default=[], help=suffixes)

@@ -16,6 +16,7 @@ from ..codegen.targets import Options
 from ..codegen.toolchain import find_ptxas
 from ..deployment.export import export
 from ..frontend.parameters import Role
+from ..gradients import vjp
 from ..inspection import explorer_page
 from ..runtime.arrays import Partitioned, Ragged
 from ..runtime.compile.compiled import Compiled
@@ -80,6 +81,9 @@ def show_command(request: argparse.Namespace) -> None:
         raise UsageError(f"--html takes the name of a .html file, not `{request.html}`")
     stage = request.stage
     with _opened(request) as kernel:
+        if request.gradient is not None:
+            _show_gradient(kernel, request)
+            return
         if isinstance(kernel, IrFile) and stage in ("source", "ir"):
             print_code(kernel.text if stage == "source" else str(kernel.kernel), "ir")
             return
@@ -94,6 +98,16 @@ def show_command(request: argparse.Namespace) -> None:
             )
         else:
             sys.stdout.write(explorer_page(compiled._compilation))
+
+
+def _show_gradient(kernel: Kernel | IrFile, request: argparse.Namespace) -> None:
+    if isinstance(kernel, IrFile) or request.html is not None:
+        raise UsageError("--gradient takes a kernel in Python, and prints a --stage")
+    bound, stage = _bound(kernel, *read_arguments(request.arguments)), request.stage
+    gradient = vjp(kernel, [name.strip() for name in request.gradient.split(",")])
+    compiled = gradient.compile(*bound.args, **bound.kwargs, target=request.target)
+    texts = [compiled.explain()] if stage == "explain" else (getattr(k, stage) for k in compiled)
+    print_code("\n".join(dict.fromkeys(texts)), _LANGUAGES.get(stage, stage))
 
 
 def compile_command(request: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
 from sys import modules
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from ..errors import CompileError, LaunchError, TileError
 from ..frontend.fingerprints import fingerprint
@@ -25,6 +25,7 @@ from .search import Entry, Search
 
 File = str | os.PathLike[str] | None
 Grid = int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]]
+T = TypeVar("T")
 
 
 class TunedKernel:
@@ -70,6 +71,11 @@ class TunedKernel:
         """Launch once with the best candidate, after tuning if none is known."""
         if "torch._dynamo" in modules and is_under_dynamo():
             return modules["torch"].compiler.disable(self.__call__)(*args, **kwargs)
+        return self._with_entry(args, kwargs, Entry.launch)
+
+    def _with_entry(
+        self, args: Sequence[Any], kwargs: dict[str, Any], use: Callable[[Entry], T]
+    ) -> T:
         try:
             given = self._search.bind(args, kwargs)
             grid = None if self._grid is None else self._grid_for(self._search.first)
@@ -77,7 +83,7 @@ class TunedKernel:
                 candidate = self._unplanned.get(self._glance(grid, given))
             if candidate is not None:
                 try:
-                    return self._entry(candidate, given).launch()
+                    return use(self._entry(candidate, given))
                 except (LaunchError, CompileError):
                     pass  # Nothing has been written, and another candidate may fit.
             entry, is_settled = self._choose(given)
@@ -86,7 +92,7 @@ class TunedKernel:
                 if len(self._unplanned) >= MOST_CHOICES:
                     self._unplanned.clear()
                 self._unplanned[self._glance(grid, given)] = entry.candidate
-            return entry.launch()
+            return use(entry)
         except TileError as error:
             raise error.with_traceback(None) from None
 

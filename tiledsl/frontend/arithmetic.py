@@ -11,7 +11,7 @@ from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, boolean, f32, f64, i64, tf32, u64
 from ..ir.ops.elementwise import ARITHMETIC
 from ..ir.types import TileType
-from . import gaps, integers, weak
+from . import gaps, gradients, integers, weak
 from . import promotion as rules
 from .context import builder, trace
 from .tiles import Tile, number
@@ -27,10 +27,18 @@ def binary(kind: str, a: Any, b: Any) -> Tile:
     if kind == "pow":
         return power(a, b)
     if kind in ("floordiv", "mod") and rules.promote([a, b]).is_float:
-        part = kind == "mod"
-        result = _float_divmod(a, b)[part]
-        return weak.with_twin(result, [a, b], lambda *wide: _float_divmod(*wide)[part])
+        return _float_mod(a, b) if kind == "mod" else _divmod_part(a, b, 0)
     return apply(kind, a, b)
+
+
+def _divmod_part(a: Any, b: Any, part: int) -> Tile:
+    result = _float_divmod(a, b)[part]
+    return weak.with_twin(result, [a, b], lambda *wide: _float_divmod(*wide)[part])
+
+
+def _float_mod(a: Any, b: Any) -> Tile:
+    differentiable = gradients.derivative(lambda y, a, b: (1, -(a // b)))
+    return differentiable(lambda a, b: _divmod_part(a, b, 1))(a, b)
 
 
 def apply(kind: str, *operands: Any) -> Tile:

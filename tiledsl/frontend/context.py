@@ -58,6 +58,10 @@ class Trace:
     unrolling: Unrolling
     arguments: Sequence[Any] = ()
     """For `tile.static`: this launch's scalar, or something with a `shape`, for each parameter."""
+    keeps_rules: bool = False
+    """Whether the trace is to be differentiated, so that functions leave their rules in it."""
+    is_combining: bool = False
+    """Inside the function of a reduction or a scan, which can hold no rules."""
     block_ids: Sequence[Value] = ()
     grid: Sequence[Value] = ()
     dependencies: Dependencies = field(default_factory=Dependencies)

@@ -14,6 +14,7 @@ from . import arithmetic, integers
 from . import promotion as rules
 from .arithmetic import apply
 from .context import kernel_only
+from .gradients import derivative
 from .promotion import dtype_of
 from .tiles import Operand, Tile
 
@@ -98,8 +99,13 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tile:
 @kernel_only
 def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tile:
     """Limit `x` to `low..high`. A bound of None is no bound."""
-    raised = maximum(x, x if low is None else low)
-    return raised if high is None else minimum(raised, high)
+    raised = _at_least(x, x if low is None else low)
+    return raised if high is None else _at_most(raised, high)
+
+
+# Unlike a maximum's, the whole gradient of a tie goes to the value.
+_at_least = derivative(lambda y, x, low: (x >= low, x < low))(maximum)
+_at_most = derivative(lambda y, x, high: (x <= high, x > high))(minimum)
 
 
 @kernel_only
@@ -115,6 +121,7 @@ def isinf(x: Operand) -> Tile:
 
 
 @kernel_only
+@derivative(lambda y, x: [y * (1 - y)])
 def sigmoid(x: Operand) -> Tile:
     """1 / (1 + exp(-x)). Narrow floats are worked in f32, and rounded once."""
     dtype = dtype_of(x)

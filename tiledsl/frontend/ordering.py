@@ -7,7 +7,7 @@ import math
 from ..errors import CompileError
 from ..ir.dtypes import DType, boolean, f32, i16, i32, i64, u16, u32, u64
 from ..ir.types import resized
-from . import functions, gaps, reductions, shapes, weak
+from . import functions, gaps, gradients, reductions, shapes, weak
 from . import promotion as rules
 from .context import builder, kernel_only
 from .tiles import Operand, Tile
@@ -187,7 +187,28 @@ def sort(t: Tile, axis: int = -1, descending: bool = False) -> Tile:
     (keys,) = _bitonic(
         (Tile(keys._value, t._gaps).fill(keys.dtype.limits[1]),), axis, t.shape[axis]
     )
-    return Tile(_values(keys, t.dtype, descending=descending)._value, _sorted_gaps(t, axis))
+    values = Tile(_values(keys, t.dtype, descending=descending)._value, _sorted_gaps(t, axis))
+    return gradients.with_pullback(values, t, lambda g: _unsorted(g, t, axis, descending))
+
+
+def _unsorted(g: Tile, t: Tile, axis: int, descending: bool) -> Tile:
+    """Puts each of `g` where the sorted value beside it came from, by sorting on that place."""
+    size, keys = t.shape[axis], _keys(t, descending=descending, merges_zeros=True)
+    keys = Tile(keys._value, t._gaps).fill(keys.dtype.limits[1])
+    words = _bitonic(_ranked(Tile(t._value), keys, positions(t, axis)), axis, size)
+    if rest := size - g.shape[axis]:
+        g = shapes.cat((g, shapes.zeros(resized(g.shape, axis, rest), g.dtype)), axis)
+    order = _unranked(words, keys.dtype)[1].astype(u32)
+    return _bitonic((order, g.bitcast(g.dtype._unsigned)), axis, size)[1].bitcast(g.dtype)
+
+
+def _spread(g: Tile, order: Tile, axis: int, size: int) -> Tile:
+    """The same for a few values, whose places are known."""
+    spread = shapes.zeros(resized(g.shape, axis, size), g.dtype)
+    for turn in range(g.shape[axis]):
+        value, place = (shapes.take(each, axis, range(turn, turn + 1)) for each in (g, order))
+        spread = functions.where(positions(spread, axis) == place, value, spread)
+    return spread
 
 
 def _sort_stably(t: Tile, axis: int, descending: bool, count: int) -> tuple[Tile, Tile]:
@@ -219,4 +240,11 @@ def topk(t: Tile, k: int, axis: int = -1) -> tuple[Tile, Tile]:
     if not 1 <= count <= t.shape[axis]:
         raise CompileError(f"k must be from 1 to the axis's size, {t.shape[axis]}, not {k}")
     values, order = _sort_stably(t, axis, descending=True, count=count)
+
+    def pullback(g: Tile) -> Tile:
+        if count > MOST_SELECTED:
+            return _unsorted(g, t, axis, descending=True)
+        return _spread(g, Tile(order._value), axis, t.shape[axis])
+
+    values = gradients.with_pullback(values, t, pullback)
     return weak.with_twin(values, [t], lambda wide: topk(wide, k, axis)[0]), order

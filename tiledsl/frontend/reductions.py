@@ -61,7 +61,9 @@ class _Combination:
         earlier, later = ([Value(i.type) for i in self.identities] for _ in range(2))
         with build.region(*earlier, *later) as region:
             pair = (self.pack([Tile(value) for value in side]) for side in (earlier, later))
+            was_combining, trace().is_combining = trace().is_combining, True
             results = self.unpack(trace().call(self.fn, *pair))
+            trace().is_combining = was_combining
             if len(results) != len(earlier):
                 raise CompileError(f"the combining function must return {len(earlier)} values")
             build.finish([_as_combined(r, value.dtype) for r, value in zip(results, earlier)])

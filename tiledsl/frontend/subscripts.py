@@ -8,10 +8,11 @@ from typing import Any
 from ..errors import CompileError
 from ..ir.core import Constant, Value
 from ..ir.dtypes import boolean
+from ..ir.ops.sums import wide_dtype
 from ..ir.types import resized
-from . import advice, arithmetic, gaps, weak
+from . import advice, arithmetic, gaps, gradients, weak
 from . import promotion as rules
-from .context import builder, kernel_only
+from .context import builder, kernel_only, trace
 from .lists import FrozenList
 from .shapes import iota, reshape, stack, take
 from .tiles import Tile, describe, not_constant
@@ -25,7 +26,10 @@ def chosen(t: Tile, axis: int, index: Tile) -> Tile:
 
 
 def picked(value: Value, is_chosen: Tile, axis: int) -> Value:
-    """Only one position survives the mask, so an OR of the bits brings it to every thread."""
+    """Only one position survives the mask, so an OR of the bits brings it to every thread.
+
+    Its gradient is that of a sum.
+    """
     build = builder()
     bits = value.dtype if value.dtype is boolean else value.dtype._unsigned
     masked = arithmetic.select(
@@ -33,7 +37,13 @@ def picked(value: Value, is_chosen: Tile, axis: int) -> Value:
     )
     either = functools.partial(build.elementwise, "or")
     joined = build.reduce(masked._value, axis, Constant(0, bits), either)
-    return build.elementwise("bitcast", joined, dtype=value.dtype)
+    result = build.elementwise("bitcast", joined, dtype=value.dtype)
+    if not value.dtype.is_float or not trace().keeps_rules:
+        return result
+    terms = arithmetic.select(is_chosen, Tile(build.cast(value, wide_dtype(value.dtype))), 0)._value
+    add = functools.partial(build.elementwise, "add")
+    total = build.reduce(terms, axis, Constant(0, terms.dtype), add)
+    return gradients.with_rule([result], [total], lambda g: [g])[0]
 
 
 def _picked_mask(gap: gaps.Gap, t: Tile, is_chosen: Tile, axis: int) -> Value:

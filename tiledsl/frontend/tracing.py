@@ -41,13 +41,16 @@ def trace_kernel(
     parameters: Sequence[Parameter],
     form: CallForm,
     arguments: Sequence[Any],
+    *,
+    keeps_rules: bool = False,
 ) -> Traced:
     """`arguments` has one for each parameter of the IR. Only `tile.static` looks at them."""
     tuples: dict[Location | None, bool] = {}
     has_steps, unrolled = False, set[Place]()
     while True:
         probes, unrolling = Probes(has_steps), Unrolling(unrolled)
-        state = Trace(Builder(body := Region()), call, tuples, probes, unrolling, arguments)
+        builder = Builder(body := Region())
+        state = Trace(builder, call, tuples, probes, unrolling, arguments, keeps_rules)
         entry = Entry(state, parameters, form)
         try:
             _walk(state, function, source, entry.variables)
@@ -62,7 +65,7 @@ def trace_kernel(
                 raise
     kernel = mask_gathers(entry.finish(raw := Kernel(function.__name__, body)))
     verify(kernel)
-    for (message, _, _), location in state.warnings.items():
+    for (message, _, _), location in () if keeps_rules else state.warnings.items():
         warn(message, location)
     probed = functools.cache(lambda: entry.finish(probes.put_into(raw)))
     return Traced(kernel, state.dependencies, state.pieces_read, probed if probes else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,29 @@ def _pinned(value: Value, operand: Any) -> Any:
         return concrete(operand)
     number = operand.pinned()
     return convert(number, value.dtype) if value.dtype.is_float else value.dtype.numpy.type(number)
+
+
+def ops_behind(values: Iterable[Value]) -> list[Op]:
+    """Each comes after those that it reads."""
+    found: dict[Op, None] = {}
+
+    def visit(value: Value) -> None:
+        if value.op is not None and value.op not in found:
+            for operand in value.op.operands:
+                visit(operand)
+            found[value.op] = None
+
+    for value in values:
+        visit(value)
+    return list(found)
+
+
+def on_host(values: Sequence[Value], arguments: Mapping[Value, Any]) -> list[Any]:
+    """Works out integers and bools that depend only on a launch's arguments."""
+    machine = _HostEvaluator(dict(arguments))
+    with np.errstate(all="ignore"):
+        machine.execute(ops_behind(values))
+    return [number_in(machine[value]) for value in values]
 
 
 class Preamble:

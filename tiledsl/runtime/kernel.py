@@ -194,15 +194,16 @@ class Kernel:
         Arrays may be real or `tile.spec`s. `target` defaults to `TILEDSL_TARGET`, or to sm_90a.
         """
         try:
-            leaves, values = spread(
-                self._definition.parameters, self._definition.bind(args, kwargs)
-            )
-            has_outs = any(leaf.role is Role.OUT for leaf in leaves)
-            grid = _ANY_GRID if self._grid is None and not has_outs else self._grid
-            call = self._prepare(leaves, values, grid)
+            values = self._definition.bind(args, kwargs)
+            call = self._prepare(self._definition.parameters, values, self._grid_to_compile(values))
             return call.compiled(call.grid(), find_target(target or settings.default_target()))
         except TileError as error:
             raise _without_frames(error) from None
+
+    def _grid_to_compile(self, values: Sequence[Any]) -> Grid:
+        leaves, _ = spread(self._definition.parameters, values)
+        has_outs = any(leaf.role is Role.OUT for leaf in leaves)
+        return _ANY_GRID if self._grid is None and not has_outs else self._grid
 
     def _prepare(self, parameters: Sequence[Parameter], values: Sequence[Any], grid: Grid) -> Call:
         call = check_call(self._definition, parameters, values, grid, self._options, self._stream)

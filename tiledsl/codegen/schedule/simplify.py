@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...ir.core import Constant, Kernel, Op, Value, number_of
 from ...ir.dtypes import i32, u32, u64
 from ...ir.folding import is_true, is_zero, repeated_scalar
-from ...ir.ops.control import Loop
+from ...ir.ops.control import Loop, ends_early
 from ...ir.ops.memory import Access
 from ...ir.ops.tiles import Product, is_any_or_all
 from ...ir.rewrite import Rewriter
@@ -28,7 +28,7 @@ class _Simplifier(Rewriter):
         self.parents, self.unpacker = kernel.parents(), Unpacker(self)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.kind == "for" and _is_stepped_product(op):
+        if op.kind == "for" and (_is_stepped_product(op) or _strides_over_rows(op)):
             return self.counted(op)
         simpler = None
         if op.kind == "add":
@@ -51,10 +51,16 @@ class _Simplifier(Rewriter):
         """The same loop over the numbers of its trips, which is the form that later passes know."""
         build, calculate, loop = self.builder, self.builder.elementwise, Loop.of(op)
         start, stop, step, *initial = self.operands(op)
-        distance = build.cast(calculate("sub", stop, start), u32 if start.dtype is i32 else u64)
-        later = calculate("floordiv", calculate("sub", distance, 1), number_of(step))
+        unsigned, is_rising = u32 if start.dtype is i32 else u64, calculate("lt", 0, step)
+        low, high = (
+            calculate("select", is_rising, *pair) for pair in ((start, stop), (stop, start))
+        )
+        distance = build.cast(calculate("sub", high, low), unsigned)
+        length = calculate("maximum", build.cast(calculate("abs", step), unsigned), 1)
+        later = calculate("floordiv", calculate("sub", distance, 1), length)
         trips = calculate("add", build.cast(later, start.dtype), 1)
-        trips = calculate("select", calculate("lt", start, stop), trips, 0)
+        runs = calculate("and", calculate("lt", low, high), calculate("ne", step, 0))
+        trips = calculate("select", runs, trips, 0)
         trip = Value(start.type, name="trip")
         with build.region(trip, *map(self.argument, loop.carries)) as body:
             self.copies[loop.counter] = calculate("add", start, calculate("mul", trip, step))
@@ -86,6 +92,14 @@ class _Simplifier(Rewriter):
 def _is_stepped_product(op: Op) -> bool:
     loop = Loop.of(op)
     return (number_of(loop.step) or 0) > 1 and any(each.kind == "mma" for each in loop.body.ops)
+
+
+def _strides_over_rows(op: Op) -> bool:
+    """Its step is known only at run time, and each trip waits for loads and reduces them."""
+    loop = Loop.of(op)
+    kinds = {each.kind for each in loop.body.walk()}
+    is_plain = not ends_early(op) and kinds.isdisjoint(("mma", "for"))
+    return number_of(loop.step) is None and is_plain and {"load", "reduce"} <= kinds
 
 
 def _is_running_sum(tile: Value) -> bool:

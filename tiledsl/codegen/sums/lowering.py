@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...ir.analysis import places
 from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import boolean, i32, i64
 from ...ir.ops.arrays import parameters_behind
 from ...ir.ops.indexed import Indexing
 from ...ir.ops.memory import Access
 from ...ir.ops.sums import ADDS, wide_dtype
+from ...ir.padding import access_with, padded, positions, whole_box
 from ...ir.rewrite import Rewriter
 from ...ir.types import ArrayType, Shape, TileType
 from ...ir.verifier import verify
-from . import places
 from .looping import Looper
-from .padding import access_with, padded, positions, whole_box
 from .promotion import Promoter
 from .scheme import SumScheme
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import Location
+from ...ir.analysis import places
 from ...ir.analysis.symbols import as_scalar, concrete
 from ...ir.core import Kernel
 from ...ir.dtypes import DType, i64, u32
 from ...ir.ops.sums import sums_of, wide_dtype
 from ...ir.types import Shape
 from ..layouts import ceil_div, round_up
-from . import places
 from .lowering import Prepared, adds_to
 from .merging import WIDEST, merging_kernel, merging_tile
 from .promotion import largest_tile
@@ -30,7 +30,7 @@ CACHED_BYTES = 16 * MIB
 """A cheap workspace is also still in the L2 cache when it is merged."""
 MOST_BYTES = 256 * MIB
 """Only a workspace with one copy of each sum is larger."""
-MANY_BLOCKS = 2048
+MANY_BLOCKS = 1536
 """More than this make no GPU busier."""
 ENOUGH_BLOCKS, BYTES_IN_FLIGHT = 512, 4 * MIB
 """This many blocks keep a GPU's memory nearly busy, and so do fewer that load this much at once."""

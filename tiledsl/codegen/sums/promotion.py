@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...ir.analysis.places import Nesting
 from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.folding import is_zero
 from ...ir.ops.control import Loop
 from ...ir.ops.memory import Access
 from ...ir.ops.tiles import Product
+from ...ir.padding import access_with, padded, whole_box
 from ...ir.rewrite import Rewriter
-from .padding import access_with, padded, whole_box
-from .places import Nesting
 
 ROOM, LARGEST_TOTAL = 16384, 65536
 """Elements of all the running totals. One may be larger, if it then gets more warps or blocks."""

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...ir.analysis.places import Cover
 from ...ir.types import Shape
 from ..launch_info import frozen
-from .places import Cover
 
 METHODS = ("store", "update", "atomic")
 

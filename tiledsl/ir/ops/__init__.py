@@ -1,3 +1,15 @@
 """The declarations of ops. Importing this registers them all."""
 
-from . import arrays, control, elementwise, indexed, lists, memory, scheduled, segments, sums, tiles  # noqa: F401
+from . import (  # noqa: F401
+    arrays,
+    control,
+    elementwise,
+    gradients,
+    indexed,
+    lists,
+    memory,
+    scheduled,
+    segments,
+    sums,
+    tiles,
+)

@@ -102,7 +102,8 @@ class _Waiter(Rewriter):
     def overlap(self, loop: Op) -> list[Value]:
         """Keeps one trip's products running while the next trip's are issued."""
         build, (body,) = self.builder, loop.regions
-        carries = [body.yielded.index(op.result) for op in _overlapping(body)]
+        products = [op.result for op in _overlapping(body)]
+        carries = [body.yielded.index(each) for each in products if each in body.yielded]
         releases = [op for op in body.ops if op.kind == "release"]
 
         def release_if(holds_slots: Value) -> None:
@@ -114,7 +115,7 @@ class _Waiter(Rewriter):
         holds_slots = Value(TileType(boolean), name="holds_slots")
         with build.region(*map(self.argument, body.arguments), holds_slots) as region:
             self.visit([op for op in body.ops[:-1] if op not in releases])
-            self.wait([], pending=len(carries))
+            self.wait([], pending=len(products))
             release_if(holds_slots)
             build.finish([*self.operands(body.ops[-1]), Constant(True, boolean)])
         build.location = loop.location

@@ -2,46 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from ....ir.analysis.offsets import Run, run_of
 from ....ir.core import Constant, Op, Value
-from ....ir.dtypes import i32, i64
+from ....ir.dtypes import i32
 from ....ir.folding import is_true
 from ....ir.ops.indexed import Indexing
 from ....ir.ops.memory import Access, accessed_tile
 from ....ir.rewrite import Rewriter
-from ....ir.types import unit_reshape_axes
-
-
-class _Run(NamedTuple):
-    """A sum of scalars, plus the position along an axis of the tile, if any."""
-
-    terms: tuple[Value, ...]
-    axis: int | None = None
-
-
-def _run(index: Value) -> _Run | None:
-    if index.is_scalar:
-        return _Run((index,))
-    if index.made_by("iota"):
-        return _Run((), 0 if index.shape[0] > 1 else None)
-    op = index.made_by("add", "cast", "broadcast", "reshape", "relayout")
-    runs = [run for operand in (op.operands if op else ()) if (run := _run(operand))]
-    if not op or len(runs) < len(op.operands) or {op.operands[0].dtype, index.dtype} - {i32, i64}:
-        return None
-    axes = [run.axis for run in runs if run.axis is not None]
-    if op.kind == "reshape":
-        if (moved := unit_reshape_axes(op.operands[0].shape, index.shape)) is None:
-            return None
-        axes = [moved[axis] for axis in axes]
-    terms = tuple(term for run in runs for term in run.terms)
-    return _Run(terms, *axes) if len(axes) < 2 else None
 
 
 class Box:
     """The place of an indexed access that has no mask, and so lies inside its array."""
 
-    def __init__(self, op: Op, runs: list[_Run]) -> None:
+    def __init__(self, op: Op, runs: list[Run]) -> None:
         self.array, self.shape, self.runs = op.operands[0], accessed_tile(op).shape, runs
         along = [run.axis for run in runs]
         self.axes = tuple(along.index(axis) for axis, size in enumerate(self.shape) if size > 1)
@@ -49,7 +22,7 @@ class Box:
     @staticmethod
     def of(op: Op) -> Box | None:
         _, mask, indices, _ = Indexing.of(op)
-        runs = [run for index in indices if (run := _run(index))]
+        runs = [run for index in indices if (run := run_of(index))]
         along = sorted(run.axis for run in runs if run.axis is not None)
         long = [axis for axis, size in enumerate(accessed_tile(op).shape) if size > 1]
         is_whole = is_true(mask)

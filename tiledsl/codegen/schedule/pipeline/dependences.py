@@ -106,16 +106,21 @@ class Dependences:
         return found if can_lead and only_counts else None
 
     def accumulations(self, users: dict[Value, list[Op]]) -> list[Op]:
-        """The asynchronous products, if each only adds fetched factors to a carry of its own.
+        """The asynchronous products, if they only add fetched factors to carries, in turn.
 
         Nothing in the loop has to wait for those.
         """
         products = [op for op in self.loop.body.walk() if is_asynchronous(op)]
+        sums = {carry: carry for carry in self.successors}
         for op in products:
             *factors, accumulator = Product.of(op)
-            if op not in self.ops or self.successors.get(accumulator) is not op.result:
+            if op not in self.ops or accumulator not in sums:
                 return []
             is_private = len(users[accumulator]) == len(users[op.result]) == 1
             if not is_private or not all(factor.made_by("stack", *FETCHES) for factor in factors):
                 return []
-        return products
+            sums[op.result] = sums.pop(accumulator)
+        are_carried = (
+            last is carry or self.successors[carry] is last for last, carry in sums.items()
+        )
+        return products if all(are_carried) else []

@@ -1,12 +1,13 @@
 """Starts loads before the slow arithmetic that is written ahead of them.
 
 A division or a library function has branches, over which ptxas moves no load. A thread would then
-wait for memory once more, with nothing else in flight.
+wait for memory once more, with nothing else in flight. So would it behind a reduction or a store,
+but only a load from the block's own place passes those: others are likely to be in the cache.
 """
 
 from __future__ import annotations
 
-from ....ir.core import Constant, Kernel, Op, Region
+from ....ir.core import Constant, Kernel, Op, Region, number_of, slice_of
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import READS
 from ...scratch import bytes_needed
@@ -21,9 +22,10 @@ _BRANCHING = "div", "sqrt", "log1p", *_CALLS
 
 
 def hoist_loads(kernel: Kernel, context: PassContext) -> Kernel:
-    """Moves loads, in place, above the divisions and library functions that precede them."""
+    """Moves loads, in place, above the slow arithmetic, reductions and stores that precede them."""
     if context.strategy is Strategy.FAST and not kernel.find("mma"):
         kernel.body.ops = _invariants_first(kernel.body)
+        kernel.body.ops = _streams_first(kernel.body)
         for region in kernel.regions():
             _hoist(region, WARP * kernel.attributes["warps"])
     return kernel
@@ -41,6 +43,28 @@ def _invariants_first(body: Region) -> list[Op]:
     slow = [op for op in invariant if op.kind in _CALLS]
     first = dict.fromkeys(each for op in slow for each in (*_needed(op, invariant), op))
     return [*first, *(op for op in body.ops if op not in first)]
+
+
+def _streams_first(body: Region) -> list[Op]:
+    """The loads from the block's own place come before its first reduction or store."""
+    stops = (n for n, op in enumerate(body.ops) if op.kind in ("reduce", "store"))
+    first = next(stops, len(body.ops))
+    early, late, room = body.ops[:first], list[Op](), MOST_HOISTED_REGISTERS
+    axes = (pair for op in early if op.kind == "blocks" for pair in zip(op.results, op.operands))
+    ids = {id for id, extent in axes if number_of(extent) != 1}
+    for op in body.ops[first:]:
+        if op.kind in ("for", "if", "assert"):  # An assert may keep a load inside its array.
+            room = 0
+        is_input = op.kind == "load" and op.attributes.get("read_only") and op.result.is_tile
+        if is_input and registers(op.result) <= room and ids <= set(slice_of(op.operands)):
+            addressing = _needed(op, late)
+            if all(is_arithmetic(each) and not each.regions for each in addressing):
+                early += [*addressing, op]
+                late = [each for each in late if each not in addressing]
+                room -= registers(op.result)
+                continue
+        late.append(op)
+    return early + late
 
 
 def _hoist(region: Region, threads: int) -> None:

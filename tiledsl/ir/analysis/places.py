@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.core import Constant, Kernel, Op, Region, Value, number_of
-from ...ir.dtypes import i64
-from ...ir.ops.control import Loop
-from ...ir.ops.memory import Access
-from ...ir.verifier import is_launch_constant
+from ..core import Constant, Kernel, Op, Region, Value, number_of
+from ..dtypes import i64
+from ..ops.control import Loop
+from ..ops.memory import Access
+from ..verifier import is_launch_constant
 
 Cover = tuple[tuple[int | None, int], ...]
 """For each axis of a sum: the grid's axis that steps along it, if one does, and the tile's size."""
@@ -49,7 +49,7 @@ class _Span(NamedTuple):
     size: int
 
 
-def _terms(value: Value, depth: int = _MAX_DEPTH) -> Counter[Value | None]:
+def terms_of(value: Value, depth: int = _MAX_DEPTH) -> Counter[Value | None]:
     """An integer as a sum of multiples, with None for 1. Narrow arithmetic may wrap, so is kept."""
     if isinstance(value, Constant):
         return Counter({None: value.number})
@@ -58,21 +58,21 @@ def _terms(value: Value, depth: int = _MAX_DEPTH) -> Counter[Value | None]:
         return Counter({value: 1})
     first, last = op.operands[0], op.operands[-1]
     if op.kind in ("add", "sub"):
-        terms = _terms(first, depth - 1)
-        (terms.update if op.kind == "add" else terms.subtract)(_terms(last, depth - 1))
+        terms = terms_of(first, depth - 1)
+        (terms.update if op.kind == "add" else terms.subtract)(terms_of(last, depth - 1))
         return terms
     other, known = (last, first) if isinstance(first, Constant) else (first, last)
     factor = op["size"] if op.kind == "tile_start" else number_of(known)
     if factor is None or abs(factor) >> 31:
         return Counter({value: 1})
-    return Counter({term: n * factor for term, n in _terms(other, depth - 1).items()})
+    return Counter({term: n * factor for term, n in terms_of(other, depth - 1).items()})
 
 
 def _spans(add: Op) -> list[_Span]:
     """Along each axis of the array. They are of the whole tile, whatever its counts."""
     access, spans = Access.of(add), []
-    for origin, size in zip(access.origins, access.box(add.operands[-1].shape)):
-        terms = _terms(origin)
+    for origin, size in zip(access.origins, access.box(access.rest[0].shape)):
+        terms = terms_of(origin)
         variable = {term: n for term, n in terms.items() if term is not None and n}
         spans.append(_Span(variable, terms[None], size))
     return spans

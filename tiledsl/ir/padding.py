@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.builder import Builder
-from ...ir.core import Constant, Op, Value
-from ...ir.dtypes import i32, i64
-from ...ir.ops.memory import Access
-from ...ir.types import Shape, TileType, resized
+from .builder import Builder
+from .core import Constant, Op, Value
+from .dtypes import i32, i64
+from .ops.memory import Access
+from .types import Shape, TileType, resized
 
 
 def access_with(operands: Sequence[Value], add: Op) -> Access:

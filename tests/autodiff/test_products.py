@@ -1,0 +1,203 @@
+"""Loops of products: GEMMs, attention as users vary it, and linear attention."""
+
+import math
+import re
+
+import pytest
+from support import wide
+from support.gradients import check_gradient, out, randoms
+
+import tiledsl as tile
+from benchmarks.cases import forward_kernels, user_kernels
+from tiledsl import Const, Out, Tensor, bf16, block_id, f16
+from tiledsl.kernels import products
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+
+@tile.entry
+def attention(
+    y: Out,
+    lse: Out,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor,
+    sinks: Tensor,
+    adjust: Const,
+    window: Const,
+):
+    """Grouped heads, a sink for each head, and its statements in an order of its own."""
+    h, first, (_, BM, D), BN = block_id(0), y.origin[1], y.shape, 32
+    group = h // (q.shape[0] // k.shape[0])
+    ks, vs = k[group].partition((BN, D)), v[group].partition((BN, D))
+    tq, rows = q.load_like(y)[0], first + tile.iota(BM)[:, None]
+    start, stop = 0, ks.count[0]
+    if window is not None:
+        start, stop = max(first - window, 0) // BN, min(tile.cdiv(first + BM, BN), stop)
+    top = tile.zeros((BM, 1)) + sinks[h]
+    total, acc = tile.ones((BM, 1)), tile.zeros((BM, D))
+    for j in range(start, stop):
+        ahead = j * BN + tile.iota(BN) - rows
+        s = adjust(
+            tq @ ks.load((j, 0)).T / 4, bias.partition((BM, BN)).load((block_id(1), j)), tile
+        )
+        if window is not None:
+            s = tile.where((ahead <= 0) & (ahead >= -window), s, -math.inf)
+        before, top = top, tile.maximum(s.max(1, keepdims=True), top)
+        p = tile.exp(s - top)
+        acc = p.astype(v.dtype) @ vs.load((j, 0)) + tile.exp(before - top) * acc
+        total = p.sum(1, keepdims=True) + total * tile.exp(before - top)
+    y.store(acc / total)
+    lse.store((top + tile.log(total)).T)
+
+
+def plain(s, bias, xp):
+    return s
+
+
+def biased(s, bias, xp):
+    return s + bias
+
+
+def capped(s, bias, xp):
+    return 3 * xp.tanh(s * bias / 3)
+
+
+def attention_formula(adjust, window):
+    def formula(q, k, v, bias, sinks):
+        k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
+        s = adjust(q @ k.mT / 4, bias, torch)
+        if window is not None:
+            ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None]
+            s = s.masked_fill((ahead > 0) | (ahead < -window), -math.inf)
+        s = torch.cat((s, sinks[:, None, None].expand(-1, q.shape[1], 1)), -1)
+        return s.softmax(-1)[..., :-1] @ v, s.logsumexp(-1)
+
+    return formula
+
+
+@tile.entry
+def linear_attention(y: Out, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, C: Const[int] = 16):
+    h, D = block_id(0), y.shape[2]
+    ys, qs, ks, vs = (x.partition((C, D)) for x in (y[0], q[h], k[h], v[h]))
+    state = tile.zeros((D, D))
+    for c in range(qs.count[0]):
+        tq, tk, tv = (x.load((c, 0)) for x in (qs, ks, vs))
+        gate = -abs(gates[h].partition((C,)).load((c,)).astype(tile.f32)) / 4
+        decay, whole = gate.cumsum(0)[:, None], gate.sum()
+        scores = tile.tril(tq @ tk.T * tile.exp(decay - decay.T))
+        ys.store((c, 0), scores.astype(v.dtype) @ tv + tq @ state.astype(v.dtype) * tile.exp(decay))
+        state = state * tile.exp(whole) + tk.T @ (tv * tile.exp(whole - decay)).astype(v.dtype)
+
+
+def linear_attention_formula(q, k, v, gates):
+    decay = (-gates.abs() / 4).cumsum(1)[..., None]
+    return (q @ k.mT * (decay - decay.mT).tril().exp()).tril() @ v
+
+
+def gelu_gemm_formula(x, y, bias, residual):
+    return F.gelu(x @ y + bias, approximate="tanh") + residual
+
+
+def causal_formula(q, k, v):
+    ahead = torch.ones(q.shape[2], k.shape[2], device=q.device).triu(1).bool()
+    return (q @ k.mT / 8).masked_fill(ahead, -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("sizes", [(64, 128, 64), (100, 72, 90)])
+def test_a_gemm_with_an_epilogue(device, sizes):
+    m, k, n = sizes
+    inputs = randoms((m, k), (k, n), n, (m, n), dtype=f16)
+    kernel = user_kernels.gemm_bias_gelu_residual
+    check_gradient(kernel, gelu_gemm_formula, [out((m, n), (64, 64), f16)], inputs)
+
+
+def test_two_products_of_one_factor(device):
+    inputs = [x / 4 for x in randoms((70, 136), (136, 80), (136, 80), dtype=f16)]
+    outs = [out((70, 80), (64, 64), f16)]
+    check_gradient(user_kernels.gated_gemm, lambda x, g, u: F.silu(x @ g) * (x @ u), outs, inputs)
+
+
+@pytest.mark.parametrize(("adjust", "window"), [(plain, None), (biased, 1000), (capped, 40)])
+def test_attention(device, adjust, window):
+    outs = [out((2, 100, 16), (1, 64, 16), f16), out((2, 100), (1, 64), tile.f32)]
+    inputs = randoms((2, 100, 16), (1, 90, 16), (1, 90, 16), (100, 90), 2, dtype=f16)
+    check_gradient(attention, attention_formula(adjust, window), outs, inputs, adjust, window)
+
+
+def test_linear_attention(device):
+    inputs = randoms(*[(2, 40, 16)] * 3, (2, 40), dtype=f16)
+    outs = [out((2, 40, 16), (1, None, 16), f16)]
+    check_gradient(linear_attention, linear_attention_formula, outs, inputs)
+
+
+def kept_bytes(compiled):
+    sizes = re.findall(r": ([\d,]+) bytes$", compiled._summary, re.MULTILINE)
+    return sum(int(each.replace(",", "")) for each in sizes)
+
+
+def test_a_gemm_keeps_nothing():
+    x = tile.spec((1024, 1024), bf16)
+    compiled = tile.vjp(products.gemm, ["x", "y"]).compile(x.partition((128, 256)), x, x)
+    assert len(compiled.backward) == 2 and kept_bytes(compiled) == 0
+    assert "Nothing is saved" in compiled.explain()
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_attention_keeps_memory_linear_in_the_length(window):
+    def kept(length):
+        x, rows = tile.spec((8, length, 64), bf16), tile.spec((8, length), tile.f32)
+        outs = x.partition((1, 64, 64)), rows.partition((1, 64))
+        others = tile.spec((length, length), bf16), tile.spec(8, tile.f32), capped, window
+        gradient = tile.vjp(attention, ["q", "k", "v", "sinks"])
+        return kept_bytes(gradient.compile(*outs, x, x, x, *others))
+
+    assert 0 < kept(16384) <= 4 * kept(4096) < 4 * 8 * 4096 * 64 * 8
+
+
+ROWS, HEADS = (3000, 1000), (2, 8, 1000, 64)
+LARGE = {
+    "layer norm": (
+        (forward_kernels.layer_norm, (1, 1024)),
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+        [ROWS, 1000, 1000],
+    ),
+    "gemm": (
+        (user_kernels.gemm_bias_gelu_residual, (128, 256)),
+        gelu_gemm_formula,
+        [ROWS, (1000, 1000), 1000, ROWS],
+    ),
+    "attention": (
+        (forward_kernels.causal_attention, (1, 1, 128, 64), 1 / 8),
+        causal_formula,
+        [HEADS] * 3,
+    ),
+    "linear attention": (
+        (linear_attention, (1, None, 64), 64),
+        linear_attention_formula,
+        [*[(200, 500, 64)] * 3, (200, 500)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_bf16_errs_no_more_than_twice_pytorch_and_repeats_its_bits(gpu, name):
+    (kernel, piece, *others), formula, shapes = LARGE[name]
+    inputs = [torch.tensor(wide(x)).cuda().bfloat16() for x in randoms(*shapes, dtype=bf16)]
+    cotangent = torch.randn_like(inputs[0])
+
+    def ours(*leaves):
+        y = tile.partition(torch.empty_like(cotangent), piece)
+        return tile.differentiable(kernel)(y, *leaves, *others)
+
+    def gradients(forward, dtype=torch.bfloat16):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        return torch.autograd.grad(forward(*leaves), leaves, cotangent.to(dtype))
+
+    first = gradients(ours)
+    for own, theirs, exact in zip(first, gradients(formula), gradients(formula, torch.float64)):
+        assert (own - exact).norm() <= 2 * (theirs - exact).norm()
+    for _ in range(20):
+        assert all(map(torch.equal, gradients(ours), first))

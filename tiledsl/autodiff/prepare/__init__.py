@@ -1,0 +1,1 @@
+"""Rewrites the forward kernel into one with the same values, whose gradient is simpler."""
