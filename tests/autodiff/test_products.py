@@ -10,6 +10,7 @@ from support.gradients import check_gradient, out, randoms
 import tiledsl as tile
 from benchmarks.cases import forward_kernels, user_kernels
 from tiledsl import Const, Out, Tensor, bf16, block_id, f16
+from tiledsl.autodiff.reverse import tapes
 from tiledsl.kernels import products
 
 torch = pytest.importorskip("torch")
@@ -131,6 +132,42 @@ def test_linear_attention(device):
     inputs = randoms(*[(2, 40, 16)] * 3, (2, 40), dtype=f16)
     outs = [out((2, 40, 16), (1, None, 16), f16)]
     check_gradient(linear_attention, linear_attention_formula, outs, inputs)
+
+
+@tile.entry
+def decayed(y: Out, x: Tensor, w: Tensor):
+    xs, ws, state = x.partition((8, 64)), w.partition((64, 8)), tile.zeros((8, 8), tile.f64)
+    total = state
+    for k in range(xs.count[1]):
+        total += x[:8, :8].load() @ state
+        state = tile.mma(xs.load((0, k)), ws.load((k, 0)), state * 0.5)
+    y.store(total)
+
+
+def test_a_sum_that_decays_in_each_trip_keeps_its_step(device, monkeypatch):
+    def formula(x, w):
+        parts = [x[:, k : k + 64] @ w[k : k + 64] for k in range(0, 320, 64)]
+        return x[:, :8] @ sum(part * (2 - 0.5 ** (4 - k)) for k, part in enumerate(parts))
+
+    monkeypatch.setattr(tapes, "WHOLE_TAPE_BYTES", 0)
+    check_gradient(decayed, formula, [out((8, 8), (8, 8))], randoms((8, 384), (384, 8)))
+
+
+@tile.entry
+def greatest(y: Out, x: Tensor, w: Tensor):
+    t, total = x[:16, :16].load(), tile.zeros((16, 16), tile.f64)
+    for k in range(w.shape[0] // 16):
+        total += t @ w.partition((16, 16)).load((k, 0))
+    y.store(tile.max(total * 1.0 + t * t * t, 1, keepdims=True) ** 2)
+
+
+def test_an_extreme_after_a_loop_is_found_again_and_not_saved(device):
+    def formula(x, w):
+        return (x @ (w[:16] + w[16:]) + x**3).amax(1, True) ** 2
+
+    outs, inputs = [out((16, 1), (16, 1))], randoms((16, 16), (32, 16))
+    check_gradient(greatest, formula, outs, inputs)
+    assert tile.vjp(greatest, "w").compile(*outs, *inputs).explain().count("is saved by") == 1
 
 
 def kept_bytes(compiled):

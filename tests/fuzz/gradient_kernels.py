@@ -25,7 +25,7 @@ SMOOTH = [
     "abs({})",
     "{} * 0.7",
     "tile.clip({}, -1, 1)",
-    "tile.where({0} > 0, tile.sqrt({0}), {0})",
+    "tile.where({0} > 0.01, tile.sqrt({0}), {0})",
     "tile.maximum({}, 0.1)",
     "tile.log({0} * {0} + 1)",
 ]
@@ -81,6 +81,8 @@ UPDATES = {
     "general": "acc = tile.tanh(acc + s @ tv)\nt = t + acc * 0.1",
     "early": "acc = tile.mma(s, tv, acc)\nif tile.sum(abs(acc)) > 4 * n:\n    break",
     "state": "acc += t @ state\nstate = tile.mma(tk.T, tv, state * 0.9)",
+    "decayed": "acc = tile.mma(s, tv, acc * 0.9)",
+    "sum of sums": "state = tile.mma(tk.T, tv, state)\nacc += t @ state * 0.1",
     "each trip": "z.partition((BN, D)).add((j, 0), s.T @ t)",
 }
 RESULTS = ["acc", "acc / l", "acc / l", "acc / l + m + tile.log(l)", "acc * l + t"]

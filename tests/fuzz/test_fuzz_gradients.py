@@ -9,6 +9,7 @@ import random
 import numpy as np
 import pytest
 from fuzz.gradient_kernels import generate
+from support import normal
 from support.differences import slopes
 
 import tiledsl as tile
@@ -38,6 +39,6 @@ def test_a_random_kernels_gradient(number, monkeypatch):
     for device in "cpu", "cuda" if is_gpu else "sim":
         monkeypatch.setenv("TILEDSL_DEVICE", device)
         results, pullback = tile.vjp(kernel, wrt)(*case.values())
-        found.append(pullback(*map(np.cos, results)))
+        found.append(pullback(*(normal(each.shape, tile.f64) for each in results)))
     for on_cpu, compiled in zip(*found):
         np.testing.assert_allclose(compiled, on_cpu, rtol=1e-8, atol=1e-9)

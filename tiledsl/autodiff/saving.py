@@ -90,12 +90,10 @@ class Reader(_Walker):
         if is_dear and (store := self.store_of(op)):
             self.saves.stores[op.result] = store
             return [self.standing_in(self.reread(store, op.result), results[0])]
-        is_read = op.kind in (*READS, "atomic")
-        is_lost = is_read and may_change(op, self.written)
-        if (
-            not (is_lost or (is_dear and op.kind in ("for", "reduce")))
-            or (indices := self.indices()) is None
-        ):
+        is_lost = op.kind in (*READS, "atomic") and may_change(op, self.written)
+        # An extreme is found again, since its rule needs it to equal an element that is recomputed.
+        is_total = op.kind == "for" or (op.kind == "reduce" and combiner_kind(op) == "add")
+        if not (is_lost or (is_dear and is_total)) or (indices := self.indices()) is None:
             return results
         for place, (old, new) in enumerate(zip(op.results, results)):
             # An integer may be an edge or an offset, which facts can follow only through its ops.

@@ -20,6 +20,7 @@ from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, Type, resized, unit_reshape_axes
 from ..assumptions import Assumptions
 from ..flow import WRITES
+from ..reverse.carries import only_sums
 from ..reverse.cotangents import least_of
 from ..terms import Term, combiner_kind
 
@@ -245,6 +246,8 @@ def retile(kernel: Kernel, index: Value, size: int, host: Assumptions) -> Kernel
     if loop:
         inside, carried = loop.regions[0], loop.regions[0].yielded
         if size > old or number_of(loop.operands[2]) != 1 or ends_early(loop):
+            return kernel
+        if not only_sums(kernel, loop):
             return kernel
         roots.append(proof.made_of(carried, [Role.PARTIAL] * len(carried)))
     writes = {op: proof.written(op) for op in inside.walk() if op.kind in WRITES}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...ir.core import Op, Value
+from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import bf16
 from ...ir.ops.control import Loop
 from ..flow import Flow, reachable
@@ -83,3 +83,15 @@ class Carry:
             and bool(is_private or others == [update])
             and len(users[self.next]) == 1
         )
+
+
+def only_sums(kernel: Kernel, op: Op) -> bool:
+    """Whether the loop only adds to what it carries, and nothing else in it looks at that."""
+    ops, values = list(op.regions[0].walk()), Loop.of(op).carries
+    flow = Flow(kernel, values, [each for inner in ops for each in inner.results])
+    carries = [Carry(flow, op, place) for place in range(len(values))]
+    sums = {each for carry in carries for each in carry.reach}
+    readers = (inner for inner in ops if inner.kind not in ("yield", "for", "if"))
+    return all(carry.is_sum for carry in carries) and all(
+        sums.intersection(inner.results) for inner in readers if inner.reads(sums)
+    )
