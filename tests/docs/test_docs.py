@@ -14,10 +14,19 @@ import tiledsl as tile
 from tiledsl import cli
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "testing"]
+RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "testing", "training"]
 REFERENCE = [
     f"docs/{name}.md"
-    for name in ("language", "parameters", "views", "tiles", "host", "deployment", "pytorch")
+    for name in (
+        "language",
+        "parameters",
+        "views",
+        "tiles",
+        "host",
+        "deployment",
+        "pytorch",
+        "gradients",
+    )
 ]
 
 
@@ -26,8 +35,16 @@ REFERENCE = [
     [page for page in PAGES if Path(page).stem not in RUN_BY_OTHER_TESTS and python_of(read(page))],
 )
 def test_examples_run(page, device, monkeypatch, tmp_path):
+    if "import torch" in python_of(read(page)):
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     run(ROOT / page, monkeypatch)
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_the_tutorial_trains(device, monkeypatch):
+    pytest.importorskip("torch")
+    run(ROOT / "docs/training.md", monkeypatch)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```console" in read(page)])
