@@ -4,6 +4,7 @@ While a plan is made, sizes are symbols. What would read one's value has a twin 
 """
 
 from tiledsl.codegen.targets import Target
+from tiledsl.gradients.vjp import backward_of
 from tiledsl.ir.analysis.symbols import Symbolic, index, maximum, minimum, remembered
 from tiledsl.runtime.arrays.allocation import empty
 from tiledsl.runtime.devices import current_target
@@ -12,6 +13,7 @@ from tiledsl.runtime.plans.functions import planned
 __all__ = [
     "Symbolic",
     "Target",
+    "backward_of",
     "current_target",
     "empty",
     "index",

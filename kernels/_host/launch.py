@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tiledsl as tile
@@ -15,7 +15,7 @@ from .arrays import Array, dense_like, is_dense, strides
 
 
 def over_positions(
-    kernel: tile.Kernel, outs: Sequence[Array], inputs: Sequence[Array], *scalars: Any
+    kernel: Callable[..., Any], outs: Sequence[Array], inputs: Sequence[Array], *scalars: Any
 ) -> None:
     """Launch `kernel(*outs, *inputs, *scalars)`. The inputs broadcast to the shape of the outs."""
     arrays, shape = [*outs, *inputs], tuple(outs[0].shape)

@@ -7,12 +7,13 @@ from torch import Tensor
 
 import tiledsl as tile
 
+from .. import transformer as kernels
 from .._host import elementwise as host
 from .._host import gradients, selection, transformer
 from .._host.arrays import Array, dense_like, is_array
 from .._host.launch import over_positions
-from .._private import planned
-from . import _kernels
+from .._private import backward_of, planned
+from ..elementwise import fmod as fmod_kernel
 from ._operators import Function, define, like, like_second
 
 
@@ -25,17 +26,24 @@ def _two_like(dy: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return like(dy), like(dy)
 
 
-def _launcher(kernel: tile.Kernel, results: int = 1) -> Function:
-    """A host function for a gradient whose results are like `dy`."""
+def _derived(kernel: tile.Kernel, *wrt: int) -> Function:
+    """A host function for the gradients by those inputs, which are like `dy`."""
 
     @planned
     def run(dy: Array, *arguments: Any) -> Any:
-        outs = tuple(dense_like(dy) for _ in range(results))
+        outs = tuple(dense_like(dy) for _ in wrt)
         tensors = list(filter(is_array, arguments))
-        over_positions(kernel, outs, [dy, *tensors], *arguments[len(tensors) :])
-        return outs if results > 1 else outs[0]
+        over_positions(backward_of(kernel, *wrt), outs, [dy, *tensors], *arguments[len(tensors) :])
+        return outs if len(outs) > 1 else outs[0]
 
-    return run
+    return lambda dy, *arguments: run(dy, *(_spread(each, dy) for each in arguments))
+
+
+def _spread(argument: Any, dy: Tensor) -> Any:
+    """A derived gradient has the shape and dtype of its input."""
+    if not isinstance(argument, Tensor) or (argument.dtype, argument.shape) == (dy.dtype, dy.shape):
+        return argument
+    return argument.to(dy.dtype).expand_as(dy)
 
 
 def _binary(name: str, gradient: Function | None = None) -> Function:
@@ -63,7 +71,7 @@ _mul, _div, _pow, _minimum, _maximum = map(_binary, ["mul", "div", "pow", "minim
 
 _fmod_backward = define(
     "fmod_backward(Tensor dy, Tensor a, Tensor b) -> Tensor",
-    _launcher(_kernels.fmod_backward),
+    _derived(fmod_kernel, 1),
     like,
 )
 _fmod = _binary("fmod", lambda dy, a, b: (dy, _fmod_backward(dy, a, b)))
@@ -100,7 +108,7 @@ _scale = define(
 )
 
 _silu_backward = define(
-    "silu_backward(Tensor dy, Tensor x) -> Tensor", _launcher(_kernels.silu_backward), like
+    "silu_backward(Tensor dy, Tensor x) -> Tensor", _derived(kernels.silu, 0), like
 )
 _silu = define(
     "silu(Tensor x) -> Tensor", transformer.silu, like, lambda dy, x: _silu_backward(dy, x)
@@ -108,7 +116,7 @@ _silu = define(
 
 _gelu_backward = define(
     "gelu_backward(Tensor dy, Tensor x, bool erf) -> Tensor",
-    _launcher(_kernels.gelu_backward),
+    _derived(kernels.gelu, 0),
     like,
 )
 _gelu = define(
@@ -120,7 +128,7 @@ _gelu = define(
 
 _swiglu_backward = define(
     "swiglu_backward(Tensor dy, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-    _launcher(_kernels.swiglu_backward, results=2),
+    _derived(kernels.fused_swiglu, 0, 1),
     _two_like,
 )
 _swiglu = define(

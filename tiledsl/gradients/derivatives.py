@@ -108,8 +108,9 @@ class Derivative:
         saved: Sequence[Any],
         cotangents: Sequence[Any],
         run: Run = _launch,
+        gradients: Sequence[Any] = (),
     ) -> tuple[Any, ...]:
-        """There is a cotangent or None for each operand that is returned."""
+        """There is a cotangent or None for each result. `gradients` are new unless given."""
         sizes, given = self.geometries(operands), dict(zip(self.values, operands))
         given.update(zip((each.array for each in self.program.saved), saved))
         backward, steps = self.derive(sizes, cotangents)
@@ -118,14 +119,12 @@ class Derivative:
                 given[backward.cotangents[self.values[place]]] = cotangent
         arrays = (operands[self.wrt[0]], *cotangents)
         like = next(each for each in arrays if each is not None and type(each) is not Outline)
-        gradients = []
-        for place in self.wrt:
-            value, own = (
-                self.values[place],
-                like if type(operands[place]) is Outline else operands[place],
-            )
-            gradients.append(empty(own, sizes[value].shape, value.dtype))
-            given[backward.gradients[value]] = gradients[-1]
+        inputs = [self.values[place] for place in self.wrt]
+        gradients = gradients or [
+            empty(like if type(given[v]) is Outline else given[v], sizes[v].shape, v.dtype)
+            for v in inputs
+        ]
+        given.update({backward.gradients[v]: each for v, each in zip(inputs, gradients)})
         given.update({each.array: _allocated(like, each, sizes) for each in backward.workspaces})
         for step in steps:
             run(step, step.arguments(given, sizes))

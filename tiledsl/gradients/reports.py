@@ -73,12 +73,9 @@ def compile_gradient(
     written = {*backward.gradients.values(), *(each.array for each in backward.workspaces)}
     steps = []
     for compiled, kernel in purposes:
-        stores = dict.fromkeys(
-            op.operands[0]
-            for op in kernel.body.walk()
-            if op.kind in ("store", "begin_sum", "atomic")
-        )
-        steps.append(f"{compiled.name} writes {', '.join(v.name for v in stores if v in written)}")
+        stores = (op.operands[0] for op in kernel.find("store", "begin_sum", "atomic"))
+        targets = dict.fromkeys(each.name for each in stores if each in written)
+        steps.append(f"{compiled.name} writes {', '.join(targets)}")
     return CompiledGradient(kernels, "\n".join(lines + _section("Backward kernels", steps)))
 
 

@@ -89,6 +89,26 @@ def find_derivative(
     return ordinary(kernel._grid, values)
 
 
+def backward_of(kernel: Kernel, *wrt: int) -> Callable[..., None]:
+    """For a kernel of one `Out` whose gradient needs nothing that its forward pass makes.
+
+    It is called as a hand-written one would be: with a partition of each gradient, like the
+    output's, then the cotangent, then the kernel's inputs. `wrt` has places among those.
+    """
+
+    def launch(*arguments: Any) -> None:
+        gradients, (cotangent, *inputs) = arguments[: len(wrt)], arguments[len(wrt) :]
+        values = gradients[0], *inputs
+        leaves, operands = operands_of(kernel._definition.parameters, values, None)
+        call = kernel._prepare_launch(None, values)
+        derivative = derivative_of(kernel, call, leaves, [1 + place for place in wrt])
+        assert not derivative.program.saved and not derivative.is_read[0]
+        arrays = [each.array for each in gradients]
+        derivative.run_backward(operands, (), [cotangent], gradients=arrays)
+
+    return launch
+
+
 def on_stream_of(kernel: Kernel) -> contextlib.AbstractContextManager[Any]:
     return kernel._stream or contextlib.nullcontext()
 
