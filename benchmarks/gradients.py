@@ -55,8 +55,12 @@ def prepared(name, with_peers):
     passes = {}
     for who, forward in contenders.items():
         try:
-            passes[who] = backward_of(forward, case.inputs, cotangents, case.times_forward)
-        except ImportError as error:
+            backward = backward_of(forward, case.inputs, cotangents, case.times_forward)
+            backward_of(forward, case.inputs, cotangents)()  # A trial may spoil its own copies.
+            passes[who] = backward
+        except (ImportError, RuntimeError) as error:  # A peer may refuse this GPU or this Triton.
+            if forward is case.ours:
+                raise
             print(f"{name}: {who} is left out: {error}", file=sys.stderr)
     return case, cotangents, passes
 
@@ -64,8 +68,7 @@ def prepared(name, with_peers):
 def fill_caches(name, with_peers):
     """A peer that tunes itself now shares the GPU, so its choice must not be kept."""
     torch._inductor.config.autotune_local_cache = False
-    for backward in prepared(name, with_peers)[2].values():
-        backward()
+    prepared(name, with_peers)
 
 
 def measure(case, cotangents, passes, rounds):
@@ -73,7 +76,8 @@ def measure(case, cotangents, passes, rounds):
     eager = errors(backward_of(case.formula, case.inputs, cotangents)(), exact)
     found = {who: errors(backward(), exact) for who, backward in passes.items()}
     if wrong := [who for who, own in found.items() if not all(e < MOST_ERROR for e in own)]:
-        raise SystemExit(f"{wrong} gave a wrong gradient: {found}")
+        print(f"{wrong} gave a wrong gradient: {found}", file=sys.stderr)
+        passes = {who: backward for who, backward in passes.items() if who not in wrong}
     ours = passes["tiledsl"]
     return {
         "errors": found | {"PyTorch": eager},

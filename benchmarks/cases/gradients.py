@@ -250,13 +250,13 @@ def gated_linear_attention():
             state = state * past[:, :, -1:] + (k * rest).mT @ v
         return torch.cat(outs, 2).transpose(1, 2) * shape[-1] ** -0.5
 
-    def fla(*inputs):
-        return importlib.import_module("fla.ops.simple_gla").chunk_simple_gla(*inputs)[0]
+    def fla(name, *inputs):
+        return getattr(importlib.import_module("fla.ops.simple_gla"), name)(*inputs)[0]
 
     ours = derived(kernel, (1, None, 1, 128), shape[-1] ** -0.5, 64, shape[-1])
-    return Case(
-        [*(normal(*shape) for _ in range(3)), gates], ours, formula, {"flash-linear-attention": fla}
-    )
+    forms = "chunk", "fused_chunk"
+    peers = {f"fla's {form}": functools.partial(fla, f"{form}_simple_gla") for form in forms}
+    return Case([*(normal(*shape) for _ in range(3)), gates], ours, formula, peers)
 
 
 CASES = {

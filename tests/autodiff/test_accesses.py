@@ -54,6 +54,35 @@ def test_what_is_never_read_gets_zero(device, name, stride):
 
 
 @tile.entry
+def flattened(y: Out, x: Tensor, rows: Tensor):
+    """With `rows`, only the device knows the view's shape."""
+    part = x.T if rows.ndim == 0 else x.T[: rows[0]]
+    y.store(part.reshape(-1).load_like(y) ** 2 + x[1, 2])
+
+
+@pytest.mark.parametrize("rows", [np.array(4), np.array([4])], ids=["host", "device"])
+def test_a_reshape_that_only_the_inputs_own_strides_allow(device, rows):
+    x = randoms((4, 3))[0].T
+    check_gradient(flattened, lambda x, _: x.T.flatten() ** 2 + x[1, 2], [out(12, (8,))], [x, rows])
+
+
+def test_a_reshape_that_only_the_outputs_own_strides_allow(device):
+    @tile.entry
+    def kernel(y: Out, x: Tensor):
+        y.T.reshape(-1)[:12].store(x[:12].load() ** 2)
+
+    y = tile.partition(np.empty((4, 3)).T, (None, None))
+    check_gradient(kernel, lambda x: x.view(4, 3).T ** 2, [y], randoms(12))
+
+
+def test_a_reshape_that_no_dense_array_allows_is_refused(cpu):
+    x = randoms((4, 6))[0][:, :5]  # Every other column is a run only with the sixth.
+    _, pullback = tile.vjp(viewed, "x")(out(12, (8,)), x, lambda x: x[:, ::2].reshape(-1))
+    with pytest.raises(tile.LaunchError, match="cannot follow a reshape of `x`"):
+        pullback(np.ones(12))
+
+
+@tile.entry
 def blur(y: Out, x: Tensor, w: Tensor):
     (i, j), (H, W) = y.origin, y.shape
     total = tile.zeros((H, W), y.dtype)

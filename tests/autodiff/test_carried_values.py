@@ -157,7 +157,16 @@ def with_a_temperature_for_each_trip(row, w, count, xp):
     return acc / l
 
 
+def with_a_maximum_for_each_trip(row, w, count, xp):
+    l, acc = w[:1] * 0, w * 0
+    for n in range(count):
+        p = xp.exp(row(n).max())
+        l, acc = l + p, acc + p * w * n
+    return acc / l
+
+
 RULES = {
+    with_a_maximum_for_each_trip: ("are sums,", False),
     online_with_a_reset: ("neither a sum nor affine", True),
     with_a_temperature_for_each_trip: ("are sums,", False),
     summed: ("is a sum,", False),

@@ -170,6 +170,41 @@ def test_an_extreme_after_a_loop_is_found_again_and_not_saved(device):
     assert tile.vjp(greatest, "w").compile(*outs, *inputs).explain().count("is saved by") == 1
 
 
+@tile.entry
+def biased_in_each_trip(y: Out, x: Tensor, w: Tensor, bias: Tensor, start: Tensor):
+    total = start.load_like(y)
+    for k in range(x.shape[1] // 8):
+        product = x.partition((8, 8)).load((0, k)) @ w.partition((8, 8)).load((k, 0))
+        total += product + bias.load_like(y)
+    y.store(total)
+
+
+def test_a_cotangent_that_each_trip_adds_has_other_users_too(device):
+    inputs = randoms((8, 24), (24, 8), (8, 8), (8, 8))
+    outs = [out((8, 8), (8, 8))]
+    check_gradient(biased_in_each_trip, lambda x, w, b, c: x @ w + 3 * b + c, outs, inputs)
+
+
+@tile.entry
+def cosines(y: Out, x: Tensor, w: Tensor, f: Const):
+    t = x.load_like(y)
+    y.store(f(t / tile.sqrt((t * t).sum(1, keepdims=True)) @ w[:8, :8].load()))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (tile.softplus, F.softplus),
+        (tile.sort, lambda s: s.sort()[0]),
+        (lambda s: tile.tanh(s.reshape(16, 4)).reshape(8, 8), torch.tanh),
+    ],
+    ids=["softplus", "sort", "reshape"],
+)
+def test_nan_in_missing_rows_reaches_no_factors_gradient(device, ours, theirs):
+    outs, inputs = [out((5, 8), (8, 8))], randoms((5, 8), (8, 8))
+    check_gradient(cosines, lambda x, w: theirs(F.normalize(x) @ w), outs, inputs, ours)
+
+
 def kept_bytes(compiled):
     sizes = re.findall(r": ([\d,]+) bytes$", compiled._summary, re.MULTILINE)
     return sum(int(each.replace(",", "")) for each in sizes)

@@ -119,6 +119,8 @@ ALONG_ROWS = {
     "mean": (lambda t: t.mean(0, keepdims=True), lambda x: x.mean(0, True)),
     "max": (lambda t: t.max(1, keepdims=True), lambda x: x.amax(1, True)),
     "min of all": (lambda t: t.min() * t, lambda x: x.amin() * x),
+    "max of all": (lambda t: t.clip(0, 1).max() * t, lambda x: x.clip(0, 1).amax() * x),
+    "running max": (lambda t: np.maximum.accumulate(t, 1), lambda x: x.cummax(1)[0]),
     "prod": (lambda t: t.prod(1, keepdims=True), lambda x: x.prod(1, True)),
     "var": (lambda t: tile.var(t, axis=1, keepdims=True), lambda x: x.var(1, False, True)),
     "std": (lambda t: tile.std(t, axis=1, keepdims=True), lambda x: x.std(1, False, True)),
@@ -216,6 +218,11 @@ def test_many_of_the_greatest(cpu):
     check_gradient(whole, theirs, [out((2, 20), (2, 20))], randoms((2, 37)), ours, (2, 40))
 
 
+@tile.custom_gradient
+def root(t):
+    return tile.sqrt(t), lambda dy: dy / (2 * tile.sqrt(t))
+
+
 SAFE = {
     "where": lambda t: tile.where(t > 0, tile.sqrt(t), 0),
     "two wheres": lambda t: (
@@ -228,6 +235,8 @@ SAFE = {
     "after a reshape": lambda t: tile.where(
         (t > 0).reshape(-1), tile.sqrt(t).reshape(-1), 0
     ).reshape(t.shape),
+    "with a rule of the language": lambda t: tile.where(t > 0, tile.softplus(tile.sqrt(t) + 99), 0),
+    "with a user's rule": lambda t: tile.where(t > 0, root(t), 0),
     "inside a function": lambda t: tile.where(t > 0, tile.clip(tile.sqrt(t), 0, 9), 0),
 }
 

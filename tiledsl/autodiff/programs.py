@@ -23,8 +23,8 @@ from .prepare.combiners import expand_combiners
 from .prepare.extremes import stop_idle_extremes
 from .prepare.rescaling import freeze_maxima
 from .prepare.sizes import assume_sizes
-from .reverse.sweep import Sweeper, Task
-from .reverse.views import is_dense
+from .reverse.layouts import choose_orders, is_dense, permuting
+from .reverse.sweep import Checker, Sweeper, Task
 from .saving import Reader, Writer, may_change
 from .steps import Steps, gradient_like
 
@@ -60,7 +60,7 @@ class Forward:
 
         # A trial with every cotangent shows what any backward pass may read.
         cotangents = self.cotangent_parameters([each.dtype for each in self.outputs])
-        task = Task(inputs, cotangents, self._consumed, set(), Assumptions(example))
+        task = Task(inputs, cotangents, self._consumed, {}, Assumptions(example))
         reads = Sweeper(self._reading, task).run().find(*READS)
         self.read = parameters_reached(reads)
         """The arrays whose elements it needs. Of any other, the shape and strides will do."""
@@ -84,18 +84,22 @@ class Forward:
         host, reading = Assumptions(example), self._reading
         restrided = parameters_reached(filter(_is_restrided, reading.find(*READS, *WRITES)))
         restrided &= {*self.inputs, *given}
-        dense = {each for each in restrided if host.grants(is_dense(host.builder, each))}
-        _refuse_carried_strides(reading, restrided - dense)
+        strided = [each for each in restrided if not host.grants(is_dense(host.builder, each))]
+        _refuse_carried_strides(reading, strided)
+        orders = choose_orders(reading, strided, host)
 
-        steps, cotangents = Steps(reading), dict(given)
+        steps, cotangents = Steps(reading, orders), dict(given)
         for output in self.outputs:
-            is_strided = output in restrided and not host.grants(
-                is_dense(host.builder, given[output])
+            is_usable = output not in restrided or (
+                host.grants(is_dense(host.builder, given[output]))
+                and not permuting(host.builder, output, orders.get(output))
             )
-            if output in self._consumed or is_strided:
+            if output in self._consumed or not is_usable:
                 cotangents[output] = steps.copy(output, given.get(output))
         notes = dict(self._notes)
-        task = Task(self.inputs, cotangents, self._consumed, dense, host, steps.workspaces, notes)
+        task = Task(self.inputs, cotangents, self._consumed, orders, host, steps.workspaces, notes)
+        if orders:
+            steps.check(Checker(reading, task).run())
         reverse = Sweeper(assume_sizes(reading, self.inputs, host), task).run()
         gradients = steps.write_gradients(self.inputs, arrange(reverse, task))
         return Backward(steps.kernels, given, gradients, steps.used_workspaces(), notes, host)

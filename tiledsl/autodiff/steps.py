@@ -16,6 +16,7 @@ from ..ir.types import ArrayType, TileType
 from .buffers import Purpose, Workspace
 from .flow import WRITES
 from .parameters import with_parameters
+from .reverse.layouts import Orders, permuting
 from .terms import Term, extent_of, zeros
 
 _ROWS, _COLUMNS = 16, 128
@@ -26,7 +27,8 @@ def gradient_like(array: Value, dtype: DType, suffix: str = "") -> Value:
 
 
 class Steps:
-    def __init__(self, forward: Kernel) -> None:
+    def __init__(self, forward: Kernel, orders: Orders) -> None:
+        self.orders = orders
         self.name, self.location = forward.name, forward.find("blocks")[0].location
         self.kernels: list[Kernel] = []
         self.workspaces: list[Workspace] = []
@@ -38,14 +40,20 @@ class Steps:
         self.workspaces.append(Workspace(array, extents, Purpose.STAGED, what, self.location))
         return array
 
-    def _add(self, suffix: str, target: Value, sources: Sequence[Value]) -> None:
-        kernel = _adding_kernel(self.name + suffix, target, sources, self.location)
+    def _add(self, suffix: str, target: Value, sources: Sequence[Value], orders: Orders) -> None:
+        kernel = _adding_kernel(self.name + suffix, target, sources, orders, self.location)
         self.kernels.append(with_parameters(kernel, {}))
+
+    def check(self, kernel: Kernel) -> None:
+        if kernel.find("assert"):
+            kernel.name += "_check"
+            self.kernels.append(with_parameters(kernel, {}))
 
     def copy(self, output: Value, cotangent: Value | None) -> Value:
         """A dense copy of a cotangent, which the reverse pass may change."""
         copy = self._workspace(output, ".copy", "the cotangent")
-        self._add("_copy", copy, [cotangent] if cotangent else [])
+        orders = {copy: self.orders.get(output, ())}
+        self._add("_copy", copy, [cotangent] if cotangent else [], orders)
         return copy
 
     def write_gradients(
@@ -55,7 +63,8 @@ class Steps:
         gradients = {each: gradient_like(each, each.dtype) for each in inputs}
         written = [parameters_reached(kernel.find(*WRITES)) for kernel in kernels]
         writers = Counter(each for own in written for each in own)
-        parts = {each: list[Value]() for each in inputs if writers[each] != 1}
+        permuted = {v for v, order in self.orders.items() if list(order) != sorted(order)}
+        parts = {each: list[Value]() for each in inputs if writers[each] != 1 or each in permuted}
         for number, (kernel, own) in enumerate(zip(kernels, written)):
             targets = {each: gradients[each] for each in inputs if each in own}
             for each in filter(parts.__contains__, targets):
@@ -63,7 +72,8 @@ class Steps:
                 parts[each].append(targets[each])
             self.kernels.append(with_parameters(kernel, targets))
         for each, sources in parts.items():
-            self._add(f"_total_{each.name}", gradients[each], sources)
+            orders = dict.fromkeys(sources, self.orders.get(each, ()))
+            self._add(f"_total_{each.name}", gradients[each], sources, orders)
         return gradients
 
     def used_workspaces(self) -> list[Workspace]:
@@ -72,7 +82,7 @@ class Steps:
 
 
 def _adding_kernel(
-    name: str, target: Value, sources: Sequence[Value], location: Location | None
+    name: str, target: Value, sources: Sequence[Value], orders: Orders, location: Location | None
 ) -> Kernel:
     """`target = sum(sources)`, for arrays of one shape."""
     build, rank = Builder(body := Region()), target.rank
@@ -89,10 +99,16 @@ def _adding_kernel(
         else Constant(1, i32)
         for at, extent, size in zip(origins, extents, sizes)
     ]
-    access = Access(target, origins, counts, {}, [], tuple(range(rank - len(shape), rank)))
+
+    def laid_out(array: Value) -> Value:
+        numbers = permuting(build, array, orders.get(array))
+        return build.value("restride", [array, *numbers], array.type) if numbers else array
+
+    axes = tuple(range(rank - len(shape), rank))
+    access = Access(laid_out(target), origins, counts, {}, [], axes)
     total = Term(build, zeros(build, TileType(wide_dtype(target.dtype), shape)))
     for source in sources:
-        place = access._replace(array=source).place
+        place = access._replace(array=laid_out(source)).place
         tile = build.value("load", place, TileType(source.dtype, shape), **access.attributes)
         total += build.cast(tile, total.value.dtype)
     build.op("store", [*access.place, total.astype(target.dtype).value], **access.attributes)

@@ -14,7 +14,7 @@ from ..ir.core import Constant, Op, Region, Value
 from ..ir.dtypes import DType, boolean, f32, i32, tf32
 from ..ir.ops.elementwise import ELEMENTWISE
 from ..ir.types import TileType, resized
-from . import arithmetic, functions, gaps, shapes, weak
+from . import arithmetic, functions, gaps, gradients, shapes, weak
 from . import promotion as rules
 from .context import builder, kernel_only, trace
 from .tiles import Operand, Tile, describe
@@ -114,11 +114,27 @@ def reduce(
     combination = _Combination(t, identity, fn)
     axes = _axes(axis, len(combination.shape))
     values = combination.filled(axes)
+    whole = values[0]
     for each in sorted(axes):
         values = combination.run("reduce", values, each)
+    if fn in (functions.maximum, functions.minimum) and trace().keeps_rules:
+        values = _with_even_ties(combination, whole, axes, values)
     missing = gaps.surviving(combination.gaps, combination.shape, axes)
     kept = [size for a, size in enumerate(values[0].shape) if keepdims or a not in axes]
     return combination.pack([shapes.reshape(Tile(value, missing), kept) for value in values])
+
+
+def _with_even_ties(
+    combination: _Combination, whole: Value, axes: Sequence[int], results: list[Value]
+) -> list[Value]:
+    """For the gradient of an extreme, several axes are one."""
+    if not whole.dtype.is_float or builtins.sum(whole.shape[axis] > 1 for axis in axes) < 2:
+        return results
+    build, kept = builder(), [axis for axis in range(whole.rank) if axis not in axes]
+    shape = *(whole.shape[axis] for axis in kept), math.prod(whole.shape[axis] for axis in axes)
+    flat = build.reshape(build.permute(whole, (*kept, *axes)), shape)
+    twin = build.reshape(combination.run("reduce", [flat], len(kept))[0], results[0].shape)
+    return list(gradients.with_rule(results, [twin], lambda g: [g], twins=True))
 
 
 @kernel_only

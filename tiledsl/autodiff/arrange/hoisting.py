@@ -62,7 +62,7 @@ class _Hoister(Rewriter):
         with build.region(*map(self.argument, loop.body.arguments), *totals) as body:
             if is_stepped:  # The other passes count trips.
                 self.copies[loop.counter] = (Term(build, body.arguments[0]) * step + start).value
-            inner = {term: total for term, total in zip(terms, totals) if self.is_own_total(term)}
+            inner = {t: v for t, v in zip(terms, totals) if t in inside and self.is_own_total(t)}
             self.starts |= inner
             self.visit(kept)
             added = [
@@ -80,8 +80,9 @@ class _Hoister(Rewriter):
             "for", [start, stop, step, *initial], types, [body], **op.attributes
         ).results
         for (add, tail), term, total in zip(sums.items(), terms, results[len(op.results) :]):
-            self.copies[term] = total
+            own, self.copies[term] = self[term], total
             self.visit([*reversed(tail), add])
+            self.copies[term] = own  # It may be from before the loop, and have other users.
         return results[: len(op.results)]
 
     def is_own_total(self, term: Value) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...ir.core import Kernel, Op, Value
 from ...ir.rewrite import Rewriter
 from ..flow import Flow
-from ..terms import combiner_kind, surrogate
+from ..terms import Term, combiner_kind, surrogate
 
 
 def expand_combiners(kernel: Kernel, flow: Flow) -> Kernel:
@@ -37,6 +37,12 @@ class _Expander(Rewriter):
     def combined(self, op: Op, earlier: list[Value], later: list[Value]) -> list[Value]:
         """The function of scalars, at each position."""
         build, (region,) = self.builder, op.regions
+        if (kind := combiner_kind(op)) in (
+            "maximum",
+            "minimum",
+        ):  # The last of a tie wins.
+            a, b = (Term(build, each) for each in (*earlier, *later))
+            return [a.where(b < a if kind == "maximum" else a < b, b).value]
         values = dict(zip(region.arguments, earlier + later))
         for inner in region.ops[:-1]:
             build.location = inner.location

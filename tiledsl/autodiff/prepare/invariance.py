@@ -140,10 +140,16 @@ class Changes:
 
     def _of_loop(self, op: Op, carried: list[Change]) -> list[Change]:
         loop, were_steady, own = Loop.of(op), self.are_writes_steady, defined_in(op)
+        # A value that each trip makes anew moves by another `d` in each.
+        renewed = own.difference(op.results).intersection(self.given)
+        is_renewed = not all(self.given[value].is_steady for value in renewed)
         for _ in range(2 * len(carried) + 1):
             self.are_writes_steady = were_steady
             self.known.update(zip(loop.carries, carried))
-            ends = [UNKNOWN if each.rests_on(own) else each for each in self.follow(loop.body)]
+            ends = [
+                UNKNOWN if each.rests_on(own) or (is_renewed and not each.is_steady) else each
+                for each in self.follow(loop.body)
+            ]
             before, carried = carried, list(map(_alike, zip(carried, ends), loop.carries))
             if carried == before:
                 return carried

@@ -166,7 +166,9 @@ class Cotangent:
             spread = build.broadcast(mask.kept(build, old), _only(old, before))
             return Mask(build.reshape(spread, _only(shape, after)))
 
-        return self.moved(build.reshape(self.tile, shape), move)
+        g = self.moved(build.reshape(self.tile, shape), move)
+        before, after = (sum(len(mask.axes) == 1 for mask in each.masks) for each in (self, g))
+        return replace(g, zeros=Zeros.MASKS) if after < before else g
 
     def sliced(self, axis: int, places: range) -> Cotangent:
         build, shape = self.build, self.tile.shape

@@ -21,6 +21,7 @@ from ..terms import Term, zeros
 from . import arithmetic, tiles
 from .carries import Carry
 from .cotangents import Cotangent, Zeros
+from .layouts import Orders, with_dense_strides
 from .memory import Memory
 from .regions import Found, Given, undo_branch, undo_sums
 from .tapes import Tape, drop_unread
@@ -38,7 +39,7 @@ class Task:
     cotangents: Mapping[Value, Value]
     """For each output that has one, its array."""
     consumed: Collection[Value]
-    dense: set[Value]
+    orders: Orders
     host: Assumptions
     workspaces: list[Workspace] = field(default_factory=list)
     notes: dict[Location | None, str] = field(default_factory=dict)
@@ -51,7 +52,7 @@ class Sweeper(Rewriter):
     def __init__(self, kernel: Kernel, task: Task) -> None:
         super().__init__(kernel)
         self.task, self.flow = task, Flow(kernel, task.inputs, task.cotangents)
-        views = Views(self.builder, task.dense)
+        views = Views(self.builder, task.orders)
         self.memory = Memory(views, task.inputs, task.cotangents, task.consumed)
         self.tapes: set[Value] = set()
 
@@ -138,13 +139,11 @@ class Sweeper(Rewriter):
             yield from ((twin, g) for twin, g in zip(rule.inputs, given) if g)
             return
         (g, *others), pullback = given, rule.pullback
-        moves = (each for each in pullback.ops[:-1] if each.kind not in ELEMENTWISE)
-        is_elementwise = not others and all(v.shape == op.results[0].shape for v in rule.inputs)
-        if g and is_elementwise and not next(moves, None) and not op.attributes.get("custom"):
+        if g and not others and _keeps_positions(rule):
             for value, tile in zip(rule.inputs, self.replay(pullback, [g.tile])):
-                if g.zeros is Zeros.MASKS:
-                    is_zero = Term(build, g.tile).equals(0)
-                    tile = Term(build, tile).where(~is_zero, 0).value
+                if g.zeros is Zeros.MASKS:  # A user's rule may make something of a zero.
+                    term, is_zero = Term(build, tile), Term(build, g.tile).equals(0)
+                    tile = term.where(term.equals(tile) | ~is_zero, 0).value
                 yield value, g.holding(tile)
             return
         seeds = [
@@ -172,6 +171,32 @@ class Sweeper(Rewriter):
             notes[op.location] = f"{known}. But {reason}"
         tape.record()
         return tape.undo(given)
+
+
+class Checker(Sweeper):
+    """Gives a kernel that only checks, for the gradients' strides, what the forward one did."""
+
+    def run(self) -> Kernel:
+        self.inline(self.kernel.body)
+        return self.finish()
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind == "assert":
+            old, *others = self.operands(op)
+            if (new := with_dense_strides(self.builder, old, self.task.orders)) is not old:
+                return self.copy(op, [new, *others])
+        return super().rewrite(op)
+
+
+def _keeps_positions(rule: GradientRule) -> bool:
+    """Whether each position of the one cotangent reaches only that position of the inputs'."""
+    reach = set(rule.pullback.arguments)
+    for op in rule.pullback.ops[:-1]:
+        if op.reads(reach):
+            if op.kind not in (*ELEMENTWISE, "fill_edge", "with_gradient"):
+                return False
+            reach.update(op.results)
+    return all(each.shape == rule.values[0].shape for each in rule.inputs)
 
 
 def _names(carries: Sequence[Carry], one: str, several: str) -> str:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...ir.core import Op, Value
-from ...ir.dtypes import bf16
+from ...ir.core import Op, Value, number_of
+from ...ir.dtypes import bf16, i32
+from ...ir.ops.memory import READS
 from ...ir.ops.sums import wide_dtype
 from ...ir.types import TileType, resized
 from ..terms import Term, combiner_kind, summed, zeros
 from .cotangents import Cotangent, Mask, Zeros, edges_of, masks_of, zeroed
+
+_SINGULAR = {"div", "rcp", "fmod", "sqrt", "rsqrt", "pow", "log", "log2", "log1p"}
+_SINGULAR |= {"for", "if", "inline_ptx", "bitcast"}
 
 
 class Part(NamedTuple):
@@ -110,11 +115,28 @@ def _mma(op: Op, place: int, g: Cotangent, operands: Sequence[Value], _: Value) 
     dtype = bf16 if other.dtype.is_fp8 else other.dtype
     # Zeros in the cotangent must not meet what the other factor holds at a missing position.
     other = zeroed(build, build.cast(other, dtype), [m for m in g.masks if m.axes == {along}])
+    if g.zeros is Zeros.MASKS and _may_be_singular(other):  # Some rows of zeros may be masks.
+        counts = summed(build, (~Term(build, g.value).equals(0)).astype(i32).value, 1 - along)
+        other = zeroed(build, other, [Mask((Term(build, counts) > 0).value)])
     factors = [build.cast(g.value, dtype), build.permute(other, (1, 0))]
     factors[0].name = factors[0].name or g.tile.name
     start = zeros(build, TileType(g.tile.dtype, op.operands[place].shape))
     tile = build.value("mma", [*factors[:: -1 if place else 1], start], start.type)
     return g.applied().combined_along({along}).holding(tile)
+
+
+def _may_be_singular(tile: Value) -> bool:
+    """Whether the zeros that a load gives at missing positions may have become NaN or infinite."""
+    pending = [tile]
+    for value in pending:
+        if (op := value.op) is None:
+            if value.is_tile or not math.isfinite(number_of(value) or 0):
+                return True
+        elif op.kind in _SINGULAR:
+            return True
+        elif op.kind not in READS:
+            pending += [each for each in op.operands if each.dtype.is_float and each not in pending]
+    return False
 
 
 def total(terms: Sequence[Cotangent | Part], value: Value) -> Cotangent:

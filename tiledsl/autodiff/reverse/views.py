@@ -10,21 +10,9 @@ from ...ir.core import Constant, Value
 from ...ir.dtypes import boolean, i64
 from ...ir.ops.indexed import Indexing
 from ...ir.ops.memory import Access
-from ...ir.types import ArrayType, TileType
-from ..terms import Term, extent_of, product
-
-
-def dense_stride(build: Builder, array: Value, axis: int) -> Term:
-    return product(build, (extent_of(build, array, n) for n in range(axis + 1, array.rank)))
-
-
-def is_dense(build: Builder, array: Value) -> Term:
-    holds = Term(build, Constant(True, boolean))
-    for axis in range(array.rank):
-        stride = build.value("stride", [array], TileType(i64), axis=axis)
-        is_thin = Term(build, extent_of(build, array, axis)) <= 1
-        holds &= is_thin | dense_stride(build, array, axis).equals(stride)
-    return holds
+from ...ir.types import ArrayType
+from ..terms import Term
+from .layouts import Orders, dense_stride, permuting, with_dense_strides
 
 
 class Target(NamedTuple):
@@ -61,14 +49,14 @@ class Target(NamedTuple):
 
 
 class Views:
-    def __init__(self, build: Builder, dense: set[Value]) -> None:
-        """The strides of `dense` parameters can stay as they are."""
-        self.build, self.dense = build, dense
+    def __init__(self, build: Builder, orders: Orders) -> None:
+        self.build, self.orders = build, orders
 
     def targets(self, array: Value) -> Iterator[Target]:
         build = self.build
         if (op := array.made_by("window", "choose", "restride")) is None:
-            yield Target(array, Term(build, Constant(True, boolean)), {})
+            restride = permuting(build, array, self.orders.get(array))
+            yield Target(array, Term(build, Constant(True, boolean)), {}, restride)
         elif op.kind == "choose":
             takes_first = Term(build, op.operands[2])
             for source, test in zip(op.operands, (takes_first, ~takes_first)):
@@ -83,21 +71,9 @@ class Views:
                 yield self._restrided(each, op.operands[0].rank, op.operands[1:])
 
     def _restrided(self, inner: Target, rank: int, numbers: list[Value]) -> Target:
-        known: dict[Value, Value] = {}
-        offset, *sizes = (self._with_dense_strides(each, known) for each in numbers)
+        offset, *sizes = (with_dense_strides(self.build, each, self.orders) for each in numbers)
         total = Term(self.build, offset) + (inner.restride[0] if inner.restride else 0)
         for axis, shift in inner.shifts.items():
             stride = inner.restride[1 + rank + axis] if inner.restride else None
             total += shift * (stride or dense_stride(self.build, inner.parameter, axis))
         return inner._replace(shifts={}, restride=[total.value, *sizes])
-
-    def _with_dense_strides(self, number: Value, known: dict[Value, Value]) -> Value:
-        op = number.op
-        if number in known or op is None or op.regions or len(op.results) > 1:
-            return known.get(number, number)
-        if op.kind == "stride" and op.operands[0] not in self.dense:
-            return dense_stride(self.build, op.operands[0], op["axis"]).value
-        operands = [self._with_dense_strides(v, known) if v.is_scalar else v for v in op.operands]
-        if operands != op.operands:
-            known[number] = self.build.value(op.kind, operands, number.type, **op.attributes)
-        return known.setdefault(number, number)
