@@ -22,6 +22,8 @@ ELEMENTS_PER_THREAD = 32
 MAX_ELEMENTS_PER_THREAD = 2048
 CROWDED_THREAD = 256
 """Registers that hold tiles. Warps are added to keep a thread within that."""
+CROWDED_LOOP = 192
+"""The same, if a loop waits for reductions. Only other warps fill those waits."""
 
 
 def choose_warps(kernel: Kernel, context: PassContext) -> Kernel:
@@ -108,7 +110,12 @@ def _to_spare_registers(kernel: Kernel, size: int) -> int:
     """Where many tiles are alive at once, a thread takes fewer elements of each."""
     if size <= 4 * WARP * 8:
         return 1
-    return power_of_two(ceil_div(pressure.peak_words(kernel), WARP * CROWDED_THREAD), 16)
+    words, reduces = (
+        pressure.peak_words(kernel),
+        kernel.repeated().intersection(kernel.find("reduce")),
+    )
+    busy = power_of_two(ceil_div(words, WARP * CROWDED_LOOP), 8) if reduces else 1
+    return max(power_of_two(ceil_div(words, WARP * CROWDED_THREAD), 16), busy)
 
 
 def _for_products(products: list[Op], largest_size: int, target: Target) -> int:
