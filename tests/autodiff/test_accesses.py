@@ -54,6 +54,40 @@ def test_what_is_never_read_gets_zero(device, name, stride):
 
 
 @tile.entry
+def pairs(y: Out, x: Tensor):
+    own = x.view_like(y)
+    both = tile.cat([own[::2, ::2].load() ** 2, own[1::2, 1::2].load() ** 3], 1)
+    y.store(both.reshape(4, 2).repeat(2, 1))
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 4), (8, 1), (1, 1), (8, 4)])
+def test_steps_along_an_axis_that_is_broadcast(device, shape, step):
+    def formula(x):
+        x = x.expand(8, 4)
+        both = torch.cat([x[::2, ::2] ** 2, x[1::2, 1::2] ** 3], 1)
+        return both.view(8, 2).repeat_interleave(2, 1)
+
+    x = randoms((shape[0], shape[1] * step))[0][:, ::step]
+    check_gradient(pairs, formula, [out((8, 4), (4, 4))], [x])
+
+
+@tile.entry
+def by_way_of(y: Out, scratch: Out, x: Tensor):
+    scratch.store(x.load_like(y) ** 2)
+    y.store(scratch[::2].load().repeat(2, 0))
+
+
+def test_scratch_that_is_not_dense_and_has_no_cotangent(device):
+    def formula(x):
+        return x[::2].repeat_interleave(2, 0) ** 2, x**2
+
+    for scratch in np.zeros((4, 4)).T, np.zeros((4, 64))[:, :4]:
+        outs = [out((4, 4), (4, 4)), tile.partition(scratch, (4, 4))]
+        check_gradient(by_way_of, formula, outs, randoms((4, 4)), unused=[1])
+
+
+@tile.entry
 def flattened(y: Out, x: Tensor, rows: Tensor):
     """With `rows`, only the device knows the view's shape."""
     part = x.T if rows.ndim == 0 else x.T[: rows[0]]

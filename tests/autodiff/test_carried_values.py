@@ -165,7 +165,17 @@ def with_a_maximum_for_each_trip(row, w, count, xp):
     return acc / l
 
 
+def through_an_inner_loops_other_value(row, w, count, xp):
+    a = w
+    for n in range(count):
+        b = w * 0
+        for m in range(n):
+            a, b = xp.where(row(m) > 0, a, b) + row(n), a
+    return a
+
+
 RULES = {
+    through_an_inner_loops_other_value: ("undone from the last", False),
     with_a_maximum_for_each_trip: ("are sums,", False),
     online_with_a_reset: ("neither a sum nor affine", True),
     with_a_temperature_for_each_trip: ("are sums,", False),
@@ -229,6 +239,18 @@ def test_a_tape_that_would_be_too_long_keeps_some_trips(device, monkeypatch, cou
     monkeypatch.setattr(tapes, "SPARSE_TAPE_BYTES", 0)
     gradient, arguments = check_loop(lambda *given: recurrent(*given), count)
     assert "only some trips" in gradient.compile(*arguments).explain()
+
+
+def test_a_rescaled_sum_of_no_trips_is_what_it_starts_from(cpu):
+    def body(row, w, count, xp):
+        m, l = tile.full(6, -math.inf, f64), w
+        for n in range(count):
+            top = xp.maximum(m, row(n))
+            l, m = l * xp.exp(m - top) + xp.exp(row(n) - top), top
+        return l
+
+    _, pullback = tile.vjp(over_rows, "w")(out((1, 6), (1, 6)), *randoms((0, 6), 6), body)
+    assert (pullback(np.ones((1, 6)))[0] == 1).all()
 
 
 @tile.entry

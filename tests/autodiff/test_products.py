@@ -3,6 +3,7 @@
 import math
 import re
 
+import numpy as np
 import pytest
 from support import wide
 from support.gradients import check_gradient, out, randoms
@@ -183,6 +184,56 @@ def test_a_cotangent_that_each_trip_adds_has_other_users_too(device):
     inputs = randoms((8, 24), (24, 8), (8, 8), (8, 8))
     outs = [out((8, 8), (8, 8))]
     check_gradient(biased_in_each_trip, lambda x, w, b, c: x @ w + 3 * b + c, outs, inputs)
+
+
+@tile.entry
+def nested(y: Out, x: Tensor, shift: Tensor, w: Tensor):
+    total = tile.zeros((8, 8), tile.f64)
+    for j in range(x.shape[0]):
+        h = (x[j, :8, :8].load(pad=0) + shift[:8, :8].load(pad=0)) * 0.5
+        for n in range(w.shape[0]):
+            total += h @ w[n, :8, :8].load(pad=0)
+    y.store(total)
+
+
+def test_an_inner_sum_that_each_trip_needs_starts_from_zero(device):
+    outs, inputs = [out((8, 8), (8, 8))], randoms((3, 8, 8), (8, 8), (2, 8, 8))
+    check_gradient(nested, lambda x, s, w: (x + s).sum(0) @ w.sum(0) / 2, outs, inputs)
+
+
+@tile.entry
+def averaged(y: Out, x: Tensor, w: Tensor, counts: Tensor):
+    total, count = tile.zeros((8, 8), tile.f64), counts[block_id(0)]
+    for j in range(count):
+        total += (x.load_like(y, pad=0) / count) @ w[j, :8, :8].load(pad=0)
+    y.store(total)
+
+
+def test_a_loop_of_no_trips_divides_by_nothing(device):
+    outs, inputs = [out((16, 8), (8, 8))], [*randoms((16, 8), (2, 8, 8)), np.array([2, 0])]
+    check_gradient(averaged, lambda x, w, _: F.pad(x[:8] @ w.mean(0), (0, 0, 0, 8)), outs, inputs)
+
+
+@pytest.mark.parametrize("lowest", [-1e9, -1e30])
+def test_rows_that_a_finite_mask_hides_before_they_are_scaled(device, lowest):
+    @tile.entry(precise=True)  # Otherwise the forward pass may fuse the scale.
+    def padded(y: Out, q: Tensor, k: Tensor, v: Tensor, scale: float):
+        m, l, acc = tile.full((32, 1), -math.inf), tile.zeros((32, 1)), tile.zeros((32, 32))
+        for j in range(tile.cdiv(k.shape[0], 32)):
+            s = q.load_like(y) @ k.partition((32, 32)).load((j, 0)).T
+            s = tile.where(tile.iota(32)[:, None] < 20, s, lowest) * scale
+            top = tile.maximum(m, s.max(1, keepdims=True))
+            p, alpha = tile.exp(s - top), tile.exp(m - top)
+            l, m = l * alpha + p.sum(1, keepdims=True), top
+            acc = tile.mma(p.astype(f16), v.partition((32, 32)).load((j, 0)), acc * alpha)
+        y.store(acc / l)
+
+    def formula(q, k, v):
+        return (q @ k.T * scale * (torch.arange(32) < 20)[:, None]).softmax(1) @ v
+
+    outs, inputs = [out((32, 32), (32, 32), f16)], randoms((32, 32), (64, 32), (64, 32), dtype=f16)
+    for scale in 32**-0.5, 88**-0.5:
+        check_gradient(padded, formula, outs, inputs, scale)
 
 
 @tile.entry

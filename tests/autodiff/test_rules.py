@@ -131,6 +131,10 @@ ALONG_ROWS = {
         lambda t: tile.exp(t - t.max(1, keepdims=True)),
         lambda x: (x - x.amax(1, True)).exp(),
     ),
+    "a maximum that a guard drops": (
+        lambda t: t - (m := t.max(1, keepdims=True)) + tile.where(abs(m) == math.inf, m, 0),
+        lambda x: x - x.amax(1, True),
+    ),
     "cumsum": (lambda t: t.cumsum(1), lambda x: x.cumsum(1)),
     "cumsum in reverse": (
         lambda t: tile.cumsum(t, 0, reverse=True),

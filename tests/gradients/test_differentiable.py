@@ -96,6 +96,16 @@ def test_results_that_are_unused_or_integers(normal):
     assert_same_gradients(with_several_results, lambda x: torch.mul(*x.topk(2)), normal(5, 6))
 
 
+def test_steps_through_a_broadcast_tensor_that_is_not_kept(normal):
+    @tile.entry
+    def every_other(y: tile.Out, x: tile.Tensor):
+        y.store(x.view_like(y)[::2].load())
+
+    x = normal(1, 4)
+    y = tile.differentiable(every_other)(tile.partition(x.new_empty(4, 4), (2, 4)), x)
+    assert (torch.autograd.grad(y.sum(), x)[0] == 4).all()
+
+
 def test_a_saved_tensor_that_changes_is_noticed(normal):
     y = attended(normal(1, 1, 8, 8), normal(1, 1, 8, 8))
     with torch.no_grad():

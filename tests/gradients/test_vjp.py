@@ -221,6 +221,16 @@ def test_what_cannot_be_differentiated_is_refused_at_its_line(cpu, f):
     assert np.isnan(piece.array).all() and not state.any()
 
 
+def test_an_atomic_on_an_output_that_has_a_gradient_is_refused(cpu):
+    @tile.entry
+    def counted(y: Out, x: Tensor):
+        y.store(x.load_like(y))
+        y.atomic_add(tile.ones(4, tile.f64))
+
+    with pytest.raises(CompileError, match="an atomic on `y`"):
+        tile.vjp(counted, "x")(out(4, (4,)), X)
+
+
 @tile.entry
 def dropout(y: Out, x: Tensor, seed: int):
     keeps = tile.rand(seed, y.origin[0] + tile.iota(y.shape[0])) < 0.5

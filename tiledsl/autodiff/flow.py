@@ -90,7 +90,8 @@ class Flow:
         bits = (op.result for op in casts if op.operands[0] in self.active)
         bits_reach = reachable(self.edges, bits, lambda value: value.dtype.is_integer)
         for op in self.kernel.body.walk():
-            if op.kind in WRITES and written_tile(op) in self.active:
+            changed = parameters_behind(op.operands[0]) if op.kind == "atomic" else ()
+            if op.kind in WRITES and self.active.intersection([written_tile(op), *changed]):
                 if op.kind == "atomic" or not set(parameters_behind(op.operands[0])) <= set(
                     outputs
                 ):

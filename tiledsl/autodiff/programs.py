@@ -23,7 +23,7 @@ from .prepare.combiners import expand_combiners
 from .prepare.extremes import stop_idle_extremes
 from .prepare.rescaling import freeze_maxima
 from .prepare.sizes import assume_sizes
-from .reverse.layouts import choose_orders, is_dense, permuting
+from .reverse.layouts import choose_orders, is_dense, is_restrided, permuting
 from .reverse.sweep import Checker, Sweeper, Task
 from .saving import Reader, Writer, may_change
 from .steps import Steps, gradient_like
@@ -82,8 +82,9 @@ class Forward:
     def backward(self, given: dict[Value, Value], example: Arguments) -> Backward:
         """`example` has an argument for each parameter, and for each cotangent that is `given`."""
         host, reading = Assumptions(example), self._reading
-        restrided = parameters_reached(filter(_is_restrided, reading.find(*READS, *WRITES)))
-        restrided &= {*self.inputs, *given}
+        accesses = reading.find(*READS, *WRITES)
+        restrided = parameters_reached(op for op in accesses if is_restrided(op.operands[0]))
+        restrided &= {*self.inputs, *given, *self._consumed}
         strided = [each for each in restrided if not host.grants(is_dense(host.builder, each))]
         _refuse_carried_strides(reading, strided)
         orders = choose_orders(reading, strided, host)
@@ -91,7 +92,8 @@ class Forward:
         steps, cotangents = Steps(reading, orders), dict(given)
         for output in self.outputs:
             is_usable = output not in restrided or (
-                host.grants(is_dense(host.builder, given[output]))
+                output in given
+                and host.grants(is_dense(host.builder, given[output]))
                 and not permuting(host.builder, output, orders.get(output))
             )
             if output in self._consumed or not is_usable:
@@ -100,7 +102,7 @@ class Forward:
         task = Task(self.inputs, cotangents, self._consumed, orders, host, steps.workspaces, notes)
         if orders:
             steps.check(Checker(reading, task).run())
-        reverse = Sweeper(assume_sizes(reading, self.inputs, host), task).run()
+        reverse = Sweeper(assume_sizes(reading, self.inputs, orders, host), task).run()
         gradients = steps.write_gradients(self.inputs, arrange(reverse, task))
         return Backward(steps.kernels, given, gradients, steps.used_workspaces(), notes, host)
 
@@ -114,10 +116,6 @@ def _is_revisited(kernel: Kernel, output: Value) -> bool:
     if kinds == ["scatter"]:
         return any(op.kind == "for" for op in nesting.around[ops[0]])
     return set(kinds) != {"store"} or not adds_once(nesting, ops)
-
-
-def _is_restrided(op: Op) -> bool:
-    return any(each.made_by("restride") for each in slice_of(op.operands[:1]))
 
 
 def _refuse_lost(reads: Sequence[Op], written: Collection[Value]) -> None:

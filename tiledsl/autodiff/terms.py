@@ -65,6 +65,11 @@ def product(build: Builder, factors: Iterable[Value]) -> Term:
     return functools.reduce(Term.__mul__, factors, Term(build, 1))
 
 
+def has_trips(build: Builder, bounds: Sequence[Value]) -> Term:
+    start, stop, step = (Term(build, each) for each in bounds)
+    return ((step > 0) & (start < stop)) | ((step < 0) & (stop < start))
+
+
 def zeros(build: Builder, type: TileType) -> Value:
     return build.broadcast(Constant(0, type.dtype), type.shape)
 

@@ -57,7 +57,7 @@ class _Launch(torch.autograd.Function):  # type: ignore[misc]
         tensors: dict[int, Tensor] = {}
         for place, (operand, is_read) in enumerate(zip(operands, derivative.is_read)):
             if isinstance(operand, Tensor):
-                operands[place] = Outline(tuple(operand.shape), operand.stride())
+                operands[place] = Outline.of(operand.shape, operand.stride())
                 tensors |= {place: operand} if is_read else {}
         ctx.save_for_backward(*tensors.values(), *saved)
         ctx.passes, ctx.operands, ctx.places = passes, operands, list(tensors)

@@ -40,6 +40,11 @@ class Outline(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @staticmethod
+    def of(shape: Sequence[int], strides: Sequence[int]) -> Outline:
+        """A kernel sees a stride of 0 along an axis of one element."""
+        return Outline(tuple(shape), tuple([0 if n == 1 else s for n, s in zip(shape, strides)]))
+
 
 def operands_of(
     parameters: Sequence[Parameter], values: Sequence[Any], grid: Sequence[int] | None

@@ -152,7 +152,7 @@ def _symbolically(values: Sequence[Value], arguments: dict[Value, Any]) -> list[
 
 def _sized(item: Any, number: Callable[[Any], int]) -> Any:
     if isinstance(item, Tensor):
-        return Outline(tuple(map(number, item.shape)), tuple(map(number, item.stride())))
+        return Outline.of(list(map(number, item.shape)), list(map(number, item.stride())))
     return number(item) if isinstance(item, torch.SymInt) else item
 
 

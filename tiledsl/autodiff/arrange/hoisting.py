@@ -14,7 +14,7 @@ from ...ir.ops.kinds import KINDS
 from ...ir.ops.memory import READS, WRITES, Access
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType
-from ..terms import Term, zeros
+from ..terms import Term, has_trips, zeros
 
 
 def has_products(op: Op) -> bool:
@@ -50,7 +50,7 @@ class _Hoister(Rewriter):
             if self.can_move(each) and not each.reads(inside):
                 self.visit([each])
             elif each.kind == "accumulate" and inside.isdisjoint(Access.of(each).place):
-                sums[each] = _linear_tail(each.operands[-1], inside)
+                sums[each] = [] if ends_early(op) else _linear_tail(each.operands[-1], inside)
             elif each.kind != "yield":
                 kept.append(each)
                 inside.update(each.results)
@@ -62,7 +62,11 @@ class _Hoister(Rewriter):
         with build.region(*map(self.argument, loop.body.arguments), *totals) as body:
             if is_stepped:  # The other passes count trips.
                 self.copies[loop.counter] = (Term(build, body.arguments[0]) * step + start).value
-            inner = {t: v for t, v in zip(terms, totals) if t in inside and self.is_own_total(t)}
+            inner = {
+                term: total
+                for term, total, tail in zip(terms, totals, sums.values())
+                if term in inside and self.is_own_total(term, tail)
+            }
             self.starts |= inner
             self.visit(kept)
             added = [
@@ -81,13 +85,20 @@ class _Hoister(Rewriter):
         ).results
         for (add, tail), term, total in zip(sums.items(), terms, results[len(op.results) :]):
             own, self.copies[term] = self[term], total
-            self.visit([*reversed(tail), add])
+            self.visit(tail[::-1])
+            *place, tile = self.operands(add)
+            if any(each.kind == "mul" for each in tail):  # With no trips, it may be by anything.
+                tile = Term(build, tile).where(has_trips(build, (start, stop, step)), 0).value
+            build.location = add.location
+            self.copy(add, [*place, tile])
             self.copies[term] = own  # It may be from before the loop, and have other users.
         return results[: len(op.results)]
 
-    def is_own_total(self, term: Value) -> bool:
+    def is_own_total(self, term: Value, tail: Sequence[Op]) -> bool:
         """Whether it is an inner loop's sum from zero, which can start from the outer total."""
-        if not (op := term.made_by("for")) or not has_products(op) or len(self.users[term]) > 1:
+        if not (op := term.made_by("for")) or not has_products(op):
+            return False
+        if any(len(self.users[each]) > 1 for each in (term, *(last.result for last in tail))):
             return False
         loop, place = Loop.of(op), op.results.index(term)
         value = loop.carries[place]

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...ir.core import Constant, Kernel, Op, Value, number_of
 from ...ir.dtypes import f32
+from ...ir.folding import is_zero
 from ...ir.rewrite import Rewriter
 from ..terms import Term
 
@@ -22,6 +23,17 @@ _LOG2_E = Constant(math.log2(math.e), f32)
 def absorb_scalars(kernel: Kernel) -> Kernel:
     is_rough = all(op.operands[0].dtype.bits <= 16 for op in kernel.find("mma"))
     return _Absorber(kernel).run() if is_rough and kernel.find("mma") else kernel
+
+
+def _is_unmasked(tile: Value) -> bool:
+    """Whether no mask of a large finite number can be in it."""
+    if op := tile.made_by("select", "fill_edge"):
+        kept = op.operands[op.kind == "select"]
+        return number_of(op.operands[2]) == -math.inf and _is_unmasked(kept)
+    if op := tile.made_by("mma"):
+        return is_zero(op.operands[2])
+    conversion = tile.made_by("cast")
+    return bool(tile.made_by("tanh") or (conversion and conversion.operands[0].dtype.is_integer))
 
 
 class _Absorber(Rewriter):
@@ -71,7 +83,9 @@ class _Absorber(Rewriter):
             return None
         if op.kind == "mul":
             tile, factor = sorted(op.operands, key=lambda each: each.is_scalar)
-            return self.times(tile, self.times(factor, _LOG2_E).value) if factor.is_scalar else None
+            if not factor.is_scalar or not _is_unmasked(tile):
+                return None
+            return self.times(tile, self.times(factor, _LOG2_E).value)
         if op.kind == "add":
             a, b = map(self.in_base_two, op.operands)
             return a and b and a + b

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -81,6 +82,22 @@ def tested_for_infinity(condition: Value) -> Value | None:
     test = unspread(condition, "not").made_by("eq", "ne", "lt", "le")
     others = [v for v in test.operands if not math.isinf(number_of(v) or 0)] if test else []
     return unspread(others[0], "abs") if len(others) == 1 else None
+
+
+def guarded_by(select: Op) -> tuple[Value, Value] | None:
+    """If it gives a number only where some value is infinite: that value, and its other arm."""
+    if (tested := tested_for_infinity(condition := select.operands[0])) is None:
+        return None
+    takes_first = True
+    while negation := (condition := unspread(condition)).made_by("not"):
+        condition, takes_first = negation.operands[0], not takes_first
+    assert condition.op is not None
+    numbers = (number_of(each) or 0 for each in condition.op.operands)
+    takes_first = takes_first == getattr(operator, condition.op.kind)(*numbers)
+    usual, other = select.operands[1:][:: 1 if takes_first else -1]
+    if (inner := tested.made_by("select")) and (guard := guarded_by(inner)):
+        tested = guard[1]
+    return None if number_of(other) is None else (tested, usual)
 
 
 def unspread(value: Value, *others: str) -> Value:
@@ -165,9 +182,8 @@ class Changes:
         if kind in ("mul", "div", "fma"):
             product = _product(op, first, others[0])
             return _sum(product, others[1], result) if kind == "fma" else product
-        if kind == "select" and tested_for_infinity(op.operands[0]) in self.given:
-            # A number may stand in where the value that moves is infinite.
-            return _alike((self[v] for v in op.operands[1:] if number_of(v) is None), result)
+        if kind == "select" and (guard := guarded_by(op)) and guard[0] in self.given:
+            return self[guard[1]]  # A number may stand in where the value that moves is infinite.
         if kind in ("select", "fill_edge", "maximum", "minimum"):
             return _alike({"select": others, "fill_edge": changes[::2]}.get(kind, changes), result)
         if kind == "reduce" and op["axis"] not in first.axes:

@@ -6,18 +6,19 @@ maxima on the way. So a twin of the loop uses the last one throughout, and gets 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...errors import Location
-from ...ir.core import Kernel, Op, Value, number_of
+from ...ir.core import Kernel, Op, Value
 from ...ir.folding import is_zero
 from ...ir.ops.control import Loop, ends_early
 from ...ir.ops.gradients import GradientRule
 from ...ir.rewrite import Rewriter
 from ..flow import WRITES, Flow
-from ..terms import surrogate
-from .invariance import STEADY, Changes, Kind, defined_in, shift_of, tested_for_infinity, unspread
+from ..terms import Term, has_trips, surrogate
+from .invariance import STEADY, Changes, Kind, defined_in, guarded_by, shift_of, unspread
 
 
 class _Rescaling(NamedTuple):
@@ -38,10 +39,8 @@ def _is_ratio(factor: Value, old: Value, new: Value) -> bool:
     def unguarded(value: Value) -> Value:
         """Without what stands in for it where the maximum is infinite."""
         op = (value := unspread(value)).made_by("select")
-        if op and tested_for_infinity(op.operands[0]) in (old, new):
-            sources = [each for each in op.operands[1:] if number_of(each) is None]
-            return unguarded(*sources) if len(sources) == 1 else value
-        return value
+        guard = op and guarded_by(op)
+        return unguarded(guard[1]) if guard and guard[0] in (old, new) else value
 
     def are_same(a: Value, b: Value) -> bool:
         a, b = unguarded(a), unguarded(b)
@@ -118,15 +117,19 @@ class _Freezer(Rewriter):
         ]
 
     def twin(self, op: Op, rescaling: _Rescaling, last: Value) -> list[Value]:
-        loop, (_, top, products) = Loop.of(op), rescaling
+        loop, (place, top, products) = Loop.of(op), rescaling
         operands, outer, inside = self.operands(op), self.frozen, set(loop.body.ops)
-        self.frozen = outer | {top.op: last}
-        # The first trip would have rescaled what the sums start from.
+        # The first trip would have rescaled what the sums start from. With none, that is by 1.
+        is_infinite = Term(self.builder, last).apply("abs").equals(math.inf)
+        is_idle, starts = is_infinite & ~has_trips(self.builder, operands[:3]), operands[3:]
+        starts[place] = Term(self.builder, starts[place]).where(~is_idle, 0).value
+        self.frozen = outer | {top.op: Term(self.builder, last).where(~is_infinite, 0).value}
         for n, product in products.items():
-            if not is_zero(operands[3 + n]):
-                self.copies.update(zip(loop.carries, self.operands(op)[3:]))
+            if not is_zero(starts[n]):
+                self.copies.update(zip(loop.carries, starts))
                 self.visit_behind(product.result, top, inside)
                 operands[3 + n] = self[product.result]
+        self.frozen = outer | {top.op: last}
         self.frozen |= {product: loop.carries[n] for n, product in products.items()}
         twins = self.copy(op, operands)
         self.frozen = outer

@@ -13,19 +13,24 @@ from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, resized
 from ..assumptions import Assumptions
 from ..reverse.cotangents import zeroed
+from ..reverse.layouts import Orders, is_restrided, with_dense_strides
 from ..reverse.memory import masks_at
 from ..terms import Term, extent_of
 
 
-def assume_sizes(kernel: Kernel, inputs: Collection[Value], host: Assumptions) -> Kernel:
+def assume_sizes(
+    kernel: Kernel, inputs: Collection[Value], orders: Orders, host: Assumptions
+) -> Kernel:
     """Afterwards no read of `inputs` repeats an axis, so each adds to one place of a gradient."""
-    return _Sizer(kernel, inputs, host).run()
+    return _Sizer(kernel, inputs, orders, host).run()
 
 
 class _Sizer(Rewriter):
-    def __init__(self, kernel: Kernel, inputs: Collection[Value], host: Assumptions) -> None:
+    def __init__(
+        self, kernel: Kernel, inputs: Collection[Value], orders: Orders, host: Assumptions
+    ) -> None:
         super().__init__(kernel)
-        self.inputs, self.host = set(inputs), host
+        self.inputs, self.orders, self.host = set(inputs), orders, host
         self.extents: dict[Value, Value] = {}
         self.limits: dict[object, list[Value]] = {}
         self.must_match: dict[Value, list[Value]] = {}
@@ -99,11 +104,17 @@ class _Sizer(Rewriter):
         matches = [Term(build, each) for each in self.must_match.get(extent.value, ())]
         if number_of(extent.value) == 1:
             return repeated()
+        repeats = extent.equals(1)
+        if is_restrided(operands[0]):  # A view of a broadcast one repeats by a stride of 0.
+            matches = [Term(build, each) for own in self.must_match.values() for each in own]
+            stride = build.value("stride", operands[:1], TileType(i64), axis=axes[0])
+            is_still = Term(build, with_dense_strides(build, stride, self.orders)).equals(0)
+            repeats |= is_still & (extent > 0)
         if all(map(self.host.grants, matches)):
             return plain()
-        if self.host.knows(extent.value):
-            return repeated() if self.host.grants(extent.equals(1)) else plain()
-        return self.either(extent.equals(1).value, repeated, plain)
+        if self.host.knows(repeats.value):
+            return repeated() if self.host.grants(repeats) else plain()
+        return self.either(repeats.value, repeated, plain)
 
     def either(self, condition: Value, *arms: Callable[[], Value]) -> Value:
         regions = []

@@ -21,6 +21,12 @@ class Carry:
         """What depends on it within a trip."""
         self._others = [each for n, each in enumerate(loop.body.yielded) if n != place]
         self._chain: set[Value] = set()
+        inner = (Loop.of(each) for each in loop.body.walk() if each.kind == "for")
+        self._sources = {
+            carry: sources
+            for each in inner
+            for carry, *sources in zip(each.carries, each.initial, each.body.yielded)
+        }
 
     @property
     def is_sum(self) -> bool:
@@ -34,7 +40,7 @@ class Carry:
             return value in self._chain
         self._chain.add(value)
         if (op := value.op) is None:
-            return True  # The carried value itself, or an inner loop's.
+            return value is self.value or all(map(self._passes, self._sources[value]))
         if op.kind in ("for", "if"):
             place = op.results.index(value)
             sources = [region.yielded[place] for region in op.regions]

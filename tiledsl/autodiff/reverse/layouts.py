@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 
 from ...errors import LaunchError
 from ...ir.builder import Builder
-from ...ir.core import Constant, Kernel, Value
+from ...ir.core import Constant, Kernel, Value, slice_of
 from ...ir.dtypes import boolean, i64
 from ...ir.types import Shape, TileType
 from ..assumptions import Assumptions
@@ -21,9 +21,15 @@ Orders = Mapping[Value, Shape]
 """For each such array, its axes from the outermost."""
 
 
+def is_restrided(array: Value) -> bool:
+    return any(each.made_by("restride") for each in slice_of([array]))
+
+
 def dense_stride(build: Builder, array: Value, axis: int, order: Shape | None = None) -> Term:
+    """As any array's, it is 0 along an axis of one element, which may be broadcast."""
     order = order or tuple(range(array.rank))
-    return product(build, (extent_of(build, array, n) for n in order[order.index(axis) + 1 :]))
+    stride = product(build, (extent_of(build, array, n) for n in order[order.index(axis) + 1 :]))
+    return stride.where(~Term(build, extent_of(build, array, axis)).equals(1), 0)
 
 
 def _stride(build: Builder, array: Value, axis: int) -> Term:
