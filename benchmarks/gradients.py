@@ -41,7 +41,7 @@ def backward_of(forward, inputs, cotangents, times_forward=False):
 
 def errors(gradients, references):
     return [
-        float((g.double() - r).norm() / r.norm())
+        float((g.detach().double() - r).norm() / r.norm())
         for g, r in zip(gradients, references, strict=True)
     ]
 

@@ -174,7 +174,17 @@ def through_an_inner_loops_other_value(row, w, count, xp):
     return a
 
 
+def online_from_a_start_that_is_not_rescaled(row, w, count, xp):
+    m, l = w * 0 - math.inf, w * w
+    for n in range(count):
+        top = xp.maximum(m, row(n))
+        alpha = xp.where(m == -math.inf, 1, xp.exp(m - top))
+        l, m = l * alpha + xp.exp(row(n) - top), top
+    return m + xp.log(l)
+
+
 RULES = {
+    online_from_a_start_that_is_not_rescaled: ("neither a sum nor affine", True),
     through_an_inner_loops_other_value: ("undone from the last", False),
     with_a_maximum_for_each_trip: ("are sums,", False),
     online_with_a_reset: ("neither a sum nor affine", True),

@@ -67,6 +67,11 @@ def capped(s, bias, xp):
     return 3 * xp.tanh(s * bias / 3)
 
 
+def masked_by_integers(s, bias, xp):
+    hides = (bias > 1).long().double() if xp is torch else (bias > 1).astype(tile.i32)
+    return s * 0.5 + hides * float(np.finfo(np.float32).min)
+
+
 def attention_formula(adjust, window):
     def formula(q, k, v, bias, sinks):
         k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
@@ -127,6 +132,29 @@ def test_attention(device, adjust, window):
     outs = [out((2, 100, 16), (1, 64, 16), f16), out((2, 100), (1, 64), tile.f32)]
     inputs = randoms((2, 100, 16), (1, 90, 16), (1, 90, 16), (100, 90), 2, dtype=f16)
     check_gradient(attention, attention_formula(adjust, window), outs, inputs, adjust, window)
+
+
+def test_attention_with_a_mask_of_the_least_float(cpu):
+    outs = [out((2, 100, 16), (1, 64, 16), f16), out((2, 100), (1, 64), tile.f32)]
+    inputs = randoms((2, 100, 16), (1, 90, 16), (1, 90, 16), (100, 90), 2, dtype=f16)
+    formula = attention_formula(masked_by_integers, None)
+    check_gradient(attention, formula, outs, inputs, masked_by_integers, None, wrt=list("qkv"))
+
+
+def test_logits_whose_total_is_saved_are_not_rounded(cpu):
+    @tile.entry
+    def log_total(y: Out, x: Tensor, w: Tensor):
+        logits = tile.zeros((8, 8))
+        for k in range(x.shape[1] // 16):
+            logits = tile.mma(
+                x.partition((8, 16)).load((0, k)), w.partition((16, 8)).load((k, 0)), logits
+            )
+        y.store(tile.log(tile.exp(logits).sum(1, keepdims=True)))
+
+    x, w = randoms((8, 256), (256, 8), dtype=bf16)
+    w[0] = 1  # So the first column of the gradient is each row's sum of weights.
+    y, pullback = tile.vjp(log_total, "x")(out((8, 1), (8, 1), bf16), x, w)
+    np.testing.assert_allclose(wide(pullback(np.ones_like(y))[0])[:, 0], 1, atol=2**-7)
 
 
 def test_linear_attention(device):

@@ -179,6 +179,20 @@ def test_one_graph_serves_every_length(normal, compiled):
             assert_same_gradients(function, plainly_attended, *inputs)
 
 
+def test_a_flag_that_depends_on_a_size(normal, compiled):
+    @tile.entry
+    def maybe_squared(y: tile.Out, x: tile.Tensor, squares: bool):
+        y.store(x.load_like(y) ** 2 if squares else x.load_like(y))
+
+    kernel = tile.differentiable(maybe_squared)
+    run = compiled(
+        lambda x: kernel(tile.partition(torch.empty_like(x), (8,)), x, len(x) > 10), dynamic=True
+    )
+    for x, squares in (normal(20), True), (normal(5), False):
+        (gradient,) = torch.autograd.grad(run(x).sum(), x)
+        torch.testing.assert_close(gradient, 2 * x if squares else torch.ones_like(x))
+
+
 def test_a_static_size_gets_another_graph(normal, compiled):
     function = compiled(with_several_results, dynamic=True)
     for shape in (5, 6), (7, 6), (7, 9):

@@ -43,6 +43,8 @@ def fake(monkeypatch):
     commands.captured.clear()
     gc.collect()
     memory._LOANS.clear()
+    for context in driver.contexts.values():
+        context._process = None  # As after a fork, what outlives the test is then never released.
     gc.unfreeze()
 
 

@@ -152,7 +152,7 @@ class Reader(_Walker):
         return build.cast(build.reshape(tile, value.shape), value.dtype)
 
     def may_round(self, value: Value) -> bool:
-        """A sum of products of bf16 may, as in PyTorch, unless rounding might change a choice."""
+        """A sum of products of bf16 may, as in PyTorch, unless a choice or a total follows."""
         loop = value.made_by("for")
         product = loop and loop.regions[0].yielded[loop.results.index(value)].made_by("mma")
         if not (
@@ -162,14 +162,8 @@ class Reader(_Walker):
         pending = [value]
         for each in pending:
             for op in self.users.get(each, ()):
-                is_stepped = op.kind in _STEPPED or (
-                    op.kind == "reduce" and combiner_kind(op) != "add"
-                )
-                if (
-                    is_stepped
-                    or op.kind in ("yield", "for")
-                    or not all(v.dtype.is_float for v in op.results)
-                ):
+                is_exact = op.kind in (*_STEPPED, "reduce", "scan", "yield", "for")
+                if is_exact or not all(v.dtype.is_float for v in op.results):
                     return False
                 pending += [result for result in op.results if result not in pending]
         return len(without_units(value.shape)) == 2

@@ -171,8 +171,8 @@ def _example(value: Any, make: Callable[..., Any] = Spec) -> Any:
 
 
 def _fixed(parameter: Parameter, value: Any) -> Any:
-    """What is compiled into a kernel cannot be a symbol."""
-    if parameter.role is Role.CONST:
+    """What is compiled into a kernel cannot be a symbol, and nor can a flag."""
+    if parameter.role is Role.CONST or isinstance(value, torch.SymBool):
         pin = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
         return _mapped(value, lambda item: pin[type(item)](item) if type(item) in pin else item)
     if parameter.role is Role.TUPLE and value is not None:

@@ -32,8 +32,14 @@ def _is_unmasked(tile: Value) -> bool:
         return number_of(op.operands[2]) == -math.inf and _is_unmasked(kept)
     if op := tile.made_by("mma"):
         return is_zero(op.operands[2])
-    conversion = tile.made_by("cast")
-    return bool(tile.made_by("tanh") or (conversion and conversion.operands[0].dtype.is_integer))
+    return bool(tile.made_by("tanh")) or _is_distance(tile)
+
+
+def _is_distance(tile: Value) -> bool:
+    """Whether it is made of positions alone, by sums."""
+    if op := tile.made_by("cast", "add", "sub", "neg", "abs", "broadcast", "reshape"):
+        return all(map(_is_distance, op.operands))
+    return bool(tile.made_by("iota")) or (tile.is_scalar and tile.dtype.is_integer)
 
 
 class _Absorber(Rewriter):

@@ -182,8 +182,9 @@ class Changes:
         if kind in ("mul", "div", "fma"):
             product = _product(op, first, others[0])
             return _sum(product, others[1], result) if kind == "fma" else product
-        if kind == "select" and (guard := guarded_by(op)) and guard[0] in self.given:
-            return self[guard[1]]  # A number may stand in where the value that moves is infinite.
+        guard = guarded_by(op) if kind == "select" else None
+        if guard and guard[0] in self.given and _is_multiple(guard[1], guard[0]):
+            return self[guard[1]]  # A number may stand in for an infinite maximum.
         if kind in ("select", "fill_edge", "maximum", "minimum"):
             return _alike({"select": others, "fill_edge": changes[::2]}.get(kind, changes), result)
         if kind == "reduce" and op["axis"] not in first.axes:
@@ -198,6 +199,16 @@ class Changes:
             new, number = _FUNCTIONS[first.kind, kind]
             return first.times(number)._replace(kind=new)
         return UNKNOWN
+
+
+def _is_multiple(value: Value, source: Value) -> bool:
+    if (value := unspread(value, "neg")) is source:
+        return True
+    if op := value.made_by("select"):
+        guard = guarded_by(op)
+        return guard is not None and _is_multiple(guard[1], source)
+    op = value.made_by("mul", "div")
+    return op is not None and any(_is_multiple(each, source) for each in op.operands)
 
 
 def _moved(op: Op, change: Change) -> Change:
