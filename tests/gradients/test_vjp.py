@@ -131,7 +131,7 @@ def test_precompile_covers_a_pullback(monkeypatch):
 
 X = np.ones(4)
 MISTAKES = {
-    "has no parameter 'z'": lambda: tile.vjp(scaled, "z"),
+    "has no parameter `z`": lambda: tile.vjp(scaled, "z"),
     "`y` is tile.Out": lambda: tile.vjp(scaled, "y"),
     "`shifts` is a list": lambda: tile.vjp(dotted, "shifts"),
     "each once": lambda: tile.vjp(scaled, ["x", "x"]),

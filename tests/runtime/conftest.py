@@ -15,6 +15,10 @@ from tiledsl.runtime.programs import machine
 from tiledsl.runtime.queues import commands
 
 
+def _gone():
+    raise driver.DeviceError("the fake driver's test has ended")
+
+
 @pytest.fixture
 def fake(monkeypatch):
     """The `cuda` device, with two GPUs, on a `FakeDriver`."""
@@ -44,7 +48,7 @@ def fake(monkeypatch):
     gc.collect()
     memory._LOANS.clear()
     for context in driver.contexts.values():
-        context._process = None  # As after a fork, what outlives the test is then never released.
+        context.make_current = _gone  # What outlives the test must not reach the real driver.
     gc.unfreeze()
 
 

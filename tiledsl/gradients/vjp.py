@@ -158,7 +158,7 @@ class Vjp:
         for name in names:
             if name not in declared:
                 raise LaunchError(
-                    f"{function.name} has no parameter {name!r}; it has {', '.join(declared)}"
+                    f"{function.name} has no parameter `{name}`; it has {', '.join(declared)}"
                 )
             _expect_differentiable(function.parameters[declared.index(name)])
         self._kernel, self._parameters = kernel, function.parameters
