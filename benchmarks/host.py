@@ -8,6 +8,7 @@ has started CUDA.
 import itertools
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -96,11 +97,14 @@ def compile_rows(rounds):
 
 
 def microseconds(contenders, calls, rounds, burst=BURST):
-    """Each contender's median, over bursts of the same `calls`. The first bursts only warm up."""
+    """Each contender's median, over bursts of the same `calls`. The first bursts only warm up.
+
+    The order changes, since whoever goes first finds new tensors out of the processor's cache.
+    """
     times = {name: [] for name in contenders}
     for _ in range(rounds + 2):
         arguments = list(itertools.islice(calls, burst))
-        for name, function in contenders.items():
+        for name, function in random.sample(list(contenders.items()), len(contenders)):
             torch.cuda.synchronize()
             start = time.perf_counter()
             for each in arguments:
