@@ -1,4 +1,4 @@
-"""Kernels that scale each row, and their gradients.
+"""Kernels that scale each row.
 
 A piece of the output must hold whole rows. A kernel that is given a `chunk` instead takes pieces
 of shape (rows, None), and loops over rows of any length, `chunk` elements at a time.
@@ -47,10 +47,6 @@ def _plus(x: tile.Tile, y: tile.Tile | None) -> tile.Tile:
     return x if y is None else x + y
 
 
-def _minus(t: tile.Tile, parts: list[tile.Tile]) -> tile.Tile:
-    return t - parts[0] - parts[1] if parts else t
-
-
 def _times(x: tile.Tile, y: tile.Tile | None) -> tile.Tile:
     return x if y is None else x * y
 
@@ -79,7 +75,7 @@ def layer_norm(
     chunk: tile.Const[int | None] = None,
 ) -> None:
     xs = held(x, out, chunk)
-    pivot = row_pivot(xs, out)
+    pivot = tile.stop_gradient(row_pivot(xs, out))  # It cancels.
     rest = row_mean(out, chunk, lambda x: x - pivot, xs)
 
     def centred(x: tile.Tile) -> tile.Tile:
@@ -89,61 +85,3 @@ def layer_norm(
     store_rows(
         out, chunk, lambda x, w, b: _plus(_times(centred(x) * scale, w), b), xs, weight, bias
     )
-
-
-@tile.entry
-def norm_backward(
-    dx: tile.Out,
-    sums: tuple[tile.Sum, ...],
-    moments: tuple[tile.Out, ...],
-    dy: tile.Tensor,
-    x: tile.Tensor,
-    weight: tile.Tensor | None,
-    has_mean: tile.Const[bool],
-    eps: float = 1e-5,
-    chunk: tile.Const[int | None] = None,
-) -> None:
-    """For `layer_norm`, or with no mean for `rms_norm`. `sums` are `dweight` and any `dbias`.
-
-    Long rows leave no registers for sums. They have `moments` for `norm_weight_backward` instead:
-    columns of the scale, and of the mean in two parts, which one f32 would round.
-    """
-    dys, ws, xs = held(dy, dx, chunk), held(weight, dx, chunk), held(x, dx, chunk)
-    shift, mean = tile.zeros(()), []
-    if has_mean:
-        pivot = row_pivot(xs, dx)
-        mean = [pivot, row_mean(dx, chunk, lambda x: x - pivot, xs)]
-        shift = row_mean(dx, chunk, _times, dys, ws)
-
-    def centred(x: tile.Tile) -> tile.Tile:
-        return _minus(x, mean)
-
-    scale = tile.rsqrt(row_mean(dx, chunk, lambda x: centred(x) ** 2, xs) + eps)
-    covariance = row_mean(dx, chunk, lambda dy, w, x: _times(dy, w) * centred(x), dys, ws, xs)
-
-    def gradient(dy: tile.Tile, w: tile.Tile | None, x: tile.Tile) -> tile.Tile:
-        return (_times(dy, w) - shift - centred(x) * (covariance * scale * scale)) * scale
-
-    store_rows(dx, chunk, gradient, dys, ws, xs)
-    for column, moment in zip(moments, [scale, *mean]):
-        column.store(moment)
-    if sums:
-        assert isinstance(dys, tile.Tile) and isinstance(xs, tile.Tile)
-        for total, terms in zip(sums, (dys * centred(xs) * scale, dys)):
-            total.view_like(dx).add(terms.sum(axis=0))
-
-
-@tile.entry
-def norm_weight_backward(
-    sums: tuple[tile.Sum, ...],
-    moments: tuple[tile.Tensor, ...],
-    dy: tile.Tensor,
-    x: tile.Tensor,
-    piece: tile.Const[tuple[int, ...]],
-) -> None:
-    """The grid has a block for each `piece` of `x`."""
-    i, j = tile.block_id(0), tile.block_id(1)
-    g, t = [each.partition(piece).load((i, j)).astype(tile.f32) for each in (dy, x)]
-    scale, *mean = [column.partition((piece[0], 1)).load((i, 0)) for column in moments]
-    for total, terms in zip(sums, (g * _minus(t, mean) * scale, g)):
-        total.partition(piece[1:]).add((j,), terms.sum(axis=0))

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import tiledsl as tile
 
 from .. import normalization as kernels
-from .._private import planned
-from .._tiling.pieces import along, for_rows
+from .._private import backward_of, planned
+from .._tiling.pieces import for_rows
 from .arguments import as_float, check, check_rank, output, outputs
 from .arrays import Array, empty
-from .launch import matrix_shape, reshaped, writing_as
+from .launch import matrix_shape, over_positions, reshaped, writing_as
 
-_LONGEST_WITH_SUMS = 4096
-"""A block has the registers for such a row and its running totals, and so reads it only once."""
+_LAYER_NORM_BACKWARD = backward_of(kernels.layer_norm, 0, 1, 2)
+_RMS_NORM_BACKWARD = backward_of(kernels.rms_norm, 0, 2)
 
 
 def _check_rows(name: str, x: Array, **vectors: Array | None) -> tile.DType:
@@ -131,6 +131,11 @@ def rms_norm_backward(
     return _norm_backward(dy, x, weight, eps, out, centred=False)
 
 
+@tile.entry
+def _ones(out: tile.Out) -> None:
+    out.store(1)
+
+
 def _norm_backward(
     dy: Array,
     x: Array,
@@ -143,17 +148,15 @@ def _norm_backward(
     check("dy", dy, shape=x.shape)
     vector = x.shape[-1:], dtype if weight is None else check("weight", weight)
     dx, *vectors = outputs(out, dy, (x.shape, dtype), *[vector] * (2 if centred else 1), dy=dy, x=x)
+    if not x.shape[-1]:
+        return dx, *vectors
+    if weight is None:
+        over_positions(_ones, [weight := empty(dy, *vector)], [])
     shape = matrix_shape(x)
-    dy, x = reshaped(dy, shape), reshaped(x, shape)
-    sums, (piece, chunk) = tuple(vectors), for_rows(shape, held=2)
-    count = 0 if shape[1] <= _LONGEST_WITH_SUMS else 3 if centred else 1
-    moments = tuple(empty(dy, (shape[0], 1), tile.f32) for _ in range(count))
-    if shape[1]:
-        columns = tuple(tile.partition(each, (piece[0], 1)) for each in moments)
-        with writing_as(dx, shape) as rows:
-            outs = tile.partition(rows, piece), () if moments else sums, columns
-            kernels.norm_backward(*outs, dy, x, weight, centred, eps, chunk)
-    if moments:
-        part, _ = along(shape, 0)
-        kernels.norm_weight_backward[tuple(map(tile.cdiv, shape, part))](sums, moments, dy, x, part)
-    return dx, *sums
+    dy, x, (piece, chunk) = reshaped(dy, shape), reshaped(x, shape), for_rows(shape, held=2)
+    # Nothing reads the bias, so the weight can stand in for it.
+    inputs = (x, weight, weight) if centred else (x, None, weight)
+    with writing_as(dx, shape) as rows:
+        backward = _LAYER_NORM_BACKWARD if centred else _RMS_NORM_BACKWARD
+        backward(tile.partition(rows, piece), *vectors, dy, *inputs, eps, chunk)
+    return dx, *vectors

@@ -94,11 +94,6 @@ CASES = {
     **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
     **each(K.normalization, "online_softmax", LONG_ROW, ROWS, 32),
     **each(K.normalization, "softmax_backward", ROW, ROWS, ROWS),
-    **each(K.normalization, "norm_backward", ROW, (VECTOR,) * 2, (), ROWS, ROWS, VECTOR, True),
-    "norm_weight_backward": (
-        K.normalization.norm_weight_backward[8, 1],
-        *((VECTOR,) * 2, (COLUMN,) * 3, ROWS, ROWS, (1, 32)),
-    ),
     **each(K.losses, "cross_entropy", CELL, ROWS, TARGETS, -100, 32),
     **each(K.losses, "cross_entropy_backward", LONG_ROW, COLUMN, ROWS, TARGETS, -100, 32),
     **each(K.selection, "embedding", ROW, ROWS, tile.spec(8, tile.i64)),

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..deployment.tuning import TunedKernel
 from ..errors import LaunchError, TileError
 from ..frontend.parameters import Parameter, Role
+from ..runtime.arrays import Partitioned
 from ..runtime.compile.variants import Variants
 from ..runtime.interop.tracers import outside_dynamo
 from ..runtime.kernel import Grid, Kernel
@@ -90,10 +91,11 @@ def find_derivative(
 
 
 def backward_of(kernel: Kernel, *wrt: int) -> Callable[..., None]:
-    """For a kernel of one `Out` whose gradient needs nothing that its forward pass makes.
+    """For a kernel of one `Out`, whose gradient does not read that. `wrt` has places of inputs.
 
-    It is called as a hand-written one would be: with a partition of each gradient, like the
-    output's, then the cotangent, then the kernel's inputs. `wrt` has places among those.
+    It is called as a hand-written one would be: with each gradient, then the cotangent, then the
+    kernel's inputs. The first gradient is partitioned as the output is, and takes its place if the
+    forward pass has to run again for what it saves.
     """
 
     def launch(*arguments: Any) -> None:
@@ -101,10 +103,12 @@ def backward_of(kernel: Kernel, *wrt: int) -> Callable[..., None]:
         values = gradients[0], *inputs
         leaves, operands = operands_of(kernel._definition.parameters, values, None)
         call = kernel._prepare_launch(None, values)
-        derivative = derivative_of(kernel, call, leaves, [1 + place for place in wrt])
-        assert not derivative.program.saved and not derivative.is_read[0]
-        arrays = [each.array for each in gradients]
-        derivative.run_backward(operands, (), [cotangent], gradients=arrays)
+        places = [1 + sum(each is not None for each in inputs[:place]) for place in wrt]
+        derivative = derivative_of(kernel, call, leaves, places)
+        assert not derivative.is_read[0]
+        saved = derivative.run_forward(operands) if derivative.program.saved else ()
+        arrays = [each.array if type(each) is Partitioned else each for each in gradients]
+        derivative.run_backward(operands, saved, [cotangent], gradients=arrays)
 
     return launch
 
