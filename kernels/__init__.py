@@ -10,6 +10,7 @@ import sys as _sys
 from . import (
     elementwise,
     flash,
+    gated,
     gradients,
     losses,
     movement,
@@ -39,6 +40,7 @@ from ._host.elementwise import (
     where,
 )
 from ._host.flash import attention, attention_backward, paged_attention, varlen_attention
+from ._host.gated import gated_linear, gated_linear_backward
 from ._host.gradients import (
     clip_backward,
     div_backward,
@@ -51,9 +53,11 @@ from ._host.gradients import (
     sum2_backward,
     where_backward,
 )
+from ._host.linear_loss import linear_cross_entropy, linear_cross_entropy_backward
 from ._host.losses import cross_entropy, cross_entropy_backward
 from ._host.movement import transpose
 from ._host.normalization import (
+    add_rms_norm,
     layer_norm,
     layer_norm_backward,
     residual_rms_norm,
@@ -65,7 +69,7 @@ from ._host.normalization import (
 from ._host.products import grouped_matmul, int4_matmul, matmul
 from ._host.reductions import cumsum, sum
 from ._host.selection import dropout, embedding, topk
-from ._host.transformer import gelu, rope, rope_backward, scale, silu, swiglu
+from ._host.transformer import gelu, rope, rope_backward, rope_qk, scale, silu, swiglu
 
 # Stored pickles name a host function by where it once was, as in `_products.matmul`.
 for _kernels in (
@@ -76,6 +80,7 @@ for _kernels in (
 
 __all__ = [
     "add",
+    "add_rms_norm",
     "attention",
     "attention_backward",
     "clip",
@@ -91,6 +96,9 @@ __all__ = [
     "equal",
     "flash",
     "fmod",
+    "gated",
+    "gated_linear",
+    "gated_linear_backward",
     "gelu",
     "gradients",
     "greater",
@@ -101,6 +109,8 @@ __all__ = [
     "layer_norm_backward",
     "less",
     "less_equal",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
     "losses",
     "matmul",
     "maximum",
@@ -123,6 +133,7 @@ __all__ = [
     "rms_norm_backward",
     "rope",
     "rope_backward",
+    "rope_qk",
     "scale",
     "selection",
     "silu",

@@ -51,6 +51,10 @@ def _times(x: tile.Tile, y: tile.Tile | None) -> tile.Tile:
     return x if y is None else x * y
 
 
+def _weighted(x: tile.Tile, weight: tile.Tile | None, offset: float) -> tile.Tile:
+    return x if weight is None else x * (weight + offset)
+
+
 @tile.entry
 def rms_norm(
     out: tile.Out,
@@ -59,10 +63,21 @@ def rms_norm(
     weight: tile.Tensor | None,
     eps: float = 1e-5,
     chunk: tile.Const[int | None] = None,
+    offset: float = 0.0,
+    total: tile.Out | None = None,
 ) -> None:
+    """`total` receives `x + residual`, which is then normalised as it was rounded."""
     both = held(x, out, chunk), held(residual, out, chunk)
-    scale = tile.rsqrt(row_mean(out, chunk, lambda x, r: _plus(x, r) ** 2, *both) + eps)
-    store_rows(out, chunk, lambda x, r, w: _times(_plus(x, r) * scale, w), *both, weight)
+
+    def summed(x: tile.Tile, r: tile.Tile | None) -> tile.Tile:
+        return _plus(x, r) if total is None else _plus(x, r).astype(total.dtype).astype(tile.f32)
+
+    scale = tile.rsqrt(row_mean(out, chunk, lambda x, r: summed(x, r) ** 2, *both) + eps)
+    if total is not None:
+        store_rows(total, chunk, summed, *both)
+    store_rows(
+        out, chunk, lambda x, r, w: _weighted(summed(x, r) * scale, w, offset), *both, weight
+    )
 
 
 @tile.entry

@@ -6,6 +6,7 @@ import tiledsl as tile
 
 from ._device.activations import Activation
 from ._device.loads import as_f32
+from ._device.mainloop import product, share
 
 
 @tile.entry
@@ -51,43 +52,21 @@ def _matrix_of_block(batch: tile.Tensor) -> tile.Tensor:
     return batch
 
 
-def _share(trips: int, part: int, parts: int) -> tuple[int, int]:
-    """The first trip of one of several even parts, and the trip after its last."""
-    return trips * part // parts, trips * (part + 1) // parts
-
-
-def _product(
-    x: tile.Tensor,
-    y: tile.Tensor,
-    i: int,
-    j: int,
-    sizes: tuple[int, ...],
-    tf32: bool = False,
-    part: int = 0,
-    parts: int = 1,
-) -> tile.Tile:
-    """Tile `(i, j)` of `x @ y`, or what one part of the depth adds to it."""
-    BM, BN, BK = sizes
-    xs, ys = x.partition((BM, BK)), y.partition((BK, BN))
-    acc = tile.zeros((BM, BN), tile.f32 if x.dtype.is_float else tile.i32)
-    for k in range(*_share(xs.count[1], part, parts)):
-        a, b = [t.astype(tile.tf32) if tf32 else t for t in (xs.load((i, k)), ys.load((k, j)))]
-        acc = tile.mma(a, b, acc)
-    return acc
-
-
 def _finish(
     z: tile.Out,
     acc: tile.Tile,
     scale: tile.Tensor | None,
     bias: tile.Tensor | None,
     activation: Activation | None,
+    residual: tile.Tensor | None,
 ) -> None:
     if scale is not None:
         acc *= as_f32(scale, z)
     if bias is not None:
         acc += as_f32(bias, z)
-    z.store(acc if activation is None else activation(acc.astype(tile.f32)))
+    if activation is not None:
+        acc = activation(acc.astype(tile.f32))
+    z.store(acc if residual is None else acc + as_f32(residual, z))
 
 
 @tile.entry
@@ -100,13 +79,17 @@ def fused_gemm(
     activation: tile.Const[Activation | None] = None,
     tf32: tile.Const[bool] = False,
     BK: tile.Const[int] = 64,
+    residual: tile.Tensor | None = None,
 ) -> None:
-    """`activation(x @ y * scale + bias)`, for batches of one rank. A piece lies in one matrix."""
+    """`activation(x @ y * scale + bias) + residual`, for batches of one rank.
+
+    A piece lies in one matrix.
+    """
     assert x.ndim == y.ndim == z.ndim and math.prod(z.shape[:-2]) == 1
     assert x.shape[-1] == y.shape[-2]
     i, j = tile.block_id(z.ndim - 2), tile.block_id(z.ndim - 1)
-    acc = _product(_matrix_of_block(x), _matrix_of_block(y), i, j, (*z.shape[-2:], BK), tf32)
-    _finish(z, acc, scale, bias, activation)
+    acc = product(_matrix_of_block(x), _matrix_of_block(y), i, j, (*z.shape[-2:], BK), tf32)
+    _finish(z, acc, scale, bias, activation, residual)
 
 
 @tile.entry
@@ -120,7 +103,7 @@ def partial_gemm(
     """The matrices along `z`'s first axis sum to `x @ y`. More blocks then share a small result."""
     assert x.shape[1] == y.shape[0] and z.shape[0] == 1
     i, j, sizes = tile.block_id(1), tile.block_id(2), (*z.shape[1:], BK)
-    z.store(_product(x, y, i, j, sizes, tf32, tile.block_id(0), tile.num_blocks(0)))
+    z.store(product(x, y, i, j, sizes, tf32, tile.block_id(0), tile.num_blocks(0)))
 
 
 @tile.entry
@@ -130,12 +113,13 @@ def merge_products(
     scale: tile.Tensor | None = None,
     bias: tile.Tensor | None = None,
     activation: tile.Const[Activation | None] = None,
+    residual: tile.Tensor | None = None,
 ) -> None:
-    """`activation(sum(parts) * scale + bias)`."""
+    """`activation(sum(parts) * scale + bias) + residual`."""
     acc, block = tile.zeros(z.shape, parts.dtype), (tile.block_id(0), tile.block_id(1))
     for part in range(parts.shape[0]):
         acc += parts[part].partition(z.shape).load(block, pad=0)
-    _finish(z, acc, scale, bias, activation)
+    _finish(z, acc, scale, bias, activation, residual)
 
 
 @tile.entry
@@ -183,7 +167,7 @@ def int4_gemm(
     rows = j * BN + tile.iota(BN)[:, None, None]
     # The product is transposed, since tensor cores take only their left factor from registers.
     acc = tile.zeros((BN, BM), tile.f32)
-    for k in range(*_share(xs.count[1], tile.block_id(0), tile.num_blocks(0))):
+    for k in range(*share(xs.count[1], tile.block_id(0), tile.num_blocks(0))):
         at = rows, (k * BK + tile.iota(BK // run)[:, None] * run) // group
         nibbles = ws.load((j, k), pad=0)[..., None] >> 4 * tile.iota(8, tile.i32) & 15
         zero = None if zeros is None else zeros.gather(at, pad=0)

@@ -58,6 +58,13 @@ def batched_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
     out.store(activations.silu(as_f32(gate, out)) * as_f32(up, out))
 
 
+def _turned(t: tile.Tile, cos: tile.Tile, sin: tile.Tile, interleaved: bool) -> tile.Tile:
+    pairs = t.shape[-1] // 2
+    a, b = (t[..., 0::2], t[..., 1::2]) if interleaved else (t[..., :pairs], t[..., pairs:])
+    turned = a * cos - b * sin, b * cos + a * sin
+    return tile.stack(turned, axis=-1).reshape(t.shape) if interleaved else tile.cat(turned, -1)
+
+
 @tile.entry
 def rope(
     out: tile.Out,
@@ -75,9 +82,31 @@ def rope(
     frequency = tile.exp2(tile.iota(pairs, tile.i32) * (-tile.log2(theta) / pairs))
     angle = position[:, None] * frequency
     cos, sin, t = tile.cos(angle), tile.sin(angle), as_f32(x, out)
-    sin = -sin if backward else sin
-    a, b = (t[..., 0::2], t[..., 1::2]) if interleaved else (t[..., :pairs], t[..., pairs:])
-    turned = a * cos - b * sin, b * cos + a * sin
-    out.store(
-        tile.stack(turned, axis=-1).reshape(out.shape) if interleaved else tile.cat(turned, axis=-1)
-    )
+    out.store(_turned(t, cos, -sin if backward else sin, interleaved))
+
+
+@tile.entry
+def rope_qk(
+    outs: tuple[tile.Out, ...],
+    xs: tuple[tile.Tensor, ...],
+    cos: tile.Tensor,
+    sin: tile.Tensor,
+    pairs: tile.Const[int],
+    interleaved: tile.Const[bool] = False,
+    backward: tile.Const[bool] = False,
+) -> None:
+    """Turns the first `pairs` pairs of each head, in arrays of (batch, length, heads, depth).
+
+    The tables are (batch or 1, length, pairs). A piece holds all the heads of some tokens.
+    """
+    tokens, depth = outs[0].shape[1], outs[0].shape[3]
+    batch = min(tile.block_id(0), cos.shape[0] - 1)
+    c, s = [
+        table[batch].partition((tokens, pairs)).load((tile.block_id(1), 0)).astype(tile.f32)
+        for table in (cos, sin)
+    ]
+    c, s = c[:, None], (-s if backward else s)[:, None]
+    for out, x in zip(outs, xs):
+        t = as_f32(x, out)
+        turned = _turned(t[..., : 2 * pairs], c, s, interleaved)
+        out.store(turned if 2 * pairs == depth else tile.cat((turned, t[..., 2 * pairs :]), -1))

@@ -89,17 +89,17 @@ def store_rows(out: tile.Out, chunk: int | None, formula: Formula, *operands: Ro
 
 
 def max_and_sum_exp(
-    rows: tile.Tensor, shape: tuple[int, int], i: int
+    rows: tile.Tensor, shape: tuple[int, int], i: int, formula: Formula = lambda x: x
 ) -> tuple[tile.Tile, tile.Tile]:
     """The greatest value `top` of each row and its sum of `exp(x - top)`, in one pass.
 
-    The rows are those of the `i`th row of tiles of `shape`.
+    The rows are those of the `i`th row of tiles of `shape`, after `formula`.
     """
     chunks = rows.partition(shape)
     # A finite start keeps a chunk that is all -inf from giving inf - inf.
     top, total = tile.full((shape[0], 1), LEAST_F32, tile.f32), tile.zeros((shape[0], 1))
     for j in range(chunks.count[1]):
-        t = chunks.load((i, j)).astype(tile.f32)
+        t = formula(chunks.load((i, j)).astype(tile.f32))
         higher = tile.maximum(top, tile.max(t, axis=1, keepdims=True))
         added = tile.sum(tile.exp(t - higher), axis=1, keepdims=True)
         top, total = higher, total * tile.exp(top - higher) + added

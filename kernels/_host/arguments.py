@@ -1,7 +1,7 @@
 """Checks the arguments of host functions. Every error names the argument at fault."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -106,6 +106,23 @@ def as_integer(name: str, value: Any, least: int, most: int) -> int:
     if not least <= integer <= most:
         raise refuse(name, f"is {integer}, which is not from {least} to {most}")
     return integer
+
+
+def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise refuse(name, f"is {value!r}, not one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def as_names(name: str, values: Any, choices: Collection[str]) -> list[str]:
+    """Some of `choices`, or all for None."""
+    if values is None:
+        return list(choices)
+    given = values if isinstance(values, tuple | list) else [values]
+    names = [as_choice(name, each, choices) for each in given]
+    if len(set(names)) < len(names):
+        raise refuse(name, f"is {values!r}, which repeats a name")
+    return names
 
 
 def as_axis(axis: Any, rank: int) -> int:

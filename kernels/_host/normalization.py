@@ -7,8 +7,8 @@ import tiledsl as tile
 from .. import normalization as kernels
 from .._private import backward_of, planned
 from .._tiling.pieces import for_rows
-from .arguments import as_float, check, check_rank, output, outputs
-from .arrays import Array, empty
+from .arguments import as_float, check, check_rank, common_dtype, output, outputs
+from .arrays import Array, dense_like, empty
 from .launch import matrix_shape, over_positions, reshaped, writing_as
 
 _LAYER_NORM_BACKWARD = backward_of(kernels.layer_norm, 0, 1, 2)
@@ -48,14 +48,19 @@ def softmax_backward(dy: Array, y: Array, *, out: Array | None = None) -> Array:
 
 
 def _over_rows(
-    kernel: tile.Kernel, out: Array, inputs: Sequence[Array | None], *others: object, held: int = 1
+    kernel: tile.Kernel,
+    out: Array,
+    inputs: Sequence[Array | None],
+    *others: object,
+    held: int = 1,
+    last: tuple[object, ...] = (),
 ) -> Array:
-    """Launch `kernel(out, *inputs, *others, chunk)`, with `out` and the inputs as matrices."""
+    """Launch `kernel(out, *inputs, *others, chunk, *last)`, with `out` and inputs as matrices."""
     shape = matrix_shape(out)
     piece, chunk = for_rows(shape, held)
     matrices = [None if array is None else reshaped(array, shape) for array in inputs]
     with writing_as(out, shape) as rows:
-        kernel(tile.partition(rows, piece), *matrices, *others, chunk)
+        kernel(tile.partition(rows, piece), *matrices, *others, chunk, *last)
     return out
 
 
@@ -76,10 +81,15 @@ def layer_norm(
 
 @planned
 def rms_norm(
-    x: Array, weight: Array | None = None, eps: float = 1e-5, *, out: Array | None = None
+    x: Array,
+    weight: Array | None = None,
+    eps: float = 1e-5,
+    *,
+    offset: float = 0.0,
+    out: Array | None = None,
 ) -> Array:
-    """`x / sqrt(mean(x * x) + eps) * weight`."""
-    return _rms_norm(x, None, weight, eps, out)
+    """`x / sqrt(mean(x * x) + eps) * (weight + offset)`."""
+    return _rms_norm(x, None, weight, eps, as_float("offset", offset), out)
 
 
 @planned
@@ -94,15 +104,42 @@ def residual_rms_norm(
     """`rms_norm(x + residual, weight, eps)`, with the sum kept in f32."""
     check("x", x)
     check("residual", residual, shape=x.shape)
-    return _rms_norm(x, residual, weight, eps, out)
+    return _rms_norm(x, residual, weight, eps, 0.0, out)
 
 
 def _rms_norm(
-    x: Array, residual: Array | None, weight: Array | None, eps: float, out: Array | None
+    x: Array,
+    residual: Array | None,
+    weight: Array | None,
+    eps: float,
+    offset: float,
+    out: Array | None,
 ) -> Array:
     dtype = _check_rows("x", x, weight=weight)
-    out = output(out, x, x.shape, dtype)
-    return _over_rows(kernels.rms_norm, out, [x, residual], weight, as_float("eps", eps))
+    out, eps = output(out, x, x.shape, dtype), as_float("eps", eps)
+    return _over_rows(kernels.rms_norm, out, [x, residual], weight, eps, last=(offset,))
+
+
+@planned
+def add_rms_norm(
+    x: Array,
+    residual: Array,
+    weight: Array | None = None,
+    eps: float = 1e-5,
+    *,
+    offset: float = 0.0,
+    out: Sequence[Array] | None = None,
+) -> tuple[Array, ...]:
+    """`(rms_norm(total, weight, eps, offset=offset), total)`, where `total` is `x + residual`."""
+    _check_rows("x", x, weight=weight)
+    check("residual", residual, shape=x.shape)
+    eps, offset = as_float("eps", eps), as_float("offset", offset)
+    form, shape = (x.shape, common_dtype(x=x, residual=residual)), matrix_shape(x)
+    y, total = outputs(out, x, form, form, x=x, residual=residual)
+    with writing_as(total, shape) as rows:
+        last = offset, tile.partition(rows, for_rows(shape)[0])
+        _over_rows(kernels.rms_norm, y, [x, residual], weight, eps, last=last)
+    return y, total
 
 
 @planned
@@ -125,10 +162,12 @@ def rms_norm_backward(
     weight: Array | None = None,
     eps: float = 1e-5,
     *,
+    offset: float = 0.0,
+    skip: Array | None = None,
     out: Sequence[Array] | None = None,
 ) -> tuple[Array, ...]:
-    """`(dx, dweight)`. `dweight` has the dtype of `weight`, or else of `x`."""
-    return _norm_backward(dy, x, weight, eps, out, centred=False)
+    """`(dx + skip, dweight)`. `dweight` has the dtype of `weight`, or else of `x`."""
+    return _norm_backward(dy, x, weight, eps, out, False, as_float("offset", offset), skip)
 
 
 @tile.entry
@@ -143,9 +182,13 @@ def _norm_backward(
     eps: float,
     out: Sequence[Array] | None,
     centred: bool,
+    offset: float = 0.0,
+    skip: Array | None = None,
 ) -> tuple[Array, ...]:
     dtype, eps = _check_rows("x", x, weight=weight), as_float("eps", eps)
     check("dy", dy, shape=x.shape)
+    if skip is not None:
+        check("skip", skip, shape=x.shape)
     vector = x.shape[-1:], dtype if weight is None else check("weight", weight)
     dx, *vectors = outputs(out, dy, (x.shape, dtype), *[vector] * (2 if centred else 1), dy=dy, x=x)
     if not x.shape[-1]:
@@ -154,9 +197,13 @@ def _norm_backward(
         over_positions(_ones, [weight := empty(dy, *vector)], [])
     shape = matrix_shape(x)
     dy, x, (piece, chunk) = reshaped(dy, shape), reshaped(x, shape), for_rows(shape, held=2)
-    # Nothing reads the bias, so the weight can stand in for it.
-    inputs = (x, weight, weight) if centred else (x, None, weight)
     with writing_as(dx, shape) as rows:
-        backward = _LAYER_NORM_BACKWARD if centred else _RMS_NORM_BACKWARD
-        backward(tile.partition(rows, piece), *vectors, dy, *inputs, eps, chunk)
+        gradients = tile.partition(rows, piece), *vectors
+        if centred:  # Nothing reads the bias, so the weight can stand in for it.
+            _LAYER_NORM_BACKWARD(*gradients, dy, x, weight, weight, eps, chunk)
+        elif skip is None:
+            _RMS_NORM_BACKWARD(*gradients, dy, x, None, weight, eps, chunk, offset, None)
+        else:  # With no residual, the kernel's `total` is a copy of `x`, whose cotangent is `skip`.
+            both, total = (dy, reshaped(skip, shape)), tile.partition(dense_like(x), piece)
+            _RMS_NORM_BACKWARD(*gradients, both, x, None, weight, eps, chunk, offset, total)
     return dx, *vectors

@@ -53,13 +53,14 @@ def matmul(
     scale: Array | None = None,
     bias: Array | None = None,
     activation: str | Activation | None = None,
+    residual: Array | None = None,
     tf32: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """`activation(a @ b * scale + bias)`, for vectors, matrices and batches as in NumPy.
+    """`activation(a @ b * scale + bias) + residual`, for vectors, matrices and batches as in NumPy.
 
-    `scale` and `bias` are float arrays that broadcast to the result. `activation` is "relu",
-    "silu", "gelu", "gelu_erf" or a function of a tile. `tf32` rounds factors of f32 to tf32.
+    The three terms are float arrays that broadcast to the result. `activation` is "relu", "silu",
+    "gelu", "gelu_erf" or a function of a tile. `tf32` rounds factors of f32 to tf32.
     """
     dtype = check("a", a, (*FLOATS, *_FP8, tile.i8))
     check("b", b, _FP8 if dtype in _FP8 else [dtype])
@@ -72,7 +73,8 @@ def matmul(
         )
     batch = common_shape(a=a.shape[:-2], b=b.shape[:-2])
     shape = *batch, *rows, *columns
-    terms = {name: x for name, x in (("scale", scale), ("bias", bias)) if x is not None}
+    given = {"scale": scale, "bias": bias, "residual": residual}
+    terms = {name: x for name, x in given.items() if x is not None}
     for name, term in terms.items():
         check(name, term)
         check_broadcasts(name, term, shape)
@@ -100,14 +102,25 @@ def matmul(
     last_steps = terms.get("scale"), terms.get("bias"), activation
     if config.parts == 1:
         partitions = tile.partition(z, (1,) * (z.ndim - 2) + config.piece)
-        config.applied_to(kernels.fused_gemm)(partitions, a, b, *last_steps, tf32, config.step)
+        kernel = config.applied_to(kernels.fused_gemm)
+        kernel(partitions, a, b, *last_steps, tf32, config.step, terms.get("residual"))
     else:
         parts = empty(z, (config.parts, *z.shape), tile.f32 if dtype.is_float else tile.i32)
         partitions = tile.partition(parts, (1, *config.piece))
         config.applied_to(kernels.partial_gemm)(partitions, a, b, tf32, config.step)
         piece = pieces.fitted(z.shape, pieces.ELEMENTWISE // 2)
-        kernels.merge_products(tile.partition(z, piece), parts, *last_steps)
+        kernels.merge_products(tile.partition(z, piece), parts, *last_steps, terms.get("residual"))
     return out
+
+
+def check_linear(x: Array, name: str, weight: Array) -> tile.DType:
+    """Of a weight as `nn.Linear` stores it, and the rows that it multiplies."""
+    dtype = check("x", x)
+    check_rank("x", x, 1)
+    check(name, weight, [dtype])
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise refuse(name, f"has shape {tuple(weight.shape)}, not (outputs, {x.shape[-1]})")
+    return dtype
 
 
 def _along_the_depth(a: Array, b: Array) -> tuple[Array, Array]:

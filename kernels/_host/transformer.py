@@ -1,13 +1,24 @@
 """Host functions for the kernels of `transformer`."""
 
 import math
+from collections.abc import Sequence
 
 import tiledsl as tile
 
 from .. import transformer as kernels
 from .._private import planned
 from .._tiling import pieces
-from .arguments import as_flag, as_float, as_integer, check, check_rank, output, refuse
+from .arguments import (
+    as_flag,
+    as_float,
+    as_integer,
+    check,
+    check_axes,
+    check_rank,
+    output,
+    outputs,
+    refuse,
+)
 from .arrays import Array
 from .launch import elementwise
 
@@ -86,3 +97,45 @@ def _rope(
         rows = pieces.usual(x.shape[-2:], rows, pieces.ELEMENTWISE)
     piece = pieces.ending_with(x.shape, rows, pieces.LOOPED)
     return kernels.rope(tile.partition(out, piece), x, start, theta, interleaved, backward)
+
+
+@planned
+def rope_qk(
+    q: Array,
+    k: Array,
+    cos: Array,
+    sin: Array,
+    interleaved: bool = False,
+    *,
+    inverse: bool = False,
+    out: Sequence[Array] | None = None,
+) -> tuple[Array, ...]:
+    """The rotary embeddings of `q` and `k`, of shape (batch, length, heads, depth).
+
+    `cos` and `sin` are (length, pairs), or have a batch axis too. They turn the first `2 * pairs`
+    elements of each head. `inverse` turns the other way, which gives the gradients.
+    """
+    forms = []
+    for name, x in (("q", q), ("k", k)):
+        dtype = check(name, x)
+        check_axes(name, x, "batch", "length", "heads", "depth")
+        if not x.shape[2]:
+            raise refuse(name, "has no heads")
+        forms.append((x.shape, dtype))
+    batch, length, _, depth = q.shape
+    check("k", k, shape=(batch, length, k.shape[2], depth))
+    check("cos", cos)
+    check_rank("cos", cos, 2)
+    if cos.shape[:-1] not in ((length,), (1, length), (batch, length)):
+        wanted = f"({length}, pairs) or ({batch}, {length}, pairs)"
+        raise refuse("cos", f"has shape {tuple(cos.shape)}, not {wanted}")
+    if not 0 < 2 * (pairs := cos.shape[-1]) <= depth:
+        raise refuse("cos", f"has {pairs} pairs, but a depth of {depth} holds 1 to {depth // 2}")
+    check("sin", sin, shape=cos.shape)
+    flags = as_flag("interleaved", interleaved), as_flag("inverse", inverse)
+    outs = outputs(out, q, *forms)
+    tables = [table if table.ndim == 3 else table[None] for table in (cos, sin)]
+    tokens = max(pieces.LOOPED // pieces.power_of_two(max(q.shape[2], k.shape[2]) * depth), 1)
+    parts = tuple(tile.partition(x, (1, tokens, x.shape[2], depth)) for x in outs)
+    kernels.rope_qk(parts, (q, k), *tables, pairs, *flags)
+    return outs

@@ -26,6 +26,7 @@ from ._elementwise import (
     mul,
     pow,
     rope,
+    rope_qk,
     scale,
     silu,
     sub,
@@ -33,12 +34,15 @@ from ._elementwise import (
     swiglu,
     where,
 )
+from ._layers import gated_linear, gated_mlp, linear
+from ._losses import cross_entropy, linear_cross_entropy
 from ._products import attention, matmul
-from ._rows import cross_entropy, layer_norm, residual_rms_norm, rms_norm, softmax
+from ._rows import add_rms_norm, layer_norm, residual_rms_norm, rms_norm, softmax
 from ._shapes import cumsum, embedding, sum, topk, transpose
 
 __all__ = [
     "add",
+    "add_rms_norm",
     "attention",
     "clip",
     "cross_entropy",
@@ -47,8 +51,12 @@ __all__ = [
     "dropout",
     "embedding",
     "fmod",
+    "gated_linear",
+    "gated_mlp",
     "gelu",
     "layer_norm",
+    "linear",
+    "linear_cross_entropy",
     "matmul",
     "maximum",
     "mean2",
@@ -58,6 +66,7 @@ __all__ = [
     "residual_rms_norm",
     "rms_norm",
     "rope",
+    "rope_qk",
     "scale",
     "silu",
     "softmax",

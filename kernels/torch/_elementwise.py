@@ -14,7 +14,7 @@ from .._host.arrays import Array, dense_like, is_array
 from .._host.launch import over_positions
 from .._private import backward_of, planned
 from ..elementwise import fmod as fmod_kernel
-from ._operators import Function, define, like, like_second
+from ._operators import Function, check_constant, define, like, like_second
 
 
 def _broadcast(a: Tensor, b: Tensor, *others: Tensor) -> Tensor:
@@ -150,6 +150,16 @@ _rope = define(
     lambda dy, start, theta, interleaved: _rope_backward(dy, start, theta, interleaved),
 )
 
+_rope_qk: Function = define(
+    "rope_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved, bool inverse)"
+    " -> (Tensor y, Tensor z)",
+    lambda *arguments: transformer.rope_qk(*arguments[:-1], inverse=arguments[-1]),
+    lambda q, k, *_: (like(q), like(k)),
+    lambda dy, dz, cos, sin, interleaved, inverse: _rope_qk(
+        dy, dz, cos, sin, interleaved, not inverse
+    ),
+)
+
 _dropout = define(
     "dropout(Tensor x, float p, SymInt seed) -> Tensor",
     selection.dropout,
@@ -241,6 +251,15 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def rope(x: Tensor, start: int = 0, theta: float = 10000.0, interleaved: bool = False) -> Tensor:
     """The rotary embedding of `x`, of shape (..., sequence, depth), from position `start`."""
     return _rope(x, start, theta, interleaved)
+
+
+def rope_qk(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Turns `q` and `k`, of shape (batch, length, heads, depth), by tables of (length, pairs)."""
+    check_constant(cos=cos, sin=sin)
+    q, k = _rope_qk(q, k, cos, sin, interleaved, False)
+    return q, k
 
 
 def dropout(x: Tensor, p: float, seed: int) -> Tensor:

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from types import NoneType
 from typing import Any
 
@@ -22,13 +23,8 @@ _PLAIN = {
 }
 """Whether an argument may take the short way."""
 _DECLINED = LaunchError, RuntimeError
-_ON_OFFER = {
-    "y": "_output[0] if type(_output) is tuple else _output",
-    "extra": "_output[1]",
-    "shape": "{0}.shape",
-    "needed": "ctx.needs_input_grad",
-}
-"""The result, its second part, the first argument's shape, and which gradients are wanted."""
+_ON_OFFER = {"shape": "{0}.shape", "needed": "ctx.needs_input_grad"}
+"""The first argument's shape, and which gradients are wanted."""
 
 # Each operator's functions are written out, since loops over its arguments would cost as much as
 # a launch. The dispatcher would cost several times that.
@@ -54,9 +50,11 @@ def save(ctx, inputs, output):
     ({arguments},), _output = inputs, output
     {saving}
 
-def backward(ctx, dy, *_):
-    ({tensors}), ({others}) = ctx.saved_tensors, ctx.others
-    _given, _needed = _gradient(dy, {wanted}), ctx.needs_input_grad
+def backward(ctx, {cotangents}*_):
+    ({tensors}), ({others}), _needed = ctx.saved_tensors, ctx.others, ctx.needs_input_grad
+    if {first} is None:
+        return (None,) * len(_needed)
+    _given = _gradient({cotangents}{wanted})
     _given = (_given,) if isinstance(_given, Tensor) else _given
     return ({gradients})
 """
@@ -67,9 +65,10 @@ def define(
 ) -> Function:
     """`run` computes the results, and `fake` only allocates them.
 
-    `gradient` takes `dy`, and gives the gradients of the leading arguments. Autograd casts them,
-    and sums them along axes that were broadcast. Its other parameters name what is saved for it:
-    an argument of the schema, or one of `_ON_OFFER`.
+    Results are called `y` and `extra`, unless the schema names them. `gradient` first takes `dy`,
+    and likewise the cotangent of each further result that is differentiable. It gives the gradients
+    of the leading arguments. Autograd casts them, and sums them along axes that were broadcast. Its
+    other parameters name what is saved for it: an argument, a result, or one of `_ON_OFFER`.
     """
     name, _, signature = schema.partition("(")
     definition = torch.library.custom_op(
@@ -86,7 +85,9 @@ def define(
         ),
         any_requires_grad=" or ".join(f"{n} is not None and {n}.requires_grad" for n in tensors),
     )
-    recorded = gradient and _differentiate(definition, name, run, types, gradient)
+    unnamed = itertools.chain(["y", "extra"], itertools.repeat("_"))
+    results = [each.name or usual for each, usual in zip(operator._schema.returns, unnamed)]
+    recorded = gradient and _differentiate(definition, name, run, types, results, gradient)
     dispatch = functools.partial(_dispatch, operator, name, types)
     return _defined(text, _run=run, _recorded=recorded, _dispatch=dispatch)["call"]
 
@@ -133,25 +134,42 @@ def _check_type(name: str, declared: str, value: Any) -> None:
 
 
 def _differentiate(
-    definition: Any, name: str, run: Function, types: dict[str, str], gradient: Function
+    definition: Any,
+    name: str,
+    run: Function,
+    types: dict[str, str],
+    results: list[str],
+    gradient: Function,
 ) -> Any:
     """Gives the same as a function that autograd records with no dispatcher."""
-    wanted = list(inspect.signature(gradient).parameters)[1:]
+    parameters = list(inspect.signature(gradient).parameters)
+    cotangents = [each for each, result in zip(parameters, results) if each == f"d{result}"]
+    wanted = parameters[len(cotangents) :]
     sources = {each: _ON_OFFER.get(each, each).format(*types) for each in wanted}
-    tensors = [each for each in wanted if each in ("y", "extra") or types.get(each) in _PLAIN]
+    for place, each in enumerate(results):
+        sources[each] = f"_output[{place}]" if len(results) > 1 else "_output"
+    tensors = [each for each in wanted if each in results or types.get(each) in _PLAIN]
     others = [each for each in wanted if each not in tensors]
     saving = (
         f"ctx.save_for_backward({_listed(map(sources.get, tensors))});"
-        f" ctx.others = ({_listed(map(sources.get, others))});"
-        " type(_output) is tuple and ctx.mark_non_differentiable(_output[1])"
+        f" ctx.others = ({_listed(map(sources.get, others))})"
     )
+    if len(results) > len(cotangents):
+        # Autograd would fill a cotangent with zeros for each of the others.
+        assert len(cotangents) == 1
+        saving += "; ctx.mark_non_differentiable(*_output[1:]); ctx.set_materialize_grads(False)"
+    # The dispatcher drops trailing arguments that have their defaults.
     gradients = (
-        f"_given[{place}] if _needed[{place}] else None" if declared in _PLAIN else None
+        f"_given[{place}] if True in _needed[{place}:{place + 1}] else None"
+        if declared in _PLAIN
+        else None
         for place, declared in enumerate(types.values())
     )
     text = _AUTOGRAD.format(
         arguments=", ".join(types),
         saving=saving,
+        cotangents=_listed(cotangents),
+        first=cotangents[0],
         tensors=_listed(tensors),
         others=_listed(others),
         wanted=_listed(wanted),
@@ -167,6 +185,32 @@ def _differentiate(
 
 def _listed(items: Iterable[object]) -> str:
     return "".join(f"{item}, " for item in items)
+
+
+def needs_gradient(*values: object) -> tuple[bool, ...]:
+    is_on = torch.is_grad_enabled()
+    return tuple([is_on and isinstance(x, Tensor) and x.requires_grad for x in values])
+
+
+def check_constant(**tensors: Tensor | None) -> None:
+    """For arguments that get no gradient."""
+    for name, x in tensors.items():
+        if needs_gradient(x)[0]:
+            raise refuse(name, "requires a gradient, but gets none; detach it")
+
+
+def named(names: Sequence[str], needed: Sequence[bool]) -> tuple[str, ...]:
+    return tuple(itertools.compress(names, needed))
+
+
+def with_blanks(found: Iterable[Tensor], needed: Sequence[bool], x: Tensor) -> tuple[Tensor, ...]:
+    """An operator cannot return None, so each gradient that is not needed is an empty tensor."""
+    rest = iter(found)
+    return tuple([next(rest) if each else x.new_empty(0) for each in needed])
+
+
+def like_needed(inputs: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Tensor, ...]:
+    return with_blanks(map(like, itertools.compress(inputs, needed)), needed, inputs[0])
 
 
 def like(x: Tensor, *_: Any) -> Tensor:

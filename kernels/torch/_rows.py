@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from .._host import losses
 from .._host import normalization as host
 from ._operators import define, like, like_second
 
@@ -45,22 +44,46 @@ _layer_norm = define(
 )
 
 _rms_norm_backward = define(
-    "rms_norm_backward(Tensor dy, Tensor x, Tensor? weight, float eps) -> (Tensor, Tensor)",
-    host.rms_norm_backward,
-    lambda dy, x, weight, eps: (like(x), _like_weight(x, weight)),
+    "rms_norm_backward(Tensor dy, Tensor x, Tensor? weight, float eps, float offset=0.,"
+    " Tensor? skip=None) -> (Tensor, Tensor)",
+    lambda dy, x, weight, eps, offset=0.0, skip=None: host.rms_norm_backward(
+        dy, x, weight, eps, offset=offset, skip=skip
+    ),
+    lambda dy, x, weight, *_: (like(x), _like_weight(x, weight)),
 )
 _rms_norm = define(
-    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor",
-    host.rms_norm,
+    "rms_norm(Tensor x, Tensor? weight, float eps, float offset=0.) -> Tensor",
+    lambda x, weight, eps, offset=0.0: host.rms_norm(x, weight, eps, offset=offset),
     like,
-    lambda dy, x, weight, eps: _rms_norm_backward(dy, x, weight, eps),
+    lambda dy, x, weight, eps, offset: _rms_norm_backward(dy, x, weight, eps, offset, None),
+)
+
+
+def _like_sums(x: Tensor, residual: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    return total, like(total)
+
+
+def _add_rms_norm_gradient(
+    dy: Tensor, dtotal: Tensor, total: Tensor, weight: Tensor | None, eps: float, offset: float
+) -> tuple[Tensor, ...]:
+    dx, dweight = _rms_norm_backward(dy, total, weight, eps, offset, dtotal)
+    return dx, dx, dweight
+
+
+_add_rms_norm = define(
+    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, float offset)"
+    " -> (Tensor y, Tensor total)",
+    lambda *arguments: host.add_rms_norm(*arguments[:-1], offset=arguments[-1]),
+    _like_sums,
+    _add_rms_norm_gradient,
 )
 
 
 def _residual_rms_norm_gradient(
     dy: Tensor, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
-    dx, dweight = _rms_norm_backward(dy, x.float() + residual, weight, eps)
+    dx, dweight = _rms_norm_backward(dy, x.float() + residual, weight, eps, 0.0, None)
     return dx, dx, dweight
 
 
@@ -69,21 +92,6 @@ _residual_rms_norm = define(
     host.residual_rms_norm,
     like,
     _residual_rms_norm_gradient,
-)
-
-_cross_entropy_backward = define(
-    "cross_entropy_backward(Tensor dy, Tensor logits, Tensor targets, SymInt ignore_index)"
-    " -> Tensor",
-    losses.cross_entropy_backward,
-    like_second,
-)
-_cross_entropy = define(
-    "cross_entropy(Tensor logits, Tensor targets, SymInt ignore_index) -> Tensor",
-    losses.cross_entropy,
-    lambda logits, targets, ignore_index: logits.new_empty(targets.shape, dtype=torch.float32),
-    lambda dy, logits, targets, ignore_index: _cross_entropy_backward(
-        dy, logits, targets, ignore_index
-    ),
 )
 
 
@@ -99,9 +107,24 @@ def layer_norm(
     return _layer_norm(x, weight, bias, eps)
 
 
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-5) -> Tensor:
-    """`x / sqrt(mean(x * x) + eps) * weight`."""
-    return _rms_norm(x, weight, eps)
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-5, *, offset: float = 0.0
+) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * (weight + offset)`."""
+    return _rms_norm(x, weight, eps, offset)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(total, weight, eps, offset=offset), total)`, where `total` is `x + residual`."""
+    y, total = _add_rms_norm(x, residual, weight, eps, offset)
+    return y, total
 
 
 def residual_rms_norm(
@@ -109,8 +132,3 @@ def residual_rms_norm(
 ) -> Tensor:
     """`rms_norm(x + residual, weight, eps)`, with the sum kept in f32."""
     return _residual_rms_norm(x, residual, weight, eps)
-
-
-def cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int = -100) -> Tensor:
-    """The loss of each row, in f32, as with PyTorch's `reduction="none"`. Classes come last."""
-    return _cross_entropy(logits, targets, ignore_index)

@@ -6,7 +6,7 @@ from support import catalogue, library_catalogue, normal, whole
 from support.differences import slopes
 
 import tiledsl as tile
-from tiledsl.runtime.arrays import Partitioned, Ragged, Spec
+from tiledsl.runtime.arrays import Spec
 
 SMALL = {name: case for name, case in catalogue.CASES.items() if name.startswith(("core", "tut"))}
 CASES = SMALL | library_catalogue.CASES
@@ -17,12 +17,12 @@ READ_BITS = ["topk", "topk_of_runs"]
 
 def filled(argument, seed):
     if isinstance(argument, Spec) and argument.dtype.is_float:
-        return (abs(normal(argument.shape, seed=seed)) + 0.1).astype(argument.dtype.numpy)
+        return np.asarray(abs(normal(argument.shape, seed=seed)) + 0.1, argument.dtype.numpy)
     if argument is library_catalogue.INDICES:
         return np.array([0, 0, 5, 22, 23, 40, 41, 60, 64], np.int32)
     if isinstance(argument, Spec):
         return abs(whole(argument.shape, argument.dtype, seed, limit=1))
-    if isinstance(argument, Partitioned | Ragged):
+    if hasattr(argument, "_fields"):
         return type(argument)(*(filled(each, seed) for each in argument))
     return tuple(filled(each, seed) for each in argument) if type(argument) is tuple else argument
 

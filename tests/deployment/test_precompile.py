@@ -153,6 +153,8 @@ MOST_VARIANTS = {
     **{
         "transpose": 6,
         "rope": 5,
+        "rope_qk": 5,
+        "gated_linear": 14,
         "topk": 2,
         "sum": 12,
         "mul_backward": 13,

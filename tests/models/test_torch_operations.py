@@ -42,6 +42,31 @@ def targets(x):
     return pattern(x, x.shape[:-1], x.shape[-1])
 
 
+def rope_qk(q, k, function):
+    """Partial, with a table for each sequence."""
+    angle = pattern(q, (*q.shape[:2], 3), 7).to(q.dtype)
+    return torch.cat(function(q, k, angle.cos(), angle.sin()), 2)
+
+
+def turned(q, k, cos, sin):
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    parts = [x.split([3, 3, 6], -1) for x in (q, k)]
+    return [torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1) for a, b, rest in parts]
+
+
+def gated(x, gate, up, activation=F.silu):
+    return activation(x @ gate.T) * (x @ up.T)
+
+
+def smoothed(function, x, *others, classes=19, **options):
+    weights = 1.0 + pattern(x, (classes,), 4).to(x.dtype)
+    name = "weight" if function is F.cross_entropy else "class_weights"
+    labels = pattern(x, x.shape[:-1], classes)
+    return function(
+        x, *others, labels, ignore_index=3, label_smoothing=0.1, **{name: weights}, **options
+    )
+
+
 def cases(n):
     """For each name: our function, PyTorch's, and the shapes of their arguments."""
     pair, row = [(n, 1, 7), (3, 7)], [(2, n, 19)]
@@ -80,6 +105,51 @@ def cases(n):
             [*row, (19,)],
         ),
         "rms_norm": (T.rms_norm, lambda x, w: F.rms_norm(x, (19,), w, 1e-5), [*row, (19,)]),
+        "rms_norm-offset": (
+            lambda x, w: T.rms_norm(x, w, offset=1.0),
+            lambda x, w: F.rms_norm(x, (19,), 1 + w, 1e-5),
+            [*row, (19,)],
+        ),
+        "add_rms_norm": (
+            lambda x, r, w: torch.cat(T.add_rms_norm(x, r, w)),
+            lambda x, r, w: torch.cat([F.rms_norm(x + r, (19,), w, 1e-5), x + r]),
+            [*row, *row, (19,)],
+        ),
+        "rope_qk": (
+            lambda q, k: rope_qk(q, k, T.rope_qk),
+            lambda q, k: rope_qk(q, k, turned),
+            [(2, n, 4, 12), (2, n, 2, 12)],
+        ),
+        "linear": (
+            lambda x, w, b, r: T.linear(x, w, b, residual=r),
+            lambda x, w, b, r: F.linear(x, w, b) + r,
+            [*row, (7, 19), (7,), (2, n, 7)],
+        ),
+        "gated_linear": (
+            lambda *inputs: T.gated_linear(*inputs, "gelu_erf"),
+            lambda *inputs: gated(*inputs, F.gelu),
+            [*row, (7, 19), (7, 19)],
+        ),
+        "gated_mlp": (
+            lambda *inputs: T.gated_mlp(*inputs, residual=inputs[0]),
+            lambda x, gate, up, down: gated(x, gate, up) @ down.T + x,
+            [*row, (7, 19), (7, 19), (19, 7)],
+        ),
+        "linear_cross_entropy": (
+            lambda x, w: smoothed(T.linear_cross_entropy, x, w, classes=7),
+            lambda x, w: smoothed(F.cross_entropy, x @ w.T, classes=7),
+            [(n, 19), (7, 19)],
+        ),
+        "linear_cross_entropy-rows": (
+            lambda x, w, b: T.linear_cross_entropy(x, w, targets(x), b, reduction="none", chunk=4),
+            lambda x, w, b: F.cross_entropy((x @ w.T + b).mT, targets(x), reduction="none"),
+            [*row, (19, 19), (19,)],
+        ),
+        "cross_entropy-options": (
+            lambda x: smoothed(T.cross_entropy, x, reduction="sum"),
+            lambda x: smoothed(F.cross_entropy, x, reduction="sum"),
+            [(n, 19)],
+        ),
         "residual_rms_norm": (
             T.residual_rms_norm,
             lambda x, r, w: F.rms_norm(x + r, (19,), w, 1e-5),
@@ -130,6 +200,7 @@ def cases(n):
 
 
 NAMES = list(cases(5))
+CONSTANTS = "cos", "sin", "class_weights"
 # An error, as a fraction of the largest value. A bf16 gradient is rounded several times.
 ALLOWED = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
@@ -199,7 +270,7 @@ def opcheck(name, device, **options):
     """Of each operator that a case reaches, in bf16 with f32 beside it where the two may mix."""
     ours, _, shapes = cases(5)[name]
     inputs = normal(shapes, device, torch.bfloat16)
-    if not name.startswith(("matmul", "attention")):
+    if not name.startswith(("matmul", "attention", "linear", "gated")):
         inputs[1:] = normal(shapes[1:], device)
     with Recorder() as recorder:
         gradients(ours(*inputs), inputs)
@@ -207,12 +278,14 @@ def opcheck(name, device, **options):
             ours(*inputs)
     assert recorder.calls
     for operator, arguments in recorder.calls.items():
-        has_gradient = not operator.name().endswith(("_backward", "activated_matmul"))
+        has_gradient = not operator.name().endswith(("_backward", "activated_matmul", "_inference"))
         leaves = [
-            x.detach().requires_grad_(has_gradient and x.is_floating_point())
+            x.detach().requires_grad_(
+                has_gradient and x.is_floating_point() and declared.name not in CONSTANTS
+            )
             if isinstance(x, torch.Tensor)
             else x
-            for x in arguments
+            for x, declared in zip(arguments, operator._schema.arguments)
         ]
         torch.library.opcheck(operator, leaves, **options)
 
@@ -253,7 +326,7 @@ def test_one_compiled_graph_serves_every_size(device):
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.parametrize("name", ["matmul-epilogue", "attention"])
+@pytest.mark.parametrize("name", ["matmul-epilogue", "attention", "gated_linear"])
 def test_autocast(device, name):
     ours, theirs, shapes = cases(5)[name]
     inputs = normal(shapes, device)

@@ -42,6 +42,13 @@ def calls(rows, new):
         "topk": lambda: (K.topk, x(), 8),
         "embedding": lambda: (K.embedding, floats(512, WIDTH), indices(rows)),
         "cross_entropy": lambda: (K.cross_entropy, x(), indices(rows)),
+        "add_rms_norm": lambda: (K.add_rms_norm, x(), x(), weight),
+        "gated_linear": lambda: (K.gated_linear, x(), *[floats(WIDTH, WIDTH)] * 2),
+        "rope_qk": lambda: (
+            K.rope_qk,
+            *(floats(1, rows, each, DEPTH) for each in (HEADS, 2)),
+            *[floats(rows, DEPTH // 2)] * 2,
+        ),
         "rope": lambda: (K.rope, heads(), rows + 1),
         "matmul": lambda: (K.matmul, x(), floats(WIDTH, WIDTH)),
         "grouped_matmul": lambda: (K.grouped_matmul, x(), floats(4, WIDTH, 256), indices(5)),

@@ -5,6 +5,7 @@ import functools
 import tiledsl as tile
 from tiledsl import kernels as K
 
+activations, objective = K._device.activations, K._device.objective
 X = tile.spec(1024, tile.f32)
 OUT = X.partition((32,))
 ROWS, VECTOR = tile.spec((8, 32), tile.f32), tile.spec(32, tile.f32)
@@ -18,6 +19,9 @@ HEAD, PER_QUERY = HEADS.partition((1, 1, 16, 16)), SUMS.partition((1, 1, 16))
 HALVES, SCALES = tile.spec((64, 64), tile.f16), tile.spec((64, 4), tile.f16)
 INDICES, WORDS = tile.spec(9, tile.i32), tile.spec((64, 8), tile.i32)
 TOKENS, PARTS = tile.spec((64, 32, 16), tile.f16), tile.spec((2, 64, 32, 16), tile.f32)
+TILE, TILES = HALVES.partition((16, 16)), tile.spec((64, 4), tile.f32)
+LABELS, PARTIALS = tile.spec((64, 1), tile.i64), [TILES.partition((16, 1))] * 3
+EVERY_OPTION = objective.Options(30.0, VECTOR, objective.Smoothing(0.1, 32.0), 1e-4, 8.0)
 CAUSAL = 0.25, True, 0, 16
 
 
@@ -47,6 +51,11 @@ CASES = {
     **each(K.transformer, "scale", OUT, X, 2.0),
     **each(K.transformer, "batched_scale", BATCH.partition((1, 32)), BATCH, 2.0),
     **each(K.transformer, "rope", ROW, ROWS),
+    **each(
+        K.transformer,
+        "rope_qk",
+        *((HEADS.partition((1, 1, 64, 16)),), (HEADS,), *[tile.spec((1, 2, 8), tile.f32)] * 2, 8),
+    ),
     **each(K.movement, "transpose", SQUARE.partition((8, 8)), SQUARE),
     **each(K.movement, "batched_transpose", SQUARES.partition((1, 8, 8)), SQUARES),
     **each(
@@ -96,6 +105,25 @@ CASES = {
     **each(K.normalization, "softmax_backward", ROW, ROWS, ROWS),
     **each(K.losses, "cross_entropy", CELL, ROWS, TARGETS, -100, 32),
     **each(K.losses, "cross_entropy_backward", LONG_ROW, COLUMN, ROWS, TARGETS, -100, 32),
+    "counted_weight": (
+        K.losses.counted_weight[1],
+        *(tile.spec((), tile.f32), TARGETS, -100, 8, objective.PLAIN),
+    ),
+    **each(
+        K.losses,
+        "linear_logits",
+        *(K.losses.Partials(*PARTIALS), TILE, HALVES, HALVES, None, LABELS),
+        *(objective.PLAIN, (16, 16, 16)),
+    ),
+    **each(K.losses, "merge_logits", *[CELL] * 3, (ROWS,) * 4, TARGETS, 32, -100, EVERY_OPTION, 32),
+    **each(K.losses, "lowered_backward", ROW, *[COLUMN] * 4, TARGETS, -100, EVERY_OPTION),
+    **each(K.gated, "gated_gemm", TILE, (), *[HALVES] * 3, activations.silu, 16),
+    **each(
+        K.gated,
+        "gate_backward",
+        *(TILE, TILE, None, *[HALVES] * 4, activations.relu, activations.relu_slope, 16),
+    ),
+    **each(K.gated, "summed_gemm", TILE, (HALVES,) * 2, (HALVES,) * 2, 16),
     **each(K.selection, "embedding", ROW, ROWS, tile.spec(8, tile.i64)),
     **each(K.selection, "dropout", OUT, X, 0.1, 0),
     **each(K.selection, "topk", CELL, TARGETS.partition((1, 1)), ROWS, None, 32),

@@ -91,11 +91,11 @@ def find_derivative(
 
 
 def backward_of(kernel: Kernel, *wrt: int) -> Callable[..., None]:
-    """For a kernel of one `Out`, whose gradient does not read that. `wrt` has places of inputs.
+    """For a kernel whose gradient does not read its first `Out`. `wrt` has places of inputs.
 
     It is called as a hand-written one would be: with each gradient, then the cotangent, then the
     kernel's inputs. The first gradient is partitioned as the output is, and takes its place if the
-    forward pass has to run again for what it saves.
+    forward pass has to run again for what it saves. With further `Out`s, the cotangent is a tuple.
     """
 
     def launch(*arguments: Any) -> None:
@@ -108,7 +108,8 @@ def backward_of(kernel: Kernel, *wrt: int) -> Callable[..., None]:
         assert not derivative.is_read[0]
         saved = derivative.run_forward(operands) if derivative.program.saved else ()
         arrays = [each.array if type(each) is Partitioned else each for each in gradients]
-        derivative.run_backward(operands, saved, [cotangent], gradients=arrays)
+        cotangents = cotangent if type(cotangent) is tuple else [cotangent]
+        derivative.run_backward(operands, saved, cotangents, gradients=arrays)
 
     return launch
 
