@@ -14,6 +14,7 @@ from .mbarriers import MBarriers
 from .memory import Memory, check_alignment
 from .reports import BlockIndex
 from .shadow import Access
+from .tensor_memory import TensorMemory
 from .values import WARP, Array, Lanes, Registers
 
 
@@ -39,6 +40,7 @@ class Block:
         self.flags = flags
         self.barriers = NamedBarriers(clocks, live)
         self.mbarriers = MBarriers(clocks, memory.shared, len(cluster.blocks))
+        self.tensor_memory = TensorMemory(clocks, int(live.argmax()))
         self.flights = Flights(clocks)
         self.groups: defaultdict[str, Groups] = defaultdict(lambda: Groups(len(live)))
         # The stamp of each thread's last bulk store, as a reader of shared memory.

@@ -20,9 +20,11 @@ AGENT_BITS = 16
 AGENT_MASK = (1 << AGENT_BITS) - 1
 
 # The planes of a clock. A FENCED one counts only the ticks that a `fence.proxy.async` for its
-# state space has followed.
+# state space has followed. The SIGNALLED one counts those before
+# a `tcgen05.fence::before_thread_sync`.
 ORDERED = 0
 FENCED = {"shared": 1, "global": 2}
+SIGNALLED = 3
 
 _NEVER_BEHIND = np.iinfo(np.int32).max
 
@@ -48,12 +50,13 @@ def join(left: Array | None, right: Array) -> Array:
 class Clocks:
     """The clocks of the running cluster. Ticks and agent numbers last for the whole launch."""
 
-    def __init__(self, threads: int, has_async_proxy: bool) -> None:
+    def __init__(self, threads: int, planes: int, needs_tcgen05_fences: bool) -> None:
+        self.needs_tcgen05_fences = needs_tcgen05_fences
         self.agents = [Agent(f"thread {thread}") for thread in range(threads)]
         # One agent stands for all the blocks that have finished.
         self.earlier_blocks = threads
         self.agents.append(Agent("earlier blocks"))
-        self.known = np.zeros((1 + len(FENCED) * has_async_proxy, threads, threads + 1), np.int32)
+        self.known = np.zeros((planes, threads, threads + 1), np.int32)
         self.in_async_proxy = np.zeros(threads + 1, bool)
         self.now = 0
         self.block: BlockIndex = (0, 0, 0)
@@ -97,7 +100,7 @@ class Clocks:
     def is_in_flight(self, stamp: int) -> bool:
         """Whether the access is asynchronous, and no thread has waited for it."""
         agent = stamp & AGENT_MASK
-        waited = self.known[ORDERED, :, agent].max() >= stamp >> AGENT_BITS
+        waited = self.known[:, :, agent].max() >= stamp >> AGENT_BITS
         return self.agents[agent].is_asynchronous and not waited
 
     def unordered(self, stamps: Array, threads: Array, plane: int = ORDERED) -> Array:
@@ -114,6 +117,12 @@ class Clocks:
         clock: Array = self.known[:, lanes.index].max(axis=1)
         clock[ORDERED, lanes.index] = self.now
         return clock
+
+    def relaxed(self, clock: Array) -> Array:
+        """The part of a clock that passes through a relaxed arrival or wait."""
+        part = np.zeros_like(clock)
+        part[SIGNALLED:] = clock[SIGNALLED:]
+        return part
 
     def finished(self, clock: Array) -> Array:
         """The part of a clock that needs no release: what was waited for, or proxy-fenced."""
@@ -147,3 +156,8 @@ class Clocks:
         if (plane := FENCED[space]) < len(self.known):
             self.known[plane, lanes.index] = self.known[ORDERED, lanes.index]
             self.known[plane, lanes.threads, lanes.threads] = self.now
+
+    def fence_before_sync(self, lanes: Lanes) -> None:
+        signalled, ordered = self.known[SIGNALLED], self.known[ORDERED]
+        signalled[lanes.index] = np.maximum(signalled[lanes.index], ordered[lanes.index])
+        signalled[lanes.threads, lanes.threads] = self.now

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,17 @@ from .values import Array, Lanes
 _MBARRIER_LIMIT = (1 << 20) - 1
 
 
+class Signal(NamedTuple):
+    """What asynchronous work does to an mbarrier as it ends."""
+
+    tick: int
+    size: int = 0
+    """A bulk copy delivers so many bytes."""
+    clock: Array | None = None
+    issuer: Lanes | None = None
+    """A `tcgen05.commit` arrives for this thread, with that clock."""
+
+
 @dataclass(slots=True, eq=False)
 class MBarrier:
     name: str
@@ -23,15 +35,15 @@ class MBarrier:
     initialised: int  # the stamp of mbarrier.init
     phase: int = 0
     transactions: int = 0
-    last_copy: int = 0  # its stamp
+    last_signal: int = 0  # its stamp
     # Whether a wait has seen the last phase complete. Only then may the next one's arrivals begin.
     was_seen: bool = True
     # By the scope that a wait needs for it: "cluster" for what another block's threads release.
     gathered: dict[str, Array] = field(default_factory=dict)
     # What a thread is ordered after once it has seen the last phase complete.
     completed: dict[str, Array] = field(default_factory=dict)
-    # The tick and the bytes of each bulk copy that has yet to signal.
-    copies: deque[tuple[int, int]] = field(default_factory=deque)
+    # Those that have yet to come.
+    signals: deque[Signal] = field(default_factory=deque)
 
     @property
     def agent(self) -> Agent:
@@ -90,7 +102,12 @@ class MBarriers:
         self.by_address[address] = MBarrier(name, count, count, stamp)
 
     def invalidate(self, address: int, lanes: Lanes) -> None:
-        self.find(address, lanes)
+        barrier = self.find(address, lanes)
+        if barrier.last_signal and self._clocks.is_in_flight(barrier.last_signal):
+            message = f"{barrier.name} is invalidated before the work that signals it has ended"
+            raise Fault(
+                Kind.IN_FLIGHT, message, lanes.first, self._clocks.party(barrier.last_signal)
+            )
         del self.by_address[address]
         self._shared.hold_mbarrier(address - SHARED_AT, is_live=False)
 
@@ -114,13 +131,18 @@ class MBarriers:
                 raise Fault(Kind.RACE, message, lanes.threads[early.argmax()], earlier)
         return barrier
 
-    def with_copies(self) -> list[MBarrier]:
-        return [barrier for barrier in self.by_address.values() if barrier.copies]
+    def with_signals(self) -> list[MBarrier]:
+        return [barrier for barrier in self.by_address.values() if barrier.signals]
 
-    def complete_copy(self, barrier: MBarrier) -> None:
-        tick, size = barrier.copies.popleft()
-        clock = self._clocks.covering(self._clocks.number(barrier.agent), tick)
-        barrier.signal(clock, 0, -size)
+    def deliver_signal(self, barrier: MBarrier) -> None:
+        clocks = self._clocks
+        tick, size, clock, issuer = barrier.signals.popleft()
+        if issuer is None:
+            barrier.signal(clocks.covering(clocks.number(barrier.agent), tick), 0, -size)
+            return
+        clocks.site = clocks.party(tick << AGENT_BITS).site
+        barrier.check_arrivals(1, issuer)
+        barrier.signal(clock, 1, 0)
 
     def _offset(self, address: int, thread: int) -> int:
         offset = address - SHARED_AT

@@ -9,7 +9,7 @@ import numpy as np
 
 from .block import Block
 from .instruction import Instruction, Run, decodes
-from .memory import WINDOWS
+from .memory import PARAMETERS_AT, WINDOWS
 from .reports import Unsupported
 from .rounding import flush_subnormals, round_to, saturate, two_sum
 from .values import F32, PRED, TYPES, UNSIGNED, Array, Lanes, Type, bits_of
@@ -72,6 +72,8 @@ def _move(instruction: Instruction) -> Run:
 @decodes("cvta", "to global shared local const param")
 def _convert_address(instruction: Instruction) -> Run:
     type_ = instruction.type
+    if instruction.has("param") and not instruction.has("to"):  # It may have been held in 32 bits.
+        return instruction.compute(lambda address: address | PARAMETERS_AT, type_, type_)
     window = WINDOWS.get(instruction.choice("global shared local const param"), 0)
     shift = (-window if instruction.has("to") else window) % (1 << type_.bits)
     return instruction.compute(lambda address: address + shift, type_, type_)

@@ -7,36 +7,34 @@ and the next. A warp's 16 rows take two of them, upper then lower, for every 8 c
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 
 from .block import Block
 from .clocks import AGENT_BITS, Agent
+from .descriptors import STEP_BYTES, as_rows, operand_chunks
+from .factors import factors, scaled
 from .instruction import Gated, Instruction, Reader, Run, decodes
 from .memory import check_alignment
-from .operands import Register
+from .operands import Immediate, Register
 from .ops_memory import commit_group, groups_left_pending
 from .reports import Fault, Kind, Unsupported
 from .shadow import Access
-from .tensor_maps import CHUNK, swizzle
+from .tensor_maps import CHUNK
 from .values import F32, F64, PRED, S32, U32, U64, WARP, WARPGROUP, Array, Lanes, Type
 
-_STEP_BYTES = 32
-"""Of each row of a factor, whatever its type. Turing's shapes take half as many."""
 _WGMMA_SHAPES = " ".join(f"m64n{n}k{k}" for n in range(8, 257, 8) for k in (8, 16, 32))
 _MMA_SHAPES = "m8n8k16 m16n8k8 m16n8k16 m16n8k32"
 _F64_SHAPES = "m8n8k4 m16n8k4"
 _HALF_STEP_SHAPES = {"f16": "m16n8k8", "bf16": "m16n8k8", "s8": "m8n8k16", "u8": "m8n8k16"}
 _TOTALS = dict.fromkeys(("f16", "bf16", "tf32", "e4m3", "e5m2"), F32) | {"s8": S32, "u8": S32}
-_SWIZZLE_BYTES = (0, 128, 64, 32)
 
 # ldmatrix is one read by the whole warp, so any lane can tell others that it is done.
 _WARP = Agent("warp {}")
 _TENSOR_CORE = Agent("the wgmma of warpgroup {}", is_asynchronous=True, uses_async_proxy=True)
 
 
-def _by_warps(run: Run) -> Gated:
+def by_warps(run: Run) -> Gated:
     def checked(block: Block, lanes: Lanes) -> None:
         if not lanes.whole_warps:
             raise Fault(Kind.INVALID, "a lane of the warp has exited", lanes.first)
@@ -65,17 +63,12 @@ def _gather(reads: list[Reader], block: Block, lanes: Lanes) -> Array:
     return np.ascontiguousarray(gathered)
 
 
-def _factors(data: Array, type_: Type) -> Array:
-    """Bytes as elements, in a dtype that can sum their products."""
-    if type_.name == "tf32":
-        data = data.view(np.uint32) >> 13 << 13
-    return data.view(type_.dtype).astype(np.float32 if type_.is_float else np.int32)
-
-
-def _left_matrix(fragments: Array, type_: Type, rows: int = 16) -> Array:
+def _left_matrix(fragments: Array, type_: str, rows: int = 16) -> Array:
     """From (register, thread) to (warp, row, depth)."""
     warps = fragments.shape[1] // WARP
-    elements = _factors(fragments, type_).reshape(-1, rows // 8, warps, 8, CHUNK // type_.size)
+    elements = factors(fragments, type_).reshape(
+        8 * len(fragments) // rows, rows // 8, warps, 8, -1
+    )
     return elements.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1)
 
 
@@ -120,7 +113,7 @@ def _load_matrices(instruction: Instruction) -> Gated:
         for write, values in zip(writes, lanes.spread(fragments)):
             write(block.registers, lanes, values)
 
-    return _by_warps(run)
+    return by_warps(run)
 
 
 @decodes("stmatrix", "sync aligned m8n8 x1 x2 x4 trans shared")
@@ -135,7 +128,7 @@ def _store_matrices(instruction: Instruction) -> Gated:
             space, rows(block, lanes), matrices.transpose(axes).copy().reshape(-1, 8)
         )
 
-    return _by_warps(run)
+    return by_warps(run)
 
 
 def _types(instruction: Instruction, shapes: str) -> tuple[Type, Type]:
@@ -143,13 +136,13 @@ def _types(instruction: Instruction, shapes: str) -> tuple[Type, Type]:
     total, left, right, *addend = instruction.types
     is_known = left is right and all(type_ is _TOTALS.get(left.name) for type_ in (total, *addend))
     shape = instruction.choice(shapes)
-    is_whole_step = shape.endswith(f"k{_STEP_BYTES // left.size}") and not shape.startswith("m8")
+    is_whole_step = shape.endswith(f"k{STEP_BYTES // left.size}") and not shape.startswith("m8")
     if not is_known or not (is_whole_step or shape == _HALF_STEP_SHAPES.get(left.name)):
         raise Unsupported
     return total, left
 
 
-@decodes("mma.sync.aligned", f"{_MMA_SHAPES} {_F64_SHAPES} row col")
+@decodes("mma.sync.aligned", f"{_MMA_SHAPES} {_F64_SHAPES} row col satfinite")
 def _mma(instruction: Instruction) -> Gated:
     if all(type_ is F64 for type_ in instruction.types):
         return _mma_f64(instruction)
@@ -166,13 +159,52 @@ def _mma(instruction: Instruction) -> Gated:
         raise ValueError("mma takes {}, {}, {} and {} registers".format(*counts))
 
     def run(block: Block, lanes: Lanes) -> None:
-        left = _left_matrix(_gather(lefts, block, lanes), factor, rows)
-        product = left @ _left_matrix(_gather(rights, block, lanes), factor, 8).swapaxes(1, 2)
-        total = _accumulator_fragments(product) + _gather(addends, block, lanes)
+        left = _left_matrix(_gather(lefts, block, lanes), factor.name, rows)
+        product = left @ _left_matrix(_gather(rights, block, lanes), factor.name, 8).swapaxes(1, 2)
+        product, addend = _accumulator_fragments(product), _gather(addends, block, lanes)
+        total = product + addend
+        if instruction.has("satfinite"):
+            total = (product.astype(np.int64) + addend).clip(-(2**31), 2**31 - 1).astype(np.int32)
         for write, values in zip(writes, lanes.spread(total)):
             write(block.registers, lanes, values)
 
-    return _by_warps(run)
+    return by_warps(run)
+
+
+@decodes("mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale", "scale_vec::1X ue8m0")
+@decodes("mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale", "scale_vec::2X e2m1 ue8m0")
+@decodes(
+    "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale",
+    "scale_vec::2X scale_vec::4X e2m1 ue8m0 ue4m3",
+)
+def _scaled_mma(instruction: Instruction) -> Gated:
+    """In each quad, a pair of lanes has the scales of two rows, and one lane those of a column."""
+    _, *types, _, scale = instruction.words[-5:]
+    count = 4 if instruction.has("scale_vec::4X") else 2 if instruction.has("m16n8k64") else 1
+    writes = [instruction.writer(target, F32) for target in instruction.vector(0)]
+    lefts, rights, addends, *scales = (
+        [instruction.reader(source, F32 if n == 3 else U32) for source in instruction.vector(n)]
+        for n in (1, 2, 3, 4, 6)
+    )
+    selectors = [x for n in (5, 7) for x in instruction.vector(n)]
+    left_byte, pair, right_byte, lane = (int(x.text) for x in selectors if isinstance(x, Immediate))
+    if left_byte % count or right_byte % count or pair > 1 or (scale == "ue4m3" and count < 4):
+        raise ValueError("these scales cannot be selected")
+
+    def run(block: Block, lanes: Lanes) -> None:
+        quads, of_columns = (
+            _gather(reads, block, lanes).view(np.uint8).reshape(-1, 8, 4, 4) for reads in scales
+        )
+        of_rows = quads[:, :, 2 * pair : 2 * pair + 2].swapaxes(1, 2).reshape(-1, 16, 4)
+        left = _left_matrix(_gather(lefts, block, lanes), types[0])
+        right = _left_matrix(_gather(rights, block, lanes), types[1], 8)
+        left = scaled(left, of_rows[..., left_byte:][..., :count], scale)
+        right = scaled(right, of_columns[:, :, lane, right_byte:][..., :count], scale)
+        total = _accumulator_fragments(left @ right.swapaxes(1, 2)) + _gather(addends, block, lanes)
+        for write, values in zip(writes, lanes.spread(total.astype(np.float32))):
+            write(block.registers, lanes, values)
+
+    return by_warps(run)
 
 
 def _mma_f64(instruction: Instruction) -> Gated:
@@ -190,28 +222,7 @@ def _mma_f64(instruction: Instruction) -> Gated:
         for write, values in zip(writes, lanes.spread(total)):
             write(block.registers, lanes, values)
 
-    return _by_warps(run)
-
-
-@lru_cache(maxsize=1024)
-def _operand_chunks(descriptor: int, rows: int, is_transposed: bool) -> Array:
-    """The addresses of an operand's chunks, 8 rows at a time.
-
-    Within 8 rows, the chunks go by (row, half of the depth), or by depth if it is transposed.
-    """
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK for shift in (0, 16, 32))
-    span = _SWIZZLE_BYTES[descriptor >> 62]
-    pitch = span or CHUNK
-    eight = np.arange(rows // 8)[:, None]
-    if not is_transposed:
-        row, half = np.divmod(np.arange(16), 2)
-        offsets = eight * stride + row * pitch + half * (CHUNK if span else leading)
-    else:
-        half, depth = np.divmod(np.arange(16), 8)
-        spans, within = np.divmod(eight * CHUNK, pitch)
-        across, along = (leading, stride) if span else (stride, leading)
-        offsets = spans * across + within + half * along + depth * pitch
-    return swizzle(start + offsets.reshape(-1), span)
+    return by_warps(run)
 
 
 def _shared_operand(
@@ -232,13 +243,11 @@ def _shared_operand(
         if descriptor >> 49 & 7:
             message = "the simulator does not know descriptors with a base offset"
             raise Fault(Kind.UNKNOWN_INSTRUCTION, message, first)
-        chunks = np.tile(_operand_chunks(descriptor, rows, is_transposed), copies)
+        chunks = np.tile(operand_chunks(descriptor, rows, 2 * is_transposed), copies)
         agents = np.full(len(chunks), agent)
         access = Access(chunks, CHUNK, first + leaders, agents, block.clocks.now)
-        elements = _factors(block.memory.shared.load(access)[: 2 * rows], factor)
-        if is_transposed:
-            elements = elements.reshape(-1, 16, 8).transpose(0, 2, 1)
-        return elements.reshape(rows, -1)
+        elements = factors(block.memory.shared.load(access)[: 2 * rows], factor.name)
+        return as_rows(elements, rows, 2 * is_transposed)
 
     return read
 
@@ -278,7 +287,9 @@ def _wgmma(instruction: Instruction) -> Gated:
             block.flights.check_fence(warpgroup, shape, accumulators, operands)
             agent, tick = _tensor_core(block, warpgroup), block.clocks.tick()
             if shared_left is None:
-                left = _left_matrix(np.array([read(registers)[members] for read in lefts]), factor)
+                left = _left_matrix(
+                    np.array([read(registers)[members] for read in lefts]), factor.name
+                )
             else:
                 left = shared_left(block, warpgroup, agent).reshape(4, 16, -1)
             product = _accumulator_fragments(sign * left @ shared_right(block, warpgroup, agent).T)

@@ -76,7 +76,7 @@ def _mbarrier_address(instruction: Instruction, position: int) -> Callable[[Bloc
     return lambda block: generic(block.registers) - WINDOWS["shared"]
 
 
-def _mbarriers(
+def mbarriers_named(
     instruction: Instruction, position: int
 ) -> Callable[[Block, Lanes], list[tuple[MBarrier, Lanes]]]:
     """Finds the mbarriers that an operand names, each with the threads that name it."""
@@ -121,7 +121,7 @@ def _invalidate(instruction: Instruction) -> Run:
 
 @decodes("mbarrier.arrive", f"{_MBARRIER_MODIFIERS} expect_tx")
 def _arrive(instruction: Instruction) -> Run:
-    write_state, barriers = instruction.destination(0, U64), _mbarriers(instruction, 1)
+    write_state, barriers = instruction.destination(0, U64), mbarriers_named(instruction, 1)
     amounts = instruction.source(2, U32) if len(instruction.operands) > 2 else None
     expects, releases = instruction.has("expect_tx"), not instruction.has("relaxed")
     scope = instruction.choice("cluster", "cta")
@@ -133,8 +133,10 @@ def _arrive(instruction: Instruction) -> Run:
             arrivals, transactions = (threads, amount) if expects else (amount, 0)
             barrier.check_arrivals(arrivals, group)
             write_state(block.registers, group, np.full(block.size, barrier.phase, np.uint64))
-            clock, needed = block.clocks.release(group) if releases else None, "cta"
-            if clock is not None and barrier not in block.mbarriers.by_address.values():
+            clock, needed = block.clocks.release(group), "cta"
+            if not releases:
+                clock = block.clocks.relaxed(clock)
+            elif barrier not in block.mbarriers.by_address.values():
                 if scope == "cluster":
                     needed = scope
                 else:
@@ -147,7 +149,7 @@ def _arrive(instruction: Instruction) -> Run:
 
 @decodes("mbarrier.expect_tx", _MBARRIER_MODIFIERS)
 def _expect(instruction: Instruction) -> Run:
-    barriers, amounts = _mbarriers(instruction, 0), instruction.source(1, U32)
+    barriers, amounts = mbarriers_named(instruction, 0), instruction.source(1, U32)
 
     def run(block: Block, lanes: Lanes) -> None:
         for barrier, group in barriers(block, lanes):
@@ -159,7 +161,7 @@ def _expect(instruction: Instruction) -> Run:
 
 @decodes("cp.async.mbarrier.arrive", "noinc shared")
 def _arrive_after_copies(instruction: Instruction) -> Run:
-    barriers, counts = _mbarriers(instruction, 0), instruction.has("noinc")
+    barriers, counts = mbarriers_named(instruction, 0), instruction.has("noinc")
 
     def run(block: Block, lanes: Lanes) -> None:
         for barrier, group in barriers(block, lanes):
@@ -175,7 +177,7 @@ def _arrive_after_copies(instruction: Instruction) -> Run:
 @decodes("mbarrier.try_wait", f"{_MBARRIER_MODIFIERS} parity")
 def _wait(instruction: Instruction) -> Gated:
     """It may suspend a thread for any time, so here it does until it can give true."""
-    write, barriers = instruction.destination(0, PRED), _mbarriers(instruction, 1)
+    write, barriers = instruction.destination(0, PRED), mbarriers_named(instruction, 1)
     awaited = instruction.source(2, U32 if instruction.has("parity") else U64)
     acquires, scope = not instruction.has("relaxed"), instruction.choice("cluster", "cta")
 
@@ -188,9 +190,8 @@ def _wait(instruction: Instruction) -> Gated:
 
     def run(block: Block, lanes: Lanes) -> None:
         for barrier, group in barriers(block, lanes):
-            clocks = barrier.see(scope)
-            for clock in clocks if acquires else ():
-                block.clocks.acquire(group, clock)
+            for clock in barrier.see(scope):
+                block.clocks.acquire(group, clock if acquires else block.clocks.relaxed(clock))
         write(block.registers, lanes, lanes.mask)
 
     return Gated(gate, run)

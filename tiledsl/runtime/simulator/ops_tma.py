@@ -10,6 +10,7 @@ import numpy as np
 from .block import Block
 from .clocks import AGENT_BITS, Agent
 from .instruction import Instruction, Run, decodes
+from .mbarriers import Signal
 from .memory import check_alignment
 from .operands import Address
 from .ops_memory import commit_group, groups_left_pending
@@ -126,8 +127,8 @@ def _load(instruction: Instruction) -> Run:
                     values = block.memory.load_padded(source, box.lengths)
                     values = _as_tf32(values) if box.element == "TFLOAT32" else values
                     owner.memory.shared.store(source._replace(addresses=box.in_shared), values)
-                    barrier.copies.append((tick, values.size))
-                    barrier.last_copy = tick << AGENT_BITS | agent
+                    barrier.signals.append(Signal(tick, values.size))
+                    barrier.last_signal = tick << AGENT_BITS | agent
 
     return run
 

@@ -21,12 +21,14 @@ from . import (  # noqa: F401
     ops_matrix,
     ops_memory,
     ops_sync,
+    ops_tcgen05,
+    ops_tensor_memory,
     ops_tma,
     ops_warp,
 )
 from .barriers import Flags
 from .block import Block
-from .clocks import Clocks
+from .clocks import FENCED, SIGNALLED, Clocks
 from .cluster import Cluster
 from .flow import basic_blocks
 from .instruction import decode
@@ -46,15 +48,18 @@ _DEFAULT_SCHEDULE = Schedule()
 class Program:
     """A module with one entry, parsed and decoded once for any number of launches."""
 
-    def __init__(self, ptx: str) -> None:
+    def __init__(self, ptx: str, needs_tcgen05_fences: bool = True) -> None:
+        """Without those fences, tensor memory may change hands as any other memory does."""
+        self._needs_tcgen05_fences = needs_tcgen05_fences
         self._linked = linked = Linked(parse(ptx))
         self.name = linked.entry.name
         ops_memory.relax_first_guesses(linked.instructions)
         self._code = basic_blocks([decode(instruction) for instruction in linked.instructions])
-        self._has_async_proxy = any(
-            instruction.name == "wgmma" or instruction.has("bulk")
-            for instruction in linked.instructions
-        )
+        # Each plane of the clocks slows every barrier.
+        words = {word for instruction in linked.instructions for word in instruction.words}
+        self._planes = 1 + len(FENCED) * bool(words & {"wgmma", "bulk"})
+        if "tcgen05" in words:
+            self._planes = 1 + SIGNALLED
 
     def launch(
         self,
@@ -76,7 +81,7 @@ class Program:
         geometry = Geometry(grid, threads, shared_bytes, count)
         size = count * geometry.padded_threads
         ranks, own_numbers = np.divmod(np.arange(size), geometry.padded_threads)
-        clocks = Clocks(size, self._has_async_proxy)
+        clocks = Clocks(size, self._planes, self._needs_tcgen05_fences)
         memory = Memory(
             [*buffers, *self._own_buffers(parameters)], clocks, buffers if is_dependent else ()
         )

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     RACE_BETWEEN_KERNELS = "race-between-kernels"
     IN_FLIGHT = "in-flight"
     MISSING_PROXY_FENCE = "missing-proxy-fence"
+    MISSING_TCGEN05_FENCE = "missing-tcgen05-fence"
     DEADLOCK = "deadlock"
     UNKNOWN_INSTRUCTION = "unknown-instruction"
     FAILED_ASSERT = "failed-assert"

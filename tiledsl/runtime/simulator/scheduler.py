@@ -54,7 +54,7 @@ class Scheduler:
         try:
             while ready or waiting:
                 if self._order != "late" or not (ready or block.has_news):
-                    self._complete_copies()
+                    self._deliver_signals()
                 if block.has_news:
                     block.has_news = False
                     ready.update(waiting)
@@ -66,6 +66,7 @@ class Scheduler:
         except Fault as fault:
             raise fault.report(block.clocks.block, block.clocks.site) from None
         self._check_nothing_in_flight()
+        block.tensor_memory.check_exit()
         block.cluster.check_exit(block, self._everyone.threads)
         return True
 
@@ -77,20 +78,20 @@ class Scheduler:
             return self._random.choice(list(ready))
         return min(ready, key=lambda start: ready[start][0])
 
-    def _complete_copies(self) -> None:
-        """Lets bulk loads signal their mbarriers: at least one, if no thread can run."""
+    def _deliver_signals(self) -> None:
+        """Lets asynchronous work signal its mbarriers: at least one, if no thread can run."""
         block = self._block
-        while barriers := block.mbarriers.with_copies():
+        while barriers := block.mbarriers.with_signals():
             is_stuck = not (self._ready or block.has_news)
             if self._order == "seeded":
                 if not is_stuck and self._random.random() < 0.75:
                     return
                 barrier = self._random.choice(barriers)
             elif self._order == "early" or is_stuck:
-                barrier = min(barriers, key=lambda barrier: barrier.copies[0])
+                barrier = min(barriers, key=lambda barrier: barrier.signals[0].tick)
             else:
                 return
-            block.mbarriers.complete_copy(barrier)
+            block.mbarriers.deliver_signal(barrier)
             block.has_news = True
 
     def _advance(self, start: int, rank: Rank, lanes: Lanes) -> None:
@@ -174,11 +175,12 @@ class Scheduler:
         return list(self._block.mbarriers.by_address.values())
 
     def _check_nothing_in_flight(self) -> None:
-        """The next block takes over the shared memory, so no bulk copy may still be using it."""
+        """The next block takes over the shared memory, so nothing may still be using it."""
         block = self._block
-        loads = [barrier.last_copy for barrier in self.mbarriers()]
+        loads = [barrier.last_signal for barrier in self.mbarriers()]
         for stamp in [*loads, *block.bulk_stores.values()]:
             if stamp and block.clocks.is_in_flight(stamp):
                 party = block.clocks.party(stamp)
-                message = f"the block exits without waiting for a bulk copy\n  at {party}"
+                work = "a commit" if "tcgen05" in party.site.text else "a bulk copy"
+                message = f"the block exits without waiting for {work}\n  at {party}"
                 raise SimulationError(Kind.IN_FLIGHT, message, party.site.location)
