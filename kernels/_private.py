@@ -4,7 +4,7 @@ While a plan is made, sizes are symbols. What would read one's value has a twin 
 """
 
 from tiledsl.codegen.targets import Target
-from tiledsl.gradients.vjp import backward_of
+from tiledsl.gradients.vjp import backward_of, run_backward
 from tiledsl.ir.analysis.symbols import Symbolic, index, maximum, minimum, remembered
 from tiledsl.runtime.arrays.allocation import empty
 from tiledsl.runtime.devices import current_target
@@ -21,4 +21,5 @@ __all__ = [
     "minimum",
     "planned",
     "remembered",
+    "run_backward",
 ]

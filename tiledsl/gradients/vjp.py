@@ -114,6 +114,19 @@ def backward_of(kernel: Kernel, *wrt: int) -> Callable[..., None]:
     return launch
 
 
+def run_backward(kernel: Kernel, gradients: dict[str, Any], cotangent: Any, *values: Any) -> None:
+    """As `backward_of`, for gradients that are unlike the output. They are named by their leaves,
+    and `values` are the kernel's own, with a `tile.spec` for the output."""
+    leaves, operands = operands_of(kernel._definition.parameters, values, None)
+    call, names = (
+        kernel._prepare(kernel._definition.parameters, values, None),
+        [e.name for e in leaves],
+    )
+    derivative = derivative_of(kernel, call, leaves, list(map(names.index, gradients)))
+    assert not derivative.program.saved and not derivative.is_read[0]
+    derivative.run_backward(operands, (), [cotangent], gradients=list(gradients.values()))
+
+
 def on_stream_of(kernel: Kernel) -> contextlib.AbstractContextManager[Any]:
     return kernel._stream or contextlib.nullcontext()
 
