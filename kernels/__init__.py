@@ -39,7 +39,13 @@ from ._host.elementwise import (
     sum2,
     where,
 )
-from ._host.flash import attention, attention_backward, paged_attention, varlen_attention
+from ._host.flash import (
+    attention,
+    attention_backward,
+    paged_attention,
+    varlen_attention,
+    varlen_attention_backward,
+)
 from ._host.gated import gated_linear, gated_linear_backward
 from ._host.gradients import (
     clip_backward,
@@ -149,6 +155,7 @@ __all__ = [
     "transformer",
     "transpose",
     "varlen_attention",
+    "varlen_attention_backward",
     "where",
     "where_backward",
 ]

@@ -24,11 +24,23 @@ def begin(rows: int, depth: int) -> State:
     return top, tile.zeros((rows, 1)), tile.zeros((rows, depth))
 
 
-def add(state: State, scores: tile.Tile, scale: float, values: tile.Tile) -> State:
+def add_sink(state: State, score: tile.Tile) -> State:
+    """A key that has no value."""
+    m, l, acc = state
+    top = tile.maximum(m, score * LOG2_E)
+    alpha = tile.exp2(m - top)
+    return top, l * alpha + tile.exp2(score * LOG2_E - top), acc * alpha
+
+
+def add(
+    state: State, scores: tile.Tile, scale: float, values: tile.Tile, kept: tile.Tile | None = None
+) -> State:
+    """`kept` multiplies the weights after they are summed."""
     (m, l, acc), c = state, scale * LOG2_E
     top = tile.maximum(m, tile.max(scores, axis=1, keepdims=True) * c)
     p, alpha = tile.exp2(scores * c - top), tile.exp2(m - top)
     l = l * alpha + tile.sum(p, axis=1, keepdims=True)
+    p = p if kept is None else p * kept
     return top, l, tile.mma(p.astype(values.dtype), values, acc * alpha)
 
 

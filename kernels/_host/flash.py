@@ -1,11 +1,14 @@
-"""Host functions for the kernels of `flash`."""
+"""Host functions for the kernels of `flash` and `_flash_backward`."""
 
 import math
+from typing import Any
 
 import tiledsl as tile
 
+from .. import _flash_backward as backward
 from .. import flash as kernels
-from .._private import planned
+from .._device.scores import Options
+from .._private import maximum, planned, run_backward
 from .._tiling import configs, pieces
 from . import transformer
 from .arguments import (
@@ -20,36 +23,89 @@ from .arguments import (
     outputs,
     refuse,
 )
-from .arrays import Array, empty
+from .arrays import Array, empty, swapped
 from .launch import over_positions
+from .scores import FARTHEST, as_options, is_plain, like_scores
 
 _DEEPEST_HEAD = 256
 _LEAST_SCALE = 1e-37
 _FEW_PARTS = 8
+_CLEARING_BLOCKS = 128
+_varlen_bias_backward = backward.varlen_query_backward.options(ordered=False)
+"""In order, each ragged piece would need a copy of the whole gradient."""
 
 
 def _check_heads(q: Array, k: Array, v: Array, q_axes: str, k_axes: str) -> tile.DType:
     """In every layout, the heads come second and the depth last."""
     dtype = check("q", q)
     check("k", k, [dtype])
+    check("v", v, [dtype])
     check_axes("q", q, *q_axes.split(", "))
     check_axes("k", k, *k_axes.split(", "))
-    heads, depth = q.shape[1], q.shape[-1]
-    if not 1 <= depth <= _DEEPEST_HEAD:
-        raise refuse("q", f"has a depth of {depth}, which is not from 1 to {_DEEPEST_HEAD}")
+    check_axes("v", v, *k_axes.split(", "))
+    heads = q.shape[1]
+    for name, depth in ("q", q.shape[-1]), ("v", v.shape[-1]):
+        if not 1 <= depth <= _DEEPEST_HEAD:
+            raise refuse(name, f"has a depth of {depth}, which is not from 1 to {_DEEPEST_HEAD}")
     if not k.shape[1] or heads % k.shape[1]:
         raise refuse("k", f"has {k.shape[1]} heads, which do not divide the {heads} of `q`")
-    check("k", k, shape=(*k.shape[:-1], depth))
-    check("v", v, [dtype], k.shape)
+    check("k", k, shape=(*k.shape[:-1], q.shape[-1]))
+    check("v", v, shape=(*k.shape[:-1], v.shape[-1]))
     return dtype
 
 
 def _check_batches(q: Array, k: Array, v: Array) -> tile.DType:
     dtype = _check_heads(q, k, v, *["batch, heads, sequence, depth"] * 2)
     check("k", k, shape=(q.shape[0], *k.shape[1:]))
-    if q.shape[2] and not k.shape[2]:
-        raise refuse("k", "has no keys to attend to")
     return dtype
+
+
+def _check_sequences(
+    q: Array, k: Array, v: Array, offsets: Array, key_offsets: Array | None
+) -> tuple[tile.DType, Array]:
+    """Also gives the offsets of the keys."""
+    dtype = _check_heads(q, k, v, *["tokens, heads, depth"] * 2)
+    check_offsets("offsets", offsets, q.shape[0])
+    if key_offsets is None:
+        check("k", k, shape=(q.shape[0], *k.shape[1:]))
+        key_offsets = offsets
+    check_offsets("key_offsets", key_offsets, k.shape[0], offsets.shape)
+    return dtype, key_offsets
+
+
+def _result_shape(q: Array, v: Array) -> pieces.Shape:
+    return *q.shape[:-1], v.shape[-1]
+
+
+def _check_results(dy: Array, y: Array, lse: Array, q: Array, v: Array, dtype: tile.DType) -> None:
+    check("dy", dy, [dtype], _result_shape(q, v))
+    check("y", y, [dtype], _result_shape(q, v))
+    check("lse", lse, [tile.f32], q.shape[:-1])
+
+
+def _scores_shape(q: Array, k: Array) -> pieces.Shape:
+    return (*q.shape[:3], k.shape[2]) if q.ndim == 4 else (q.shape[1], q.shape[0], k.shape[0])
+
+
+def _options(
+    q: Array, k: Array, v: Array, causal: bool, start: int | None, given: dict[str, Any]
+) -> Options:
+    """`start` is None for sequences laid end to end."""
+    *_, queries, keys = shape = _scores_shape(q, k)
+    if start is None:
+        reach = maximum(queries, keys)
+    else:
+        reach = start + queries if causal else maximum(start + queries, keys - start)
+    depths = None if q.shape[-1] == v.shape[-1] else (int(q.shape[-1]), int(v.shape[-1]))
+    return as_options(q, shape, reach, **given)._replace(depths=depths)
+
+
+def _check_learned(given: dict[str, Any], **gradients: Array | None) -> None:
+    for name, gradient in gradients.items():
+        if gradient is not None:
+            if (array := given.get(name[1:])) is None:
+                raise refuse(name, f"is given, but `{name[1:]}` is not")
+            check(name, gradient, [check(name[1:], array)], array.shape)
 
 
 def _with_positive_scale(q: Array, scale: float | None) -> tuple[Array, float, int]:
@@ -64,12 +120,12 @@ def _with_positive_scale(q: Array, scale: float | None) -> tuple[Array, float, i
 
 
 def _as_start(start: int) -> int:
-    return as_integer("start", start, 0, 1 << 30)
+    return as_integer("start", start, -FARTHEST, FARTHEST)
 
 
 def _seen(q: Array, causal: bool, start: int, *keys: Array) -> tuple[Array, ...]:
     """Without the keys that no query sees. A cache may hold NaN there, and `0 * NaN` is NaN."""
-    end = start + q.shape[2]
+    end = maximum(start + q.shape[2], 0)
     return tuple(x[:, :, :end] for x in keys) if causal and end < keys[0].shape[2] else keys
 
 
@@ -79,7 +135,17 @@ def _clear(out: tile.Out) -> None:
 
 
 def _in_heads(array: Array, config: configs.Config) -> object:
-    return tile.partition(array, (1, 1, *config.piece)[: array.ndim])
+    return tile.partition(array, (1, 1, config.piece[0], array.shape[-1])[: len(array.shape)])
+
+
+def _in_sequences(array: Array, config: configs.Config, offsets: Array) -> object:
+    piece = (config.piece[0], 1, array.shape[-1])[: array.ndim]
+    return tile.partition(array, piece, offsets=offsets)
+
+
+def _for_each_token(q: Array) -> Array:
+    """Of shape (tokens, heads), in f32. The kernels read a head's in runs."""
+    return swapped(empty(q, (q.shape[1], q.shape[0]), tile.f32))
 
 
 @planned
@@ -93,23 +159,30 @@ def attention(
     start: int = 0,
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
+    **options: Any,
 ) -> Array:
     """`softmax(q @ k.mT * scale) @ v`, for arrays of shape (batch, heads, sequence, depth).
 
     `k` and `v` may have fewer heads, each for a group of those of `q`. `scale` defaults to
     `depth ** -0.5`. If `causal`, query `i` sees keys 0 to `start + i`. With `return_lse`, the
     result is a pair, whose second part is each query's `log(sum(exp(scores)))` in f32.
+
+    The `options` are `window`, `softcap`, `alibi_slopes`, `sinks`, `mask`, `bias`, `key_mask`,
+    `dropout` and `seed`, as in docs/attention.md.
     """
     dtype, start, causal = _check_batches(q, k, v), _as_start(start), as_flag("causal", causal)
     if as_flag("return_lse", return_lse):
-        y, lse = outputs(out, q, (q.shape, dtype), (q.shape[:-1], tile.f32), q=q, k=k, v=v)
+        forms = (_result_shape(q, v), dtype), (q.shape[:-1], tile.f32)
+        y, lse = outputs(out, q, *forms, q=q, k=k, v=v)
     else:
-        y, lse = output(out, q, q.shape, dtype, q=q, k=k, v=v), None
+        y, lse = output(out, q, _result_shape(q, v), dtype, q=q, k=k, v=v), None
     q, scale, _ = _with_positive_scale(q, scale)
+    checked = _options(q, k, v, causal, start, options)
     k, v = _seen(q, causal, start, k, v)
-    config = configs.for_attention(q.shape[2], q.shape[3], dtype, causal)
+    config = configs.for_attention(q.shape[2], q.shape[3], dtype, causal, checked)
     partitions = _in_heads(y, config), _in_heads(lse, config) if return_lse else None
-    config.applied_to(kernels.attention)(*partitions, q, k, v, scale, causal, start, config.step)
+    settings = scale, causal, start, config.step, None if is_plain(checked) else checked
+    config.applied_to(kernels.attention)(*partitions, q, k, v, *settings)
     return (y, lse) if return_lse else y
 
 
@@ -126,24 +199,39 @@ def attention_backward(
     *,
     start: int = 0,
     out: tuple[Array, Array, Array] | None = None,
+    dbias: Array | None = None,
+    dsinks: Array | None = None,
+    **options: Any,
 ) -> tuple[Array, Array, Array]:
-    """`(dq, dk, dv)`, where `y, lse = attention(q, k, v, ..., return_lse=True)`."""
+    """`(dq, dk, dv)`, where `y, lse = attention(q, k, v, ..., return_lse=True)`.
+
+    `dbias` and `dsinks` receive the gradients of those options.
+    """
     dtype, start, causal = _check_batches(q, k, v), _as_start(start), as_flag("causal", causal)
-    check("dy", dy, [dtype], q.shape)
-    check("y", y, [dtype], q.shape)
-    check("lse", lse, [tile.f32], q.shape[:-1])
+    _check_results(dy, y, lse, q, v, dtype)
+    _check_learned(options, dbias=dbias, dsinks=dsinks)
     forms, depth = [(x.shape, dtype) for x in (q, k, v)], q.shape[-1]
     dq, dk, dv = outputs(out, dy, *forms, dy=dy, q=q, k=k, v=v, y=y, lse=lse)
     q, scale, sign = _with_positive_scale(q, scale)
+    checked, settings = _options(q, k, v, causal, start, options), (scale, causal, start)
+    dbias = like_scores("dbias", dbias, _scores_shape(q, k))
     k, v, *of_keys = _seen(q, causal, start, k, v, dk, dv)
-    delta, settings = empty(dy, lse.shape, tile.f32), (scale, causal, start)
 
-    config = configs.for_gradients(q.shape[2], depth, dtype)
-    partitions = _in_heads(dq, config), _in_heads(delta, config)
-    kernels.attention_query_backward(*partitions, dy, q, k, v, y, lse, *settings, config.step)
-    config = configs.for_gradients(k.shape[2], depth, dtype, accumulators=2)
-    partitions = _in_heads(of_keys[0], config), _in_heads(of_keys[1], config)
-    kernels.attention_key_backward(*partitions, dy, q, k, v, lse, delta, *settings, config.step)
+    config = configs.for_gradients(q.shape[2], depth, dtype, checked)
+    if is_plain(checked) and start >= 0:
+        delta = empty(dy, lse.shape, tile.f32)
+        partitions = _in_heads(dq, config), _in_heads(delta, config)
+        backward.attention_query_backward(*partitions, dy, q, k, v, y, lse, *settings, config.step)
+        config = configs.for_gradients(k.shape[2], depth, dtype, checked, accumulators=2)
+        partitions = _in_heads(of_keys[0], config), _in_heads(of_keys[1], config)
+        backward.attention_key_backward(
+            *partitions, dy, q, k, v, lse, delta, *settings, config.step
+        )
+    else:
+        names = "q", "k", "v", "options.bias", "options.sinks"
+        wanted = {n: x for n, x in zip(names, (dq, *of_keys, dbias, dsinks)) if x is not None}
+        values = _in_heads(tile.spec(dy.shape, dtype), config), q, k, v, y, lse, *settings
+        run_backward(backward.linearised_attention, wanted, dy, *values, config.step, checked)
     if k.shape != dk.shape:
         for gradient in dk, dv:
             over_positions(_clear, [gradient[:, :, k.shape[2] :]], [])
@@ -162,27 +250,83 @@ def varlen_attention(
     scale: float | None = None,
     *,
     key_offsets: Array | None = None,
-    out: Array | None = None,
+    return_lse: bool = False,
+    out: Array | tuple[Array, Array] | None = None,
+    **options: Any,
 ) -> Array:
     """`attention` within each of several sequences, in arrays of shape (tokens, heads, depth).
 
     Sequence `s` has the tokens from `offsets[s]` to `offsets[s + 1]`. Its keys lie at the same
-    place, or at `key_offsets`. If `causal`, its last query sees all of its keys.
+    place, or at `key_offsets`. Its last query has the position of its last key.
     """
-    dtype = _check_heads(q, k, v, *["tokens, heads, depth"] * 2)
-    (tokens, _, depth), causal = q.shape, as_flag("causal", causal)
-    check_offsets("offsets", offsets, tokens)
-    if key_offsets is None:
-        check("k", k, shape=(tokens, *k.shape[1:]))
-        key_offsets = offsets
-    check_offsets("key_offsets", key_offsets, k.shape[0], offsets.shape)
-    out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
+    dtype, key_offsets = _check_sequences(q, k, v, offsets, key_offsets)
+    shape, causal = _result_shape(q, v), as_flag("causal", causal)
+    if not as_flag("return_lse", return_lse):
+        y, lse = output(out, q, shape, dtype, q=q, k=k, v=v), None
+    elif out is None:
+        y, lse = empty(q, shape, dtype), _for_each_token(q)
+    else:
+        y, lse = outputs(out, q, (shape, dtype), (shape[:-1], tile.f32), q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
-    config = configs.for_attention(tokens, depth, dtype, causal=True)
-    pieces = tile.partition(out, (config.piece[0], 1, config.piece[1]), offsets=offsets)
+    checked = _options(q, k, v, causal, None, options)
+    config = configs.for_attention(shape[0], q.shape[2], dtype, True, checked)
+    partitions = [None if x is None else _in_sequences(x, config, offsets) for x in (y, lse)]
     kernel = config.applied_to(kernels.varlen_attention)
-    kernel(pieces, q, k, v, key_offsets, scale, causal, config.step)
-    return out
+    kernel(*partitions, q, k, v, key_offsets, scale, causal, config.step, checked)
+    return (y, lse) if return_lse else y
+
+
+@planned
+def clear_outside(y: Array, lse: Array, offsets: Array) -> None:
+    """Gives zeros to the tokens of no sequence."""
+    backward.clear_outside[_CLEARING_BLOCKS](((y, offsets), (lse[..., None], offsets)))
+
+
+@planned
+def varlen_attention_backward(
+    dy: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    y: Array,
+    lse: Array,
+    offsets: Array,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    key_offsets: Array | None = None,
+    out: tuple[Array, Array, Array] | None = None,
+    dbias: Array | None = None,
+    dsinks: Array | None = None,
+    **options: Any,
+) -> tuple[Array, Array, Array]:
+    """As `attention_backward`, for `varlen_attention`. Tokens of no sequence get zeros."""
+    dtype, key_offsets = _check_sequences(q, k, v, offsets, key_offsets)
+    _check_results(dy, y, lse, q, v, dtype)
+    _check_learned(options, dbias=dbias, dsinks=dsinks)
+    forms, causal = [(x.shape, dtype) for x in (q, k, v)], as_flag("causal", causal)
+    dq, dk, dv = outputs(out, dy, *forms, dy=dy, q=q, k=k, v=v, y=y, lse=lse)
+    q, scale, sign = _with_positive_scale(q, scale)
+    checked, delta = _options(q, k, v, causal, None, options), _for_each_token(q)
+    dbias = like_scores("dbias", dbias, _scores_shape(q, k))
+    backward.clear_outside[_CLEARING_BLOCKS](((dq, offsets), (dk, key_offsets), (dv, key_offsets)))
+
+    config = configs.for_gradients(q.shape[0], q.shape[2], dtype, checked)
+    partitions = [_in_sequences(x, config, offsets) for x in (dq, delta)]
+    kernel = backward.varlen_query_backward if dbias is None else _varlen_bias_backward
+    kernel(
+        *partitions, dbias, dy, q, k, v, y, lse, key_offsets, scale, causal, config.step, checked
+    )
+    config = configs.for_gradients(k.shape[0], q.shape[2], dtype, checked, accumulators=2)
+    partitions = [_in_sequences(x, config, key_offsets) for x in (dk, dv)]
+    settings = offsets, scale, causal, config.step, checked
+    backward.varlen_key_backward(*partitions, dy, q, k, v, lse, delta, *settings)
+    if dsinks is not None:
+        heads = tile.partition(dsinks, (1,))
+        backward.varlen_sinks_backward(heads, checked.sinks, lse, delta, offsets)
+    if sign != 1:
+        transformer.scale(dq, sign, out=dq)
+    return dq, dk, dv
 
 
 @planned
@@ -194,14 +338,17 @@ def paged_attention(
     lengths: Array,
     scale: float | None = None,
     *,
+    window: int | None = None,
+    softcap: float | None = None,
     out: Array | None = None,
 ) -> Array:
     """`attention` of one query for each sequence, in `q` of shape (batch, heads, depth).
 
     `k` and `v` have shape (pages, heads, page size, depth). Sequence `b` has the first
-    `lengths[b]` keys of the pages `table[b]`.
+    `lengths[b]` keys of the pages `table[b]`, or the last `window` of those.
     """
     dtype = _check_heads(q, k, v, "batch, heads, depth", "pages, heads, page size, depth")
+    check("v", v, shape=k.shape)
     batch, heads, depth = q.shape
     check("table", table, INDICES)
     check_axes("table", table, "batch", "pages")
@@ -211,9 +358,11 @@ def paged_attention(
         raise refuse("k", "has pages of no keys")
     out = output(out, q, q.shape, dtype, q=q, k=k, v=v)
     q, scale, _ = _with_positive_scale(q, scale)
-    config = configs.for_decoding(q.shape, k.shape, table.shape[1], dtype)
+    keys = table.shape[1] * k.shape[2]
+    options = as_options(q, (heads, 1, keys), keys, window=window, softcap=softcap)
+    config = configs.for_decoding(q.shape, k.shape, table.shape[1], dtype, options.window)
     kernel = config.applied_to(kernels.paged_attention)
-    inputs = q, k, v, table, lengths, scale, config.step, k.shape[2]
+    inputs = q, k, v, table, lengths, scale, config.step, k.shape[2], options
     if config.parts == 1:
         kernel(_in_heads(out[None], config), None, *inputs)
         return out

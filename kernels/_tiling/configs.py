@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import tiledsl as tile
 
+from .._device.scores import Options
 from .._private import Target, current_target, maximum, minimum, remembered
 from .pieces import ENOUGH_BLOCKS, Shape, count_blocks, power_of_two
 
@@ -154,8 +155,10 @@ def for_int4(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     return Config((_at_most(rows, _FEW_ROWS), 32), 256, max(parts, 1), warps=2)
 
 
-def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> Config:
-    target = current_target()
+def for_attention(
+    queries: int, depth: int, dtype: tile.DType, causal: bool, options: Options
+) -> Config:
+    target, depth = current_target(), max(options.depths or [depth])
     if _misses_tensor_cores(dtype, target):
         return _for_gradients(queries, depth, dtype, 1, target)
     if "wgmma" in target.engines:
@@ -168,8 +171,11 @@ def for_attention(queries: int, depth: int, dtype: tile.DType, causal: bool) -> 
     return Config((_at_most(queries, 128), depth), 64, warps=4, stages=stages)
 
 
-def for_gradients(length: int, depth: int, dtype: tile.DType, accumulators: int = 1) -> Config:
+def for_gradients(
+    length: int, depth: int, dtype: tile.DType, options: Options, accumulators: int = 1
+) -> Config:
     """A block takes some of `length` queries or keys, and walks along the others."""
+    depth = max(options.depths or [depth])
     return _for_gradients(length, depth, dtype, accumulators, current_target())
 
 
@@ -190,11 +196,12 @@ def _for_gradients(
 
 
 @remembered
-def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType) -> Config:
+def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType, window: int = 0) -> Config:
     """A block takes heads of one group. Its one warp holds whole rows, and so shares nothing."""
     together = max(n for n in range(1, 17) if q[1] // k[1] % n == 0)
     keys = _at_most(k[2], 32 if q[2] * dtype.itemsize <= 256 else 16)
     blocks, trips = max(q[0] * q[1] // together, 1), pages * tile.cdiv(k[2], keys)
+    trips = minimum(trips, tile.cdiv(window, min(keys, k[2]))) if window else trips
     # Two stages of keys and values for each block fill shared memory once. A second wave would
     # leave much of the GPU idle.
     resident = min(200 * 1024 // (5 * keys * q[2] * dtype.itemsize), 18) * _MULTIPROCESSORS

@@ -13,6 +13,7 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
+from ._attention import attention, varlen_attention
 from ._elementwise import (
     add,
     clip,
@@ -36,7 +37,7 @@ from ._elementwise import (
 )
 from ._layers import gated_linear, gated_mlp, linear
 from ._losses import cross_entropy, linear_cross_entropy
-from ._products import attention, matmul
+from ._products import matmul
 from ._rows import add_rms_norm, layer_norm, residual_rms_norm, rms_norm, softmax
 from ._shapes import cumsum, embedding, sum, topk, transpose
 
@@ -76,5 +77,6 @@ __all__ = [
     "swiglu",
     "topk",
     "transpose",
+    "varlen_attention",
     "where",
 ]

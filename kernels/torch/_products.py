@@ -1,4 +1,4 @@
-"""Operations on tensor cores. They are the ones that autocast affects."""
+"""Matrix products, which autocast affects."""
 
 import functools
 import math
@@ -6,10 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from .._host import flash, products
+from .._host import products
 from .._host.arguments import check, refuse
 from ._elementwise import gelu, silu
-from ._operators import Function, define, like
+from ._operators import Function, define
 
 _ACTIVATIONS: dict[str, Function] = {
     "relu": torch.relu,
@@ -74,22 +74,6 @@ _activated_matmul = define(
     _like_product,
 )
 
-_OPTIONS = "bool causal, float? scale, SymInt start"
-_attention_backward = define(
-    "attention_backward(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor y, Tensor lse,"
-    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: flash.attention_backward(*arguments[:-1], start=arguments[-1]),
-    lambda dy, q, k, v, *_: (like(q), like(k), like(v)),
-)
-_attention = define(
-    f"attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)",
-    lambda *arguments: flash.attention(*arguments[:-1], start=arguments[-1], return_lse=True),
-    lambda q, *_: (like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)),
-    lambda dy, q, k, v, y, extra, causal, scale, start: _attention_backward(
-        dy, q, k, v, y, extra, causal, scale, start
-    ),
-)
-
 
 def matmul(
     a: Tensor,
@@ -111,16 +95,3 @@ def matmul(
         # The activation's gradient needs its input, which the fused kernel never stores.
         return _ACTIVATIONS[activation](_matmul(a, b, bias, tf32))
     return _activated_matmul(a, b, bias, tf32, activation)
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool = False,
-    scale: float | None = None,
-    *,
-    start: int = 0,
-) -> Tensor:
-    """`softmax(q @ k.mT * scale) @ v`, for tensors of shape (batch, heads, sequence, depth)."""
-    return _attention(_autocast(q), _autocast(k), _autocast(v), causal, scale, start)[0]

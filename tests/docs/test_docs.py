@@ -14,7 +14,7 @@ import tiledsl as tile
 from tiledsl import cli
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-RUN_BY_OTHER_TESTS = ["deployment", "kernels", "pytorch", "testing", "training"]
+RUN_BY_OTHER_TESTS = ["attention", "deployment", "kernels", "pytorch", "testing", "training"]
 REFERENCE = [
     f"docs/{name}.md"
     for name in (

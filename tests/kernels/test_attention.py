@@ -25,10 +25,11 @@ def hidden(q, k, causal=False, start=0):
     return np.where(seen, 0, -np.inf)
 
 
-def reference(q, k, v, causal=False, scale=None, start=0):
+def reference(q, k, v, causal=False, scale=None, start=0, softcap=None):
     """The result and the log of the sum of exponentials. Heads come before the sequence."""
     k, v = (wide(x).repeat(q.shape[-3] // k.shape[-3], axis=-3) for x in (k, v))
     scores = wide(q) @ k.swapaxes(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
     scores += hidden(q, k, causal, start)
     return softmax(scores) @ v, np.logaddexp.reduce(scores, axis=-1)
 
@@ -139,7 +140,7 @@ def test_sequences_with_keys_of_their_own(cpu, causal):
     check_sequences([1, 70, 32, 5, 0, 40], [90, 70, 33, 0, 4, 9], 8, tile.f32, causal)
 
 
-def paged(lengths, size, shape, dtype):
+def paged(lengths, size, shape, dtype, window=None, softcap=None):
     """Arguments whose pages are shuffled, and hold NaN wherever they are not in use."""
     heads, groups, depth = shape
     pages = tile.cdiv(max(lengths), size)
@@ -148,16 +149,18 @@ def paged(lengths, size, shape, dtype):
     cache = poison((2, table.size, size, groups, depth), dtype)
     for b, length in enumerate(lengths):
         places, kv = np.arange(length), normal((2, length, groups, depth), dtype, 1 + b)
+        oldest = max(length - (window or length), 0)
+        places, kv = places[oldest:], kv[:, oldest:]
         cache[:, table[b, places // size], places % size] = kv
-        table[b, tile.cdiv(length, size) :] = -1
+        table[b, : oldest // size] = table[b, tile.cdiv(length, size) :] = -1
         arrays = q[b, :, None], *kv.swapaxes(1, 2)
-        expected.append(reference(*arrays)[0][:, 0] if length else np.zeros(q[b].shape))
+        expected.append(reference(*arrays, softcap=softcap)[0][:, 0] if length else 0 * wide(q[b]))
     return (q, *cache.swapaxes(2, 3), table, np.array(lengths, np.int32)), np.array(expected)
 
 
-def check_pages(lengths, size, shape, dtype):
-    arguments, expected = paged(lengths, size, shape, dtype)
-    assert_close(K.paged_attention(*arguments), expected, SLACK[dtype])
+def check_pages(lengths, size, shape, dtype, **options):
+    arguments, expected = paged(lengths, size, shape, dtype, **options)
+    assert_close(K.paged_attention(*arguments, **options), expected, SLACK[dtype])
 
 
 def test_paged_attention(device):
@@ -168,6 +171,12 @@ def test_paged_attention(device):
 @pytest.mark.parametrize("shape", [(2, 2, 8), (34, 1, 8)], ids=str)
 def test_pages_of_any_size(cpu, size, shape):
     check_pages([min(size * 9, 290), 1], size, shape, tile.f32)
+
+
+@pytest.mark.devices("cpu", "sim-sm_90a", "cuda")
+def test_pages_with_a_window_and_a_cap(device):
+    for window in 1, 50, 270:
+        check_pages([333, 0, 20, 122], 72, (2, 1, 16), tile.f16, window=window, softcap=1.5)
 
 
 @pytest.mark.parametrize("page", [-1, 99])

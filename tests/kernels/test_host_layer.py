@@ -131,7 +131,6 @@ MISTAKES = {
     "`q` has shape (3, 4), not (batch,": lambda: K.attention(X, X, X),
     "`k` has 2 heads, which do not divide the 1": lambda: K.attention(HEADS[:, :1], HEADS, HEADS),
     "`v` has shape (1, 2, 2, 4)": lambda: K.attention(HEADS, HEADS, HEADS[:, :, :2]),
-    "`k` has no keys": lambda: K.attention(HEADS, *[HEADS[:, :, :0]] * 2),
     "`bias` has shape (4,), which does not broadcast": lambda: K.matmul(X, X.T, bias=ROW),
     "`scale` must be a NumPy or CuPy array": lambda: K.matmul(X, X.T, scale=2.0),
     "`activation` is 'elu', not a function or one": lambda: K.matmul(X, X.T, activation="elu"),
@@ -139,7 +138,7 @@ MISTAKES = {
     "`offsets` must be in rising order": lambda: K.varlen_attention(*HEADS[[0] * 3], OFFSETS),
     "`packed` has rows of 32 nibbles, but `a` has 4": lambda: K.int4_matmul(X, INTEGERS, X),
     "`scales` has 3 groups": lambda: K.int4_matmul(whole(32), INTEGERS, X[:, :3]),
-    "`start` is -1": lambda: K.attention(HEADS, HEADS, HEADS, start=-1),
+    "`start` is 2147483648": lambda: K.attention(HEADS, HEADS, HEADS, start=2**31),
     "`scale` is nan": lambda: K.attention(HEADS, HEADS, HEADS, scale=np.nan),
     "`lse` has shape (1, 2, 3, 4), not (1, 2, 3)": lambda: K.attention_backward(*[HEADS] * 6),
     "`out[0]` shares memory with `dy`": lambda: K.attention_backward(

@@ -5,6 +5,7 @@ import math
 
 import pytest
 from support import ROOT, run_python
+from support.attention import formula
 from support.manual import run
 
 import tiledsl as tile
@@ -26,6 +27,24 @@ def rope(x, start, interleaved):
 def attention(q, k, v, start=None, scale=None):
     seen = None if start is None else torch.ones(q.shape[2], k.shape[2], dtype=bool).tril(start)
     return F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+
+
+def with_options(attend, q, k, v, bias, sinks, **others):
+    options = {"window": 4, "softcap": 2.0, "key_mask": pattern(k, (2, k.shape[2]), 5) > 0}
+    return attend(q, k, v, True, start=-1, bias=bias, sinks=sinks, **options, **others)
+
+
+def two_sequences(q, k, v):
+    """The last token is in neither."""
+    offsets = torch.tensor([0, 2, 0], device=q.device) + (q.shape[0] - 1) * pattern(q, (3,), 4).eq(
+        2
+    )
+    return T.varlen_attention(q, k, v, offsets, True)
+
+
+def one_by_one(q, k, v):
+    parts = zip(*(x[:-1].transpose(0, 1).tensor_split([2], 1) for x in (q, k, v)))
+    return F.pad(torch.cat([formula(*x, True)[0] for x in parts], 1).transpose(0, 1), [0] * 5 + [1])
 
 
 def dropout(x):
@@ -196,6 +215,12 @@ def cases(n):
             lambda q, k, v: attention(q, k, v, 3, 0.4),
             heads,
         ),
+        "attention-options": (
+            lambda *inputs: with_options(T.attention, *inputs, transposed=True),
+            lambda *inputs: with_options(formula, *inputs)[0],
+            [*heads, (4, 1, n + 3), (4,)],
+        ),
+        "varlen_attention": (two_sequences, one_by_one, [(n, 4, 16), (n, 2, 16), (n, 2, 8)]),
     }
 
 
@@ -270,7 +295,7 @@ def opcheck(name, device, **options):
     """Of each operator that a case reaches, in bf16 with f32 beside it where the two may mix."""
     ours, _, shapes = cases(5)[name]
     inputs = normal(shapes, device, torch.bfloat16)
-    if not name.startswith(("matmul", "attention", "linear", "gated")):
+    if not name.startswith(("matmul", "attention", "varlen", "linear", "gated")):
         inputs[1:] = normal(shapes[1:], device)
     with Recorder() as recorder:
         gradients(ours(*inputs), inputs)

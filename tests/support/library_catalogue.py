@@ -2,8 +2,11 @@
 
 import functools
 
+from tiledsl.kernels._device.scores import Options
+
 import tiledsl as tile
 from tiledsl import kernels as K
+from tiledsl.kernels import _flash_backward
 
 activations, objective = K._device.activations, K._device.objective
 X = tile.spec(1024, tile.f32)
@@ -79,9 +82,18 @@ CASES = {
     ),
     "varlen_attention": (
         K.flash.varlen_attention,
-        TOKENS.partition((16, 1, 16), INDICES),
+        *(TOKENS.partition((16, 1, 16), INDICES), None),
         *[TOKENS] * 3,
-        *(INDICES, 0.25, True, 16),
+        *(INDICES, 0.25, True, 16, Options()),
+    ),
+    "find_padding": (
+        K.flash.find_padding,
+        *(
+            LONG_ROW,
+            tile.spec((8, 2), tile.i32).partition((1, 2)),
+            tile.spec((8, 32), tile.bool),
+            32,
+        ),
     ),
     "paged_attention": (
         K.flash.paged_attention,
@@ -92,13 +104,16 @@ CASES = {
         HEADS,
         WORDS,
         INDICES,
-        0.25,
-        16,
+        *(0.25, 16, None, Options()),
     ),
     **each(K.flash, "merge_attention", TOKENS.partition((1, 1, 16)), PARTS, SUMS, 2),
     **each(K.flash, "attention", HEAD, PER_QUERY, *[HEADS] * 3, *CAUSAL),
-    **each(K.flash, "attention_query_backward", HEAD, PER_QUERY, *[HEADS] * 5, SUMS, *CAUSAL),
-    **each(K.flash, "attention_key_backward", HEAD, HEAD, *[HEADS] * 4, SUMS, SUMS, *CAUSAL),
+    **each(
+        _flash_backward, "attention_query_backward", HEAD, PER_QUERY, *[HEADS] * 5, SUMS, *CAUSAL
+    ),
+    **each(
+        _flash_backward, "attention_key_backward", HEAD, HEAD, *[HEADS] * 4, SUMS, SUMS, *CAUSAL
+    ),
     **each(K.normalization, "fused_residual_rmsnorm rms_norm", ROW, ROWS, ROWS, VECTOR),
     **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
     **each(K.normalization, "online_softmax", LONG_ROW, ROWS, 32),
