@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 import torch._functorch.config
 import torch._inductor.config
-from cases.gradients import CASES
+from cases import fusions, gradients
 from library import as_tuple, microseconds
 
 sys.path.append(str(Path(__file__).parent / "field"))
 torch._functorch.config.donated_buffer = False  # A backward pass runs many times.
+CASES = gradients.CASES | fusions.CASES
 MOST_ERROR = 0.05
 """A peer that is further off computes something else."""
 
@@ -39,10 +40,10 @@ def backward_of(forward, inputs, cotangents, times_forward=False):
     return backward
 
 
-def errors(gradients, references):
+def errors(found, references):
     return [
         float((g.detach().double() - r).norm() / r.norm())
-        for g, r in zip(gradients, references, strict=True)
+        for g, r in zip(found, references, strict=True)
     ]
 
 

@@ -15,6 +15,7 @@ from . import (
     losses,
     movement,
     normalization,
+    optimizers,
     products,
     reductions,
     selection,
@@ -72,6 +73,7 @@ from ._host.normalization import (
     softmax,
     softmax_backward,
 )
+from ._host.optimizers import adamw
 from ._host.products import grouped_matmul, int4_matmul, matmul
 from ._host.reductions import cumsum, sum
 from ._host.selection import dropout, embedding, topk
@@ -85,6 +87,7 @@ for _kernels in (
     _sys.modules["._".join(_kernels.__name__.rsplit(".", 1))] = _sys.modules[__name__]
 
 __all__ = [
+    "adamw",
     "add",
     "add_rms_norm",
     "attention",
@@ -129,6 +132,7 @@ __all__ = [
     "mul",
     "mul_backward",
     "normalization",
+    "optimizers",
     "paged_attention",
     "pow",
     "pow_backward",

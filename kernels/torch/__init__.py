@@ -37,11 +37,13 @@ from ._elementwise import (
 )
 from ._layers import gated_linear, gated_mlp, linear
 from ._losses import cross_entropy, linear_cross_entropy
+from ._optimizers import AdamW
 from ._products import matmul
 from ._rows import add_rms_norm, layer_norm, residual_rms_norm, rms_norm, softmax
 from ._shapes import cumsum, embedding, sum, topk, transpose
 
 __all__ = [
+    "AdamW",
     "add",
     "add_rms_norm",
     "attention",

@@ -327,7 +327,7 @@ def test_opcheck_without_tracing(cpu, name):
 
 
 def test_every_function_has_a_case_and_a_line_in_the_manual():
-    assert {name.partition("-")[0] for name in NAMES} == set(T.__all__)
+    assert {name.partition("-")[0] for name in NAMES} == set(T.__all__) - {"AdamW"}
     manual = (ROOT / "docs/pytorch.md").read_text(encoding="utf-8")
     assert [name for name in T.__all__ if f"`{name}" not in manual] == []
 

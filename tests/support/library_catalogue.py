@@ -24,6 +24,7 @@ INDICES, WORDS = tile.spec(9, tile.i32), tile.spec((64, 8), tile.i32)
 TOKENS, PARTS = tile.spec((64, 32, 16), tile.f16), tile.spec((2, 64, 32, 16), tile.f32)
 TILE, TILES = HALVES.partition((16, 16)), tile.spec((64, 4), tile.f32)
 LABELS, PARTIALS = tile.spec((64, 1), tile.i64), [TILES.partition((16, 1))] * 3
+SCALAR = tile.spec((), tile.f32)
 EVERY_OPTION = objective.Options(30.0, VECTOR, objective.Smoothing(0.1, 32.0), 1e-4, 8.0)
 CAUSAL = 0.25, True, 0, 16
 
@@ -122,7 +123,7 @@ CASES = {
     **each(K.losses, "cross_entropy_backward", LONG_ROW, COLUMN, ROWS, TARGETS, -100, 32),
     "counted_weight": (
         K.losses.counted_weight[1],
-        *(tile.spec((), tile.f32), TARGETS, -100, 8, objective.PLAIN),
+        *(SCALAR, TARGETS, -100, 8, objective.PLAIN),
     ),
     **each(
         K.losses,
@@ -139,6 +140,11 @@ CASES = {
         *(TILE, TILE, None, *[HALVES] * 4, activations.relu, activations.relu_slope, 16),
     ),
     **each(K.gated, "summed_gemm", TILE, (HALVES,) * 2, (HALVES,) * 2, 16),
+    "adamw": (
+        K.optimizers.adamw[1, 1],
+        *(*[[X]] * 4, None, [SCALAR], K.optimizers.Adam(0.1, 0.9, 0.99, 0.1, 0.1, False), 32),
+    ),
+    "count_steps": (K.optimizers.count_steps[1], [SCALAR]),
     **each(K.selection, "embedding", ROW, ROWS, tile.spec(8, tile.i64)),
     **each(K.selection, "dropout", OUT, X, 0.1, 0),
     **each(K.selection, "topk", CELL, TARGETS.partition((1, 1)), ROWS, None, 32),
