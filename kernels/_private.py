@@ -5,7 +5,7 @@ While a plan is made, sizes are symbols. What would read one's value has a twin 
 
 from tiledsl.codegen.targets import Target
 from tiledsl.gradients.vjp import backward_of, run_backward
-from tiledsl.ir.analysis.symbols import Symbolic, index, maximum, minimum, remembered
+from tiledsl.ir.analysis.symbols import Symbolic, index, maximum, minimum, remembered, value_of
 from tiledsl.runtime.arrays.allocation import empty
 from tiledsl.runtime.devices import current_target
 from tiledsl.runtime.plans.functions import planned
@@ -22,4 +22,5 @@ __all__ = [
     "planned",
     "remembered",
     "run_backward",
+    "value_of",
 ]

@@ -5,7 +5,7 @@
 
 import tiledsl as tile
 
-from ._device.loads import as_f32
+from ._device.loads import widened
 
 
 @tile.entry
@@ -24,7 +24,7 @@ def sum2_backward(da: tile.Out, db: tile.Out, dy: tile.Tensor) -> None:
 
 @tile.entry
 def mean2_backward(da: tile.Out, db: tile.Out, dy: tile.Tensor) -> None:
-    half = as_f32(dy, da) * 0.5
+    half = widened(da, dy)[0] * 0.5
     da.store(half)
     db.store(half)
 
@@ -33,7 +33,7 @@ def mean2_backward(da: tile.Out, db: tile.Out, dy: tile.Tensor) -> None:
 def mul_backward(
     da: tile.Out, db: tile.Out, dy: tile.Tensor, a: tile.Tensor, b: tile.Tensor
 ) -> None:
-    g, x, y = as_f32(dy, da), as_f32(a, da), as_f32(b, da)
+    g, x, y = widened(da, dy, a, b)
     da.store(g * y)
     db.store(g * x)
 
@@ -42,7 +42,7 @@ def mul_backward(
 def div_backward(
     da: tile.Out, db: tile.Out, dy: tile.Tensor, a: tile.Tensor, b: tile.Tensor
 ) -> None:
-    g, x, y = as_f32(dy, da), as_f32(a, da), as_f32(b, da)
+    g, x, y = widened(da, dy, a, b)
     da.store(g / y)
     db.store(-g * (x / y / y))  # y * y may overflow
 
@@ -51,7 +51,7 @@ def div_backward(
 def pow_backward(
     da: tile.Out, db: tile.Out, dy: tile.Tensor, a: tile.Tensor, b: tile.Tensor
 ) -> None:
-    g, x, y = as_f32(dy, da), as_f32(a, da), as_f32(b, da)
+    g, x, y = widened(da, dy, a, b)
     da.store(tile.where(y == 0, 0, g * y * x ** (y - 1)))
     db.store(g * tile.where((x == 0) & (y >= 0), 0, x**y * tile.log(x)))
 
@@ -65,7 +65,7 @@ def _share_of_greater(g: tile.Tile, x: tile.Tile, y: tile.Tile) -> tile.Tile:
 def minimum_backward(
     da: tile.Out, db: tile.Out, dy: tile.Tensor, a: tile.Tensor, b: tile.Tensor
 ) -> None:
-    g, x, y = as_f32(dy, da), as_f32(a, da), as_f32(b, da)
+    g, x, y = widened(da, dy, a, b)
     da.store(_share_of_greater(g, y, x))
     db.store(_share_of_greater(g, x, y))
 
@@ -74,7 +74,7 @@ def minimum_backward(
 def maximum_backward(
     da: tile.Out, db: tile.Out, dy: tile.Tensor, a: tile.Tensor, b: tile.Tensor
 ) -> None:
-    g, x, y = as_f32(dy, da), as_f32(a, da), as_f32(b, da)
+    g, x, y = widened(da, dy, a, b)
     da.store(_share_of_greater(g, x, y))
     db.store(_share_of_greater(g, y, x))
 
@@ -88,5 +88,5 @@ def where_backward(da: tile.Out, db: tile.Out, dy: tile.Tensor, condition: tile.
 
 @tile.entry
 def clip_backward(dx: tile.Out, dy: tile.Tensor, x: tile.Tensor, low: float, high: float) -> None:
-    t = as_f32(x, dx)
+    (t,) = widened(dx, x)
     dx.store(tile.where((t >= low) & (t <= high), dy.load_like(dx), 0))

@@ -16,3 +16,13 @@ def batched_transpose(out: tile.Out, x: tile.Tensor) -> None:
 @tile.entry
 def copy(out: tile.Out, x: tile.Tensor) -> None:
     out.store(x.load_like(out))
+
+
+@tile.entry
+def fill(out: tile.Out, value: float) -> None:
+    out.store(value)
+
+
+@tile.entry
+def fill_integer(out: tile.Out, value: int) -> None:
+    out.store(tile.full((), value, tile.i64).astype(out.dtype))

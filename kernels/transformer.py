@@ -6,7 +6,7 @@ A `batched_` kernel is for a batch of rows with any stride between them, on a gr
 import tiledsl as tile
 
 from ._device import activations
-from ._device.loads import as_f32
+from ._device.loads import as_f32, widened
 
 
 @tile.entry
@@ -27,7 +27,7 @@ def elementwise_mul(out: tile.Out, a: tile.Tensor, b: tile.Tensor) -> None:
 
 @tile.entry
 def scale(out: tile.Out, x: tile.Tensor, factor: float) -> None:
-    out.store(as_f32(x, out) * factor)
+    out.store(widened(out, x)[0] * factor)
 
 
 @tile.entry
@@ -38,18 +38,19 @@ def batched_scale(out: tile.Out, x: tile.Tensor, factor: float) -> None:
 
 @tile.entry
 def silu(out: tile.Out, x: tile.Tensor) -> None:
-    out.store(activations.silu(as_f32(x, out)))
+    out.store(activations.silu(*widened(out, x)))
 
 
 @tile.entry
 def gelu(out: tile.Out, x: tile.Tensor, erf: tile.Const[bool] = False) -> None:
-    t = as_f32(x, out)
+    (t,) = widened(out, x)
     out.store(activations.gelu_erf(t) if erf else activations.gelu(t))
 
 
 @tile.entry
 def fused_swiglu(out: tile.Out, gate: tile.Tensor, up: tile.Tensor) -> None:
-    out.store(activations.silu(as_f32(gate, out)) * as_f32(up, out))
+    g, u = widened(out, gate, up)
+    out.store(activations.silu(g) * u)
 
 
 @tile.entry

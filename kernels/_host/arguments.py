@@ -56,12 +56,6 @@ def check_offsets(name: str, offsets: Array, rows: int, shape: Shape | None = No
         raise refuse(name, f"must be in rising order, and from 0 to {rows}")
 
 
-def common_dtype(**arrays: Array) -> tile.DType:
-    """The dtype of float arrays, or f32 if they differ."""
-    first, *others = {check(name, array) for name, array in arrays.items()}
-    return tile.f32 if others else first
-
-
 def common_shape(**shapes: Shape) -> Shape:
     """`np.broadcast_shapes` would tie a plan to the very sizes that it was made at."""
     common: Shape = ()
@@ -126,6 +120,8 @@ def as_names(name: str, values: Any, choices: Collection[str]) -> list[str]:
 
 
 def as_axis(axis: Any, rank: int) -> int:
+    """As in PyTorch, an array of no axes is taken to have one."""
+    rank = max(rank, 1)
     return int(as_integer("axis", axis, -rank, rank - 1)) % rank
 
 

@@ -17,8 +17,8 @@ __all__ = ["Array", "empty"]
 Array: TypeAlias = Any
 
 _DTYPES: tuple[tile.DType, ...] = (
-    *(tile.f32, tile.f16, tile.bf16, tile.f8e4m3, tile.f8e5m2),
-    *(tile.i8, tile.i32, tile.i64, tile.bool),
+    *(tile.f32, tile.f16, tile.bf16, tile.f64, tile.f8e4m3, tile.f8e5m2),
+    *(tile.i8, tile.i16, tile.i32, tile.i64, tile.u8, tile.u16, tile.u32, tile.u64, tile.bool),
 )
 
 

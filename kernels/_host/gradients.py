@@ -8,15 +8,16 @@ from .. import gradients as kernels
 from .._private import planned
 from .arguments import check, check_broadcasts, common_shape, output, outputs
 from .arrays import Array, empty, with_new_axes
-from .elementwise import CONDITIONS, as_bounds
+from .elementwise import as_bounds
 from .launch import over_positions
+from .promotion import NUMBERS, REALS, promoted
 from .reductions import sum_into
 
 Pair: TypeAlias = tuple[Array, Array]
 
 
 def _from_dy(kernel: tile.Kernel, out: Pair | None, dy: Array, *others: Array) -> Pair:
-    dtype = check("dy", dy)
+    dtype = check("dy", dy, REALS)
     da, db = outputs(out, dy, (dy.shape, dtype), (dy.shape, dtype))
     over_positions(kernel, [da, db], [dy, *others])
     return da, db
@@ -24,11 +25,11 @@ def _from_dy(kernel: tile.Kernel, out: Pair | None, dy: Array, *others: Array) -
 
 def _from_operands(kernel: tile.Kernel, out: Pair | None, dy: Array, a: Array, b: Array) -> Pair:
     """Each gradient is summed over the axes along which its operand was broadcast."""
-    a_dtype, b_dtype = check("a", a), check("b", b)
+    a_dtype, b_dtype = check("a", a, REALS), check("b", b, REALS)
     shape = common_shape(a=a.shape, b=b.shape)
-    check("dy", dy, shape=shape)
+    wide = promoted(check("dy", dy, REALS, shape), a_dtype, b_dtype, tile.f32)
     da, db = outputs(out, dy, (a.shape, a_dtype), (b.shape, b_dtype))
-    terms = [each if each.shape == shape else empty(dy, shape, tile.f32) for each in (da, db)]
+    terms = [each if each.shape == shape else empty(dy, shape, wide) for each in (da, db)]
     over_positions(kernel, terms, [dy, a, b])
     for gradient, term in zip((da, db), terms):
         if term is not gradient:
@@ -87,8 +88,8 @@ def maximum_backward(dy: Array, a: Array, b: Array, *, out: Pair | None = None) 
 @planned
 def where_backward(dy: Array, condition: Array, *, out: Pair | None = None) -> Pair:
     """The gradients of `where(condition, a, b)`, in the shape of `dy`."""
-    check("dy", dy)
-    check("condition", condition, CONDITIONS)
+    check("dy", dy, REALS)
+    check("condition", condition, NUMBERS)
     check_broadcasts("condition", condition, dy.shape)
     return _from_dy(kernels.where_backward, out, dy, condition)
 
@@ -103,8 +104,8 @@ def clip_backward(
     out: Array | None = None,
 ) -> Array:
     """The gradient of `clip(x, low, high)`: `dy` from bound to bound, both included."""
-    dtype = check("x", x)
-    check("dy", dy, shape=x.shape)
+    dtype = check("x", x, REALS)
+    check("dy", dy, REALS, x.shape)
     out = output(out, dy, x.shape, dtype)
     over_positions(kernels.clip_backward, [out], [dy, x], *as_bounds(low, high))
     return out

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tiledsl as tile
@@ -10,8 +10,9 @@ import tiledsl as tile
 from .. import movement
 from .._tiling import pieces
 from .._tiling.pieces import Shape
-from .arguments import common_dtype, common_shape, output
-from .arrays import Array, dense_like, is_dense, strides
+from .arguments import common_shape, output, refuse
+from .arrays import Array, dense_like, empty, is_array, is_dense, strides
+from .promotion import Operand, Rule, common_dtype, first_array, holds, promoted
 
 
 def over_positions(
@@ -35,12 +36,40 @@ def _is_transposed(array: Array) -> bool:
     return bool(array.ndim) and array.shape[-1] != 1 and abs(strides(array)[-1]) > 1
 
 
-def elementwise(kernel: tile.Kernel, out: Array | None, *scalars: Any, **inputs: Array) -> Array:
-    """The result of a kernel whose inputs are float arrays that broadcast together."""
-    dtype, arrays = common_dtype(**inputs), list(inputs.values())
-    shape = common_shape(**{name: array.shape for name, array in inputs.items()})
-    out = output(out, arrays[0], shape, dtype)
-    over_positions(kernel, [out], arrays, *scalars)
+def full(like: Array, shape: Shape, dtype: tile.DType, value: Any) -> Array:
+    """A new array of `like`'s kind."""
+    out = empty(like, shape, dtype)
+    if dtype.is_float:
+        over_positions(movement.fill, [out], [], value)
+    else:
+        is_high = value > tile.i64.limits[1]  # It wraps back to the same u64.
+        over_positions(movement.fill_integer, [out], [], value - (1 << 64) * is_high)
+    return out
+
+
+def as_arrays(operands: Mapping[str, Operand], like: Array, dtype: tile.DType) -> list[Array]:
+    """Each number becomes an array of no axes."""
+    for name, each in operands.items():
+        if not (is_array(each) or holds(dtype, each)):
+            raise refuse(name, f"is {each}, which {dtype} cannot hold")
+    return [each if is_array(each) else full(like, (), dtype, each) for each in operands.values()]
+
+
+def shape_of(operands: Mapping[str, Operand]) -> Shape:
+    return common_shape(**{name: each.shape for name, each in operands.items() if is_array(each)})
+
+
+def elementwise(
+    kernel: tile.Kernel,
+    out: Array | None,
+    *scalars: Any,
+    rule: Rule = promoted,
+    **operands: Operand,
+) -> Array:
+    """The result of a kernel whose operands broadcast. `rule` gives its dtype from their own."""
+    dtype, like = rule(common_dtype(operands)), first_array(operands)
+    out = output(out, like, shape_of(operands), dtype)
+    over_positions(kernel, [out], as_arrays(operands, like, dtype), *scalars)
     return out
 
 
@@ -66,5 +95,5 @@ def writing_as(out: Array, shape: Shape) -> Iterator[Array]:
 
 
 def matrix_shape(array: Array) -> tuple[int, int]:
-    """The number of rows along the last axis, and their length."""
-    return math.prod(array.shape[:-1]), array.shape[-1]
+    """The number of rows along the last axis, and their length. No axes count as one row."""
+    return math.prod(array.shape[:-1]), math.prod(array.shape[-1:])

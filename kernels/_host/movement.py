@@ -7,6 +7,7 @@ from .._private import planned
 from .._tiling import pieces
 from .arguments import check, check_rank, output
 from .arrays import Array, dense_like, strides, swapped
+from .promotion import NUMBERS
 
 _SIDE = 64
 
@@ -14,7 +15,7 @@ _SIDE = 64
 @planned
 def transpose(x: Array, *, out: Array | None = None) -> Array:
     """A copy of `x` with its last two axes swapped."""
-    dtype = check("x", x)
+    dtype = check("x", x, (*NUMBERS, tile.f8e4m3, tile.f8e5m2))
     check_rank("x", x, 2)
     return _transpose(output(out, x, swapped(x).shape, dtype, x=x), x)
 

@@ -7,9 +7,10 @@ import tiledsl as tile
 from .. import normalization as kernels
 from .._private import backward_of, planned
 from .._tiling.pieces import for_rows
-from .arguments import as_float, check, check_rank, common_dtype, output, outputs
-from .arrays import Array, dense_like, empty
-from .launch import matrix_shape, over_positions, reshaped, writing_as
+from .arguments import as_float, check, check_rank, output, outputs
+from .arrays import Array, dense_like
+from .launch import full, matrix_shape, reshaped, writing_as
+from .promotion import promoted
 
 _LAYER_NORM_BACKWARD = backward_of(kernels.layer_norm, 0, 1, 2)
 _RMS_NORM_BACKWARD = backward_of(kernels.rms_norm, 0, 2)
@@ -27,7 +28,7 @@ def _check_rows(name: str, x: Array, **vectors: Array | None) -> tile.DType:
 @planned
 def softmax(x: Array, *, out: Array | None = None) -> Array:
     """`exp(x) / sum(exp(x))`."""
-    dtype = _check_rows("x", x)
+    dtype = check("x", x)
     out, shape = output(out, x, x.shape, dtype), matrix_shape(x)
     piece, chunk = for_rows(shape)
     with writing_as(out, shape) as rows:
@@ -41,7 +42,7 @@ def softmax(x: Array, *, out: Array | None = None) -> Array:
 @planned
 def softmax_backward(dy: Array, y: Array, *, out: Array | None = None) -> Array:
     """The gradient of `x`, where `y` is `softmax(x)`."""
-    dtype = _check_rows("y", y)
+    dtype = check("y", y)
     check("dy", dy, shape=y.shape)
     out = output(out, dy, y.shape, dtype)
     return _over_rows(kernels.softmax_backward, out, [dy, y], held=2)
@@ -134,7 +135,7 @@ def add_rms_norm(
     _check_rows("x", x, weight=weight)
     check("residual", residual, shape=x.shape)
     eps, offset = as_float("eps", eps), as_float("offset", offset)
-    form, shape = (x.shape, common_dtype(x=x, residual=residual)), matrix_shape(x)
+    form, shape = (x.shape, promoted(check("x", x), check("residual", residual))), matrix_shape(x)
     y, total = outputs(out, x, form, form, x=x, residual=residual)
     with writing_as(total, shape) as rows:
         last = offset, tile.partition(rows, for_rows(shape)[0])
@@ -170,11 +171,6 @@ def rms_norm_backward(
     return _norm_backward(dy, x, weight, eps, out, False, as_float("offset", offset), skip)
 
 
-@tile.entry
-def _ones(out: tile.Out) -> None:
-    out.store(1)
-
-
 def _norm_backward(
     dy: Array,
     x: Array,
@@ -194,7 +190,7 @@ def _norm_backward(
     if not x.shape[-1]:
         return dx, *vectors
     if weight is None:
-        over_positions(_ones, [weight := empty(dy, *vector)], [])
+        weight = full(dy, *vector, 1)
     shape = matrix_shape(x)
     dy, x, (piece, chunk) = reshaped(dy, shape), reshaped(x, shape), for_rows(shape, held=2)
     with writing_as(dx, shape) as rows:

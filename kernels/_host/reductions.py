@@ -8,9 +8,16 @@ from .. import movement
 from .. import reductions as kernels
 from .._private import planned
 from .._tiling.pieces import along, replaced
-from .arguments import as_axis, as_flag, check, check_rank, output, refuse
+from .arguments import FLOATS, as_axis, as_flag, check, output, refuse
 from .arrays import Array, empty, is_dense, with_new_axes
 from .launch import over_positions, reshaped
+from .promotion import NUMBERS, summed
+
+
+def _dtypes(x: Array) -> tuple[tile.DType, ...]:
+    """Those that a result may have. The first is the default, and terms are added in the last."""
+    dtype = summed(check("x", x, NUMBERS))
+    return (dtype, tile.f32) if dtype in FLOATS else (dtype,)
 
 
 @planned
@@ -21,15 +28,15 @@ def sum(
     *,
     out: Array | None = None,
 ) -> Array:
-    """The sum along one axis, several, or all. `out` may also be f32."""
-    dtype, keepdims = check("x", x), as_flag("keepdims", keepdims)
+    """The sum along one axis, several, or all. Halves may go to an f32 `out`."""
+    dtypes, keepdims = _dtypes(x), as_flag("keepdims", keepdims)
     given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
     axes = tuple(as_axis(each, x.ndim) for each in given)
     if len(set(axes)) < len(axes):
         raise refuse("axis", f"is {axis}, which repeats an axis")
     shape = tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes)
-    out = output(out, x, shape, dtype, tile.f32)
-    sum_into(out if keepdims else with_new_axes(out, axes), x)
+    out = output(out, x, shape, *dtypes)
+    sum_into(out if keepdims or not x.ndim else with_new_axes(out, axes), x)
     return out
 
 
@@ -48,17 +55,17 @@ def sum_into(out: Array, x: Array) -> None:
 def cumsum(
     x: Array, axis: int | None = None, reverse: bool = False, *, out: Array | None = None
 ) -> Array:
-    """The running sum along an axis, or of the flattened array. `out` may also be f32."""
-    dtype, reverse = check("x", x), as_flag("reverse", reverse)
+    """The running sum along an axis, or of the flattened array. Halves may go to an f32 `out`."""
+    dtypes, reverse = _dtypes(x), as_flag("reverse", reverse)
     if axis is None:
         axis, x = 0, reshaped(x, (math.prod(x.shape),))
-    check_rank("x", x, 1)
-    axis = as_axis(axis, x.ndim)
-    out = output(out, x, x.shape, dtype, tile.f32)
+    axis, out = as_axis(axis, x.ndim), output(out, x, x.shape, *dtypes)
+    if not x.ndim:
+        return sum(x, out=out)
     piece, trips = along(x.shape, axis)
     span, totals = piece[axis] * trips, None
     if span < x.shape[axis]:
-        sums = empty(x, replaced(x.shape, axis, tile.cdiv(x.shape[axis], span)), tile.f32)
+        sums = empty(x, replaced(x.shape, axis, tile.cdiv(x.shape[axis], span)), dtypes[-1])
         pieces = tile.partition(sums, replaced(piece, axis, 1))
         totals = cumsum(kernels.partial_sums(pieces, x, axis, piece[axis], trips), axis, reverse)
     spans = *piece[:axis], None if totals is None else span, *piece[axis + 1 :]

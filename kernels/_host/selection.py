@@ -14,13 +14,13 @@ from .arguments import (
     as_integer,
     check,
     check_axes,
-    check_rank,
     output,
     outputs,
     refuse,
 )
 from .arrays import Array, empty
 from .launch import matrix_shape, over_positions, reshaped, writing_as
+from .promotion import INTEGERS, NUMBERS, REALS
 
 _LARGEST_K = 1024
 _SORTED_AT_ONCE = 4096
@@ -28,8 +28,8 @@ _SORTED_AT_ONCE = 4096
 
 @planned
 def embedding(table: Array, indices: Array, *, out: Array | None = None) -> Array:
-    """`table[indices]`. An index that is negative or too large gives a row of NaN."""
-    dtype = check("table", table)
+    """`table[indices]`. An index that is negative or too large gives a row of NaN, or else 0."""
+    dtype = check("table", table, NUMBERS)
     check_axes("table", table, "rows", "columns")
     check("indices", indices, INDICES)
     out = output(out, table, (*indices.shape, table.shape[1]), dtype, table=table)
@@ -46,7 +46,7 @@ def dropout(x: Array, p: float, seed: int, *, out: Array | None = None) -> Array
 
     The seed and an element's row-major index decide, so the gradient is `dropout(dy, p, seed)`.
     """
-    dtype, p = check("x", x), as_float("p", p)
+    dtype, p = check("x", x, REALS), as_float("p", p)
     if not 0 <= p <= 1:
         raise refuse("p", f"is {p}, which is not from 0 to 1")
     seed = as_integer("seed", seed, *tile.i64.limits)
@@ -62,11 +62,12 @@ def topk(x: Array, k: int, *, out: tuple[Array, Array] | None = None) -> tuple[A
 
     NaN is the greatest value, and of equal values the earlier comes first.
     """
-    dtype = check("x", x)
-    check_rank("x", x, 1)
-    k = as_integer("k", k, 1, min(x.shape[-1], _LARGEST_K))
-    shape = *x.shape[:-1], k
+    dtype = check("x", x, (*REALS, *INTEGERS))
+    k = as_integer("k", k, int(not x.ndim), min(matrix_shape(x)[1], _LARGEST_K))
+    shape = (*x.shape[:-1], k)[: x.ndim]
     values, indices = outputs(out, x, (shape, dtype), (shape, tile.i64), x=x)
+    if not k:
+        return values, indices
     x = reshaped(x, matrix_shape(x))
     with (
         writing_as(values, (x.shape[0], k)) as best,

@@ -21,6 +21,7 @@ from .arguments import (
 )
 from .arrays import Array
 from .launch import elementwise
+from .promotion import fractional
 
 _EXACT_IN_F32 = 1 << 24
 
@@ -28,25 +29,25 @@ _EXACT_IN_F32 = 1 << 24
 @planned
 def scale(x: Array, factor: float, *, out: Array | None = None) -> Array:
     """`x` times a number."""
-    return elementwise(kernels.scale, out, as_float("factor", factor), x=x)
+    return elementwise(kernels.scale, out, as_float("factor", factor), rule=fractional, x=x)
 
 
 @planned
 def silu(x: Array, *, out: Array | None = None) -> Array:
     """`x / (1 + exp(-x))`."""
-    return elementwise(kernels.silu, out, x=x)
+    return elementwise(kernels.silu, out, rule=fractional, x=x)
 
 
 @planned
 def gelu(x: Array, erf: bool = False, *, out: Array | None = None) -> Array:
     """GELU in its tanh form, or with `erf` in its exact form."""
-    return elementwise(kernels.gelu, out, as_flag("erf", erf), x=x)
+    return elementwise(kernels.gelu, out, as_flag("erf", erf), rule=fractional, x=x)
 
 
 @planned
 def swiglu(gate: Array, up: Array, *, out: Array | None = None) -> Array:
     """`silu(gate) * up`."""
-    return elementwise(kernels.fused_swiglu, out, gate=gate, up=up)
+    return elementwise(kernels.fused_swiglu, out, rule=fractional, gate=gate, up=up)
 
 
 @planned

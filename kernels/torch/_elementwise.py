@@ -12,14 +12,23 @@ from .._host import elementwise as host
 from .._host import gradients, selection, transformer
 from .._host.arrays import Array, dense_like, is_array
 from .._host.launch import over_positions
+from .._host.promotion import Rule, common_dtype, countable, fractional, promoted
 from .._private import backward_of, planned
 from ..elementwise import fmod as fmod_kernel
-from ._operators import Function, check_constant, define, like, like_second
+from ._numbers import Operand, as_tensors
+from ._operators import Function, as_torch, check_constant, define, like, like_second
 
 
-def _broadcast(a: Tensor, b: Tensor, *others: Tensor) -> Tensor:
-    shape = torch.broadcast_shapes(a.shape, b.shape, *(each.shape for each in others))
-    return a.new_empty(shape, dtype=a.dtype if a.dtype == b.dtype else torch.float32)
+def _broadcast(rule: Rule = promoted) -> Function:
+    """Allocates the result of operands that broadcast. `rule` gives its dtype from their own."""
+
+    def allocate(*arguments: Any) -> Tensor:
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        dtype = rule(common_dtype(dict(zip("ab", tensors[-2:]))))  # A condition comes first.
+        shape = torch.broadcast_shapes(*(each.shape for each in tensors))
+        return tensors[0].new_empty(shape, dtype=as_torch(dtype))
+
+    return allocate
 
 
 def _two_like(dy: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -46,11 +55,11 @@ def _spread(argument: Any, dy: Tensor) -> Any:
     return argument.to(dy.dtype).expand_as(dy)
 
 
-def _binary(name: str, gradient: Function | None = None) -> Function:
+def _binary(name: str, gradient: Function | None = None, rule: Rule = promoted) -> Function:
     """With no `gradient`, it is the library's `NAME_backward(dy, a, b)`."""
     gradient = gradient or _from_operands(f"{name}_backward")
     return define(
-        f"{name}(Tensor a, Tensor b) -> Tensor", getattr(host, name), _broadcast, gradient
+        f"{name}(Tensor a, Tensor b) -> Tensor", getattr(host, name), _broadcast(rule), gradient
     )
 
 
@@ -60,21 +69,26 @@ def _from_operands(name: str) -> Function:
         getattr(gradients, name),
         lambda dy, a, b: (like(a), like(b)),
     )
-    return lambda dy, a, b: backward(dy, a, b)
+    return lambda dy, a, b: backward(dy, _as_float(a, dy), _as_float(b, dy))
+
+
+def _as_float(x: Tensor, dy: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.to(dy)
 
 
 _add = _binary("add", lambda dy: (dy, dy))
 _sum2 = _binary("sum2", lambda dy: (dy, dy))
 _sub = _binary("sub", lambda dy, needed: (dy, scale(dy, -1.0) if needed[1] else None))
-_mean2 = _binary("mean2", lambda dy: (scale(dy, 0.5),) * 2)
-_mul, _div, _pow, _minimum, _maximum = map(_binary, ["mul", "div", "pow", "minimum", "maximum"])
+_mean2 = _binary("mean2", lambda dy: (scale(dy, 0.5),) * 2, fractional)
+_mul, _minimum, _maximum = map(_binary, ["mul", "minimum", "maximum"])
+_div, _pow = _binary("div", rule=fractional), _binary("pow", rule=countable)
 
 _fmod_backward = define(
     "fmod_backward(Tensor dy, Tensor a, Tensor b) -> Tensor",
     _derived(fmod_kernel, 1),
     like,
 )
-_fmod = _binary("fmod", lambda dy, a, b: (dy, _fmod_backward(dy, a, b)))
+_fmod = _binary("fmod", lambda dy, a, b: (dy, _fmod_backward(dy, a, b)), countable)
 
 _where_backward = define(
     "where_backward(Tensor dy, Tensor condition) -> (Tensor, Tensor)",
@@ -84,7 +98,7 @@ _where_backward = define(
 _where = define(
     "where(Tensor condition, Tensor a, Tensor b) -> Tensor",
     host.where,
-    lambda condition, a, b: _broadcast(a, b, condition),
+    _broadcast(),
     lambda dy, condition: (None, *_where_backward(dy, condition)),
 )
 
@@ -103,7 +117,7 @@ _clip = define(
 _scale = define(
     "scale(Tensor x, float factor) -> Tensor",
     transformer.scale,
-    like,
+    _broadcast(fractional),
     lambda dy, factor: scale(dy, factor),
 )
 
@@ -111,7 +125,10 @@ _silu_backward = define(
     "silu_backward(Tensor dy, Tensor x) -> Tensor", _derived(kernels.silu, 0), like
 )
 _silu = define(
-    "silu(Tensor x) -> Tensor", transformer.silu, like, lambda dy, x: _silu_backward(dy, x)
+    "silu(Tensor x) -> Tensor",
+    transformer.silu,
+    _broadcast(fractional),
+    lambda dy, x: _silu_backward(dy, x),
 )
 
 _gelu_backward = define(
@@ -122,7 +139,7 @@ _gelu_backward = define(
 _gelu = define(
     "gelu(Tensor x, bool erf) -> Tensor",
     transformer.gelu,
-    like,
+    _broadcast(fractional),
     lambda dy, x, erf: _gelu_backward(dy, x, erf),
 )
 
@@ -134,7 +151,7 @@ _swiglu_backward = define(
 _swiglu = define(
     "swiglu(Tensor gate, Tensor up) -> Tensor",
     transformer.swiglu,
-    _broadcast,
+    _broadcast(fractional),
     lambda dy, gate, up: _swiglu_backward(dy, gate, up),
 )
 
@@ -168,63 +185,66 @@ _dropout = define(
 )
 
 
-def add(a: Tensor, b: Tensor) -> Tensor:
+def add(a: Operand, b: Operand) -> Tensor:
     """`a + b`."""
-    return _add(a, b)
+    return _add(*as_tensors(a, b))
 
 
-def sub(a: Tensor, b: Tensor) -> Tensor:
+def sub(a: Operand, b: Operand) -> Tensor:
     """`a - b`."""
-    return _sub(a, b)
+    return _sub(*as_tensors(a, b))
 
 
-def mul(a: Tensor, b: Tensor) -> Tensor:
+def mul(a: Operand, b: Operand) -> Tensor:
     """`a * b`."""
-    return _mul(a, b)
+    return _mul(*as_tensors(a, b))
 
 
-def div(a: Tensor, b: Tensor) -> Tensor:
+def div(a: Operand, b: Operand) -> Tensor:
     """`a / b`."""
-    return _div(a, b)
+    return _div(*as_tensors(a, b))
 
 
-def pow(a: Tensor, b: Tensor) -> Tensor:
+def pow(a: Operand, b: Operand) -> Tensor:
     """`a ** b`."""
-    return _pow(a, b)
+    return _pow(*as_tensors(a, b))
 
 
-def fmod(a: Tensor, b: Tensor) -> Tensor:
+def fmod(a: Operand, b: Operand) -> Tensor:
     """The remainder of `a / b`, with the sign of `a`."""
-    return _fmod(a, b)
+    return _fmod(*as_tensors(a, b))
 
 
-def minimum(a: Tensor, b: Tensor) -> Tensor:
+def minimum(a: Operand, b: Operand) -> Tensor:
     """The lesser of `a` and `b`. A tie splits the gradient."""
-    return _minimum(a, b)
+    return _minimum(*as_tensors(a, b))
 
 
-def maximum(a: Tensor, b: Tensor) -> Tensor:
+def maximum(a: Operand, b: Operand) -> Tensor:
     """The greater of `a` and `b`. A tie splits the gradient."""
-    return _maximum(a, b)
+    return _maximum(*as_tensors(a, b))
 
 
-def sum2(a: Tensor, b: Tensor) -> Tensor:
+def sum2(a: Operand, b: Operand) -> Tensor:
     """`a + b`."""
-    return _sum2(a, b)
+    return _sum2(*as_tensors(a, b))
 
 
-def mean2(a: Tensor, b: Tensor) -> Tensor:
+def mean2(a: Operand, b: Operand) -> Tensor:
     """`(a + b) / 2`."""
-    return _mean2(a, b)
+    return _mean2(*as_tensors(a, b))
 
 
-def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     """`a` where `condition` is true or not zero, and `b` elsewhere."""
-    return _where(condition, a, b)
+    return _where(condition, *as_tensors(a, b, condition))
 
 
 def clip(x: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
     """`x` raised to `low` and then lowered to `high`."""
+    if isinstance(x, Tensor) and not x.is_floating_point():  # The operator's bounds are floats.
+        raised = maximum(x, x if low is None else low)
+        return raised if high is None else minimum(raised, high)
     return _clip(x, low, high)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
-from tiledsl import LaunchError
+from tiledsl import DType, LaunchError
 
 from .._host.arguments import as_flag, refuse
 
@@ -220,3 +220,7 @@ def like(x: Tensor, *_: Any) -> Tensor:
 
 def like_second(dy: Tensor, x: Tensor, *_: Any) -> Tensor:
     return like(x)
+
+
+def as_torch(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.numpy.name)

@@ -1,27 +1,34 @@
 """Operations that sum, pick or move elements."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 import tiledsl as tile
 
 from .._host import movement, reductions, selection
-from .._host.arguments import as_axis
+from .._host.arguments import as_axis, check
 from .._host.launch import matrix_shape
+from .._host.promotion import NUMBERS, summed
 from .._tiling import pieces
 from .._tiling.pieces import Shape
 from . import _kernels
-from ._operators import define, like
+from ._operators import as_torch, define, like
 
 
 def _axes(axis: list[int] | None, rank: int) -> list[int]:
     return list(range(rank)) if axis is None else [as_axis(each, rank) for each in axis]
 
 
+def _new_sums(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x.new_empty(shape, dtype=as_torch(summed(check("x", x, NUMBERS))))
+
+
 def _like_sum(x: Tensor, axis: list[int] | None, keepdims: bool) -> Tensor:
     axes = _axes(axis, x.ndim)
     kept = [i for i in range(x.ndim) if keepdims or i not in axes]
-    return x.new_empty([1 if i in axes else x.shape[i] for i in kept])
+    return _new_sums(x, [1 if i in axes else x.shape[i] for i in kept])
 
 
 def _sum_gradient(dy: Tensor, shape: Shape, axis: list[int] | None) -> Tensor:
@@ -38,7 +45,7 @@ _sum = define(
 _cumsum = define(
     "cumsum(Tensor x, int? axis, bool reverse) -> Tensor",
     reductions.cumsum,
-    lambda x, axis, reverse: x.new_empty(x.numel()) if axis is None else like(x),
+    lambda x, axis, reverse: _new_sums(x, [x.numel()] if axis is None else x.shape),
     lambda dy, shape, axis, reverse: cumsum(dy, axis, not reverse).reshape(shape),
 )
 _transpose = define(
@@ -47,7 +54,8 @@ _transpose = define(
 
 
 def _like_topk(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    return x.new_empty((*x.shape[:-1], k)), x.new_empty((*x.shape[:-1], k), dtype=torch.int64)
+    shape = (*x.shape[:-1], k)[: x.ndim]
+    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
 
 
 _topk = define(
@@ -59,12 +67,12 @@ _topk = define(
 
 
 def _add_rows(dy: Tensor, indices: Tensor, rows: int) -> Tensor:
-    """The gradient of a table of `rows`, in f32. An index that is outside it adds nothing."""
+    """The gradient of a table of `rows`, in f32 or f64. An index outside it adds nothing."""
     dy, indices = dy.reshape(matrix_shape(dy)), indices.flatten()
-    dtable = dy.new_zeros((rows, dy.shape[1]), dtype=torch.float32)
+    dtable = dy.new_zeros((rows, dy.shape[1]), dtype=torch.promote_types(dy.dtype, torch.float32))
     if torch.are_deterministic_algorithms_enabled():  # Atomics add in no set order
         inside = (indices >= 0) & (indices < rows)
-        return dtable.index_add_(0, indices[inside], dy[inside].float())
+        return dtable.index_add_(0, indices[inside], dy[inside].to(dtable))
     piece = pieces.fitted(dy.shape, pieces.ELEMENTWISE)
     _kernels.embedding_backward[tuple(map(tile.cdiv, dy.shape, piece))](dtable, dy, indices, piece)
     return dtable
@@ -73,7 +81,9 @@ def _add_rows(dy: Tensor, indices: Tensor, rows: int) -> Tensor:
 _embedding_backward = define(
     "embedding_backward(Tensor dy, Tensor indices, SymInt rows) -> Tensor",
     _add_rows,
-    lambda dy, indices, rows: dy.new_empty((rows, dy.shape[-1]), dtype=torch.float32),
+    lambda dy, indices, rows: dy.new_empty(
+        (rows, dy.shape[-1]), dtype=torch.promote_types(dy.dtype, torch.float32)
+    ),
 )
 _embedding = define(
     "embedding(Tensor table, Tensor indices) -> Tensor",

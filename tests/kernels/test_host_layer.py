@@ -108,14 +108,14 @@ def test_a_strided_tensor_gives_what_numpy_does(torch, name):
 
 MISTAKES = {
     "`a` must be a NumPy or CuPy array": lambda: K.mul([1.0], X),
-    "`b` has dtype i32, not f32 or f16 or bf16": lambda: K.mul(X, INTEGERS),
-    "`a` has dtype float64": lambda: K.less(np.ones(3), X),
+    "`x` has dtype i32, not f32 or f16 or bf16": lambda: K.softmax(INTEGERS),
+    "`a` has dtype complex128": lambda: K.less(np.ones(3, complex), X),
+    "`a` must be an array, since no other argument is one": lambda: K.add(1, 2),
     "`b` has axes (3,), which do not broadcast with (3, 4)": lambda: K.add(X, ROW[:3]),
     "`out` has shape (4,), not (3, 4)": lambda: K.add(X, X, out=ROW),
     "`out` has dtype f16, not f32": lambda: K.add(X, X, out=poison((3, 4), tile.f16)),
-    "`condition` has dtype i32": lambda: K.where(INTEGERS, X, X),
     "`condition` has shape (3, 4), which does not broadcast": lambda: K.where_backward(ROW, X),
-    "`high` must be a number": lambda: K.clip(X, 0, X),
+    "`high` must be a number": lambda: K.clip(X, 0, "1"),
     "`dy` has shape (4,), not (3, 4)": lambda: K.mul_backward(ROW, X, ROW),
     "`out` must be a tuple of 2 arrays": lambda: K.sub_backward(X, out=X),
     "`out[1]` has shape (4,)": lambda: K.sub_backward(X, out=(poison((3, 4)), ROW)),
@@ -164,7 +164,7 @@ MISTAKES = {
     "`targets` has dtype f32, not i32 or i64": lambda: K.cross_entropy(X, ROW[:3]),
     "`table` has shape (4,)": lambda: K.embedding(ROW, INTEGERS),
     "`p` is 1.5": lambda: K.dropout(X, 1.5, 0),
-    "`k` is 5, which is not from 1 to 4": lambda: K.topk(X, 5),
+    "`k` is 5, which is not from 0 to 4": lambda: K.topk(X, 5),
 }
 
 

@@ -431,7 +431,7 @@ def test_errors_name_the_argument(cpu):
         (lambda: T.softmax(x.double()), "`x` has dtype"),
         (lambda: T.matmul(x.char(), x.T.char()), "`a` has dtype"),
         (lambda: T.matmul(x, x.T, activation="tanh"), "`activation` is 'tanh'"),
-        (lambda: T.mul(x, 2), "`b` must be a tensor, not int"),
+        (lambda: T.mul(x, "2"), "`b` must be a tensor, not str"),
         (lambda: T.scale(x, x.sum()), "`factor` must be a number, not Tensor"),
         (lambda: T.attention(*[x[None, None]] * 3, 0.5), "`causal` must be True or False"),
     ):

@@ -11,6 +11,7 @@ from support.host import PIECE, add, counting_long_launches, in_four_threads, in
 from tiledsl.kernels.products import gemm
 
 import tiledsl as tile
+from tiledsl import kernels as K
 from tiledsl.device import arange, asarray, empty, full, zeros
 from tiledsl.ir.dtypes import convert
 
@@ -199,3 +200,12 @@ def test_code_is_unloaded_when_its_variant_dies_and_has_finished(fake):
     assert len(fake.modules) == 3
     tile.device.synchronize()
     assert not fake.modules and [out.numpy() for out in outs] == [0, 1, 2]
+
+
+def test_a_plan_follows_a_number_that_is_an_operand(any_gpu):
+    x = asarray(np.arange(5, dtype=np.uint8))
+    for number in [1, 2, 3, 0.5, 1.5, 2.5, True, 255, 7] * 2:
+        assert_equal(out := K.add(x, number).numpy(), expected := x.numpy() + number)
+        assert out.dtype == expected.dtype
+    with pytest.raises(tile.LaunchError, match="cannot hold"):
+        K.add(x, 256)
