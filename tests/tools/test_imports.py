@@ -129,8 +129,22 @@ def test_the_library_uses_only_the_public_language():
 def test_importing_is_light():
     script = "import sys, tiledsl.testing, tiledsl.kernels, tiledsl.cli; print(*sys.modules)"
     loaded = {name.split(".")[0] for name in run_python("-c", script).stdout.split()}
-    heavy = {"pytest", "syrupy", "torch", "llvmlite", "lark", "pygments"}
+    heavy = {"pytest", "syrupy", "torch", "transformers", "llvmlite", "lark", "pygments"}
     assert "numpy" in loaded and not heavy & loaded
+
+
+def test_only_the_patch_needs_transformers():
+    script = """if True:
+        import sys
+        sys.modules["transformers"] = None
+        import tiledsl.kernels
+        try:
+            import tiledsl.kernels.transformers
+        except ModuleNotFoundError as error:
+            print(error)"""
+    assert "pip install transformers" in run_python("-c", script).stdout
+    users = {module for module, name in edges() if is_in(name, ["kernels.transformers"])}
+    assert all(is_in(module, ["kernels.transformers"]) for module in users)
 
 
 def test_ml_dtypes_is_imported_only_for_its_own_dtypes():
