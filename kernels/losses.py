@@ -131,10 +131,11 @@ def linear_logits(
     if bias is not None:
         z += bias.partition((width,)).load((j,)).astype(tile.f32)
     z = capped(z, options)
-    is_target = at_target(width, j * width, _column(targets, rows, tile.i64))
-    partials.chosen.store(tile.where(is_target, z, 0).sum(axis=1, keepdims=True))
     if partials.weighted is not None:
         partials.weighted.store(weighted(z, j * width, options).sum(axis=1, keepdims=True))
+    z = z.fill(-math.inf)  # Once, since a copy for each reduction would not fit the registers.
+    is_target = at_target(width, j * width, _column(targets, rows, tile.i64))
+    partials.chosen.store(tile.where(is_target, z, 0).sum(axis=1, keepdims=True))
     top = tile.maximum(z.max(axis=1, keepdims=True), LEAST_F32)  # All may be -inf.
     if lowered is not None:
         lowered.store(z - top)

@@ -20,8 +20,6 @@ from .launch import matrix_shape, reshaped
 from .losses import Objective
 from .products import check_linear, matmul
 
-_MOST_ROUNDINGS = 4
-"""The weight's gradient adds up so many chunks in bf16. More get an array of f32."""
 _MERGED = 16, 128
 
 
@@ -96,7 +94,8 @@ def _check(
         raise refuse("weight", "has no classes")
     if bias is not None:
         check("bias", bias, shape=(classes,))
-    chunk = layers.logit_rows(classes, dtype) if chunk is None else chunk
+    if chunk is None:
+        chunk = layers.logit_rows((matrix_shape(x)[0], classes), x.shape[-1], dtype)
     return objective.check(x.shape[:-1], classes), as_integer("chunk", chunk, 1, 1 << 31)
 
 
@@ -117,12 +116,13 @@ def _by_chunks(
     config = layers.for_epilogue((held, classes), depth, dtype)
     (height, width), ignore_index = config.piece, objective.ignore_index
 
-    # Rows lie side by side in the sums, and TMA needs the logits' rows to be aligned.
+    # Rows lie side by side in the sums. TMA wants the logits' rows aligned, and in whole tiles.
     shape = 3 if options.smoothing is None else 4, tile.cdiv(classes, width), held
+    padded = shape[1] * width
     sums, moments = swapped(empty(x, shape, tile.f32)), empty(x, (2, held, 1), tile.f32)
-    logits = empty(x, (held if found else 0, tile.cdiv(classes, 64) * 64), dtype)
+    logits = empty(x, (held if found else 0, tile.cdiv(padded, 64) * 64), dtype)
     dweight = running = found.get("weight")
-    if dweight is not None and count > (_MOST_ROUNDINGS if dtype is tile.bf16 else 1):
+    if dweight is not None and count > (layers.MOST_ROUNDINGS if dtype is tile.bf16 else 1):
         running = dweight if dtype is tile.f32 else empty(x, weight.shape, tile.f32)
     dbiases = empty(x, (count if "bias" in found else 0, classes), tile.f32)
 
@@ -133,10 +133,9 @@ def _by_chunks(
             size = own.stop - own.start
             partials = [sums[each, :size] for each in range(shape[0])]
             outs: list[Any] = [tile.partition(each, (height, 1)) for each in partials]
-            dz = logits[:size, :classes] if found else None
             config.applied_to(kernels.linear_logits)(
                 kernels.Partials(*outs),
-                None if dz is None else tile.partition(dz, config.piece),
+                tile.partition(logits[:size, :padded], config.piece) if found else None,
                 *(x[own], weight, bias, targets[own], options, (height, width, config.step)),
             )
             top, total = moments[0, :size], moments[1, :size]
@@ -144,8 +143,9 @@ def _by_chunks(
                 *[tile.partition(each, (_MERGED[0], 1)) for each in (losses[own], top, total)],
                 *(tuple(partials), targets[own], classes, ignore_index, options, _MERGED[1]),
             )
-            if dz is None:
+            if not found:
                 continue
+            dz = logits[:size, :classes]
             kernels.lowered_backward(
                 tile.partition(dz, (pieces.LOOPED // pieces.power_of_two(width), width)),
                 dy[own] if dy is not None and dy.ndim else dy,

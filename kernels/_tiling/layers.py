@@ -2,11 +2,14 @@
 
 import tiledsl as tile
 
+from .._private import maximum
 from .configs import Config, for_matmul
 from .pieces import Shape
 
 __all__ = ["Config"]
 
+MOST_ROUNDINGS = 4
+"""The weight's gradient adds up so many chunks of logits in bf16. More get an array of f32."""
 _LOGIT_BYTES = 1 << 29
 _LEAST_CHUNK = 2048
 """Each chunk reads and writes the weight's gradient. With fewer rows, that outlasts its product."""
@@ -35,6 +38,10 @@ def for_two_products(shape: Shape, depth: int, dtype: tile.DType) -> Config:
     return config._replace(step=config.step // 2)
 
 
-def logit_rows(classes: int, dtype: tile.DType) -> int:
-    """How many rows of logits to hold at once."""
-    return max(_LOGIT_BYTES // (classes * dtype.itemsize) // _LEAST_CHUNK, 1) * _LEAST_CHUNK
+def logit_rows(shape: Shape, depth: int, dtype: tile.DType) -> int:
+    """How many rows of logits of `shape` to hold at once."""
+    rows, classes = shape
+    usual = maximum(_LOGIT_BYTES // (classes * dtype.itemsize) // _LEAST_CHUNK, 1) * _LEAST_CHUNK
+    # Longer chunks can spare the weight's gradient an array of f32, as large as `2 * depth` rows.
+    longer: int = tile.cdiv(rows, MOST_ROUNDINGS * 256) * 256
+    return longer if dtype is tile.bf16 and usual < longer <= usual + 2 * depth else usual

@@ -37,6 +37,21 @@ def test_a_host_function_needs_few_plans_for_any_number_of_rows(log, name):
     assert planned[2] and sum(planned[3:]) >= 32
 
 
+def test_functions_of_many_launches_have_plans(log):
+    def loss(x, weight, targets):
+        options = {"chunk": 256, "label_smoothing": 0.1, "softcap": 30.0, "return_loss": True}
+        return K.linear_cross_entropy_backward(None, x, weight, targets, **options)
+
+    def mlp(x, weight):
+        return K.gated_linear_backward(x, x, weight, weight, x, x, down=weight)
+
+    weight = new_tensor((256, 256), tile.bf16)
+    for rows in (600, 600, 600, 616):
+        x, targets = new_tensor((rows, 256), tile.bf16), new_tensor((rows,), tile.i64)
+        planned = assert_alike(log, loss, x, weight, targets), assert_alike(log, mlp, x, weight)
+    assert all(planned)
+
+
 @pytest.mark.parametrize("name", ["add", "sum", "attention"])
 @pytest.mark.parametrize("new", [new_tensor, tile.device.empty])
 def test_each_backend_makes_each_kind_of_array(log, backend, name, new):
