@@ -1,6 +1,5 @@
 """The kernels behind a patched mixture of experts, on each device."""
 
-import pytest
 from support.language_models import error_of, model_of, patch, torch
 
 
