@@ -14,6 +14,7 @@ from torch.autograd import forward_ad, profiler
 from tiledsl import DType, LaunchError
 
 from .._host.arguments import as_flag, refuse
+from ._transforms import for_transforms, is_transformed, requires_grad
 
 Function = Callable[..., Any]
 _TENSORS, _NUMBERS = {Tensor, torch.nn.Parameter}, {int, float, bool, str, tuple, NoneType}
@@ -38,7 +39,7 @@ def call({arguments}):
                 return _recorded({arguments})
         except _DECLINED:
             pass  # The dispatcher knows more kinds of tensor, and words any error.
-    return _dispatch({arguments})
+    return _dispatch(call, {arguments})
 """
 _AUTOGRAD = """\
 def forward(ctx, {arguments}):
@@ -87,8 +88,12 @@ def define(
     )
     unnamed = itertools.chain(["y", "extra"], itertools.repeat("_"))
     results = [each.name or usual for each, usual in zip(operator._schema.returns, unnamed)]
-    recorded = gradient and _differentiate(definition, name, run, types, results, gradient)
-    dispatch = functools.partial(_dispatch, operator, name, types)
+    recorded, transformed = None, for_transforms(name, operator)
+    if gradient:
+        save, backward, recorded = _differentiate(name, run, types, results, gradient)
+        definition.register_autograd(backward, setup_context=save)
+        transformed = for_transforms(name, operator, save, backward)
+    dispatch = functools.partial(_dispatch, operator, transformed, name, types)
     return _defined(text, _run=run, _recorded=recorded, _dispatch=dispatch)["call"]
 
 
@@ -101,13 +106,24 @@ def _defined(text: str, **names: Any) -> dict[str, Function]:
     return functions
 
 
-def _dispatch(operator: Function, name: str, types: dict[str, str], *arguments: Any) -> Any:
+def _dispatch(
+    operator: Function,
+    transformed: Function,
+    name: str,
+    types: dict[str, str],
+    call: Function,
+    *arguments: Any,
+) -> Any:
     for (parameter, declared), each in zip(types.items(), arguments):
         _check_type(parameter, declared, each)
         # PyTorch would take the result's tangent to be zero, and say nothing.
         if isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None:
             raise NotImplementedError(f"tiledsl's `{name}` has no forward-mode derivative")
-    return operator(*arguments)
+    if any([isinstance(each, Tensor) and hasattr(each, "placements") for each in arguments]):  # noqa: C419
+        from ._sharding import on_shards  # DTensor takes seconds to import.
+
+        return on_shards(name, call, dict(zip(types, arguments)))
+    return transformed(*arguments) if is_transformed() else operator(*arguments)
 
 
 def _is_unwatched() -> bool:
@@ -134,14 +150,13 @@ def _check_type(name: str, declared: str, value: Any) -> None:
 
 
 def _differentiate(
-    definition: Any,
     name: str,
     run: Function,
     types: dict[str, str],
     results: list[str],
     gradient: Function,
 ) -> Any:
-    """Gives the same as a function that autograd records with no dispatcher."""
+    """What saves, what goes back, and a function that autograd records with no dispatcher."""
     parameters = list(inspect.signature(gradient).parameters)
     cotangents = [each for each, result in zip(parameters, results) if each == f"d{result}"]
     wanted = parameters[len(cotangents) :]
@@ -176,11 +191,11 @@ def _differentiate(
         gradients=_listed(gradients),
     )
     functions = _defined(text, _run=run, _gradient=gradient)
-    definition.register_autograd(functions["backward"], setup_context=functions["save"])
     methods = {each: staticmethod(functions[each]) for each in ("forward", "backward")}
     recorded: Any = type(f"tiledsl_{name}", (torch.autograd.Function,), methods)
     recorded._backward_cls.apply = functions["backward"]  # It would look that up each time.
-    return super(torch.autograd.Function, recorded).apply  # The rest of `apply` is for transforms.
+    apply = super(torch.autograd.Function, recorded).apply  # The rest of it is for transforms.
+    return functions["save"], functions["backward"], apply
 
 
 def _listed(items: Iterable[object]) -> str:
@@ -189,7 +204,7 @@ def _listed(items: Iterable[object]) -> str:
 
 def needs_gradient(*values: object) -> tuple[bool, ...]:
     is_on = torch.is_grad_enabled()
-    return tuple([is_on and isinstance(x, Tensor) and x.requires_grad for x in values])
+    return tuple([is_on and isinstance(x, Tensor) and requires_grad(x) for x in values])
 
 
 def check_constant(**tensors: Tensor | None) -> None:

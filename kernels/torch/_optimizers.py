@@ -58,8 +58,10 @@ class AdamW(torch.optim.AdamW):  # type: ignore[misc]
         state["step"] = state["step"].to(param.device, torch.float32)
         state.update({name: _laid_out_like(param, state[name]) for name in names})
         tensors = [param, _laid_out_like(param, grad), *(state[name] for name in names)]
-        if not param.is_contiguous():
-            order = sorted(range(param.ndim), key=param.stride, reverse=True)
+        if hasattr(param, "placements"):  # A DTensor: each device updates its own shard.
+            tensors = [x.redistribute(placements=param.placements).to_local() for x in tensors]
+        if not tensors[0].is_contiguous():
+            order = sorted(range(param.ndim), key=tensors[0].stride, reverse=True)
             tensors = [each.permute(order) for each in tensors]
         return [state["step"], *tensors]
 

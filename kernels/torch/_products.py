@@ -9,7 +9,7 @@ from torch import Tensor
 from .._host import products
 from .._host.arguments import check, refuse
 from ._elementwise import gelu, silu
-from ._operators import Function, define
+from ._operators import Function, define, needs_gradient
 
 _ACTIVATIONS: dict[str, Function] = {
     "relu": torch.relu,
@@ -89,9 +89,7 @@ def matmul(
         return _matmul(a, b, bias, tf32)
     if not isinstance(activation, str) or activation not in _ACTIVATIONS:
         raise refuse("activation", f"is {activation!r}, not one of {', '.join(_ACTIVATIONS)}")
-    if torch.is_grad_enabled() and any(
-        isinstance(x, Tensor) and x.requires_grad for x in (a, b, bias)
-    ):
+    if any(needs_gradient(a, b, bias)):
         # The activation's gradient needs its input, which the fused kernel never stores.
         return _ACTIVATIONS[activation](_matmul(a, b, bias, tf32))
     return _activated_matmul(a, b, bias, tf32, activation)

@@ -88,7 +88,7 @@ FLOATS = {
 
 
 def samples():
-    """Listing the operators takes seconds, so one test does it, and not each worker's collection."""
+    """Listing the operators takes seconds, so it is left out of collection."""
     with warnings.catch_warnings(action="ignore"):
         from torch.testing._internal.common_methods_invocations import op_db
 
