@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from cases import attention  # noqa: F401  It adds its cases.
 from cases.library import CASES
 
 from tiledsl.testing import seconds_per_call

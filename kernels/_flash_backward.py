@@ -4,16 +4,16 @@ With options, those of `attention` are derived from `linearised_attention`. The 
 out: they are faster, and a derived pass cannot give a ragged array's keys one owner each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tiledsl as tile
 
 from ._device import scores
 from ._device.online_softmax import LOG2_E
 from ._device.rows import LEAST_F32
-from ._device.scores import Head, Options, depths_of, rows_like
+from ._device.scores import Head, Options, depths_of, range_of, rows_like
 
-_CHUNK = 1024
+NOTES_ALIGNMENT = 4
 
 
 @tile.entry
@@ -44,7 +44,7 @@ def linearised_attention(
     acc, total = tile.zeros((BM, DV)), tile.zeros((BM, 1))
     low, high = scores.key_tiles(head, first, BM, BN, ks.count[0])
     for j in range(low, high):
-        s, factor = scores.capped(head, tq @ ks.load((j, 0)).T)
+        s, factor = scores.capped(head, tq @ ks.load((j, 0)).T, tq.dtype)
         s, factor = scores.adjusted(head, s, factor, first, j * BN)
         p, kept = tile.exp(s * factor - top), scores.survivors(head, first, j * BN, s.shape)
         total += tile.sum(p, axis=1, keepdims=True)
@@ -75,7 +75,7 @@ def _query_gradient(
     for j in range(low, high):
         tk = ks.load((j, 0))
         s, dp = tq @ tk.T, tdy @ vs.load((j, 0)).T
-        capped, factor = scores.capped(head, s)
+        capped, factor = scores.capped(head, s, tq.dtype)
         s, factor = scores.adjusted(head, capped, factor, first, j * BN)
         kept = scores.survivors(head, first, j * BN, s.shape)
         p = tile.exp2(s * (factor * LOG2_E) - top)
@@ -92,35 +92,32 @@ def _add_key_gradients(
     head: Head,
     sums: tuple[tile.Tile, tile.Tile],
     keys: Sequence[tile.Tile],
-    rows: Sequence[tile.Tensor],
+    q: tile.Tensor,
+    dy: tile.Tensor,
+    notes_of: Callable[[int], Sequence[tile.Tile]],
     first_key: int,
     BM: int,
-    may_see_none: bool,
 ) -> tuple[tile.Tile, tile.Tile]:
-    """Adds what one head gives to `dk / scale` and `dv`. `rows` has `q`, `dy`, `lse` and `delta`.
+    """Adds what one head gives to `dk / scale` and `dv`.
 
-    Scores are transposed here, so that a row of each tile belongs to one of the piece's keys.
+    `notes_of` gives `lse` in base 2 and `delta` for a tile of queries. Scores are transposed here,
+    so that a row of each tile belongs to one of the piece's keys.
     """
-    (sum_dk, sum_dv), (tk, tv), (q, dy, lse, delta) = sums, keys, rows
+    (sum_dk, sum_dv), (tk, tv) = sums, keys
     qs, dys = q.partition((BM, tk.shape[1])), dy.partition((BM, tv.shape[1]))
     low, high = scores.query_tiles(head, first_key, BM, tk.shape[0], qs.count[0])
     for i in range(low, high):
-        top, mean_dp = [x.partition((BM,)).load((i,)) for x in (lse, delta)]
+        top, mean_dp = notes_of(i)
         tq, tdy = qs.load((i, 0)), dys.load((i, 0))
         s, dp, first = tk @ tq.T, tv @ tdy.T, head.start + i * BM
-        capped, factor = scores.capped(head, s)
+        capped, factor = scores.capped(head, s, tq.dtype)
         s, factor = scores.adjusted(head, capped.T, factor, first, first_key)
         kept = scores.survivors(head, first, first_key, s.shape)
-        p = tile.exp2(s.T * (factor * LOG2_E) - _in_base_two(top, may_see_none))
+        p = tile.exp2(s.T * (factor * LOG2_E) - top)
         sum_dv = tile.mma((p if kept is None else p * kept.T).astype(q.dtype), tdy, sum_dv)
         ds = p * ((dp if kept is None else dp * kept.T) - mean_dp)
         sum_dk = tile.mma(_through_cap(head, ds, capped).astype(q.dtype), tq, sum_dk)
     return sum_dk, sum_dv
-
-
-def _in_base_two(lse: tile.Tile, may_see_none: bool) -> tile.Tile:
-    """That of a query that sees no key is made finite, or its weights would be NaN."""
-    return tile.maximum(lse * LOG2_E, LEAST_F32) if may_see_none else lse * LOG2_E
 
 
 @tile.entry
@@ -145,7 +142,7 @@ def attention_query_backward(
     tq, tdy, ty = [x.load_like(dq).reshape((BM, D)) for x in (q, dy, y)]
     mean_dp = tile.sum(tdy.astype(tile.f32) * ty, axis=1)
     delta.store(mean_dp)
-    top = _in_base_two(lse.load_like(delta).reshape((BM, 1)), False)
+    top = lse.load_like(delta).reshape((BM, 1)) * LOG2_E
     head = Head(Options(), scale, causal, start, b, tile.block_id(1))
     dq.store(_query_gradient(head, (tq, tdy, top, mean_dp), k[b, h], v[b, h], first, BN))
 
@@ -171,22 +168,29 @@ def attention_key_backward(
     keys = [x.load_like(dk).reshape((BN, D)) for x in (k, v)]
     sum_dk, sum_dv = tile.zeros((BN, D)), tile.zeros((BN, D))
     for h in range(tile.block_id(1) * group, (tile.block_id(1) + 1) * group):
-        head, rows = (
-            Head(Options(), scale, causal, start, b, h),
-            [x[b, h] for x in (q, dy, lse, delta)],
-        )
-        sum_dk, sum_dv = _add_key_gradients(
-            head, (sum_dk, sum_dv), keys, rows, first_key, BM, False
-        )
+        head = Head(Options(), scale, causal, start, b, h)
+
+        def notes_of(i: int, h: int = h) -> Sequence[tile.Tile]:
+            top, mean_dp = [x[b, h].partition((BM,)).load((i,)) for x in (lse, delta)]
+            return top * LOG2_E, mean_dp
+
+        rows = q[b, h], dy[b, h], notes_of
+        sum_dk, sum_dv = _add_key_gradients(head, (sum_dk, sum_dv), keys, *rows, first_key, BM)
     dk.store(sum_dk * scale)
     dv.store(sum_dv)
+
+
+def _first_note(out: tile.Out, first_token: int) -> int:
+    """Each sequence's notes start on 16 bytes, so that they can be loaded ahead."""
+    return (first_token // NOTES_ALIGNMENT + out.segment) * NOTES_ALIGNMENT
 
 
 @tile.entry
 def varlen_query_backward(
     dq: tile.Out,
-    delta: tile.Out,
+    notes: tile.Mut,
     dbias: tile.Sum | None,
+    dsinks: tile.Sum | None,
     dy: tile.Tensor,
     q: tile.Tensor,
     k: tile.Tensor,
@@ -199,18 +203,25 @@ def varlen_query_backward(
     BN: tile.Const[int],
     options: Options,
 ) -> None:
+    """`notes` gets each query's `lse` in base 2 and its `delta`, for `varlen_key_backward`."""
     assert scale > 0
     h, (D, DV) = tile.block_id(1) // (q.shape[1] // k.shape[1]), depths_of(options, dq)
-    low, high = key_offsets[dq.segment], key_offsets[dq.segment + 1]
+    low, high = range_of(key_offsets, dq, k)
     head = scores.packed(
         options, scale, causal, dq, tile.block_id(1), dq.segment_range, (low, high)
     )
+    BM, row, end = dq.shape[0], dq.origin[0] - dq.segment_range[0], dq.segment_range[1]
     tq, tdy, ty = rows_like(q, dq, D), rows_like(dy, dq, DV), rows_like(y, dq, DV)
     mean_dp = tile.sum(tdy.astype(tile.f32) * ty, axis=1)
-    delta.store(mean_dp[:, None])
-    rows = tq, tdy, _in_base_two(lse.load_like(delta), True), mean_dp
-    first = (high - low) - (dq.segment_range[1] - dq.origin[0])
-    dq.store(_query_gradient(head, rows, k[low:high, h], v[low:high, h], first, BN, dbias)[:, None])
+    # That of a query that sees no key is made finite, or its weights would be NaN.
+    top = tile.maximum(lse[:end][dq.origin[0] : dq.origin[0] + BM, head.h] * LOG2_E, LEAST_F32)
+    first = _first_note(dq, dq.segment_range[0]) + row
+    notes[0, head.h, first : first + BM], notes[1, head.h, first : first + BM] = top, mean_dp
+    if dsinks is not None and options.sinks is not None:
+        weights = tile.exp2(scores.of_head(options.sinks, head) * LOG2_E - top)
+        dsinks[head.h].add(-tile.sum(weights * mean_dp))
+    rows, keys = (tq, tdy, top[:, None], mean_dp), (k[low:high, h], v[low:high, h])
+    dq.store(_query_gradient(head, rows, *keys, head.start + row, BN, dbias)[:, None])
 
 
 @tile.entry
@@ -221,8 +232,7 @@ def varlen_key_backward(
     q: tile.Tensor,
     k: tile.Tensor,
     v: tile.Tensor,
-    lse: tile.Tensor,
-    delta: tile.Tensor,
+    notes: tile.Tensor,
     offsets: tile.Tensor,
     scale: float,
     causal: tile.Const[bool],
@@ -232,29 +242,20 @@ def varlen_key_backward(
     """Here the outputs have the segments of the keys, and `offsets` those of the queries."""
     assert scale > 0
     group, first_key = q.shape[1] // k.shape[1], dk.origin[0] - dk.segment_range[0]
-    low, high = offsets[dk.segment], offsets[dk.segment + 1]
+    low, high = range_of(offsets, dk, q)
     keys = rows_like(k, dk, dk.shape[2]), rows_like(v, dv, dv.shape[2])
     sum_dk, sum_dv = tile.zeros(keys[0].shape), tile.zeros(keys[1].shape)
     for h in range(tile.block_id(1) * group, (tile.block_id(1) + 1) * group):
         head = scores.packed(options, scale, causal, dk, h, (low, high), dk.segment_range)
-        rows = [x[low:high, h] for x in (q, dy, lse, delta)]
-        sum_dk, sum_dv = _add_key_gradients(head, (sum_dk, sum_dv), keys, rows, first_key, BM, True)
+
+        def notes_of(i: int, h: int = h) -> Sequence[tile.Tile]:
+            first = _first_note(dk, low) + i * BM
+            return [notes[n, h, first : first + BM].load(pad=0) for n in (0, 1)]
+
+        rows = q[low:high, h], dy[low:high, h], notes_of
+        sum_dk, sum_dv = _add_key_gradients(head, (sum_dk, sum_dv), keys, *rows, first_key, BM)
     dk.store(sum_dk[:, None] * scale)
     dv.store(sum_dv[:, None])
-
-
-@tile.entry
-def varlen_sinks_backward(
-    dsinks: tile.Out, sinks: tile.Tensor, lse: tile.Tensor, delta: tile.Tensor, offsets: tile.Tensor
-) -> None:
-    """A piece is one head."""
-    h, total = tile.block_id(0), tile.zeros(_CHUNK)
-    tokens = slice(offsets[0], offsets[offsets.shape[0] - 1])
-    tops, means = [x[tokens, h].partition((_CHUNK,)) for x in (lse, delta)]
-    for j in range(tops.count[0]):
-        weights = tile.exp(sinks[h].fill(0) - tile.maximum(tops.load((j,)), LEAST_F32))
-        total -= (weights * means.load((j,))).fill(0)
-    dsinks.store(total.sum())
 
 
 @tile.entry

@@ -11,7 +11,7 @@ import tiledsl as tile
 from ._device import online_softmax as online
 from ._device import scores
 from ._device.rows import LEAST_F32
-from ._device.scores import Head, Options, depths_of, rows_like
+from ._device.scores import Head, Options, depths_of, range_of, rows_like
 
 
 def _attend(
@@ -22,7 +22,7 @@ def _attend(
     ks, vs = k.partition((BN, D)), v.partition((BN, DV))
     state, (low, high) = online.begin(BM, DV), scores.key_tiles(head, first, BM, BN, ks.count[0])
     for j in range(low, high):
-        s, factor = scores.capped(head, tq @ ks.load((j, 0)).T)
+        s, factor = scores.capped(head, tq @ ks.load((j, 0)).T, tq.dtype)
         s, factor = scores.adjusted(head, s, factor, first, j * BN)
         kept = scores.survivors(head, first, j * BN, s.shape)
         state = online.add(state, s, factor, vs.load((j, 0)), kept)
@@ -76,14 +76,11 @@ def varlen_attention(
     """
     assert scale > 0
     h = tile.block_id(1) // (q.shape[1] // k.shape[1])
-    low, high = key_offsets[out.segment], key_offsets[out.segment + 1]
+    low, high = range_of(key_offsets, out, k)
     head = scores.packed(
         options, scale, causal, out, tile.block_id(1), out.segment_range, (low, high)
     )
-    first, (D, DV) = (
-        (high - low) - (out.segment_range[1] - out.origin[0]),
-        depths_of(head.options, out),
-    )
+    first, (D, DV) = head.start + out.origin[0] - out.segment_range[0], depths_of(options, out)
     y, log_sum = _attend(head, rows_like(q, out, D), k[low:high, h], v[low:high, h], first, BN, DV)
     out.store(y[:, None])
     if lse is not None:
@@ -140,7 +137,7 @@ def paged_attention(
         stale = max(oldest - j // per_page * size, 0) if options.has_window else 0
         keys, place = slice(stale if options.has_window else None, used), j % per_page - stale // BN
         tk, tv = [x[page, h, keys].partition((BN, D)).load((place, 0)) for x in (k, v)]
-        s, factor = scores.capped(head, tq @ tk.T)
+        s, factor = scores.capped(head, tq @ tk.T, tq.dtype)
         state = online.add(state, s, factor if 0 <= page < k.shape[0] else math.nan, tv)
     y, log_sum = online.finish(state)
     out.store(y)

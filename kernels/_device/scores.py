@@ -10,6 +10,9 @@ import tiledsl as tile
 
 _HIDING_BIAS = -(2.0**24)
 """A bias of this or less, which would leave a score no fraction, hides its key."""
+_ROUGH_CAP = 64
+"""A tanh from a sigmoid takes a third of the instructions, but its error does not shrink near 0.
+Up to this cap, that error in a score is far below the rounding of a weight to 16 bits."""
 
 
 class Options(NamedTuple):
@@ -91,12 +94,14 @@ def _positions(
     return queries[:, None], keys
 
 
-def capped(head: Head, products: tile.Tile) -> tuple[tile.Tile, float]:
-    """A tile, and the positive number that makes scores of it."""
+def capped(head: Head, products: tile.Tile, dtype: tile.DType) -> tuple[tile.Tile, float]:
+    """A tile, and the positive number that makes scores of it. The factors had that dtype."""
     cap = head.options.softcap
-    return (
-        (products, head.scale) if cap is None else (tile.tanh(products * (head.scale / cap)), cap)
-    )
+    if cap is None:
+        return products, head.scale
+    if dtype.bits > 16 or cap > _ROUGH_CAP:
+        return tile.tanh(products * (head.scale / cap)), cap
+    return 2 * tile.sigmoid(products * (2 * head.scale / cap)) - 1, cap
 
 
 def adjusted(
@@ -149,6 +154,12 @@ def survivors(
 def of_head(x: tile.Tensor, head: Head) -> tile.Tile:
     value: tile.Tile = x[head.h]
     return value.fill(0).astype(tile.f32)
+
+
+def range_of(offsets: tile.Tensor, out: tile.Out, x: tile.Tensor) -> tuple[int, int]:
+    """The tokens of `x` in `out`'s sequence. Clipping them also lets positions have 32 bits."""
+    low, high = [min(max(offsets[out.segment + n], 0), x.shape[0]) for n in (0, 1)]
+    return low, max(low, high)
 
 
 def packed(

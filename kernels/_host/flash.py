@@ -23,7 +23,7 @@ from .arguments import (
     outputs,
     refuse,
 )
-from .arrays import Array, empty, swapped
+from .arrays import Array, empty
 from .launch import over_positions
 from .scores import FARTHEST, as_options, is_plain, like_scores
 
@@ -143,9 +143,14 @@ def _in_sequences(array: Array, config: configs.Config, offsets: Array) -> objec
     return tile.partition(array, piece, offsets=offsets)
 
 
-def _for_each_token(q: Array) -> Array:
-    """Of shape (tokens, heads), in f32. The kernels read a head's in runs."""
-    return swapped(empty(q, (q.shape[1], q.shape[0]), tile.f32))
+def _results(
+    out: Array, return_lse: bool, q: Array, k: Array, v: Array, dtype: tile.DType
+) -> tuple[Array, ...]:
+    """`y`, and `lse` or None."""
+    if as_flag("return_lse", return_lse):
+        forms = (_result_shape(q, v), dtype), (q.shape[:-1], tile.f32)
+        return outputs(out, q, *forms, q=q, k=k, v=v)
+    return output(out, q, _result_shape(q, v), dtype, q=q, k=k, v=v), None
 
 
 @planned
@@ -171,11 +176,7 @@ def attention(
     `dropout` and `seed`, as in docs/attention.md.
     """
     dtype, start, causal = _check_batches(q, k, v), _as_start(start), as_flag("causal", causal)
-    if as_flag("return_lse", return_lse):
-        forms = (_result_shape(q, v), dtype), (q.shape[:-1], tile.f32)
-        y, lse = outputs(out, q, *forms, q=q, k=k, v=v)
-    else:
-        y, lse = output(out, q, _result_shape(q, v), dtype, q=q, k=k, v=v), None
+    y, lse = _results(out, return_lse, q, k, v, dtype)
     q, scale, _ = _with_positive_scale(q, scale)
     checked = _options(q, k, v, causal, start, options)
     k, v = _seen(q, causal, start, k, v)
@@ -217,8 +218,8 @@ def attention_backward(
     dbias = like_scores("dbias", dbias, _scores_shape(q, k))
     k, v, *of_keys = _seen(q, causal, start, k, v, dk, dv)
 
-    config = configs.for_gradients(q.shape[2], depth, dtype, checked)
     if is_plain(checked) and start >= 0:
+        config = configs.for_gradients(q.shape[2], depth, dtype, checked)
         delta = empty(dy, lse.shape, tile.f32)
         partitions = _in_heads(dq, config), _in_heads(delta, config)
         backward.attention_query_backward(*partitions, dy, q, k, v, y, lse, *settings, config.step)
@@ -228,6 +229,7 @@ def attention_backward(
             *partitions, dy, q, k, v, lse, delta, *settings, config.step
         )
     else:
+        config = configs.for_derived_gradients(q.shape[2], k.shape[2], depth, dtype, checked)
         names = "q", "k", "v", "options.bias", "options.sinks"
         wanted = {n: x for n, x in zip(names, (dq, *of_keys, dbias, dsinks)) if x is not None}
         values = _in_heads(tile.spec(dy.shape, dtype), config), q, k, v, y, lse, *settings
@@ -260,16 +262,10 @@ def varlen_attention(
     place, or at `key_offsets`. Its last query has the position of its last key.
     """
     dtype, key_offsets = _check_sequences(q, k, v, offsets, key_offsets)
-    shape, causal = _result_shape(q, v), as_flag("causal", causal)
-    if not as_flag("return_lse", return_lse):
-        y, lse = output(out, q, shape, dtype, q=q, k=k, v=v), None
-    elif out is None:
-        y, lse = empty(q, shape, dtype), _for_each_token(q)
-    else:
-        y, lse = outputs(out, q, (shape, dtype), (shape[:-1], tile.f32), q=q, k=k, v=v)
+    (y, lse), causal = _results(out, return_lse, q, k, v, dtype), as_flag("causal", causal)
     q, scale, _ = _with_positive_scale(q, scale)
     checked = _options(q, k, v, causal, None, options)
-    config = configs.for_attention(shape[0], q.shape[2], dtype, True, checked)
+    config = configs.for_attention(q.shape[0], q.shape[2], dtype, True, checked)
     partitions = [None if x is None else _in_sequences(x, config, offsets) for x in (y, lse)]
     kernel = config.applied_to(kernels.varlen_attention)
     kernel(*partitions, q, k, v, key_offsets, scale, causal, config.step, checked)
@@ -307,23 +303,20 @@ def varlen_attention_backward(
     forms, causal = [(x.shape, dtype) for x in (q, k, v)], as_flag("causal", causal)
     dq, dk, dv = outputs(out, dy, *forms, dy=dy, q=q, k=k, v=v, y=y, lse=lse)
     q, scale, sign = _with_positive_scale(q, scale)
-    checked, delta = _options(q, k, v, causal, None, options), _for_each_token(q)
+    checked = _options(q, k, v, causal, None, options)
     dbias = like_scores("dbias", dbias, _scores_shape(q, k))
     backward.clear_outside[_CLEARING_BLOCKS](((dq, offsets), (dk, key_offsets), (dv, key_offsets)))
 
+    slots = (q.shape[0] // backward.NOTES_ALIGNMENT + offsets.shape[0]) * backward.NOTES_ALIGNMENT
+    notes, inputs = empty(q, (2, q.shape[1], slots), tile.f32), (dy, q, k, v)
     config = configs.for_gradients(q.shape[0], q.shape[2], dtype, checked)
-    partitions = [_in_sequences(x, config, offsets) for x in (dq, delta)]
     kernel = backward.varlen_query_backward if dbias is None else _varlen_bias_backward
-    kernel(
-        *partitions, dbias, dy, q, k, v, y, lse, key_offsets, scale, causal, config.step, checked
-    )
+    settings = key_offsets, scale, causal, config.step, checked
+    kernel(_in_sequences(dq, config, offsets), notes, dbias, dsinks, *inputs, y, lse, *settings)
     config = configs.for_gradients(k.shape[0], q.shape[2], dtype, checked, accumulators=2)
     partitions = [_in_sequences(x, config, key_offsets) for x in (dk, dv)]
     settings = offsets, scale, causal, config.step, checked
-    backward.varlen_key_backward(*partitions, dy, q, k, v, lse, delta, *settings)
-    if dsinks is not None:
-        heads = tile.partition(dsinks, (1,))
-        backward.varlen_sinks_backward(heads, checked.sinks, lse, delta, offsets)
+    backward.varlen_key_backward(*partitions, *inputs, notes, *settings)
     if sign != 1:
         transformer.scale(dq, sign, out=dq)
     return dq, dk, dv

@@ -179,6 +179,14 @@ def for_gradients(
     return _for_gradients(length, depth, dtype, accumulators, current_target())
 
 
+def for_derived_gradients(
+    queries: int, keys: int, depth: int, dtype: tile.DType, options: Options
+) -> Config:
+    """Of the kernel that they are derived from. A block of theirs owns its piece or its step."""
+    config = for_gradients(queries, depth, dtype, options)
+    return config._replace(step=for_gradients(keys, depth, dtype, options, 2).piece[0])
+
+
 def _for_gradients(
     length: int, depth: int, dtype: tile.DType, accumulators: int, target: Target
 ) -> Config:

@@ -47,8 +47,6 @@ def _new(x: Tensor, depth: int, transposed: bool) -> Tensor:
 
 def _new_results(q: Tensor, v: Tensor, transposed: bool = False) -> tuple[Tensor, Tensor]:
     y = _new(q, v.shape[-1] if v.ndim else 1, transposed)
-    if q.ndim == 3:  # The kernels read a head's `lse` in runs.
-        return y, q.new_empty_strided(q.shape[:2], (1, q.shape[0]), dtype=torch.float32)
     return y, q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
