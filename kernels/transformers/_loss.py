@@ -1,99 +1,19 @@
 """A causal model's loss, which never holds all the logits unless its caller reads them."""
 
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from .. import torch as T
 from ._checks import is_served, why_not_fused
 from ._families import stock_class
+from ._outputs import DeferredLogits, MoeOutput, Output
 from ._subclasses import Forward
 
 _OWN_ARGUMENTS = "labels", "logits_to_keep", "return_dict"
-
-
-class DeferredLogits:
-    """What an output holds in place of its logits. Reading `output.logits` computes them."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, softcap: float | None) -> None:
-        self.hidden, self.weight, self.softcap = hidden, weight, softcap
-        device = hidden.device.type
-        is_cast = torch.is_autocast_enabled(device)
-        self.dtype = torch.get_autocast_dtype(device) if is_cast else hidden.dtype
-        # A version counter would miss fused optimisers and writes to `.data`.
-        self.column = weight.detach()[:, 0].clone()
-        self.value: Tensor | None = None
-        self.is_widened = False
-
-    def float(self) -> "DeferredLogits":
-        """Accelerate's mixed precision asks this of whatever has a `dtype` of 16 bits."""
-        self.is_widened, self.value = True, None
-        return self
-
-    def compute(self) -> Tensor:
-        if self.value is not None:
-            return self.value
-        if not torch.compiler.is_compiling() and not self._is_current():
-            raise RuntimeError(
-                "tiledsl computes the logits when they are read, but lm_head has changed since the"
-                " forward pass. Read them before the optimiser's step, or patch the model with"
-                ' leave=["loss"].'
-            )
-        with torch.enable_grad(), torch.autocast(self.hidden.device.type, enabled=False):
-            logits = nn.functional.linear(self.hidden.to(self.dtype), self.weight.to(self.dtype))
-            if self.softcap is not None:
-                logits = torch.tanh(logits / self.softcap) * self.softcap
-            self.value = logits.float() if self.is_widened else logits
-        return self.value
-
-    def _is_current(self) -> bool:
-        now = self.weight.detach()[:, 0].to(self.column)
-        return bool(torch.allclose(now, self.column, rtol=0, atol=0, equal_nan=True))
-
-    def __repr__(self) -> str:
-        return "<logits that are computed when they are read by name>"
-
-
-def _computed(value: Any) -> Any:
-    return value.compute() if isinstance(value, DeferredLogits) else value
-
-
-class _Deferring:
-    """Wrappers that only walk `items()`, as Accelerate's and DDP's do, compute nothing."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, int):  # `to_tuple` would read them all
-            key = list(self.keys())[key]  # type: ignore[attr-defined]
-        return _computed(super().__getitem__(key))  # type: ignore[misc]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return _computed(super().get(key, default))  # type: ignore[misc]
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({dict(self.items())})"  # type: ignore[attr-defined]
-
-    @property
-    def logits(self) -> Any:
-        return _computed(self.__dict__.get("logits"))
-
-    @logits.setter
-    def logits(self, value: Any) -> None:
-        self.__dict__["logits"] = value
-
-
-@dataclass(repr=False)
-class Output(_Deferring, CausalLMOutputWithPast):  # type: ignore[misc, unused-ignore]
-    pass
-
-
-@dataclass(repr=False)
-class MoeOutput(_Deferring, MoeCausalLMOutputWithPast):  # type: ignore[misc, unused-ignore]
-    pass
 
 
 def why_loss_is_not_fused(model: nn.Module) -> str | None:

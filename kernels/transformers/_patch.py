@@ -88,12 +88,12 @@ def _why_attention_is_left(decoder: nn.Module, model: nn.Module) -> str | None:
     if is_capped and implementation == "sdpa":
         return 'sdpa does not apply its soft cap: load it with attn_implementation="eager"'
     # Every decoder with this config would pass our description of a mask through these.
-    for name, module in model.named_modules():
+    for module in model.modules():
         if vars(module).get("config") is config and "layers" in module._modules:
             layers = list(module.layers)
             for each in (module, *layers, *(getattr(x, "self_attn", x) for x in layers)):
                 if role_of(each) is None or why_not_stock(each):
-                    return f"a {type(each).__name__} in {name or 'it'} may need a mask as a tensor"
+                    return f"a {type(each).__name__} may need its mask as a tensor"
                 if getattr(each, "head_dim", 0) > _attention.DEEPEST_HEAD:
                     return f"its heads are deeper than {_attention.DEEPEST_HEAD}"
     return None

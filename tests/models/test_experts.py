@@ -1,8 +1,10 @@
 """The kernels behind a patched mixture of experts, on each device."""
 
+import pytest
 from support.language_models import error_of, model_of, patch, torch
 
 
+@pytest.mark.devices("cpu", "sim-sm_90a", "cuda")
 def test_uneven_groups(device):
     """One expert gets no token, and one gets more than a trip's. A NaN stays in its own group."""
     place, dtype = "cuda" if device == "cuda" else "cpu", torch.bfloat16

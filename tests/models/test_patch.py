@@ -1,6 +1,7 @@
 """`patch` beside the tools that people train with, and what it leaves alone."""
 
 import copy
+import dataclasses
 import gc
 import inspect
 import pickle
@@ -8,6 +9,7 @@ import weakref
 
 import pytest
 from support.language_models import (
+    WIDE,
     assert_same_step,
     batch_of,
     error_of,
@@ -28,7 +30,7 @@ def uses_tiledsl(model, word=""):
 
 
 def test_the_report_groups_layers_and_gives_reasons():
-    model = model_of()
+    model = model_of(num_hidden_layers=2)
     model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None)
     report = patch(model, leave="loss")
     assert report.left == {"": "`leave` names it", "model.layers.1.mlp": "up_proj has hooks"}
@@ -48,7 +50,7 @@ def test_bad_arguments_change_nothing():
 
 
 def test_each_part_can_be_left_and_leaving_all_undoes_a_patch():
-    patched, original = pair("qwen3_moe")
+    patched, original = pair("mixtral")
     parts = "attention", "rope", "norms", "mlp", "residuals", "loss"
     for part in parts:
         assert patch(patched, leave=[part]).left
@@ -78,7 +80,7 @@ def test_a_model_that_shares_the_config_is_untouched():
     settings = dict(vars(other.config))
     patch(model)
     assert vars(other.config) == settings and not uses_tiledsl(other)
-    assert model.config is model.model.layers[1].self_attn.config
+    assert model.config is model.model.layers[0].self_attn.config
 
 
 def test_a_new_model_of_a_patched_ones_config_is_right():
@@ -161,6 +163,21 @@ def test_logits_can_be_read_and_trained_through(family):
     assert_same_step(*pair(family), batch_of(), loss_of=loss_of)
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_an_output_can_be_walked_and_rebuilt(family):
+    ours, theirs = (model(**batch_of()) for model in pair(family))
+    leaves, tree = torch.utils._pytree.tree_flatten(ours)
+    rebuilt = [torch.utils._pytree.tree_unflatten(leaves, tree), type(ours)(dict(ours.items()))]
+    for field in dataclasses.fields(ours):  # As FSDP does
+        getattr(ours, field.name)
+    assert dict(ours.items())["logits"].value is None
+    for each in *rebuilt, dataclasses.replace(ours), copy.copy(ours):
+        assert list(each) == list(theirs)
+        assert error_of(each.logits.detach(), theirs.logits.detach()) < 2e-5
+    ours.logits = other = torch.zeros(1)
+    assert ours.logits is ours["logits"] is other
+
+
 def test_logits_are_not_computed_from_later_weights():
     patched, original = pair()
     early, late = (patched(**batch_of()) for _ in range(2))
@@ -194,7 +211,8 @@ def test_a_hook_on_eager_attention_gets_the_weights():
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_no_fusion_skips_a_hook(family):
-    models, layer = pair(family), "model.layers.0"
+    models = pair(family, num_hidden_layers=1, layer_types=["full_attention"])
+    layer = "model.layers.0"
     names = ["lm_head", f"{layer}.mlp"]
     names += [f"{layer}.mlp.{name}" for name in ("gate_proj", "down_proj", "act_fn")]
     names += [name for name, _ in models[1].named_modules() if layer in name and "norm" in name]
@@ -303,7 +321,7 @@ def test_results_may_be_changed_in_place():
     """As a steering hook does, and a router's jitter."""
     models = pair("mixtral", router_jitter_noise=0.1), pair()
     for model in (each for both in models for each in both):
-        for layer in model.model.layers[0], model.model.layers[1].mlp:
+        for layer in model.model.layers[0], model.model.layers[0].self_attn.o_proj:
             layer.register_forward_hook(lambda _, x, y: y.mul_(2))
     for both in models:
         assert_same_step(*both, batch_of())
@@ -341,7 +359,9 @@ def test_lora(targets, is_later):
     )
 
 
-@pytest.mark.parametrize(("family", "kind"), [("llama", "right"), ("qwen3_moe", "packed")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("qwen3_moe", "packed"), pytest.param("llama", "right", marks=WIDE)]
+)
 def test_torch_compile(family, kind):
     patched, original = pair(
         family, num_hidden_layers=1, mlp_only_layers=[], output_router_logits=False
@@ -352,10 +372,10 @@ def test_torch_compile(family, kind):
     assert error_of(*logits) < 2e-5
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [pytest.param(False, marks=WIDE), True])
 def test_trainer_with_accumulation_and_evaluation(bf16, tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
-    from tiledsl.kernels.transformers._loss import DeferredLogits
+    from tiledsl.kernels.transformers._outputs import DeferredLogits
 
     monkeypatch.delattr(DeferredLogits, "compute")  # Neither wrapper may need the logits
     batch = batch_of("right")

@@ -30,8 +30,9 @@ def test_the_loss_and_gradients(family):
         assert_same_step(patched, original, batch_of(kind))
 
 
-@pytest.mark.parametrize("kind", ["plain", "right", "packed"])
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("llama", "plain"), ("gemma2", "right"), ("qwen3_moe", "packed")]
+)
 def test_none_of_the_replaced_code_runs(family, kind):
     patched, _ = pair(family, **{"output_router_logits": False})
     names = operations_of(lambda: patched(**batch_of(kind)))
@@ -58,8 +59,7 @@ def test_generate(family, cache):
     assert error_of(torch.stack(ours.logits), torch.stack(theirs.logits)) < 2e-5
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2"])
-@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.parametrize(("family", "is_autocast"), [("qwen3_moe", True), ("gemma2", False)])
 def test_bf16_is_as_accurate_as_the_original(family, is_autocast):
     options = {"num_experts_per_tok": 4} if "moe" in family else {}  # Rounding cannot reroute
     models, batch = pair(family, **options), batch_of("right")

@@ -39,7 +39,10 @@ def losses_of(model, steps):
 
 
 def test_two_hundred_steps_follow_the_original():
-    ours, theirs = (losses_of(model.cuda(), 200) for model in pair(**WIDER, num_attention_heads=4))
+    ours, theirs = (
+        losses_of(model.cuda(), 200)
+        for model in pair(**WIDER, num_attention_heads=4, num_hidden_layers=2)
+    )
     gap = (ours - theirs).abs().max()
     print(f"the loss falls from {ours[0]:.4f} to {ours[-1]:.4f}, and the largest gap is {gap:.2g}")
     assert ours[-1] < ours[0] / 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import sys
 
 import pytest
@@ -13,10 +14,15 @@ transformers = pytest.importorskip("transformers")
 
 from tiledsl.kernels.transformers import patch  # noqa: E402
 
+WIDE = pytest.mark.skipif(
+    not (os.environ.get("TILEDSL_TEST_LLAMA") or torch.cuda.is_available()),
+    reason="set TILEDSL_TEST_LLAMA=1",
+)
+"""For cases that CI has no time for."""
 TINY = {
     "hidden_size": 32,
     "intermediate_size": 48,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 16,
@@ -27,9 +33,11 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-_MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_TWO = {"num_hidden_layers": 2}
+_MIXED = _TWO | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _MIXED | {"query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0}
 _ROUTED = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
+_DENSE_FIRST = _TWO | {"mlp_only_layers": [0]}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4},
@@ -38,7 +46,7 @@ FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "gemma3_text": _GEMMA,
     "mixtral": _ROUTED | {"num_local_experts": 4},
-    "qwen3_moe": _ROUTED | {"num_experts": 4, "moe_intermediate_size": 48, "mlp_only_layers": [0]},
+    "qwen3_moe": _ROUTED | _DENSE_FIRST | {"num_experts": 4, "moe_intermediate_size": 48},
 }
 
 
