@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import normal, poison, whole
+from support.blackwell import IS_WIDE
 
 import tiledsl as tile
 from tiledsl.kernels import movement, normalization, products
@@ -19,7 +20,7 @@ from tiledsl.runtime.simulator import Program, Schedule, SimulationError
 STEP = re.compile(
     r"\{ \.reg \.pred p; W: (?P<wait>mbarrier\.try_wait).*\}"
     r"|(?:@!?%p\d+ )?\b(?P<other>bar\.(?:warp\.)?sync|barrier\.cluster\.\w+|fence\.\w+|membar"
-    r"|griddepcontrol\.wait"
+    r"|griddepcontrol\.wait|tcgen05\.(?:fence::before|fence::after|wait::\w+|commit)"
     r"|(?:cp\.async\.)?mbarrier\.arrive|wgmma\.fence|(?:wgmma|cp\.async(?:\.bulk)?)\.(?:commit|wait)_\w+)[^;]*;"
 )
 ORDERING = {
@@ -29,6 +30,7 @@ ORDERING = {
     "race-between-kernels",
     "in-flight",
     "missing-proxy-fence",
+    "missing-tcgen05-fence",
     "deadlock",
     "invalid",
 }
@@ -229,7 +231,18 @@ CASES = {
     "residual": ("sm_90a", fused_gemm(64, has_residual=True)),
     "cast by cp.async": ("sm_80", fused_gemm(128, 64, tile.i8)),
     "attention": ("sm_90a", attention),
+    "issuer": ("sm_100a", gemm(320, 128, 16, (64, 16), stages=1)),
 }
+if IS_WIDE:
+    CASES |= {
+        "issuer and attention": ("sm_100a", attention),
+        "cp.async and tcgen05": ("sm_100a", gemm(128, 316, 36, (128, 32))),
+        "issuer and ragged": ("sm_100a", grouped_gemm),
+        "prologue and tcgen05": ("sm_100a", fused_gemm(128, 128)),
+        "gathered for tcgen05": ("sm_100a", routed_gemm),
+        "TMA and mma.sync": ("sm_120a", gemm(256, 192, 256, (128, 128), stages=2)),
+        "TMA and mma.sync in attention": ("sm_120a", attention),
+    }
 
 _INIT = {"fence.mbarrier_init 1": "the barrier that follows it releases the inits too"}
 _EXIT = {"cp.async.wait_all 1": "the simulator finishes the copies of a thread that has exited"}
@@ -237,6 +250,17 @@ _WARP_BUFFER = {
     "bar.warp.sync 1": "the warp has not used its buffer before",
     "bar.warp.sync 4": "a barrier has followed the buffer's last use",
 }
+_ALLOCATION = dict.fromkeys(
+    ["tcgen05.fence::before 1", "tcgen05.fence::after 1"],
+    "the simulator orders an allocation only by the address that it writes",
+)
+_ISSUER = (
+    _INIT
+    | _ALLOCATION
+    | {f"tcgen05.fence::after {n}": "the issuer fences after each of its waits" for n in (2, 3)}
+)
+_LAST_RELEASE = "the commit for the last sums follows, and the consumers wait for that"
+_BY_LDMATRIX = "ldmatrix is one read by the whole warp"
 SPARE = {
     "unaligned rows": _WARP_BUFFER,
     "cluster": dict.fromkeys(
@@ -274,6 +298,30 @@ SPARE = {
         ["wgmma.fence 3", "wgmma.fence 5"], "the first product's fence covers these registers"
     )
     | {"wgmma.fence 4": "the loop for the edge has one trip, so these registers are new"},
+    "issuer": _ISSUER | {"mbarrier.try_wait 5": _LAST_RELEASE},
+    "issuer and ragged": _ISSUER | {"mbarrier.try_wait 4": _LAST_RELEASE},
+    "issuer and attention": _ISSUER
+    | {"mbarrier.try_wait 11": _LAST_RELEASE}
+    | dict.fromkeys(
+        [f"tcgen05.wait::{step}" for step in ("ld 1", "st 1", "st 3")]
+        + [f"tcgen05.fence::before {n}" for n in (2, 4, 8)],
+        "another load or store, with its own wait and fence, comes before the barrier",
+    ),
+    "cp.async and tcgen05": _ALLOCATION
+    | {f"tcgen05.fence::after {n}": "no other thread has touched the sums yet" for n in (2, 3)}
+    | {"bar.sync 3": "each thread has seen the whole product end"}
+    | {"bar.sync 5": "the barrier of the store's relayout already follows the loads"},
+    "prologue and tcgen05": _INIT
+    | _ALLOCATION
+    | {"bar.warp.sync 1": "the warp's tcgen05.st follows, and the block's barrier"},
+    "gathered for tcgen05": _INIT
+    | _EXIT
+    | _ALLOCATION
+    | {"tcgen05.fence::after 3": "the sums are loaded only after the last wait"},
+    "TMA and mma.sync": _INIT | {"bar.warp.sync 1": _BY_LDMATRIX},
+    "TMA and mma.sync in attention": _INIT
+    | {f"bar.warp.sync {n}": _BY_LDMATRIX for n in range(3, 8)}
+    | {"fence.proxy 6": "the fence for the last trip's values already follows these loads"},
 }
 """Steps are numbered by their kind, in the order of the text."""
 

@@ -23,7 +23,7 @@ def test_the_text_is_valid():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"fma"', '"banana"', "needs `engine` to be one of wgmma, mma_sync, mma_f64, fma"),
+        ('"fma"', '"banana"', "needs `engine` to be one of tcgen05, wgmma, mma_sync, mma_f64, fma"),
         (
             "vector=4",
             "vectors=4",
@@ -36,7 +36,7 @@ def test_the_text_is_valid():
         ("load(%x,", "load(%n,", "needs an array as `array`"),
         ("i32 4,", "i64 4,", "needs an i32 scalar for each of `counts`"),
         ("i32 4,", "i32 4, i32 4,", "has too many operands"),
-        ("%m, %m, %m", "%m, %m", "needs a tile or a scalar as `accumulator`"),
+        ("%m, %m, %m", "%m, %m", "needs a tile, a scalar or a tensor as `accumulator`"),
     ],
 )
 def test_what_is_not_declared_is_refused(old, new, message):

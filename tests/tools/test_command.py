@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 from support import ROOT, normal, parameter_kernels
 from support import tool_kernels as kernels
+from support.blackwell import IS_WIDE
 
 import tiledsl as tile
 from tiledsl import cli
-from tiledsl.cli import check, demo
+from tiledsl.cli import check, check_untried, demo
 from tiledsl.inspection.ptx import without_line_info
 from tiledsl.runtime import driver
 
@@ -288,3 +289,19 @@ def test_lists_tuples_and_offsets_as_arguments(cpu, tiledsl):
     printed = tiledsl(f"run p.py:descend {call} --grid 2")
     tiledsl(f"compile p.py:descend {call} --grid 2 -o p.ir")
     assert "params[1] = " in printed and tiledsl(f"run p.ir {call} --grid 2") == printed
+
+
+@pytest.mark.skipif(not IS_WIDE, reason="needs TILEDSL_BLACKWELL=all")
+@pytest.mark.parametrize("target", ["sm_100a", "sm_120a"])
+def test_check_tries_the_products_of_an_untried_target(tiledsl, monkeypatch, target):
+    monkeypatch.setenv("TILEDSL_DEVICE", "sim")
+    monkeypatch.setenv("TILEDSL_TARGET", target)
+    assert f"8 of 8 passed with TILEDSL_TARGET={target}" in tiledsl("check")
+
+
+def test_check_stops_untried_code_that_hangs(tiledsl, monkeypatch):
+    monkeypatch.setenv("TILEDSL_DEVICE", "sim")
+    monkeypatch.setenv("TILEDSL_TARGET", "sm_100a")
+    monkeypatch.setattr(check, "cases", dict)
+    monkeypatch.setattr(check_untried, "PATIENCE", 0.01)
+    assert "FAILED: stopped after" in tiledsl("check", 1)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from ..codegen.targets import TARGETS
+from ..codegen.targets import TARGETS, UNTRIED_TARGETS
 from ..errors import TileError
 from .terminal import UsageError
 
@@ -99,7 +99,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
         if name != "run":
             default = "default: TILEDSL_TARGET, or sm_90a"
-            parser.add_argument("--target", choices=list(TARGETS), help=default)
+            parser.add_argument("--target", choices=[*TARGETS, *UNTRIED_TARGETS], help=default)
         return parser
 
     command("demo", "demo", "run a few kernels, and show what they compile to")
@@ -138,7 +138,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     opt.add_argument("file", metavar="FILE", nargs="?", help="tile IR, or scheduled IR")
     opt.add_argument("--pass", dest="passes", metavar="NAME", action="append", default=[])
     opt.add_argument("--list", action="store_true", help="list the passes, in their order")
-    opt.add_argument("--target", choices=list(TARGETS), help="default: the file's")
+    opt.add_argument("--target", choices=[*TARGETS, *UNTRIED_TARGETS], help="default: the file's")
     opt.add_argument("--strategy", choices=["fast", "frugal", "piecewise"], default="fast")
     opt.add_argument("--option", metavar="NAME=VALUE", action="append", default=[])
     return root, dict(commands.choices)

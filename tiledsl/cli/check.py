@@ -15,6 +15,7 @@ from ..codegen import toolchain
 from ..runtime import driver
 from ..testing import seconds_per_call
 from ..testing._timing import host_times, median_time
+from .check_untried import check_untried, untried_target
 from .terminal import UsageError
 
 COLUMNS = 128
@@ -82,9 +83,11 @@ def check_command(request: argparse.Namespace) -> int:
         print(f"Checking {request.rows}x{COLUMNS} elements of f32 on {place}, against float64.\n")
         print(f"{'kernel':<12}{'max error':>10}{'mean error':>12}{'limit':>8}{'speed-up':>10}")
         passes = [_check(kernel, case, request.rows) for kernel, case in cases().items()]
-    print(f"\n{sum(passes)} of {len(passes)} passed on {place}.")
-    if name == "cuda":
-        print("The speed-up is NumPy's time over the GPU's own. --rows 100000 keeps a GPU busy.")
+        print(f"\n{sum(passes)} of {len(passes)} passed on {place}.")
+        if name == "cuda":
+            print("The speed-up is NumPy's time over the GPU's. --rows 100000 keeps a GPU busy.")
+        if target := untried_target():
+            passes.append(check_untried(target))
     return 0 if all(passes) else 1
 
 

@@ -19,6 +19,7 @@ class Miss(enum.StrEnum):
     STRAIGHT_COPY = "copying straight to shared memory"
     TENSOR_CORES = "tensor cores"
     WGMMA = "wgmma"
+    TCGEN05 = "tcgen05"
     OVERLAPPING_WGMMAS = "overlapping wgmmas"
     ROTATION = "running this product under the next trip's work"
     UNMASKED_TRIPS = "skipping this mask where it keeps everything"

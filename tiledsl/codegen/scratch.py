@@ -20,4 +20,5 @@ def bytes_needed(op: Op, threads: int) -> int:
         return op.result.layout.extent(0) * op.result.dtype.itemsize
     if op.kind in ("reduce", "scan"):
         return sum(t.nbytes(r.dtype) for t in partials.trades(op) for r in op.results)
-    return 8 if op.kind == "print" else 0  # Where in the log the block's record goes.
+    # Where in the log the block's record goes, or where its tensor memory starts.
+    return 8 if op.kind in ("print", "open_tensor_memory") else 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from ..errors import CompileError
 
@@ -19,14 +19,14 @@ def registers_at_launch(threads: int) -> int:
     return REGISTER_FILE // (max(threads, 2 * WARPGROUP) + WARPGROUP) // 8 * 8
 
 
-def registers_per_producer(copies: bool) -> int:
-    return 72 if copies else 24
+def registers_per_producer(copies: bool, has_issuer: bool = False) -> int:
+    return 72 if copies else 40 if has_issuer else 24
 
 
-def registers_per_consumer(threads: int, copies: bool) -> int:
+def registers_per_consumer(threads: int, copies: bool, has_issuer: bool = False) -> int:
     """What each of the threads that hold tiles has, once the producer has given up its share."""
     groups = max(threads // WARPGROUP, 2)
-    left = registers_at_launch(threads) * (groups + 1) - registers_per_producer(copies)
+    left = registers_at_launch(threads) * (groups + 1) - registers_per_producer(copies, has_issuer)
     return left // groups // 8 * 8
 
 
@@ -51,7 +51,11 @@ class Target:
     """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
     has_vector_atomics: bool = False
     """Whether one instruction adds 16 bytes of floats to global memory."""
+    has_fp8_mma: bool = False
+    """Whether `mma.sync` is given fp8 as it is."""
     has_clusters: bool = False
+    has_multicast: bool = False
+    """Whether two blocks may share a TMA load. It is on only where it has been timed."""
     has_dependent_launch: bool = False
     """Whether a kernel may start under the one before it. It is on only where it has been run."""
     engines: tuple[str, ...] = ("mma_sync", "fma")
@@ -90,6 +94,7 @@ TARGETS = {
             has_narrow_floats=True,
             has_vector_atomics=True,
             has_clusters=True,
+            has_multicast=True,
             has_dependent_launch=True,
             has_wide_f64_mma=True,
             engines=("wgmma", "mma_sync", "mma_f64", "fma"),
@@ -115,13 +120,27 @@ TARGETS = {
         ),
     )
 }
+UNTRIED_TARGETS = {
+    target.name: target
+    for target in (
+        replace(
+            TARGETS["sm_100"],
+            name="sm_100a",
+            engines=("tcgen05", *TARGETS["sm_100"].engines),
+            tma_engines=("tcgen05",),
+        ),
+        replace(TARGETS["sm_120"], name="sm_120a", has_fp8_mma=True, tma_engines=("mma_sync",)),
+    )
+}
+"""No card has run their code, so a GPU gets one only if it is asked for by name."""
 DEFAULT_TARGET = "sm_90a"
 
 
 def find_target(name: str) -> Target:
-    if name not in TARGETS:
-        raise CompileError(f"unknown target {name!r}; choose from {', '.join(TARGETS)}")
-    return TARGETS[name]
+    if (target := TARGETS.get(name) or UNTRIED_TARGETS.get(name)) is None:
+        names = ", ".join(TARGETS | UNTRIED_TARGETS)
+        raise CompileError(f"unknown target {name!r}; choose from {names}")
+    return target
 
 
 @dataclass(frozen=True)

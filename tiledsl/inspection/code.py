@@ -111,7 +111,8 @@ class Code:
 
         def is_under_product(load: Op) -> bool:
             uses = (ops.index(user) for user in self.users.get(load.result, ()) if user in ops)
-            return any(op.kind == "wait_mma" for op in ops[ops.index(load) : min(uses, default=0)])
+            between = ops[ops.index(load) : min(uses, default=0)]
+            return any(op.kind in ("wait_mma", "wait_tensors") for op in between)
 
         loads = (op for op in ops if op.kind in READS and op.location not in by_producer)
         late = [op for op in loads if self.waited_for(op) and not is_under_product(op)]

@@ -34,7 +34,7 @@ ARITHMETIC, ACCESS, SHUFFLE, BARRIER, ATOMIC = 0.25, 1, 1, 4, 32
 
 
 def instruction_cycles(name: str) -> float:
-    if name.startswith(("mov", "ld.param", "mma", "wgmma")):
+    if name.startswith(("mov", "ld.param", "mma", "wgmma", "tcgen05.mma")):
         return 0
     if name.startswith(("atom", "red.")):
         return ATOMIC if ".global" in name else BARRIER

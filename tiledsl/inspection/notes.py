@@ -77,9 +77,10 @@ def _product(op: Op, instructions: list[str]) -> str:
     kinds = collections.Counter(
         name.replace("async.sync", "async").replace(".aligned", "")
         for name in instructions
-        if name.startswith(("wgmma.mma_async", "mma."))
+        if name.startswith(("wgmma.mma_async", "tcgen05.mma", "mma."))
     )
     how = ", ".join(f"{count} x {name}" for name, count in kinds.items())
+    how += ", by a warp that runs ahead" * ("delegated" in op.attributes)
     return f"mma {rows}x{columns}x{k}: {how or 'plain multiply-adds, not tensor cores'}"
 
 

@@ -8,7 +8,13 @@ from ..codegen.layouts import round_up
 from ..codegen.targets import KIB, WARP, Target
 from ..codegen.toolchain import Assembly, find_ptxas
 
-_WARPS_AND_BLOCKS = {"sm_75": (32, 16), "sm_86": (48, 16), "sm_89": (48, 24), "sm_120": (48, 24)}
+_WARPS_AND_BLOCKS = {
+    "sm_75": (32, 16),
+    "sm_86": (48, 16),
+    "sm_89": (48, 24),
+    "sm_120": (48, 24),
+    "sm_120a": (48, 24),
+}
 _QUARTER_REGISTERS = 16384
 """An SM has four quarters, and a warp's registers lie in one of them."""
 _RESERVED_AND_GRAIN = {"sm_75": (0, 256)}

@@ -24,7 +24,7 @@ class Weight(enum.IntEnum):
 
 
 _OPCODES = {
-    Weight.PRODUCT: r"wgmma\.mma_async|mma\.",
+    Weight.PRODUCT: r"wgmma\.mma_async|tcgen05\.mma|mma\.",
     Weight.REDUCTION: r"shfl|redux",
     Weight.ACCESS: r".*\.global",
     Weight.CONTROL: r"bra",

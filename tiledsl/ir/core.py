@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import Location
 from .dtypes import DType, convert
-from .types import ArrayType, Layout, Shape, SharedType, TileType, Type
+from .types import ArrayType, Layout, Shape, SharedType, TensorType, TileType, Type
 
 
 class Value:
@@ -25,12 +25,12 @@ class Value:
 
     @property
     def dtype(self) -> DType:
-        assert isinstance(self.type, TileType | ArrayType | SharedType)
+        assert isinstance(self.type, TileType | ArrayType | SharedType | TensorType)
         return self.type.dtype
 
     @property
     def shape(self) -> Shape:
-        assert isinstance(self.type, TileType | SharedType)
+        assert isinstance(self.type, TileType | SharedType | TensorType)
         return self.type.shape
 
     @property

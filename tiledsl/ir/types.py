@@ -81,13 +81,22 @@ class SharedType:
 
 
 @dataclass(frozen=True, slots=True)
+class TensorType:
+    """A matrix in tensor memory. Threads load and store it in `layout`, which decides its place."""
+
+    dtype: DType
+    shape: Shape
+    layout: Layout
+
+
+@dataclass(frozen=True, slots=True)
 class RingType:
     """The full and empty barriers through which a producer hands slots to its consumers."""
 
     slots: int
 
 
-Type = TileType | ArrayType | SharedType | RingType
+Type = TileType | ArrayType | SharedType | TensorType | RingType
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

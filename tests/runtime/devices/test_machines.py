@@ -137,6 +137,27 @@ def test_each_card_gets_code_that_it_loads(fake, capability, kib, is_tegra, targ
     assert fake.loaded == [image] and fake.calls["cuModuleLoadData"] == 1
 
 
+@pytest.mark.parametrize(
+    ("capability", "target", "runs"),
+    [
+        ((10, 0), "sm_100a", True),
+        ((12, 0), "sm_120a", True),
+        ((10, 3), "sm_100a", False),
+        ((12, 0), "sm_100a", False),
+        ((9, 0), "sm_120a", False),
+    ],
+)
+def test_untried_code_is_for_its_own_card_when_asked(fake, monkeypatch, capability, target, runs):
+    fake.become(*capability, 99)
+    assert tile.device.target() != target
+    monkeypatch.setenv("TILEDSL_TARGET", target)
+    if runs:
+        assert doubles() and tile.device.target() == target and fake.loaded == ["cubin"]
+    else:
+        with pytest.raises(tile.DeviceError, match="cannot run"):
+            doubles()
+
+
 @pytest.mark.parametrize(("capability", "target"), [((8, 9), "sm_80"), ((10, 3), "sm_100")])
 def test_a_later_card_of_a_generation_needs_no_jit(fake, tmp_path, monkeypatch, capability, target):
     fake.become(*capability, 99)

@@ -1,9 +1,8 @@
 """Triton's PTX for Blackwell, which has run on such cards, must be right here and cause no report.
 
-TILEDSL_WITNESS=all runs the wider set.
+TILEDSL_BLACKWELL=all runs the wider set.
 """
 
-import os
 import re
 import struct
 
@@ -11,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import whole
+from support.blackwell import IS_WIDE, cases
 from support.sim_harness import SCHEDULES, address_of
 
 from tiledsl.runtime.simulator import Buffer, Program, encode_tensor_map
@@ -29,11 +29,6 @@ DTYPES = {
     "i32": np.int32,
 }
 NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
-IS_WIDE = os.environ.get("TILEDSL_WITNESS") == "all"
-
-
-def cases(names, always, wider):
-    return pytest.mark.parametrize(names, always + wider * IS_WIDE)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from . import (  # noqa: F401
     lists,
     reductions,
     scans,
+    tensor_memory,
     warp_specialisation,
 )
 from .state import Emitter, GlobalView

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...ir.core import Op, Region, Value, number_of
 from ...ir.dtypes import f32, i64
 from ...ir.ops.control import Loop, ends_early
-from ...ir.types import dense_strides
+from ...ir.types import TensorType, dense_strides
 from .. import program
 from . import transfers
 from .state import Emitter, Registers, lowers
@@ -18,7 +18,11 @@ from .writer import Index, Register, Writer, literal
 def _per_word(emitter: Emitter, value: Value) -> int:
     """Narrow elements cross a branch in whole words, or LLVM would give each a register."""
     count = {16: 2, 8: 4}.get(value.dtype.bits, 1)
-    return 1 if emitter.layout(value).register_count % count else count
+    return 1 if _register_count(emitter, value) % count else count
+
+
+def _register_count(emitter: Emitter, value: Value) -> int:
+    return 2 if isinstance(value.type, TensorType) else emitter.layout(value).register_count
 
 
 def _flat(emitter: Emitter, values: Sequence[Value]) -> Registers:
@@ -37,7 +41,7 @@ def _split(
     remaining, tiles = iter(registers), []
     for value in values:
         tile, count = list[Register](), _per_word(emitter, value)
-        while len(tile) < emitter.layout(value).register_count:
+        while len(tile) < _register_count(emitter, value):
             word = [next(remaining)]
             if count > 1:
                 word = transfers.from_words(emitter.writer, word, value.dtype, count)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.dtypes import DType
@@ -75,6 +75,7 @@ class Emitter:
             rank = self.index(self.writer.special("cluster.ctarank")) % self.blocks
             self.thread = rank * (self.threads // self.blocks) + self.local_thread
         self.cluster_reduction: Any = None
+        self.tensor_memory: Any = None
         has_groups = kernel.find("wait_mma", "warp_specialise")
         self.group_start = self.first_of(WARPGROUP) if has_groups else self.thread
         self.shared = self.index(Register("i32", "ptrtoint (ptr addrspace(3) @__shared to i32)"))
@@ -206,3 +207,12 @@ class Emitter:
 
     def fence_proxy(self) -> None:
         self.writer.asm("fence.proxy.async.shared::cta;")
+
+    def fence_tensors(self, side: Literal["before", "after"]) -> None:
+        """Tensor memory changes hands with one of these on each side of a barrier."""
+        self.writer.asm(f"tcgen05.fence::{side}_thread_sync;")
+
+    def commit_products(self, barrier: Register) -> None:
+        """Arrives once all the products that this thread has issued have ended."""
+        text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [#0];"
+        self.writer.asm(text, barrier)

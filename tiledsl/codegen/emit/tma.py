@@ -76,8 +76,10 @@ class _Loader:
         to_both: bool = False,
     ) -> Registers:
         rank, masks = boxes.rank, [literal(0b11, "i16")] * to_both
+        # PTX can name the block's own memory from version 8.6 on.
+        space = "cluster" if to_both or self.emitter.target.ptx_version < 86 else "cta"
         text = (
-            f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
             f"{'.multicast::cluster' * to_both} [#{rank + 1}], {boxes.text}, [#{rank + 2}]"
             f"{f', #{rank + 3}' * to_both};"
         )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...ir.core import Op
+from ...ir.core import Op, Region
 from ...ir.types import RingType
 from ..targets import WARP, WARPGROUP, registers_per_consumer, registers_per_producer
 from .copies import copy_async, copy_gathered
 from .state import Emitter, Registers, lowers
 from .tma import map_address
-from .writer import Index, Register, Variable, literal
+from .writer import TRUE, Index, Register, Variable, literal
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class _Cursor:
     phase: Variable
 
 
-class _Ring:
+class Ring:
     """Each slot has a full barrier, and 8 bytes later an empty one."""
 
     def __init__(self, emitter: Emitter, op: Op) -> None:
@@ -30,6 +30,7 @@ class _Ring:
         self.barriers: Index = emitter.shared + op["offset"]
         self.is_paired = emitter.scalar(op.operands[0]) if op.operands else None
         self.copies: int = op.attributes.get("copies", 0)
+        self.issuer: str | None = op.attributes.get("issuer")
         self.next, self.oldest = self.cursor(), self.cursor()
 
     def cursor(self) -> _Cursor:
@@ -47,6 +48,18 @@ class _Ring:
         cursor.phase.set(self.writer.select(wraps, (phase ^ 1).register, phase.register))
         return slot, phase
 
+    def wait_until_empty(self) -> None:
+        """For the one thread that releases slots."""
+
+        def wait(state: Registers) -> Registers:
+            slot, phase = self.advance(self.oldest)
+            self.emitter.wait_for_mbarrier(self.empty(slot), phase ^ 1)
+            return [self.writer.binary("add", state[0], 1)]
+
+        self.writer.loop(
+            [literal(0)], lambda state: self.writer.binary("icmp slt", state[0], self.slots), wait
+        )
+
     def full(self, slot: Index | int) -> Register:
         return (self.barriers + slot * 16).register
 
@@ -55,13 +68,15 @@ class _Ring:
 
 
 @lowers("ring")
-def _ring(emitter: Emitter, op: Op) -> _Ring:
-    ring, writer = _Ring(emitter, op), emitter.writer
+def _ring(emitter: Emitter, op: Op) -> Ring:
+    ring, writer = Ring(emitter, op), emitter.writer
+    # Each thread fences its own loads from tensor memory, and so arrives for itself.
+    releases = {"reads": 1, "writes": emitter.threads, None: emitter.threads // WARP}[ring.issuer]
     with writer.when(emitter.thread.compare("eq", 0)):
         for slot in range(ring.slots):
             for barrier, arrivals in (
                 (ring.full(slot), 1 + WARPGROUP * ring.copies),
-                (ring.empty(slot), emitter.threads // WARP * (2 if op.operands else 1)),
+                (ring.empty(slot), releases * (2 if op.operands else 1)),
             ):
                 writer.asm(f"mbarrier.init.shared::cta.b64 [#0], {arrivals};", barrier)
     return ring
@@ -83,11 +98,13 @@ def _warp_specialise(emitter: Emitter, op: Op) -> None:
 
     # With one consumer warpgroup, every thread can have all the registers it could use anyway.
     groups, copies = emitter.threads // WARPGROUP, emitter.producer_copies
-    share, thread = registers_per_consumer(emitter.threads, copies), emitter.thread
+    issuers, thread = [each for each in producer.ops if each.kind == "issuer"], emitter.thread
+    kept = registers_per_producer(copies, bool(issuers))
+    share = registers_per_consumer(emitter.threads, copies, bool(issuers))
 
     def produce() -> Registers:
         if groups > 1:
-            writer.asm(f"setmaxnreg.dec.sync.aligned.u32 {registers_per_producer(copies)};")
+            writer.asm(f"setmaxnreg.dec.sync.aligned.u32 {kept};")
         if copies:
             consumers = emitter.threads
             emitter.thread, emitter.threads = thread % WARPGROUP, WARPGROUP
@@ -97,7 +114,8 @@ def _warp_specialise(emitter: Emitter, op: Op) -> None:
             emitter.thread, emitter.threads = thread, consumers
             return []
         with writer.when(thread.compare("eq", emitter.threads)):
-            emitter.emit(producer)
+            emitter.emit(Region(ops=[each for each in producer.ops if each not in issuers]))
+        emitter.emit(Region(ops=issuers))
         return []
 
     def consume() -> Registers:
@@ -111,12 +129,26 @@ def _warp_specialise(emitter: Emitter, op: Op) -> None:
         emitter.sync_cluster()
 
 
+@lowers("issuer")
+def _issuer(emitter: Emitter, op: Op) -> None:
+    rings = [each.result for each in emitter.kernel.find("ring") if "issuer" in each.attributes]
+    with emitter.writer.when(emitter.thread.compare("eq", emitter.threads + WARP)):
+        emitter.emit(op.regions[0])
+        # The block must outlast the arrivals of its last releases, which nothing else awaits.
+        for ring in (emitter[each] for each in rings if emitter[each].issuer == "reads"):
+            ring.wait_until_empty()
+
+
 @lowers("reserve")
 def _reserve(emitter: Emitter, op: Op) -> Registers:
-    ring: _Ring = emitter[op.operands[0]]
+    ring: Ring = emitter[op.operands[0]]
     slot, phase = ring.advance(ring.next)
     # A new barrier counts as having just finished its odd phase, so the first round goes through.
     is_free = ring.empty(slot), phase ^ 1
+    if ring.issuer == "writes":
+        emitter.wait_for_mbarrier(*is_free)
+        emitter.fence_tensors("after")
+        return [slot.register]
     if ring.copies:
         emitter.wait_for_mbarrier(*is_free)
     with emitter.one_producer():
@@ -138,23 +170,27 @@ def _produce(emitter: Emitter, op: Op) -> None:
 
 @lowers("acquire")
 def _acquire(emitter: Emitter, op: Op) -> Registers:
-    ring: _Ring = emitter[op.operands[0]]
+    ring: Ring = emitter[op.operands[0]]
     slot, phase = ring.advance(ring.next)
     emitter.wait_for_mbarrier(ring.full(slot), phase)
     if ring.copies:  # In the producer, the fence might wait for the copies of later trips.
         emitter.fence_proxy()
+    if ring.issuer:
+        emitter.fence_tensors("after")
     return [slot.register]
 
 
 @lowers("release")
 def _release(emitter: Emitter, op: Op) -> None:
-    ring: _Ring = emitter[op.operands[0]]
+    ring: Ring = emitter[op.operands[0]]
     slot, _ = ring.advance(ring.oldest)
     writer, barrier = emitter.writer, ring.empty(slot)
+    if ring.issuer == "reads":
+        emitter.commit_products(barrier)
+        return
     if ring.is_paired is None:
-        writer.asm(
-            "mbarrier.arrive.shared::cta.b64 _, [#0];", barrier, when=emitter.is_first_lane()
-        )
+        arrives = TRUE if ring.issuer else emitter.is_first_lane()
+        writer.asm("mbarrier.arrive.shared::cta.b64 _, [#0];", barrier, when=arrives)
         return
     # Two lanes tell a block each. With no partner, both tell this block.
     lane = emitter.thread % WARP

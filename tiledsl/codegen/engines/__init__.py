@@ -9,10 +9,11 @@ from .engine import Engine
 from .fma import MultiplyAdds
 from .mma_f64 import MmaF64
 from .mma_sync import MmaSync
+from .tcgen05 import Tcgen05
 from .wgmma import Wgmma
 
 ENGINES: dict[str, Engine] = {
-    each.name: each for each in (Wgmma(), MmaSync(), MmaF64(), MultiplyAdds())
+    each.name: each for each in (Tcgen05(), Wgmma(), MmaSync(), MmaF64(), MultiplyAdds())
 }
 
 

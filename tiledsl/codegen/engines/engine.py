@@ -24,6 +24,7 @@ class Obstacle(NamedTuple):
 class Engine(abc.ABC):
     name: str
     uses_tensor_cores = False
+    uses_tensor_memory = False
 
     def takes(self, dtype: DType) -> bool:
         """Whether it is meant for such factors at all. If not, it is passed over in silence."""
@@ -32,7 +33,7 @@ class Engine(abc.ABC):
     def obstacle(self, product: Op, target: Target, options: Options) -> Obstacle | None:
         return None
 
-    def takes_fp8(self, options: Options) -> bool:
+    def takes_fp8(self, target: Target, options: Options) -> bool:
         """If not, fp8 factors become f16 first, which is exact."""
         return False
 

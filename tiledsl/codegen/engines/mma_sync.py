@@ -16,11 +16,15 @@ from ..emit.shared_memory import addresses
 from ..emit.state import Emitter, Registers
 from ..emit.transfers import listed
 from ..layouts import COLUMN, ROW, ceil_div, power_of_two
+from ..targets import Options, Target
 from .tensor_cores import TensorCores, k_step, least_warps, ptx_types
 
 
 class MmaSync(TensorCores):
     name = "mma_sync"
+
+    def takes_fp8(self, target: Target, options: Options) -> bool:
+        return target.has_fp8_mma and not options.precise
 
     def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
         return max(least_warps(area), power_of_two(ceil_div(area, STEP * STEP), 4))

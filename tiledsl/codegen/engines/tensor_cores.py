@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from ...ir.core import Op
@@ -73,9 +74,12 @@ class TensorCores(Engine):
             loads = grid[1] if is_chained or self.warps_together > 1 else rows + columns
             return rows * columns, loads, math.prod(grid)
 
+        return {"warps": min(self.grids(shape, warps), key=cost)}
+
+    def grids(self, shape: Shape, warps: int) -> Iterator[tuple[int, int]]:
+        """The warps that can go down and across. Any others repeat their work."""
         downs = (down for down in divisors(warps) if down % self.warps_together == 0)
-        grids = ((down, across) for down in downs for across in divisors(warps // down))
-        return {"warps": min(grids, key=cost)}
+        return ((down, across) for down in downs for across in divisors(warps // down))
 
     def padded_k(self, dtype: DType, k: int) -> int:
         return round_up(k, k_step(dtype))

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ...errors import CompileError
 from ...ir.core import Kernel
 from ...ir.verifier import verify
-from .. import program
+from .. import program, tensors
+from ..engines import ENGINES
 from ..facts import FactAnalysis, Facts
 from ..journal import after
 from ..targets import Options, Target
@@ -28,6 +29,10 @@ def schedule(analysis: FactAnalysis, facts: Facts, target: Target, options: Opti
     kernel = _run(analysis.kernel, context, stop=split_products)
     for strategy in [Strategy.PIECEWISE] if oversized_tile(kernel) else Strategy:
         attempt = _deepest_pipeline(kernel, replace(context, strategy=strategy))
+        if any(op["columns"] > tensors.COLUMNS for op in attempt.find("open_tensor_memory")):
+            remarks.report_crowded_tensor_memory(attempt)
+            slower = tuple(name for name in target.engines if not ENGINES[name].uses_tensor_memory)
+            return schedule(analysis, facts, replace(target, engines=slower), options)
         if _fits(attempt, target):
             verify(scheduled := _run(attempt, context, start=synchronise))
             return scheduled

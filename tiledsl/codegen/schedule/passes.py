@@ -34,6 +34,8 @@ from .ragged import find_pieces
 from .simplify import simplify
 from .specialise import specialise
 from .splitting import split_products
+from .tensor_memory.delegation import delegate_products
+from .tensor_memory.placement import use_tensor_memory
 from .warps import choose_warps
 
 Pass = Callable[[Kernel, PassContext], Kernel]
@@ -69,6 +71,8 @@ PASSES: list[Pass] = [
     pipeline_loads,
     # The fetches that are left are the producer's.
     specialise_warps,
+    # Rings show which products need nothing from the consumers. Those get no waits.
+    delegate_products,
     # What no pipeline waits for. Rotation moves these waits.
     place_waits,
     # These two reorder the producer's loop, and then the consumers'.
@@ -82,6 +86,8 @@ PASSES: list[Pass] = [
     peel_edges,
     # Peeling reads comparisons as they were written.
     cheapen_bounds,
+    # Waits and loops are final, and so is how long sums can stay there.
+    use_tensor_memory,
     # Lifetimes are final. The check that the kernel fits comes after this.
     allocate_shared_memory,
     # Only offsets show which buffers share bytes.

@@ -7,6 +7,7 @@ import functools
 from ...ir.core import Kernel, Op
 from ...ir.ops.arrays import array_name
 from ...ir.types import without_units
+from .. import tensors
 from ..access_facts import MAX_BOX_RANK, VECTOR_BYTES
 from ..advice import Miss, Remedy
 from ..journal import remark
@@ -39,6 +40,12 @@ def report_crowded_rings(kernel: Kernel) -> None:
     reason = "all the loads' buffers do not fit in shared memory at once, or there are too many"
     for load in kernel.find("tma_load")[:1]:
         remark(load.location, Miss.PRODUCER, reason, Remedy.SMALLER_TILES)
+
+
+def report_crowded_tensor_memory(kernel: Kernel) -> None:
+    reason = f"the kernel's products need more than the {tensors.COLUMNS} columns of tensor memory"
+    for location in dict.fromkeys(op.location for op in kernel.find("mma")):
+        remark(location, Miss.TCGEN05, reason, Remedy.SMALLER_TILES)
 
 
 def report_overflow(kernel: Kernel, target: Target) -> None:

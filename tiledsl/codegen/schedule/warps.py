@@ -61,7 +61,9 @@ class _Widener(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind != "mma" or not Product.of(op).left.dtype.is_fp8:
             return self.copy(op)
-        if _fastest_engine(op, self.context)[0].takes_fp8(self.context.options):
+        if _fastest_engine(op, self.context)[0].takes_fp8(
+            self.context.target, self.context.options
+        ):
             return self.copy(op)
         *factors, total = self.operands(op)
         return self.copy(op, [*(self.builder.cast(factor, f16) for factor in factors), total])

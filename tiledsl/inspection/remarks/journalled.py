@@ -32,7 +32,7 @@ def _lost(missed: Miss, op: Op, estimates: Estimates) -> float:
     match missed, op.kind:
         case Miss.TENSOR_CORES, "mma" if 1 not in op.result.shape:  # A vector gains nothing.
             return max(estimates.once(op) - tensor_core_cycles(op), 0)
-        case Miss.WGMMA, "mma":
+        case Miss.WGMMA | Miss.TCGEN05, "mma":
             return estimates.once(op) / 3  # mma.sync reaches about two thirds of its rate.
         case Miss.TMA, "copy_async":
             return estimates.issue(op) + estimates.traffic(op) / 4

@@ -11,5 +11,6 @@ from . import (  # noqa: F401
     scheduled,
     segments,
     sums,
+    tensor_memory,
     tiles,
 )

@@ -63,7 +63,7 @@ def ends_early(loop: Op) -> bool:
 
 @declare(
     "for",
-    "start: index, stop: index, step: index, initial: tile*",
+    "start: index, stop: index, step: index, initial: held*",
     _for_rule,
     regions=1,
     breaks=optional(bool),
@@ -97,7 +97,7 @@ def _if(machine: Machine, op: Op, condition: Any) -> Any:
 
 
 @declare(
-    "yield", "values: tile*", lambda op: expect(not op.results, "has no results"), Effect.READS
+    "yield", "values: held*", lambda op: expect(not op.results, "has no results"), Effect.READS
 )
 def _yield(*_: Any) -> Any:
     """Ends a region, and hands values to the op that holds it."""

@@ -34,7 +34,7 @@ KERNEL = Signature(
 """The attributes of a scheduled kernel itself. The first four are facts about its launch."""
 
 
-def _declare(
+def declare_scheduled(
     name: str,
     summary: str,
     operands: str = "",
@@ -45,10 +45,10 @@ def _declare(
     **attributes: type | Attribute,
 ) -> None:
     signature = Signature(operands, attributes)
-    KINDS[name] = OpKind(summary, signature, rule or _gives(), effect, memory, regions, None)
+    KINDS[name] = OpKind(summary, signature, rule or gives(), effect, memory, regions, None)
 
 
-def _gives(*types: type[Type]) -> Rule:
+def gives(*types: type[Type]) -> Rule:
     def rule(op: Op) -> None:
         expect(tuple(type(v.type) for v in op.results) == types, "has the wrong results")
 
@@ -58,18 +58,18 @@ def _gives(*types: type[Type]) -> Rule:
 def _transfer(*results: type[Type]) -> Rule:
     def rule(op: Op) -> None:
         expect_access(op)
-        _gives(*results)(op)
+        gives(*results)(op)
 
     return rule
 
 
 def _relayout_rule(op: Op) -> None:
-    _gives(TileType)(op)
+    gives(TileType)(op)
     (source,), result = op.operands, op.result
     expect((source.dtype, source.shape) == (result.dtype, result.shape), "changes only the layout")
 
 
-_declare(
+declare_scheduled(
     "relayout",
     "The same tile, in another layout.",
     "source: tile",
@@ -78,11 +78,11 @@ _declare(
     scratch=optional(int),
 )
 
-_declare(
+declare_scheduled(
     "tally",
     "For each position of its result, combines the values that the indices send there.",
     "mask: tile, indices: tile, values: tile, identity: scalar",
-    _gives(TileType),
+    gives(TileType),
     Effect.PURE,
     operation=str,
     scratch=optional(int),
@@ -90,23 +90,23 @@ _declare(
 
 # Buffers
 
-_declare(
+declare_scheduled(
     "alloc",
     "Shared memory for `slots` matrices.",
     "",
-    _gives(SharedType),
+    gives(SharedType),
     Effect.READS,
     slots=int,
     offset=optional(int),
 )
-_declare(
+declare_scheduled(
     "slot",
     "One of the matrices of an `alloc`.",
     "allocation: buffer, slot: index",
     lambda op: expect_types(op.results, op.operands[:1], "results"),
     Effect.PURE,
 )
-_declare(
+declare_scheduled(
     "shared_store",
     "Writes a tile to a buffer, and zeros to the buffer's padding.",
     "buffer: buffer, tile: tile",
@@ -114,12 +114,12 @@ _declare(
     Effect.WRITES,
     writes("buffer"),
 )
-_declare(
+declare_scheduled(
     "shared_load",
     "Reads a tile from a buffer, whose rows and columns lie along `axes`, from the column `start`."
     " A vector has one axis, and its buffer one row.",
     "buffer: buffer",
-    _gives(TileType),
+    gives(TileType),
     Effect.READS,
     reads("buffer"),
     axes=tuple,
@@ -155,7 +155,7 @@ def is_produced(fetch: Op) -> bool:
     return bool(fetch.attributes.get("tma") or is_copied_by_producer(fetch))
 
 
-_declare(
+declare_scheduled(
     "fetch",
     "A load into a buffer of its own, until pipelining replaces it with copies. One that is `late`"
     " feeds an epilogue, and has a single slot. With a `box`, the buffer's rows run along several"
@@ -172,7 +172,7 @@ _declare(
     late=optional(bool),
     multicast=optional(bool),
 )
-_declare(
+declare_scheduled(
     "copy_async",
     "Starts a copy to a buffer by `cp.async`.",
     f"{PLACE}, buffer: buffer",
@@ -182,25 +182,25 @@ _declare(
     writes("buffer", until="wait_copies"),
     **COPIED,
 )
-_declare(
+declare_scheduled(
     "stack",
     "The one buffer that several fetches each fill a `part` of.",
     "parts: buffer*",
     lambda op: expect_types(op.results * len(op.operands), op.operands, "parts"),
     Effect.PURE,
 )
-_declare(
+declare_scheduled(
     "fetch_gathered",
     "A `fetch` of a gather. The buffer's columns run along the last of the tile's `axes`, and its"
     " rows along the others. If it is `produced`, its layouts are of one warpgroup.",
     INDEXING,
-    _gives(SharedType),
+    gives(SharedType),
     Effect.READS,
     reads("array"),
     **GATHERED,
     produced=optional(bool),
 )
-_declare(
+declare_scheduled(
     "copy_gathered",
     "Starts a gather to a buffer by `cp.async`.",
     f"{INDEXING}, buffer: buffer",
@@ -210,7 +210,7 @@ _declare(
     writes("buffer", until="wait_copies"),
     **GATHERED,
 )
-_declare(
+declare_scheduled(
     "produce_copy",
     "Starts a copy to a ring's slot by `cp.async`, in each thread of the producer.",
     f"{PLACE}, buffer: buffer, ring: ring, slot: i32",
@@ -220,7 +220,7 @@ _declare(
     writes("buffer", until="acquire"),
     **COPIED,
 )
-_declare(
+declare_scheduled(
     "produce_gathered",
     "The same for a gather.",
     f"{INDEXING}, buffer: buffer, ring: ring, slot: i32",
@@ -230,14 +230,14 @@ _declare(
     writes("buffer", until="acquire"),
     **GATHERED,
 )
-_declare("commit_copies", "Closes a group of copies.")
-_declare(
+declare_scheduled("commit_copies", "Closes a group of copies.")
+declare_scheduled(
     "wait_copies",
     "Waits until `pending` groups of copies remain.",
     "buffers: buffer*",
     pending=int,
 )
-_declare(
+declare_scheduled(
     "tma_load",
     "Starts a load to a ring's slot. With `rows`, a slice may end inside those of the array, and"
     " the rest are still zeros. With `multicast`, two blocks each load half for both.",
@@ -252,7 +252,7 @@ _declare(
     rows=optional(int),
     multicast=optional(bool),
 )
-_declare(
+declare_scheduled(
     "tma_store",
     "Stores an accumulator through a buffer, each warp sending its own rows. With `rows`, the"
     " count may end inside those of the array. With `adds`, each element is added atomically.",
@@ -267,62 +267,70 @@ _declare(
     rows=optional(int),
     adds=optional(bool),
 )
-_declare("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer")
+declare_scheduled("drain_stores", "Waits until TMA has read the buffer.", "buffer: buffer")
 
 # Warp specialisation
 
-_declare(
+declare_scheduled(
     "warp_specialise",
     "One thread runs the first region, the producer, while the other warps run the consumer. If it"
     " uses `cp.async`, a warpgroup runs it.",
     regions=2,
 )
-_declare(
+declare_scheduled(
     "ring",
     "The mbarriers that hand slots from the producer to the consumers. A cluster of two blocks"
-    " shares them if `is_paired` is true. Each slot waits for TMA, and for so many `copies`.",
+    " shares them if `is_paired` is true. Each slot waits for TMA, and for so many `copies`."
+    " An `issuer` that reads the slots is their only consumer, and one that writes their producer.",
     "is_paired: bool?",
-    _gives(RingType),
+    gives(RingType),
     Effect.READS,
     copies=optional(int),
+    issuer=optional("reads", "writes"),
     offset=optional(int),
 )
-_declare(
+declare_scheduled(
     "reserve",
     "Waits until the ring's next slot is free for loads of `bytes`, and gives it.",
     "ring: ring",
-    _gives(TileType),
+    gives(TileType),
     bytes=int,
 )
-_declare(
+declare_scheduled(
     "acquire",
     "Waits until the next slot is full, and gives it, ready for either proxy.",
     "ring: ring",
-    _gives(TileType),
+    gives(TileType),
 )
-_declare("release", "Frees the oldest slot that was acquired.", "ring: ring")
+declare_scheduled("release", "Frees the oldest slot that was acquired.", "ring: ring")
 
 # Order
 
-_declare("barrier", "Orders the plain accesses of all the threads that hold tiles.")
-_declare("warp_barrier", "Orders the plain accesses of each warp's threads.")
-_declare("proxy_fence", "Orders a thread's plain accesses to buffers before the async proxy's.")
-_declare(
+declare_scheduled("barrier", "Orders the plain accesses of all the threads that hold tiles.")
+declare_scheduled("warp_barrier", "Orders the plain accesses of each warp's threads.")
+declare_scheduled(
+    "proxy_fence", "Orders a thread's plain accesses to buffers before the async proxy's."
+)
+declare_scheduled(
     "wait_for_earlier",
     "In a dependent launch, waits for the stream's earlier kernels.",
 )
-_declare("start_later", "Lets the stream's next kernel start, if this launch leaves it room.")
-_declare(
+declare_scheduled(
+    "start_later", "Lets the stream's next kernel start, if this launch leaves it room."
+)
+declare_scheduled(
     "wait_mma",
     "Waits until `pending` asynchronous products remain, and gives accumulators that can be read.",
     "accumulators: tile*",
     lambda op: expect_types(op.results, op.operands, "results"),
     pending=int,
 )
-_declare(
+declare_scheduled(
     "open_cluster_reduction",
     "Makes ready the shared memory to which a cluster's warps send their partial results.",
     slot_bytes=int,
     start=optional(int),
 )
-_declare("await_cluster", "Waits until every block of the cluster has made that memory ready.")
+declare_scheduled(
+    "await_cluster", "Waits until every block of the cluster has made that memory ready."
+)

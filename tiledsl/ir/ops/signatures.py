@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..core import Op, Value
-from ..types import ArrayType, RingType, SharedType, TileType
+from ..types import ArrayType, RingType, SharedType, TensorType, TileType
 
 
 class InvalidOp(Exception):
@@ -32,7 +32,15 @@ OPERAND_TYPES: dict[str, tuple[str, Callable[[Value], bool]]] = {
     "i64": ("an i64 scalar", _scalar("i64")),
     "index": ("an i32 or i64 scalar", _scalar("i32", "i64")),
     "buffer": ("a buffer", lambda value: isinstance(value.type, SharedType)),
-    "factor": ("a tile or a buffer", lambda value: isinstance(value.type, TileType | SharedType)),
+    "tensor": ("a tensor", lambda value: isinstance(value.type, TensorType)),
+    "held": (
+        "a tile, a scalar or a tensor",
+        lambda value: isinstance(value.type, TileType | TensorType),
+    ),
+    "factor": (
+        "a tile, a buffer or a tensor",
+        lambda value: isinstance(value.type, TileType | SharedType | TensorType),
+    ),
     "any": ("a value", lambda value: True),
     "ring": ("a ring", lambda value: isinstance(value.type, RingType)),
 }

@@ -186,7 +186,7 @@ def _scan(machine: Machine, op: Op, *operands: Any) -> Any:
     return [np.moveaxis(row[order], 0, op["axis"]) for row in rows]
 
 
-ENGINES = "wgmma", "mma_sync", "mma_f64", "fma"
+ENGINES = "tcgen05", "wgmma", "mma_sync", "mma_f64", "fma"
 _FACTOR_READS = [
     effect
     for side in ("left", "right")
@@ -220,7 +220,7 @@ def is_any_or_all(op: Op) -> bool:
 
 def is_asynchronous(op: Op) -> bool:
     """Whether `op` is an mma whose result can be read only after a `wait_mma`."""
-    return bool(op.attributes.get("asynchronous"))
+    return bool(op.attributes.get("asynchronous")) and "delegated" not in op.attributes
 
 
 def _mma_rule(op: Op) -> None:
@@ -237,12 +237,13 @@ def _mma_rule(op: Op) -> None:
 
 @declare(
     "mma",
-    "left: factor, right: factor, accumulator: tile",
+    "left: factor, right: factor, accumulator: held",
     _mma_rule,
     Effect.PURE,
     *_FACTOR_READS,
     engine=optional(*ENGINES),
     asynchronous=optional(bool),
+    delegated=optional(bool),
     detached=optional(bool),
     overlaps=optional(bool),
     k=optional(int),
@@ -252,6 +253,6 @@ def _mma_rule(op: Op) -> None:
 def _mma(_: Machine, op: Op, a: Any, b: Any, accumulator: Any) -> Any:
     """`left @ right + accumulator`. Scheduling gives it its attributes, and may use buffers.
     One that `overlaps` may still be running when the next trip's starts. The sums of one that
-    is `detached` leave their loop through copies."""
+    is `detached` leave their loop through copies. An `issuer` runs one that is `delegated`."""
     wide = np.float64 if op.result.dtype.is_float else np.int64
     return convert(a.astype(wide) @ b.astype(wide) + accumulator.astype(wide), op.result.dtype)

@@ -14,7 +14,7 @@ from lark import Lark, Token, Tree, UnexpectedInput
 from ...errors import CompileError, Location
 from ..core import Constant, Kernel, Op, Region, Value
 from ..dtypes import DTYPES, DType
-from ..types import ArrayType, Digit, Layout, RingType, SharedType, TileType, Type
+from ..types import ArrayType, Digit, Layout, RingType, SharedType, TensorType, TileType, Type
 from ..verifier import verify
 from .legacy import modern_names
 from .printer import FORMAT_VERSION
@@ -194,6 +194,11 @@ class _Reader:
             case "shared", tile, swizzle:
                 matrix = self.tile(*tile.children)
                 return SharedType(matrix.dtype, matrix.shape, self.size(swizzle, 16))
+            case "tensor", tile:
+                matrix = self.tile(*tile.children)
+                if matrix.layout is None:
+                    raise self.fail(tile.children[0], "a tensor needs a layout")
+                return TensorType(matrix.dtype, matrix.shape, matrix.layout)
         return self.tile(*tree.children)
 
     def tile(self, dtype: Token, shape: Any, layout: Token | None) -> TileType:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core import Constant, Kernel, Op, Region, Value
-from ..types import ArrayType, Layout, RingType, SharedType, Type
+from ..types import ArrayType, Layout, RingType, SharedType, TensorType, Type
 
 FORMAT_VERSION = 1
 
@@ -82,7 +82,8 @@ class _Printer:
             return f"shared<{text}, {type.swizzle}>"
         if type.layout is None:
             return text
-        return f"{text}@{self.layouts.setdefault(type.layout, len(self.layouts))}"
+        text += f"@{self.layouts.setdefault(type.layout, len(self.layouts))}"
+        return f"tensor<{text}>" if isinstance(type, TensorType) else text
 
     def ops(self, region: Region, indent: str) -> None:
         for op in region.ops:

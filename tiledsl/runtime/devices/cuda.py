@@ -53,7 +53,7 @@ def _choose_target(context: driver.Context, asked: Target | None) -> Target:
             f" needs {needs[0]}.{needs[1]}. Set TILEDSL_DEVICE=cpu to run kernels without it"
         )
     if asked is not None:
-        if asked not in usable:
+        if not _runs_on(asked, context.capability):
             raise DeviceError(f"TILEDSL_TARGET is {asked.name}, which {context.name} cannot run")
         return asked
     own = [each.name for each in usable if capability_of(each.name)[0] == context.capability[0]]

@@ -23,7 +23,7 @@ def paired_axis(rank: int) -> int:
 def multicast_loads(kernel: Kernel, context: PassContext) -> Kernel:
     """Marks, in place, the fetches that are the same, trip for trip, in two blocks."""
     (blocks,) = kernel.find("blocks")
-    if not blocks.results or "split_lines" not in kernel.attributes:
+    if not (context.target.has_multicast and blocks.results and "split_lines" in kernel.attributes):
         return kernel
     if has_unknown_work(kernel) or find_slope(kernel):  # Neighbours would not run side by side.
         return kernel
