@@ -64,7 +64,10 @@ def test_only_work_that_is_loaded_tapers(walk):
 
 @pytest.mark.parametrize(
     ("walk", "slope"),
-    [("rising", (1, True)), ("falling", (0, False)), ("window", (1, True)), ("sliding", None)],
+    [
+        *(("rising", (1, True)), ("falling", (0, False)), ("window", (1, True))),
+        *(("sliding", None), ("loaded", None), ("loaded and rising", (2, True))),
+    ],
 )
 def test_work_that_rises_or_falls_is_noticed(walk, slope):
     z, x = tile.spec((8, 640, 16), tile.f32), tile.spec((640, 16), tile.f16)

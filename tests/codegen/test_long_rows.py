@@ -195,3 +195,20 @@ def test_columns_of_unaligned_rows_are_scanned_even_if_stretches_do_not_fit(devi
     x = whole((16, 4093), tile.i32)
     out = tile.partition(poison(x.shape, tile.i32), (16, 4096))
     assert_equal(mapped(out, x, lambda t: tile.cumsum(t, 0)), x.cumsum(0))
+
+
+@tile.entry
+def with_running_rows(out: tile.Out, x: tile.Tensor):
+    rows, totals = x.partition(out.shape), [tile.zeros(out.shape) for _ in range(3)]
+    for i in range(rows.count[0]):
+        t = rows.load((i, 0))
+        t -= tile.mean(t)
+        totals = [total + t * (n + 1) for n, total in enumerate(totals)]
+    out.store(totals[0] * totals[1] + totals[2])
+
+
+def test_a_cluster_has_warps_for_all_the_tiles_that_are_alive():
+    out, x = (tile.spec((rows, 65536), tile.f32) for rows in (1, 64))
+    compiled = with_running_rows.compile(out.partition((1, 65536)), x, target="sm_90a")
+    assert cluster_of(compiled) == 8
+    assert "Spills         none" in compiled.explain()

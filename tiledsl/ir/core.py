@@ -182,13 +182,13 @@ class Kernel:
         return users
 
 
-def slice_of(values: Sequence[Value]) -> set[Value]:
-    """`values`, and all that their ops read, back to region arguments and literals."""
+def slice_of(values: Sequence[Value], until: Container[str] = ()) -> set[Value]:
+    """`values`, and all that their ops read, back to arguments, literals and ops of those kinds."""
     seen = set(values)
     pending = list(values)
     while pending:
         op = pending.pop().op
-        for operand in op.operands if op is not None else ():
+        for operand in op.operands if op is not None and op.kind not in until else ():
             if operand not in seen:
                 seen.add(operand)
                 pending.append(operand)

@@ -50,9 +50,10 @@ def find_slope(kernel: Kernel) -> Slope | None:
     (blocks,) = kernel.find("blocks")
     slopes = []
     for loop in _product_loops(kernel):
-        starts, stops = (slice_of([bound]) for bound in loop.bounds[:2])
+        # A bound that is loaded has no order, and sorting would only crowd the L2 cache.
+        starts, stops = (slice_of([bound], READS) for bound in loop.bounds[:2])
         # A window grows for as long as its start is held at the array's.
-        held = slice_of([value for value in starts if value.made_by("maximum")])
+        held = slice_of([value for value in starts if value.made_by("maximum")], READS)
         for axis, place in enumerate(blocks.results):
             if (place in starts) != (place in stops) or place in held:
                 slopes.append(Slope(axis, place in stops))

@@ -17,7 +17,8 @@ from ...layouts import ceil_div, power_of_two
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Options, Target
 from ..context import PassContext, Strategy
-from ..warps import largest_tile
+from ..pressure import peak_words
+from ..warps import CROWDED_THREAD, largest_tile
 from .assignment import with_layouts
 
 ELEMENTS_PER_BLOCK = 6144
@@ -52,6 +53,8 @@ def _spread(kernel: Kernel, target: Target, options: Options) -> Kernel | None:
     if not target.has_clusters or options.num_warps:
         return None
     blocks, warps = cluster_shape(math.prod(tile.shape))
+    crowded = ceil_div(peak_words(kernel), blocks * WARP * CROWDED_THREAD)
+    warps = max(warps, power_of_two(crowded, 16))
     attributes = kernel.attributes | {"warps": blocks * warps, "cluster": blocks}
     spread = with_layouts(Kernel(kernel.name, kernel.body, attributes), Strategy.FAST)
     for op in spread.body.walk():
