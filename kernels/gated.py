@@ -54,10 +54,10 @@ def gate_backward(
         assert dy.shape[1] == down.shape[0]
         dz = product(dy, down, tile.block_id(0), tile.block_id(1), (*dg.shape, BK))
     gs, us = as_f32(g, dg), as_f32(u, dg)
-    dg.store(dz * us * slope(gs))
-    du.store(dz * activation(gs))
     if z is not None:
         z.store(activation(gs) * us)
+    du.store(dz * activation(gs))
+    dg.store(dz * us * slope(gs))
 
 
 @tile.entry
