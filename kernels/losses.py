@@ -1,6 +1,6 @@
 """The cross-entropy of rows of logits. `targets`, the losses and their gradients are columns.
 
-The last three kernels serve a linear layer's logits, which they take a tile at a time.
+From `linear_logits` on, the kernels serve a linear layer's logits, a tile at a time.
 """
 
 import math
@@ -17,11 +17,15 @@ from ._device.objective import (
     at_target,
     capped,
     logit_gradient,
+    row_gradient,
     row_loss,
     target_weight,
     weighted,
 )
 from ._device.rows import LEAST_F32, max_and_sum_exp
+
+_REACH = 44
+"""Exponentials of up to this size leave room in bf16 for sums, and for their small factors."""
 
 
 def _column(values: tile.Tensor, rows: int, dtype: tile.DType = tile.f32) -> tile.Tile:
@@ -110,6 +114,10 @@ class Partials(NamedTuple):
     """`sum(w * z)`, for smoothing."""
 
 
+def _level(top: tile.Tile) -> tile.Tile:
+    return tile.clip(top, -_REACH, _REACH)
+
+
 @tile.entry
 def linear_logits(
     partials: Partials,
@@ -120,10 +128,12 @@ def linear_logits(
     targets: tile.Tensor,
     options: Options,
     sizes: tile.Const[tuple[int, ...]],
+    exponentiates: tile.Const[bool] = False,
 ) -> None:
     """Sums up a tile of `x @ weight.T + bias` while it is in registers.
 
-    `lowered` gets the logits less the tile's `top`, so rounding spares the likely classes.
+    `lowered` gets the logits less the tile's `top`, so rounding spares the likely classes. If
+    it `exponentiates`, it gets `exp(z)` instead, scaled only where `top` is out of reach.
     """
     assert x.shape[1] == weight.shape[1]
     (rows, width, _), j = sizes, tile.block_id(1)
@@ -137,10 +147,11 @@ def linear_logits(
     is_target = at_target(width, j * width, _column(targets, rows, tile.i64))
     partials.chosen.store(tile.where(is_target, z, 0).sum(axis=1, keepdims=True))
     top = tile.maximum(z.max(axis=1, keepdims=True), LEAST_F32)  # All may be -inf.
+    e = tile.exp(z - top)
     if lowered is not None:
-        lowered.store(z - top)
+        lowered.store(e * tile.exp(_level(top)) if exponentiates else z - top)
     partials.top.store(top)
-    partials.total.store(tile.exp(z - top).sum(axis=1, keepdims=True))
+    partials.total.store(e.sum(axis=1, keepdims=True))
 
 
 @tile.entry
@@ -196,3 +207,45 @@ def lowered_backward(
     g = tile.ones((rows, 1)) if dy is None else _column(dy, rows)
     z = dlogits.load().astype(tile.f32) + own
     dlogits.store(logit_gradient(g, row, z, dlogits.origin[1], classes, ignore_index, options))
+
+
+@tile.entry
+def exponentials_backward(
+    exps: tile.Mut,
+    scales: tile.Mut,
+    partials: tuple[tile.Tensor, ...],
+    top: tile.Tensor,
+    total: tile.Tensor,
+    targets: tile.Tensor,
+    ignore_index: int,
+    options: Options,
+    sizes: tile.Const[tuple[int, ...]],
+) -> None:
+    """Makes `exps * scales` the gradient of the logits, where `scales` is a column.
+
+    That takes one change in each row, at its target, unless some of its logits are out of reach.
+    A block takes `rows` rows of `count` tiles, each `width` wide.
+    """
+    (rows, count, width), i, j = sizes, tile.block_id(0), tile.block_id(1)
+    row = Row(_column(targets, rows, tile.i64), _column(top, rows), _column(total, rows))
+    tops, _, chosen = partials
+
+    def excess(top: tile.Tile) -> tile.Tile:
+        return top - _level(top)
+
+    if (excess(tops.partition((rows, count)).load((i, j))) != excess(row.top)).fill(False).any():
+        tiles = exps.partition((rows, width))
+        for k in range(j * count, min((j + 1) * count, tiles.count[1])):
+            factor = tile.exp(excess(tops.partition((rows, 1)).load((i, k))) - excess(row.top))
+            tiles.store((i, k), tiles.load((i, k)) * factor)
+
+    unit = tile.exp(_level(row.top))
+    logit = chosen.partition((rows, count)).load((i, j)).sum(axis=1, keepdims=True)
+    places = i * rows + tile.iota(rows)[:, None], row.target
+    is_own = (row.target >= j * count * width) & (row.target < (j + 1) * count * width)
+    exps.scatter(places, (tile.exp(logit - row.top) - row.total) * unit, is_own)
+    if j == 0:
+        g = row_gradient(tile.ones((rows, 1)), row.target, exps.shape[1], options)
+        g = target_weight(g, row.target, options)
+        scale = tile.where(row.target == ignore_index, 0, g / (row.total * unit))
+        scales.partition((rows, 1)).store((i, 0), scale)

@@ -87,6 +87,11 @@ def row_loss(
     return tile.where(row.target == ignore_index, 0, loss)
 
 
+def row_gradient(g: tile.Tile, target: tile.Tile, classes: int, options: Options) -> tile.Tile:
+    """That of each row's loss, where `g` is that of their mean or sum."""
+    return tile.where((target >= 0) & (target < classes), g / options.divisor, math.nan)
+
+
 def logit_gradient(
     g: tile.Tile,
     row: Row,
@@ -97,7 +102,7 @@ def logit_gradient(
     options: Options,
 ) -> tile.Tile:
     """`g` is the gradient of each loss. `z` has the capped logits of classes from `first`."""
-    g = tile.where((row.target >= 0) & (row.target < classes), g / options.divisor, math.nan)
+    g = row_gradient(g, row.target, classes, options)
     # The gradient is `push * p`, less `pull` at the target and `even * w` everywhere.
     push = pull = own = target_weight(g, row.target, options)
     if (smoothing := options.smoothing) is not None:

@@ -4,23 +4,25 @@ A chunk's gradients are formed while its logits are at hand, so the loss and bot
 three products. Chunks of classes would take four, since a gradient needs its row's whole sum.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tiledsl as tile
 
 from .. import losses as kernels
+from .. import transformer
 from .._private import maximum, minimum, planned
 from .._tiling import layers, pieces
 from .._tiling.pieces import Shape
 from . import reductions
 from .arguments import as_flag, as_integer, as_names, check, output, refuse
 from .arrays import Array, empty, swapped
-from .launch import matrix_shape, reshaped
+from .launch import matrix_shape, over_positions, reshaped
 from .losses import Objective
 from .products import check_linear, matmul
 
-_MERGED = 16, 128
+_ROWS, _MERGED, _LEVELLED = 16, 128, 16
+"""A block's rows, and how many of their tiles it merges in a trip, or levels in all."""
 
 
 @planned
@@ -111,52 +113,108 @@ def _by_chunks(
 ) -> None:
     """Writes `loss`, and the gradients in `found`."""
     dtype, (rows, depth), classes = check("x", x), matrix_shape(x), weight.shape[0]
-    x, (targets, options) = reshaped(x, (rows, depth)), objective.prepare(classes)
-    count, held = int(maximum(tile.cdiv(rows, chunk), 1)), minimum(rows, chunk)
-    config = layers.for_epilogue((held, classes), depth, dtype)
-    (height, width), ignore_index = config.piece, objective.ignore_index
-
-    # Rows lie side by side in the sums. TMA wants the logits' rows aligned, and in whole tiles.
-    shape = 3 if options.smoothing is None else 4, tile.cdiv(classes, width), held
-    padded = shape[1] * width
-    sums, moments = swapped(empty(x, shape, tile.f32)), empty(x, (2, held, 1), tile.f32)
-    logits = empty(x, (held if found else 0, tile.cdiv(padded, 64) * 64), dtype)
+    x, count = reshaped(x, (rows, depth)), int(maximum(tile.cdiv(rows, chunk), 1))
+    logits = _Logits(weight, bias, objective, minimum(rows, chunk), dy, found)
     dweight = running = found.get("weight")
     if dweight is not None and count > (layers.MOST_ROUNDINGS if dtype is tile.bf16 else 1):
         running = dweight if dtype is tile.f32 else empty(x, weight.shape, tile.f32)
     dbiases = empty(x, (count if "bias" in found else 0, classes), tile.f32)
 
-    with objective.losses(loss, options) as losses:
+    with objective.losses(loss, logits.options) as losses:
         for i in range(count):
             is_last = i == count - 1
             own = slice(i * chunk, rows if is_last else (i + 1) * chunk)
-            size = own.stop - own.start
-            partials = [sums[each, :size] for each in range(shape[0])]
-            outs: list[Any] = [tile.partition(each, (height, 1)) for each in partials]
-            config.applied_to(kernels.linear_logits)(
-                kernels.Partials(*outs),
-                tile.partition(logits[:size, :padded], config.piece) if found else None,
-                *(x[own], weight, bias, targets[own], options, (height, width, config.step)),
-            )
-            top, total = moments[0, :size], moments[1, :size]
-            kernels.merge_logits(
-                *[tile.partition(each, (_MERGED[0], 1)) for each in (losses[own], top, total)],
-                *(tuple(partials), targets[own], classes, ignore_index, options, _MERGED[1]),
-            )
+            logits.forward(losses[own], x[own], own)
             if not found:
                 continue
-            dz = logits[:size, :classes]
-            kernels.lowered_backward(
-                tile.partition(dz, (pieces.LOOPED // pieces.power_of_two(width), width)),
-                dy[own] if dy is not None and dy.ndim else dy,
-                *(partials[0], top, total, targets[own], ignore_index, options),
-            )
+            dz, scales = logits.backward(own)
             if "x" in found:
-                matmul(dz, weight, out=reshaped(found["x"], x.shape)[own])
+                matmul(dz, weight, scale=scales, out=reshaped(found["x"], x.shape)[own])
             if dweight is not None:
                 earlier, out = running if i else None, dweight if is_last else running
-                matmul(swapped(dz), x[own], bias=earlier, out=out)
+                matmul(swapped(dz), logits.scaled(x[own], scales), bias=earlier, out=out)
             if "bias" in found:
                 reductions.sum(dz, 0, out=dbiases[i])
     if "bias" in found:
         reductions.sum_into(found["bias"][None], dbiases)
+
+
+class _Logits:
+    """The arrays that each chunk of up to `held` rows uses in turn, and the kernels that do."""
+
+    def __init__(
+        self,
+        weight: Array,
+        bias: Array | None,
+        objective: Objective,
+        held: int,
+        dy: Array | None,
+        wrt: Collection[str],
+    ) -> None:
+        dtype, (self.classes, depth) = check("weight", weight), weight.shape
+        self.weight, self.bias, self.dy, self.ignore_index = (
+            weight,
+            bias,
+            dy,
+            objective.ignore_index,
+        )
+        self.targets, options = objective.prepare(self.classes)
+        self.options = options
+        self.config = layers.for_epilogue((held, self.classes), depth, dtype)
+        # A plain gradient is `exp(z)` times a factor for each row, which the products can apply.
+        # So it needs no pass of its own, where the dtype has the range.
+        is_plain = options.smoothing is None and options.softcap is None and options.z_loss == 0
+        fits = dtype is tile.bf16 and dy is None and "bias" not in wrt
+        self.exponentiates = bool(wrt and is_plain and fits)
+
+        # Rows lie side by side in the sums. TMA wants the logits' rows aligned, and in whole tiles.
+        tiles = tile.cdiv(self.classes, width := self.config.piece[1])
+        kinds = 3 if self.options.smoothing is None else 4
+        self.sums = swapped(empty(weight, (kinds, tiles, held), tile.f32))
+        self.columns = empty(weight, (3, held, 1), tile.f32)
+        shape = held, tile.cdiv(tiles * width, 64) * 64
+        self.stored = empty(weight, shape, dtype)[:, : tiles * width] if wrt else None
+        self.inputs = empty(weight, (held if self.exponentiates else 0, depth), dtype)
+
+    def _first(self, own: slice) -> tuple[tuple[Array, ...], list[Array]]:
+        """As many rows as `own` has of the partial sums, and of `top`, `total` and the scales."""
+        size, count = own.stop - own.start, self.sums.shape[0]
+        partials = tuple(self.sums[each, :size] for each in range(count))
+        return partials, [self.columns[each, :size] for each in range(3)]
+
+    def forward(self, losses: Array, x: Array, own: slice) -> None:
+        (partials, (top, total, _)), config = self._first(own), self.config
+        outs: list[Any] = [tile.partition(each, (config.piece[0], 1)) for each in partials]
+        stored = None if self.stored is None else self.stored[: x.shape[0]]
+        config.applied_to(kernels.linear_logits)(
+            kernels.Partials(*outs),
+            None if stored is None else tile.partition(stored, config.piece),
+            *(x, self.weight, self.bias, self.targets[own], self.options),
+            *((*config.piece, config.step), self.exponentiates),
+        )
+        kernels.merge_logits(
+            *[tile.partition(each, (_ROWS, 1)) for each in (losses, top, total)],
+            *(partials, self.targets[own], self.classes, self.ignore_index, self.options, _MERGED),
+        )
+
+    def backward(self, own: slice) -> tuple[Array, Array | None]:
+        """The gradient of the logits; or it divided by a column, and that column."""
+        assert self.stored is not None
+        (partials, (top, total, scales)), width = self._first(own), self.config.piece[1]
+        dz = self.stored[: top.shape[0], : self.classes]
+        last = top, total, self.targets[own], self.ignore_index, self.options
+        if self.exponentiates:
+            grid = tile.cdiv(dz.shape[0], _ROWS), tile.cdiv(self.classes, _LEVELLED * width)
+            sizes = _ROWS, _LEVELLED, width
+            kernels.exponentials_backward[grid](dz, scales, partials, *last, sizes)
+            return dz, scales
+        dy = self.dy[own] if self.dy is not None and self.dy.ndim else self.dy
+        piece = 2 * pieces.ELEMENTWISE // pieces.power_of_two(width), width
+        kernels.lowered_backward(tile.partition(dz, piece), dy, partials[0], *last)
+        return dz, None
+
+    def scaled(self, x: Array, scales: Array | None) -> Array:
+        if scales is None:
+            return x
+        over_positions(transformer.elementwise_mul, [out := self.inputs[: x.shape[0]]], [x, scales])
+        return out

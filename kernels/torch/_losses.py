@@ -6,13 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import tiledsl as tile
+
 from .. import transformer as kernels
 from .._host import linear_loss, losses
 from .._host.arguments import as_choice
 from .._host.arrays import Array, dense_like
 from .._host.launch import over_positions
 from .._private import planned
+from .._tiling import pieces
 from ._operators import (
+    _is_unwatched,
     check_constant,
     define,
     like_needed,
@@ -67,6 +71,7 @@ _cross_entropy = define(
     _cross_entropy_gradient,
 )
 
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _LEARNED = "x", "weight", "bias"
 _LINEAR = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor targets, SymInt ignore_index, SymInt? chunk,"
@@ -135,6 +140,23 @@ _scaled_backward = define(
 )
 
 
+@tile.entry
+def _rescale(x: tile.Mut, factor: float, size: tile.Const[int]) -> None:
+    """The factor is most often 1, and then this touches no memory."""
+    tiles = x.partition((size,))
+    for j in range(tile.block_id(0), tiles.count[0] if factor != 1 else 0, tile.num_blocks(0)):
+        tiles.store((j,), tiles.load((j,)).astype(tile.f32) * factor)
+
+
+def _times(dy: Tensor, gradient: Tensor, input: Tensor | None) -> Tensor:
+    """In place, if the backward pass is a plain one that will not run again."""
+    is_plain = type(dy) is type(gradient) is Tensor and _is_unwatched()
+    if not is_plain or torch.is_grad_enabled() or _keeps_graph() or torch.compiler.is_compiling():
+        return _scaled_backward(dy, gradient, input)
+    _rescale[16 * pieces.ENOUGH_BLOCKS](gradient.view(-1), dy, pieces.LOOPED)
+    return gradient
+
+
 def _formed_gradient(
     dy: Tensor,
     x: Tensor,
@@ -146,7 +168,7 @@ def _formed_gradient(
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
     formed = zip((of_x, of_weight, of_bias), (x, weight, bias), needed)
-    return [_scaled_backward(dy, each, input) if wanted else None for each, input, wanted in formed]
+    return [_times(dy, each, input) if wanted else None for each, input, wanted in formed]
 
 
 _linear_with_gradients = define(

@@ -13,7 +13,7 @@ CASES = SMALL | library_catalogue.CASES
 
 
 READ_BITS = ["topk", "topk_of_runs"]
-UPDATES = ["adamw", "count_steps"]
+UPDATES = ["adamw", "count_steps", "exponentials_backward"]
 """They write only `Mut`s, which have no gradient."""
 
 

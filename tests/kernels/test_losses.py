@@ -137,8 +137,29 @@ def test_large_logits_keep_their_differences(cpu):
     assert_close(dbias, np.r_[np.zeros(298), 1, -1] / (1 + np.e), slack=2**-8)
 
 
-def test_targets_that_are_no_class(cpu):
-    x, weight, targets = normal((5, 8)), normal((5, 8)), np.array([5, -1, 2, 0, 1 << 32])
+def check_exponentials(rows, classes, offsets):
+    """With no `dy` and no options, bf16 takes no pass over the logits. Each row has an offset."""
+    x, weight = normal((rows, 24), tile.bf16), normal((classes, 24), tile.bf16, 1)
+    x[:, 0], weight[:, 0], targets = np.resize(offsets, rows), 1, labels(rows, classes)
+    options = {"reduction": "mean", "class_weights": np.abs(normal(classes))}
+    found = K.linear_cross_entropy_backward(None, x, weight, targets, **options)
+    expected = autograd(lambda x, w: reference(x @ w.T, targets, **options), 1.0, x, weight)
+    for ours, exact in zip(found, expected):
+        assert_close(ours[:, 1:], exact[:, 1:], 8e-3)
+
+
+def test_exponentials_within_reach_and_beyond(device):
+    check_exponentials(20, 77, [0] * 16 + [35, -55, 300, -300])
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_exponentials_of_many_tiles(device):
+    check_exponentials(19, 700 if device == "cpu" else 50257, [0, 0, 30, -58, 300])
+
+
+@pytest.mark.parametrize("dtype", [tile.f32, tile.bf16], ids=str)
+def test_targets_that_are_no_class(cpu, dtype):
+    (x, weight), targets = normal((2, 5, 8), dtype), np.array([5, -1, 2, 0, 1 << 32])
     loss, dx = K.linear_cross_entropy_backward(
         None, x, weight, targets, ignore_index=2, reduction="none", wrt=["x"], return_loss=True
     )

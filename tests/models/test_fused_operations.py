@@ -38,8 +38,8 @@ def test_the_loss_makes_a_product_for_each_gradient_and_one_more(products, froze
     expected = torch.autograd.grad(F.cross_entropy(F.linear(*inputs), TARGETS) / 3, learned)
     loss = T.linear_cross_entropy(*inputs, TARGETS)
     loss /= 3
-    for _ in range(2):
-        torch.testing.assert_close(torch.autograd.grad(loss, learned, retain_graph=True), expected)
+    for keeps in (True, True, False):
+        torch.testing.assert_close(torch.autograd.grad(loss, learned, retain_graph=keeps), expected)
     assert len(products) == count
     with torch.no_grad():
         T.linear_cross_entropy(*inputs, TARGETS)

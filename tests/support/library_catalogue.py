@@ -135,6 +135,10 @@ CASES = {
     ),
     **each(K.losses, "merge_logits", *[CELL] * 3, (ROWS,) * 4, TARGETS, 32, -100, EVERY_OPTION, 32),
     **each(K.losses, "lowered_backward", ROW, *[COLUMN] * 4, TARGETS, -100, EVERY_OPTION),
+    "exponentials_backward": (
+        K.losses.exponentials_backward[1, 1],
+        *(ROWS, COLUMN, (COLUMN,) * 3, COLUMN, COLUMN, TARGETS, -100, objective.PLAIN, (8, 1, 32)),
+    ),
     **each(K.gated, "gated_gemm", TILE, (), *[HALVES] * 3, activations.silu, 16),
     **each(
         K.gated,

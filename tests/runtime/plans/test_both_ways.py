@@ -39,7 +39,7 @@ def test_a_host_function_needs_few_plans_for_any_number_of_rows(log, name):
 
 def test_functions_of_many_launches_have_plans(log):
     def loss(x, weight, targets):
-        options = {"chunk": 256, "label_smoothing": 0.1, "softcap": 30.0, "return_loss": True}
+        options = {"chunk": 256, "label_smoothing": 0.0, "z_loss": 0.0, "return_loss": True}
         return K.linear_cross_entropy_backward(None, x, weight, targets, **options)
 
     def mlp(x, weight):
