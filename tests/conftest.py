@@ -1,5 +1,6 @@
 """Every numeric test takes the plugin's `device` fixture, and so runs on each device in turn."""
 
+import gc
 import os
 import tempfile
 
@@ -18,6 +19,16 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="tiledsl-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["TILEDSL_CACHE"] = folder.name
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Walking all that earlier tests have cached takes seconds.
+
+    Nor may a fake driver be asked to release what is the real one's.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -24,8 +24,6 @@ def fake(monkeypatch):
     """The `cuda` device, with two GPUs, on a `FakeDriver`."""
     module = pytest.importorskip("support.fake_driver")
     fake_driver, elf = module.FakeDriver(), module.ELF
-    gc.collect(1)
-    gc.freeze()  # Neither driver may be asked to release what is the other's.
     monkeypatch.setenv("TILEDSL_DEVICE", "cuda")
     monkeypatch.setenv("TILEDSL_TARGET", "")
     monkeypatch.setattr(driver, "api", lambda: fake_driver)
@@ -49,7 +47,6 @@ def fake(monkeypatch):
     memory._LOANS.clear()
     for context in driver.contexts.values():
         context.make_current = _gone  # What outlives the test must not reach the real driver.
-    gc.unfreeze()
 
 
 @pytest.fixture
