@@ -189,6 +189,8 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
         for at in layouts.register_places(layout, 2)
         if at[ROW] % STEP == at[COLUMN] % boxes.columns == 0
     ]
+    if not all(load["read_only"] for load in emitter.kernel.find("load")):
+        writer.asm("fence.proxy.async.global;")  # The tile may replace one that the warp loaded.
     is_leader = emitter.is_first_lane()
     for turn, (row, column) in enumerate(pieces):
         # After an odd number of pieces, the next tile starts in the buffer that was used last.

@@ -45,7 +45,7 @@ def one_thread_can_run(kernel: Kernel, fetches: list[Op]) -> bool:
     """Whether a producer, which holds no tiles and runs ahead, can work out their addresses."""
     return all(
         not item.is_tile if isinstance(item, Value) else is_timeless(item) or item.kind == "blocks"
-        for item in needed_by(kernel, fetches)
+        for item in needed_by(kernel, fetches).difference(fetches)
     )
 
 

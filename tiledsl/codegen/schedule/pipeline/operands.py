@@ -110,10 +110,10 @@ def _fills_slabs(origin: Origin) -> bool:
     return tile.shape[origin.buffer_axes[-1]] * tile.dtype.itemsize % buffers.SWIZZLES[-1] == 0
 
 
-def can_copy(load: Op) -> bool:
+def can_copy(load: Op, is_updated: bool = False) -> bool:
     """Whether it can be asynchronous. The smallest such copy is 4 bytes."""
     is_wide = load["vector"] * load.result.dtype.itemsize >= 4
-    return bool(load["read_only"] and load["contiguous"] is not None and is_wide)
+    return bool((load["read_only"] or is_updated) and load["contiguous"] is not None and is_wide)
 
 
 def _is_box(load: Op) -> bool:

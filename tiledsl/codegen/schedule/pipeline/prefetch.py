@@ -25,6 +25,7 @@ from .. import pressure
 from ..context import PassContext, Strategy
 from .dependences import Dependences, one_thread_can_run
 from .operands import can_copy, fetch_details, suits_tma
+from .updates import updated_loads
 
 SMALLEST_BYTES = KIB
 VECTOR_BYTES_PER_TRIP = KIB
@@ -44,11 +45,11 @@ def prefetch_loads(kernel: Kernel, context: PassContext) -> Kernel:
     return _Prefetcher(kernel, context.target, has_tma).run()
 
 
-def _buffer(load: Op) -> tuple[SharedType, Shape] | None:
+def _buffer(load: Op, is_updated: bool) -> tuple[SharedType, Shape] | None:
     """A buffer for a matrix that can be copied asynchronously, and its axes in the tile."""
     tile, column = load.result, load["contiguous"]
     rows = [axis for axis, size in enumerate(tile.shape) if size > 1 and axis != column]
-    if len(rows) != 1 or not can_copy(load):
+    if len(rows) != 1 or not can_copy(load, is_updated):
         return None
     buffer = buffers.buffer_type(tile.dtype, tile.shape[rows[0]], tile.shape[column])
     return (buffer, (*rows, column)) if buffer.nbytes >= SMALLEST_BYTES else None
@@ -139,8 +140,9 @@ class _Prefetcher(Rewriter):
         spare = sum(type.nbytes for type in self.narrowed.values())
 
         self.plans: dict[Op, _Plan] = {}
+        updated = updated_loads(kernel)
         for op in _loads(kernel):
-            if (plan := _buffer(op)) and footprint(op, plan[0]) <= free + spare:
+            if (plan := _buffer(op, op in updated)) and footprint(op, plan[0]) <= free + spare:
                 tma = has_tma and suits_tma(op, plan[0]) and one_thread_can_run(kernel, [op])
                 if tma or op not in top:
                     self.plans[op] = _Plan(*plan, tma)

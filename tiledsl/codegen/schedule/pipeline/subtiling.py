@@ -42,7 +42,9 @@ class _Subtiler(Rewriter):
         tile, allocation = Access.of(op).rest
         width = 2 * allocation.shape[1]  # A subtile fills both of a warp's buffers.
         is_prefetched = any(value.made_by("shared_load") for value in slice_of([tile]))
-        if not is_prefetched or tile.shape[1] % width or not _subtile_type(tile, width):
+        # Each store works its subtiles out anew, which gains nothing if there is only one.
+        has_several = tile.shape[1] > width and tile.shape[1] % width == 0
+        if not is_prefetched or not has_several or not _subtile_type(tile, width):
             return self.copy(op)
         column = 1 + op["axes"][-1]
         for start in range(0, tile.shape[1], width):

@@ -20,6 +20,7 @@ from ...program import STORED_ROWS
 from ...targets import WARP
 from ..context import PassContext, Strategy
 from .boxes import Box
+from .updates import updated_loads
 
 
 def store_by_tma(kernel: Kernel, context: PassContext) -> Kernel:
@@ -38,12 +39,13 @@ class _Storer(Rewriter):
         super().__init__(kernel)
         self.warps = kernel.attributes["warps"]
         self.fragments = [op.result for op in kernel.find("mma") if op["engine"] in engines]
-        accesses = kernel.find(*ACCESSES)
+        updated = updated_loads(kernel)
+        accesses = [op for op in kernel.find(*ACCESSES) if op not in updated]
         self.access_counts = Counter(
             p for op in accesses for p in parameters_behind(op.operands[0])
         )
         # A load that is not read-only may be of the same memory under another name.
-        self.may_alias = any(not op["read_only"] for op in kernel.find(*READS))
+        self.may_alias = any(op.kind in READS and not op["read_only"] for op in accesses)
         self.repeated, self.users = kernel.repeated(), kernel.users()
         self.allocations: dict[SharedType, Value] = {}
 
