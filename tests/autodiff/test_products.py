@@ -308,6 +308,28 @@ def test_attention_keeps_memory_linear_in_the_length(window):
     assert 0 < kept(16384) <= 4 * kept(4096) < 4 * 8 * 4096 * 64 * 8
 
 
+def test_the_edge_of_a_blocks_own_rows_is_masked_once_and_not_in_each_trip():
+    x, gradient = tile.spec((2, 2, 200, 64), bf16), tile.vjp(forward_kernels.causal_attention, "v")
+    ir = gradient.compile(x.partition((1, 1, 128, 64)), x, x, x, 0.1).backward[-1].ir
+    trip, _, after = ir[ir.index("for(") :].rpartition("yield(")
+    assert not re.search("fill_edge.*axis=0", trip) and re.search("fill_edge.*axis=0", after)
+
+
+def test_products_that_are_not_summed_leave_a_total_less_room():
+    @tile.entry
+    def shifted(y: Out, x: Tensor, w: Tensor, v: Tensor, bias: Tensor):
+        b, t, total = block_id(0), x.load_like(y)[0], tile.zeros((128, 128))
+        for j in range(w.shape[1] // 128):
+            s = t @ w[b].partition((128, 128)).load((j, 0)).T
+            p = tile.tanh(s + bias.partition((128, 128)).load((block_id(1), j)))
+            total = tile.mma(p.astype(bf16), v[b].partition((128, 128)).load((j, 0)), total)
+        y.store(total)
+
+    x, bias = tile.spec((4, 2048, 128), bf16), tile.spec((2048, 2048), bf16)
+    gradient = tile.vjp(shifted, "bias").compile(x.partition((1, 128, 128)), x, x, x, bias)
+    assert set(re.findall(r"= mma.*: (.*)", gradient.backward[-1].ir)) == {"f32[128, 64]"}
+
+
 ROWS, HEADS = (3000, 1000), (2, 8, 1000, 64)
 LARGE = {
     "layer norm": (

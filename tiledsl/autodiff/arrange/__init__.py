@@ -6,6 +6,7 @@ from ...ir.core import Kernel
 from ..flow import WRITES
 from ..reverse.sweep import Task
 from .hoisting import hoist_invariants
+from .masking import sink_masks
 from .ordering import order_trips
 from .owning import join_additions, store_owned
 from .recording import split_recurrences
@@ -23,7 +24,7 @@ def arrange(kernel: Kernel, task: Task) -> list[Kernel]:
     *recurrences, kernel = split_recurrences(kernel, task)
     kernels = [each for each in (*recurrences, *swap_loops(kernel, task)) if each.find(*WRITES)]
     if has_products:
-        kernels = [hoist_invariants(sink_transposes(each)) for each in kernels]
+        kernels = [hoist_invariants(sink_masks(sink_transposes(each))) for each in kernels]
         kernels = [absorb_scalars(choose_sizes(each, task.host)) for each in kernels]
         kernels = list(map(order_trips, kernels))
     return [store_owned(each, task.host) for each in kernels]

@@ -50,11 +50,11 @@ class _Hoister(Rewriter):
             if self.can_move(each) and not each.reads(inside):
                 self.visit([each])
             elif each.kind == "accumulate" and inside.isdisjoint(Access.of(each).place):
-                sums[each] = [] if ends_early(op) else _linear_tail(each.operands[-1], inside)
+                sums[each] = [] if ends_early(op) else linear_tail(each.operands[-1], inside)
             elif each.kind != "yield":
                 kept.append(each)
                 inside.update(each.results)
-        terms = [_source(tail[-1]) if tail else add.operands[-1] for add, tail in sums.items()]
+        terms = [source_of(tail[-1]) if tail else add.operands[-1] for add, tail in sums.items()]
         totals = [Value(term.type, name="total") for term in terms]
         start, stop, step, *initial = self.operands(op)
         initial = [self.starts.get(result, first) for result, first in zip(op.results, initial)]
@@ -115,20 +115,20 @@ class _Hoister(Rewriter):
         return self.builder.elementwise("add", total, term)
 
 
-def _source(op: Op) -> Value:
+def source_of(op: Op) -> Value:
     return op.operands[op.kind == "select"]
 
 
-def _linear_tail(tile: Value, inside: set[Value]) -> list[Op]:
+def linear_tail(tile: Value, inside: set[Value]) -> list[Op]:
     """The last ops behind a tile, from the last, that can be done once to the sum of all trips."""
     tail = []
     while tile in inside and (
         op := tile.made_by("permute", "reshape", "fill_edge", "select", "mul")
     ):
-        others = [each for each in op.operands if each is not _source(op)]
+        others = [each for each in op.operands if each is not source_of(op)]
         is_filled = op.kind in ("fill_edge", "select") and not is_zero(op.operands[2])
         if is_filled or not inside.isdisjoint(others) or len(others) != len(op.operands) - 1:
             break
         tail.append(op)
-        tile = _source(op)
+        tile = source_of(op)
     return tail

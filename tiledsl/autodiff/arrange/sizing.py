@@ -72,7 +72,8 @@ def choose_sizes(kernel: Kernel, host: Assumptions) -> Kernel:
         min(limits.rows, max(1 << (limits.totals // width).bit_length() - 1, limits.rows // 2))
     ]
     if all(find(kernel) for find in finders):
-        sizes = _filling(kernel, [find(kernel) for find in finders], limits, len(totals), host)
+        held = _tiles_held(loop, products, totals)
+        sizes = _filling(kernel, [find(kernel) for find in finders], limits, held, host)
         step //= 2 if len(products) > len(totals) else 1  # A stage holds every factor.
     elif totals[0].shape[1] > 128:
         step //= 2
@@ -83,6 +84,16 @@ def choose_sizes(kernel: Kernel, host: Assumptions) -> Kernel:
         if (index := find(kernel)) is not None:
             kernel = retile(kernel, index, size, host)
     return kernel
+
+
+def _tiles_held(loop: Op, products: list[Op], totals: list[Value]) -> int:
+    """Of the totals' shape. A product that is not added to one takes as many registers."""
+    summed = list(loop.regions[0].yielded)
+    for value in summed:
+        if op := value.made_by("add", "mma"):
+            summed += op.operands[2 * (op.kind == "mma") :]
+    others = [op.result for op in products if op.result not in summed]
+    return len(totals) + sum(each.shape == totals[0].shape for each in others)
 
 
 def _filling(
