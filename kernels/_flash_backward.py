@@ -51,7 +51,7 @@ def linearised_attention(
         acc = tile.mma((p if kept is None else p * kept).astype(v.dtype), vs.load((j, 0)), acc)
     if options.sinks is not None:
         total += tile.exp(scores.of_head(options.sinks, head) - top)
-    out.store(acc - total * rows_like(y, out, DV))
+    out[0, 0].store(acc - total * rows_like(y, out, DV))
 
 
 def _through_cap(head: Head, ds: tile.Tile, capped: tile.Tile) -> tile.Tile:

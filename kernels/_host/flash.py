@@ -105,7 +105,8 @@ def _check_learned(given: dict[str, Any], **gradients: Array | None) -> None:
         if gradient is not None:
             if (array := given.get(name[1:])) is None:
                 raise refuse(name, f"is given, but `{name[1:]}` is not")
-            check(name, gradient, [check(name[1:], array)], array.shape)
+            dtype = check(name[1:], array)
+            output(gradient, array, array.shape, dtype, name=name, **{name[1:]: array})
 
 
 def _with_positive_scale(q: Array, scale: float | None) -> tuple[Array, float, int]:

@@ -31,11 +31,14 @@ def as_options(
     key_mask: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
+    **unknown: object,
 ) -> Options:
     """For scores of `shape`, which ends with heads, queries and keys.
 
     No key that a query could see lies `reach` from it, so a window of that size is left out.
     """
+    for name in unknown:
+        raise refuse(name, "is no option of attention")
     options = Options()
     if window is not None and (window := as_integer("window", window, 1, sys.maxsize)) < reach:
         options = Options(has_window=True, window=minimum(window, 2 * FARTHEST))

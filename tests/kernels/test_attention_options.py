@@ -2,10 +2,11 @@
 
 import os
 import random
+import re
 
 import numpy as np
 import pytest
-from support import ROOT, assert_close, normal, poison, wide
+from support import ROOT, assert_close, assert_equal, normal, poison, wide
 from support.attention import as_tensor, formula, random_options, survivors, torch
 from support.manual import run
 
@@ -80,43 +81,106 @@ def check_sequences(names, lengths, key_lengths, depths=(16, 16), dtype=tile.f32
     compare(K.varlen_attention, K.varlen_attention_backward, reference, arrays, options)
 
 
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize(
     ("names", "queries", "keys"),
     [
-        ("causal window:33 start:5", 100, 105),
-        ("window:20 start:-30", 70, 50),
+        ("window:20 start:-30 alibi_slopes", 70, 50),
         ("causal start:-40", 50, 37),
-        ("causal softcap:1.5 scale:-0.4", 35, 40),
-        ("alibi_slopes start:7", 35, 70),
-        ("causal sinks start:-3", 35, 35),
-        ("mask:1011 bias:0101", 35, 70),
-        ("mask:0110 bias:1111 causal", 35, 70),
-        ("bias:1010", 35, 40),
-        ("causal key_mask", 70, 70),
-        ("causal dropout start:2", 35, 40),
+        ("causal softcap:1.5 scale:-0.4 sinks start:-3", 35, 40),
+        ("mask:0110 bias:1111", 35, 40),
         ("causal window:9 start:69 key_mask", 1, 70),
         (f"causal start:10 {EVERYTHING}", 60, 70),
     ],
 )
-def test_options(cpu, names, queries, keys):
-    check_batches(names, queries, keys)
+def test_options(device, names, queries, keys):
+    check_batches(names, queries, keys, heads=(2, 2, 1))
 
 
-@pytest.mark.parametrize("names", ["causal", "window:9 sinks", f"causal {EVERYTHING}"])
-def test_options_of_sequences(cpu, names):
-    check_sequences(names, [1, 40, 5, 0, 36], [50, 40, 0, 4, 9])
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("names", ["window:9", f"causal {EVERYTHING}"])
+def test_options_of_sequences(device, names):
+    check_sequences(names, [1, 40, 5, 0, 36], [50, 40, 0, 4, 9], heads=(2, 1))
 
 
-@pytest.mark.parametrize("depths", [(24, 8), (8, 40)], ids=str)
-def test_values_of_another_depth(cpu, depths):
-    check_batches("causal", 35, 35, depths)
-    check_sequences("causal", [3, 35], [3, 35], depths)
+@pytest.mark.devices("cpu", "cuda")
+def test_values_of_another_depth(device):
+    check_batches("causal", 35, 35, (24, 8), heads=(1, 4, 2))
+    check_sequences("causal", [3, 35], [3, 35], (8, 40))
 
 
-@pytest.mark.devices("sim", "cuda")
+@pytest.mark.devices("sim-sm_90a", "cuda")
 def test_generated_code(device):
     check_batches("causal window:70 softcap:2.0 key_mask", 140, 140, (32, 32), tile.bf16, (1, 2, 1))
-    check_sequences("causal window:70", [3, 0, 133], [3, 0, 133], (32, 32), tile.f16, (2, 1))
+    check_sequences("causal", [3, 0, 133], [3, 0, 133], (32, 32), tile.f16, (1, 1))
+
+
+@pytest.mark.parametrize("names", ["causal window:300", "softcap:50.0", "causal key_mask"])
+@pytest.mark.parametrize("depth", [64, 128, 256])
+def test_common_depths_with_options(gpu, names, depth):
+    check_batches(names, 900, 900, (depth, depth), tile.bf16)
+    check_sequences(names, [300, 1, 529], [300, 1, 529], (depth, depth), tile.bf16)
+
+
+def test_tiles_of_keys_that_no_query_sees_are_not_read(cpu):
+    q, k, v = normal((3, 1, 1, 128, 8))
+    q, is_real = q[:, :, :2], (np.arange(128) // 32 == 2)[None]
+    for options in {"window": 5, "start": 70}, {"key_mask": is_real}:
+        results = []
+        for keys in (k, v), [np.where(is_real.T, x, np.nan) for x in (k, v)]:
+            y, lse = K.attention(q, *keys, **options, return_lse=True)
+            results.append((y, *K.attention_backward(q, q, *keys, y, lse, **options)))
+        for pair in zip(*results):
+            assert_equal(*pair)
+
+
+@pytest.mark.parametrize("lowest", [-np.inf, np.finfo(np.float32).min, -1e30, -1e9])
+def test_a_very_low_bias_is_a_mask(cpu, lowest):
+    (q, k, v), seen = normal((3, 1, 1, 40, 8)), np.tri(40, 40, -2, bool)[:, ::-1]
+    y, lse = K.attention(q, k, v, bias=np.float32(np.where(seen, 0, lowest)), return_lse=True)
+    assert_close(y, K.attention(q, k, v, mask=seen))
+    assert not y[0, 0, :2].any() and np.isneginf(lse[0, 0, :2]).all()
+
+
+@pytest.mark.devices("cpu", "sim-sm_90a", "cuda")
+def test_no_keys_at_all(device):
+    q, k = normal((1, 1, 3, 8), tile.f16), normal((1, 1, 0, 8), tile.f16)
+    y, lse = K.attention(q, k, k, return_lse=True)
+    assert not y.any() and np.isneginf(lse).all()
+    out = poison(q.shape, tile.f16), k.copy(), k.copy()
+    assert not K.attention_backward(q, q, k, k, y, lse, out=out)[0].any()
+
+
+def test_dropout_has_its_rate_and_no_pattern(cpu):
+    kept = np.stack([survivors((2, 2, 64, 128), 0.25, seed) > 0 for seed in (0, 1)]) - 0.75
+    assert abs(kept.mean()) < 4 * kept.std() / kept.size**0.5
+    neighbours = [kept * np.roll(kept, 1, axis) for axis in range(kept.ndim)]
+    for product in *neighbours, neighbours[-1] * np.roll(neighbours[-1], 1, -2):
+        assert abs(product.mean()) < 6 * product.std() / kept.size**0.5
+
+
+X = normal((1, 2, 3, 4))
+MISTAKES = {
+    "`window` is 0": {"window": 0},
+    "`window` must be an integer": {"window": (2, 0)},
+    "`softcap` is 0.0": {"softcap": 0},
+    "`sinks` has shape (3,), not (2,)": {"sinks": X[0, 0, :, 0]},
+    "`mask` has dtype f32, not bool": {"mask": X[..., :3]},
+    "`bias` has shape (1, 2, 3, 4), which does not broadcast to (1, 2, 3, 3)": {"bias": X},
+    "`key_mask` has shape (3,), not (1, 3)": {"key_mask": np.ones(3, bool)},
+    "`dropout` is 1.0": {"dropout": 1, "seed": 0},
+    "`seed` must be an integer, not NoneType": {"dropout": 0.5},
+    "`dbias` is given, but `bias` is not": {"dbias": X},
+    "`dbias` shares memory with `bias`": {"bias": X[0, 0, :, :3], "dbias": X[0, 0, :, :3]},
+    "`dsinks` has shape (3,), not (2,)": {"sinks": X[0, :, 0, 0], "dsinks": X[0, 0, :, 0] + 1},
+    "`windows` is no option of attention": {"windows": 3},
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes(cpu, message):
+    with pytest.raises(tile.LaunchError, match=re.escape(message)):
+        K.attention_backward(X, X, X, X, X, X[..., 0], **MISTAKES[message])
 
 
 @pytest.mark.devices("cpu", "cuda")
@@ -136,7 +200,7 @@ def test_random_options(device, seed):
 
     is_packed, dtype = seed % 2, rng.choice([tile.bf16, tile.bf16, tile.f16, tile.f32])
     names = [f"window:{length()}", "softcap:3.0", "alibi_slopes", "sinks", "key_mask", "dropout"]
-    names += [f"mask:{axes(4 - is_packed)}", f"bias:{axes(4 - is_packed)}"]
+    names += [f"mask:{axes(4 - is_packed)}", f"bias:{axes(3 - is_packed)}1"]
     names = " ".join(["causal"] * rng.randrange(2) + rng.sample(names, rng.choice([0, 1, 2, 3, 8])))
     depths = rng.choice([(64, 64), (128, 128), (256, 256), (192, 128), (20, 72), (80, 80)])
     heads = rng.choice([(1, 1), (2, 1), (2, 2)])
