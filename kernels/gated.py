@@ -66,8 +66,10 @@ def summed_gemm(
 ) -> None:
     """The sum of `x @ y` over pairs of one depth, in one accumulator."""
     (BM, BN), i, j = z.shape, tile.block_id(0), tile.block_id(1)
-    acc = tile.zeros((BM, BN))
-    for k in range(tile.cdiv(xs[0].shape[1], BK)):
+    depth, acc = xs[0].shape[1], tile.zeros((BM, BN))
+    for x, y in zip(xs, ys):
+        assert x.shape[1] == y.shape[0] == depth
+    for k in range(xs[0].partition((BM, BK)).count[1]):
         for x, y in zip(xs, ys):
             left, right = x.partition((BM, BK)), y.partition((BK, BN))
             acc = tile.mma(left.load((i, k)), right.load((k, j)), acc)

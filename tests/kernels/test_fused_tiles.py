@@ -52,4 +52,4 @@ def test_they_miss_no_fast_path(fused):
         report = each.explain()
         assert "wgmma" in report and re.search(r"Spills +none", report)
         assert re.search(r"Fast paths not taken\s+none", report)
-        assert all("TMA" in line for line in re.findall("store bf16.*", report))
+        assert all("TMA" in line for line in re.findall("(?:load|store) bf16.*", report))

@@ -82,6 +82,7 @@ def test_reductions(cpu, reduction):
     check_linear((24,), tile.f32, reduction, {}, has_bias=False)
 
 
+@pytest.mark.devices("cpu", "sim-sm_90a", "cuda")
 def test_every_option_at_once(device):
     check_logits(normal((5, CLASSES), tile.bf16), "mean", EVERY_OPTION)
     check_linear((70, 24), tile.bf16, "mean", EVERY_OPTION)
@@ -148,6 +149,7 @@ def check_exponentials(rows, classes, offsets):
         assert_close(ours[:, 1:], exact[:, 1:], 8e-3)
 
 
+@pytest.mark.devices("cpu", "sim-sm_90a", "cuda")
 def test_exponentials_within_reach_and_beyond(device):
     check_exponentials(20, 77, [0] * 16 + [35, -55, 300, -300])
 
