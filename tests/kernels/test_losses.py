@@ -138,12 +138,12 @@ def test_large_logits_keep_their_differences(cpu):
     assert_close(dbias, np.r_[np.zeros(298), 1, -1] / (1 + np.e), slack=2**-8)
 
 
-def check_exponentials(rows, classes, offsets):
+def check_exponentials(rows, classes, offsets, chunk=None):
     """With no `dy` and no options, bf16 takes no pass over the logits. Each row has an offset."""
     x, weight = normal((rows, 24), tile.bf16), normal((classes, 24), tile.bf16, 1)
     x[:, 0], weight[:, 0], targets = np.resize(offsets, rows), 1, labels(rows, classes)
     options = {"reduction": "mean", "class_weights": np.abs(normal(classes))}
-    found = K.linear_cross_entropy_backward(None, x, weight, targets, **options)
+    found = K.linear_cross_entropy_backward(None, x, weight, targets, **options, chunk=chunk)
     expected = autograd(lambda x, w: reference(x @ w.T, targets, **options), 1.0, x, weight)
     for ours, exact in zip(found, expected):
         assert_close(ours[:, 1:], exact[:, 1:], 8e-3)
@@ -155,8 +155,8 @@ def test_exponentials_within_reach_and_beyond(device):
 
 
 @pytest.mark.devices("cpu", "cuda")
-def test_exponentials_of_many_tiles(device):
-    check_exponentials(19, 700 if device == "cpu" else 50257, [0, 0, 30, -58, 300])
+def test_exponentials_of_many_tiles_and_chunks(device):
+    check_exponentials(19, 700 if device == "cpu" else 50257, [0, 0, 30, -58, 300], chunk=8)
 
 
 @pytest.mark.parametrize("dtype", [tile.f32, tile.bf16], ids=str)
