@@ -100,3 +100,50 @@ def layer_norm(
     store_rows(
         out, chunk, lambda x, w, b: _plus(_times(centred(x) * scale, w), b), xs, weight, bias
     )
+
+
+@tile.entry
+def long_layer_norm_backward(
+    dx: tile.Out,
+    moments: tuple[tile.Out, ...],
+    dy: tile.Tensor,
+    x: tile.Tensor,
+    weight: tile.Tensor,
+    eps: float = 1e-5,
+    chunk: tile.Const[int | None] = None,
+) -> None:
+    """For rows that leave no registers for the running totals of the derived gradient.
+
+    `moments` are columns of the scale, and of the mean in two parts, which one f32 would round.
+    """
+    dys, ws, xs = held(dy, dx, chunk), held(weight, dx, chunk), held(x, dx, chunk)
+    pivot = row_pivot(xs, dx)
+    rest, shift = row_mean(dx, chunk, lambda x: x - pivot, xs), row_mean(dx, chunk, _times, dys, ws)
+
+    def centred(x: tile.Tile) -> tile.Tile:
+        return x - pivot - rest
+
+    scale = tile.rsqrt(row_mean(dx, chunk, lambda x: centred(x) ** 2, xs) + eps)
+    slope = row_mean(dx, chunk, lambda dy, w, x: dy * w * centred(x), dys, ws, xs) * scale * scale
+    store_rows(
+        dx, chunk, lambda dy, w, x: (dy * w - shift - centred(x) * slope) * scale, dys, ws, xs
+    )
+    for column, moment in zip(moments, (scale, pivot, rest)):
+        column.store(moment)
+
+
+@tile.entry
+def long_layer_norm_sums(
+    dweight: tile.Sum,
+    dbias: tile.Sum,
+    moments: tuple[tile.Tensor, ...],
+    dy: tile.Tensor,
+    x: tile.Tensor,
+    piece: tile.Const[tuple[int, ...]],
+) -> None:
+    """The grid has a block for each `piece` of `x`."""
+    i, j = tile.block_id(0), tile.block_id(1)
+    g, t = [each.partition(piece).load((i, j)).astype(tile.f32) for each in (dy, x)]
+    scale, pivot, rest = [column.partition((piece[0], 1)).load((i, 0)) for column in moments]
+    dweight.partition(piece[1:]).add((j,), (g * (t - pivot - rest) * scale).sum(axis=0))
+    dbias.partition(piece[1:]).add((j,), g.sum(axis=0))

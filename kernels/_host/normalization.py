@@ -6,12 +6,14 @@ import tiledsl as tile
 
 from .. import normalization as kernels
 from .._private import backward_of, planned
-from .._tiling.pieces import for_rows
+from .._tiling.pieces import along, for_rows
 from .arguments import as_float, check, check_rank, output, outputs
-from .arrays import Array, dense_like
+from .arrays import Array, dense_like, empty
 from .launch import full, matrix_shape, reshaped, writing_as
 from .promotion import promoted
 
+_LONGEST_DERIVED = 16384
+"""Of a layer norm's rows. Over a cluster, its derived gradient is the slower."""
 _LAYER_NORM_BACKWARD = backward_of(kernels.layer_norm, 0, 1, 2)
 _RMS_NORM_BACKWARD = backward_of(kernels.rms_norm, 0, 2)
 
@@ -195,7 +197,14 @@ def _norm_backward(
     dy, x, (piece, chunk) = reshaped(dy, shape), reshaped(x, shape), for_rows(shape, held=2)
     with writing_as(dx, shape) as rows:
         gradients = tile.partition(rows, piece), *vectors
-        if centred:  # Nothing reads the bias, so the weight can stand in for it.
+        if centred and shape[1] > _LONGEST_DERIVED:
+            moments = tuple(empty(dy, (shape[0], 1), tile.f32) for _ in range(3))
+            columns = tuple(tile.partition(each, (piece[0], 1)) for each in moments)
+            kernels.long_layer_norm_backward(gradients[0], columns, dy, x, weight, eps, chunk)
+            part, _ = along(shape, 0)
+            grid = tuple(map(tile.cdiv, shape, part))
+            kernels.long_layer_norm_sums[grid](*vectors, moments, dy, x, part)
+        elif centred:  # Nothing reads the bias, so the weight can stand in for it.
             _LAYER_NORM_BACKWARD(*gradients, dy, x, weight, weight, eps, chunk)
         elif skip is None:
             _RMS_NORM_BACKWARD(*gradients, dy, x, None, weight, eps, chunk, offset, None)

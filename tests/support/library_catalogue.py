@@ -119,6 +119,11 @@ CASES = {
     ),
     **each(K.normalization, "fused_residual_rmsnorm rms_norm", ROW, ROWS, ROWS, VECTOR),
     **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
+    **each(K.normalization, "long_layer_norm_backward", ROW, (CELL,) * 3, ROWS, ROWS, VECTOR),
+    "long_layer_norm_sums": (
+        K.normalization.long_layer_norm_sums[8, 1],
+        *(VECTOR, VECTOR, (COLUMN,) * 3, ROWS, ROWS, (1, 32)),
+    ),
     **each(K.normalization, "online_softmax", LONG_ROW, ROWS, 32),
     **each(K.normalization, "softmax_backward", ROW, ROWS, ROWS),
     **each(K.losses, "cross_entropy", CELL, ROWS, TARGETS, -100, 32),
