@@ -179,6 +179,27 @@ def test_one_element_of_each_row_joins_the_rows_own_stores(device):
 
 
 @tile.entry
+def picked_in_a_branch(y: Out, x: Tensor, ids: Tensor, z: float):
+    rows = y.origin[0] + tile.iota(y.shape[0])
+    chunks, total = x.partition((y.shape[0], 4)), tile.zeros(y.shape, y.dtype)
+    for j in range(chunks.count[1]):
+        total += tile.exp(chunks.load((block_id(0), j))).sum(1)
+    size = tile.log(total)
+    loss = size - x[rows, ids.load_like(y)]
+    if z != 0:
+        loss += z * size**2
+    y.store(loss)
+
+
+def test_a_branch_that_moves_ahead_takes_all_that_it_reads(device):
+    def formula(x, ids):
+        return x.logsumexp(1) - x[range(5), ids] + 0.5 * x.logsumexp(1) ** 2
+
+    inputs = [*randoms((5, 10)), np.array([0, 9, 3, 4, 4])]
+    check_gradient(picked_in_a_branch, formula, [out((5,), (2,))], inputs, 0.5)
+
+
+@tile.entry
 def chosen(y: Out, a: Tensor, b: Tensor):
     source = a if block_id(0) % 2 else b
     y.store(source.partition(y.shape).load((block_id(0),)) ** 2)

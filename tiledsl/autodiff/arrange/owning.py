@@ -108,10 +108,19 @@ def _joinable(kernel: Kernel, adds: Sequence[Op], host: Assumptions) -> tuple[Op
             each for each in adds if each.kind != add.kind and regions[each] is kernel.body
         ):
             holder = (*Nesting(kernel).around[add], add)[0]
-            is_apart = holder not in needed_by(kernel, [other]) and not kernel.find(*WRITES)
+            is_apart = holder not in _made_before(kernel, other) and not kernel.find(*WRITES)
             if is_apart and _rows(kernel, add, other) is not None and _fills(kernel, add, host):
                 return add, other
     return None
+
+
+def _made_before(kernel: Kernel, op: Op) -> set[Op]:
+    """The outermost ops that it needs. A loop or a branch moves whole, with all that it reads."""
+    found, more = set[Op](), {op}
+    while more != found:
+        found, inner = more, [each for outer in more for each in outer.walk()]
+        more = set(kernel.body.ops) & needed_by(kernel, inner)
+    return found
 
 
 def _seam(add: Op, other: Op) -> tuple[int, int] | None:
@@ -173,7 +182,7 @@ class _Joiner(Rewriter):
     def run(self) -> Kernel:
         """A scatter's operands may have to be made sooner than they were."""
         ops = self.kernel.body.ops
-        early = needed_by(self.kernel, [self.other]) if self.other.kind != "accumulate" else set()
+        early = _made_before(self.kernel, self.other) if self.other.kind != "accumulate" else set()
         self.visit(
             sorted(ops, key=lambda op: op not in early and op.kind != "blocks") if early else ops
         )
