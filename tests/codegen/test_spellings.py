@@ -1,5 +1,6 @@
 """Equal spellings of a kernel give equal values, by the same engine, transport and vector width."""
 
+import math
 import re
 
 import numpy as np
@@ -87,6 +88,33 @@ def test_adding_a_product_is_an_mma(name):
     assert ours.ptx.count("add.f32") == usual.ptx.count("add.f32") == 0
     precise = product(add=SUMS[name]).options(precise=True).compile(*arguments(""))
     assert "add.rn.f32" in precise.ptx
+
+
+TRIPS = {
+    "cdiv": lambda n: tile.cdiv(n, 64),
+    "rounded up": lambda n: (n + 63) // 64,
+    "negated": lambda n: -(-n // 64),
+    "one more for a rest": lambda n: n // 64 + (n % 64 > 0),
+    "ceil": lambda n: math.ceil(n / 64),
+}
+
+
+@tile.entry
+def counted(z: tile.Out, x: tile.Tensor, y: tile.Tensor, trips: tile.Const[object]):
+    acc = tile.zeros(z.shape)
+    for k in range(trips(x.shape[1])):
+        acc = tile.mma(plain(x, tile.block_id(0), k), plain(y, k, tile.block_id(1)), acc)
+    z.store(acc)
+
+
+@pytest.mark.parametrize("k", [192, 200])
+@pytest.mark.parametrize("name", TRIPS)
+def test_a_count_of_trips_however_it_is_worked_out(cpu, name, k):
+    z, x, y = arguments("", k)
+    assert_equal(counted(z, x, y, TRIPS[name]), wide(x) @ wide(y))
+    scheduled = counted.compile(z, x, y, TRIPS[name], target="sm_90a").scheduled_ir
+    assert scheduled.count("tma_load") == 2
+    assert k % 64 or "fill_edge" not in scheduled
 
 
 @tile.entry

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import CompileError
-from ..ir.core import Value
+from ..ir.core import Value, number_of
 from ..ir.dtypes import DType, boolean, f64, i64
 from . import functions, limits, merging, operators, text
 from . import promotion as rules
@@ -109,9 +109,21 @@ def _whole(name: str) -> Callable[[Any], Any]:
     def whole(value: Any, /) -> Any:
         if rules.shape_of(value):
             raise CompileError(f"Python's {name} does not take a tile; use tile.{name}")
+        if name != "round" and (quotient := _size_and_divisor(value)):
+            size, divisor = quotient
+            return (size + (divisor - 1) * (name == "ceil")) // divisor
         return _to_int(FUNCTIONS[name](value))
 
     return whole
+
+
+def _size_and_divisor(value: Any) -> tuple[Tile, int] | None:
+    """Of `x.shape[0] / 64`. Facts follow only integers, and a size is exact in f64."""
+    if isinstance(value, Tile) and value.dtype is f64 and (division := value._value.made_by("div")):
+        cast, divisor = division.operands[0].made_by("cast"), number_of(division.operands[1]) or 0
+        if cast and cast.operands[0].made_by("dim") and 1 <= divisor < 1 << 31 and not divisor % 1:
+            return Tile(cast.operands[0], is_number=True), int(divisor)
+    return None
 
 
 def _round(value: Any, ndigits: Any = None) -> Any:

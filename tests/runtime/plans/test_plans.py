@@ -14,6 +14,7 @@ import tiledsl as tile
 from tiledsl import kernels as K
 from tiledsl.device import arange, asarray, empty, full, zeros
 from tiledsl.ir.dtypes import convert
+from tiledsl.runtime.plans.functions import planned
 
 OFFSET = 1
 
@@ -209,3 +210,15 @@ def test_a_plan_follows_a_number_that_is_an_operand(any_gpu):
         assert out.dtype == expected.dtype
     with pytest.raises(tile.LaunchError, match="cannot hold"):
         K.add(x, 256)
+
+
+def test_a_plan_compares_two_floats(any_gpu):
+    @planned
+    def by_the_greater(x, a, b):
+        return K.scale(x, a if a > b else b)
+
+    x = full(3, 1)
+    with counting_long_launches() as long:
+        for n in range(20):
+            assert by_the_greater(x, n + 0.5, 9.0).numpy()[0] == max(n + 0.5, 9)
+    assert long.call_count <= 4

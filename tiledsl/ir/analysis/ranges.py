@@ -128,7 +128,7 @@ _TESTS: dict[str, Callable[..., Range]] = {
     "and": _extreme(min),
     "or": _extreme(max),
 }
-"""The rules for scalar bools, which decide a `select`."""
+"""The rules for scalar bools, which decide a `select`, or count as 0 or 1."""
 _ARRAY_SIZES = "dim", "stride"
 _OTHERS = "blocks", "for", "if", "overlap", "overhang", "tile_start", "iota"
 
@@ -139,8 +139,8 @@ def is_integral(value: Value) -> bool:
 
 def tracked_ops(kernel: Kernel) -> list[Op]:
     """The ops that `IntegerRanges` learns from, in program order. An `if` follows its arms."""
-    selects = (op for op in kernel.find("select") if op.result.is_scalar)
-    deciding = slice_of([op.operands[0] for op in selects if op.result.dtype.is_integer])
+    integers = (op for op in kernel.find("select", "cast") if _is_integer_scalar(op.result))
+    deciding = slice_of([op.operands[0] for op in integers if op.operands[0].dtype is boolean])
 
     def is_tracked(op: Op) -> bool:
         if op.kind in _TESTS and op.result.dtype is boolean:

@@ -119,8 +119,9 @@ def _has_bits(bits: str, number: float) -> bool:
 
 def _comparison(test: Callable[[Any, Any], bool]) -> Callable[[Real, Any], bool]:
     def compare(self: Real, other: Any) -> bool:
-        outcome = test(self.value, other)
-        self.guards.require(is_same(call(test, self.node, other), outcome), 1, 1)
+        value, node = (other.value, other.node) if isinstance(other, Real) else (other, other)
+        outcome = test(self.value, value)
+        self.guards.require(is_same(call(test, self.node, node), outcome), 1, 1)
         return outcome
 
     return compare
