@@ -8,7 +8,7 @@ from ...ir.core import Op
 from ...ir.dtypes import DType
 from ...ir.ops.tiles import Product
 from ...ir.types import Layout, Shape, TensorType
-from .. import layouts, tensors
+from .. import buffers, tensors
 from ..emit.state import Emitter, Registers
 from ..emit.writer import TRUE, literal
 from ..layouts import COLUMN, ROW, round_up
@@ -50,11 +50,11 @@ class Tcgen05(Warpgroups):
     def transposes(self, dtype: DType) -> bool:
         return dtype.bits <= 16
 
-    def column_grain(self, accumulator: Layout) -> int:
-        return _instruction_columns(accumulator)
-
     def accumulator_layout(self, product: Op, threads: int) -> Layout:
-        return tensors.fragment(product.result.shape, threads, product["warps"])
+        """The columns of a right factor fill whole slabs, which take at least 32 bytes."""
+        (rows, columns), warps = product.result.shape, product["warps"]
+        grain = buffers.SWIZZLES[-1] // Product.of(product).right.dtype.itemsize * warps[1]
+        return tensors.fragment((rows, round_up(columns, grain)), threads, warps)
 
     def left_layout(self, product: Op, threads: int) -> Layout:
         shape = product.result.shape[0], product["k"]
@@ -68,11 +68,6 @@ class Tcgen05(Warpgroups):
             with emitter.tensor_memory.issuing():
                 _issue(emitter, product, sums)
         return [sums[0], TRUE]
-
-
-def _instruction_columns(accumulator: Layout) -> int:
-    sixteens = layouts.divisors(accumulator.extent(COLUMN) // 16)
-    return 16 * max(n for n in sixteens if 16 * n <= MOST_COLUMNS)
 
 
 def _describe(op: Op, rows: int, columns: int) -> int:
@@ -90,7 +85,7 @@ def _describe(op: Op, rows: int, columns: int) -> int:
 def _issue(emitter: Emitter, op: Op, sums: Registers) -> None:
     (a, b, _), type = Product.of(op), tensors.type_of(op.result)
     a_is_transposed, b_is_transposed = op["transposed"]
-    rows, columns = tensors.instruction_rows(type), _instruction_columns(type.layout)
+    rows, width = tensors.instruction_rows(type), type.layout.extent(COLUMN)
     right = Descriptors(emitter, b, 0, is_k_major=b_is_transposed, version=1)
     right.pin()
     if not isinstance(a.type, TensorType):
@@ -98,14 +93,15 @@ def _issue(emitter: Emitter, op: Op, sums: Registers) -> None:
         left.pin()
     factor = "[#1]" if isinstance(a.type, TensorType) else "#1"
     text = f"tcgen05.mma.cta_group::1.kind::{kind_of(op)} [#0], {factor}, #2, #3, #4;"
-    description, address = literal(_describe(op, rows, columns)), emitter.index(sums[0])
+    address = emitter.index(sums[0])
     for k in range(0, op["k"], k_step(b.dtype)):
         for row in range(0, type.layout.extent(ROW), rows):
             if isinstance(a.type, TensorType):
                 first = (emitter.index(emitter[a][0]) + tensors.offset(a.type, row, k)).register
             else:
                 first = left.at(row, k)
-            for column in range(0, type.layout.extent(COLUMN), columns):
+            for column in range(0, width, MOST_COLUMNS):
+                description = literal(_describe(op, rows, min(width - column, MOST_COLUMNS)))
                 target, adds = address + tensors.offset(type, row, column), TRUE if k else sums[1]
                 emitter.writer.asm(
                     text, target.register, first, right.at(column, k), description, adds
