@@ -18,6 +18,7 @@ from . import (
     optimizers,
     products,
     reductions,
+    scaled,
     selection,
     transformer,
 )
@@ -76,6 +77,7 @@ from ._host.normalization import (
 from ._host.optimizers import adamw
 from ._host.products import grouped_matmul, int4_matmul, matmul
 from ._host.reductions import cumsum, sum
+from ._host.scaled import quantize, scaled_matmul
 from ._host.selection import dropout, embedding, topk
 from ._host.transformer import gelu, rope, rope_backward, rope_qk, scale, silu, swiglu
 
@@ -137,6 +139,7 @@ __all__ = [
     "pow",
     "pow_backward",
     "products",
+    "quantize",
     "reductions",
     "residual_rms_norm",
     "rms_norm",
@@ -145,6 +148,8 @@ __all__ = [
     "rope_backward",
     "rope_qk",
     "scale",
+    "scaled",
+    "scaled_matmul",
     "selection",
     "silu",
     "softmax",

@@ -163,6 +163,7 @@ from .frontend.pointers import Pointer, view
 from .frontend.python_builtins import block_id, num_blocks, static_range
 from .frontend.randomness import rand, randint, randn
 from .frontend.reductions import all, any, cumprod, cumsum, max, mean, min, prod, reduce, scan, sum
+from .frontend.scaled import mma_scaled
 from .frontend.shapes import broadcast, cat, flip, full, iota, ones, permute, reshape, stack, zeros
 from .frontend.static import static
 from .frontend.subscripts import take_along_axis
@@ -183,8 +184,10 @@ if TYPE_CHECKING:
     from ._dtype_annotations import (
         bf16,
         bool,
+        f4e2m1,
         f8e4m3,
         f8e5m2,
+        f8e8m0,
         f16,
         f32,
         f64,
@@ -201,8 +204,10 @@ if TYPE_CHECKING:
 else:
     from .ir.dtypes import (
         bf16,
+        f4e2m1,
         f8e4m3,
         f8e5m2,
+        f8e8m0,
         f16,
         f32,
         f64,
@@ -330,8 +335,10 @@ __all__ = [
     "expm1",
     "export",
     "eye",
+    "f4e2m1",
     "f8e4m3",
     "f8e5m2",
+    "f8e8m0",
     "f16",
     "f32",
     "f64",
@@ -391,6 +398,7 @@ __all__ = [
     "min",
     "minimum",
     "mma",
+    "mma_scaled",
     "moveaxis",
     "multiply",
     "nan",

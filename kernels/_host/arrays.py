@@ -18,6 +18,7 @@ Array: TypeAlias = Any
 
 _DTYPES: tuple[tile.DType, ...] = (
     *(tile.f32, tile.f16, tile.bf16, tile.f64, tile.f8e4m3, tile.f8e5m2),
+    *(tile.f8e8m0, tile.f4e2m1),
     *(tile.i8, tile.i16, tile.i32, tile.i64, tile.u8, tile.u16, tile.u32, tile.u64, tile.bool),
 )
 
@@ -41,8 +42,7 @@ def dtype_of(array: Array) -> tile.DType | None:
 
 @functools.cache
 def _from_foreign(dtype: Any) -> tile.DType | None:
-    name = str(dtype).removeprefix("torch.")
-    return next((own for own in _DTYPES if own.numpy.name == name), None)
+    return next((own for own in _DTYPES if own == dtype), None)
 
 
 def dense_like(array: Array) -> Array:

@@ -15,6 +15,8 @@ CASES = SMALL | library_catalogue.CASES
 READ_BITS = ["topk", "topk_of_runs"]
 UPDATES = ["adamw", "count_steps", "exponentials_backward"]
 """They write only `Mut`s, which have no gradient."""
+BLOCK_SCALED = ["quantize", "scaled_gemm"]
+"""Nor have such numbers."""
 
 
 def filled(argument, seed):
@@ -29,7 +31,9 @@ def filled(argument, seed):
     return tuple(filled(each, seed) for each in argument) if type(argument) is tuple else argument
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in READ_BITS + UPDATES])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in READ_BITS + UPDATES + BLOCK_SCALED]
+)
 def test_a_kernels_gradient(name):
     kernel, *arguments = CASES[name]
     values = kernel._definition.bind(list(map(filled, arguments, range(99))), {})

@@ -27,12 +27,12 @@ def use(monkeypatch):
         on_gpu = not driver.why_no_gpu()
         capability = "{}{}".format(*driver.context(0).capability) if on_gpu else ""
         if (target, capability) == ("sm_120a", "90"):
-            hopper = dataclasses.replace(UNTRIED_TARGETS[target], name="sm_90a")
+            hopper = dataclasses.replace(UNTRIED_TARGETS[target], name="sm_90a", scaled_engines=())
             monkeypatch.setitem(UNTRIED_TARGETS, target := "sm_120a_on_hopper", hopper)
         runs = target.startswith(f"sm_{capability}a") or target.endswith("hopper")
         monkeypatch.setenv("TILEDSL_DEVICE", "cuda" if runs else "sim")
         monkeypatch.setenv("TILEDSL_TARGET", target)
-        return 16 if runs else 1  # A card needs more pieces before a block takes a second.
+        return 60 if runs else 1  # A card needs more pieces before a block takes a second.
 
     return choose
 
@@ -82,7 +82,7 @@ ORDERS = ["CC", "CF", "FC", "FF"]
     list(itertools.product(DTYPES, [(128, 128), (64, 48)], ORDERS)),
 )
 def test_tcgen05_takes_each_dtype_either_way_round(use, dtype, piece, orders):
-    compiled = multiplied(gemm, dtype, piece, orders, 4, pieces=5 * use("sm_100a") ** 2)
+    compiled = multiplied(gemm, dtype, piece, orders, 4, pieces=5 * use("sm_100a"))
     assert "tcgen05.mma" in compiled.ptx and "mma.sync" not in compiled.ptx
 
 
@@ -153,7 +153,7 @@ def test_sums_that_overflow_tensor_memory_stay_in_registers(use):
     list(itertools.product(DTYPES, [(128, 128), (64, 64), (128, 256)], ORDERS)),
 )
 def test_tma_feeds_mma_sync(use, dtype, piece, orders):
-    compiled = multiplied(gemm, dtype, piece, orders, 4, pieces=5 * use("sm_120a") ** 2)
+    compiled = multiplied(gemm, dtype, piece, orders, 4, pieces=5 * use("sm_120a"))
     assert "mma.sync" in compiled.ptx and "wgmma" not in compiled.ptx
     assert "cp.async.bulk.tensor" in compiled.ptx or (dtype.bits != 16 and orders == "FC")
     assert (f".{dtype.name[2:]}.{dtype.name[2:]}" in compiled.ptx) == (dtype in FP8)
@@ -169,11 +169,11 @@ def test_precise_fp8_is_multiplied_as_f16(target):
 
 @cases(
     "target, length, depth, causal",
-    [],
+    [] if driver.why_no_gpu() else [("sm_120a", 200, 64, True)],
     list(itertools.product(UNTRIED_TARGETS, [200, 384], [64, 128], [False, True])),
 )
 def test_attention_and_its_gradient(use, target, length, depth, causal):
-    shape = 1, 2 * use(target), length, depth
+    shape = 1, 1 + use(target), length, depth
     q, k, v, dy = (normal(shape, tile.f16, seed) for seed in range(4))
     y, lse = K.attention(q, k, v, causal, return_lse=True)
     found = y, *K.attention_backward(dy, q, k, v, y, lse, causal)

@@ -26,6 +26,7 @@ TILE, TILES = HALVES.partition((16, 16)), tile.spec((64, 4), tile.f32)
 LABELS, PARTIALS = tile.spec((64, 1), tile.i64), [TILES.partition((16, 1))] * 3
 SCALAR = tile.spec((), tile.f32)
 EVERY_OPTION = objective.Options(30.0, VECTOR, objective.Smoothing(0.1, 32.0), 1e-4, 8.0)
+PAIRS, POWERS = tile.spec((64, 32), tile.f4e2m1), tile.spec((64, 2), tile.f8e8m0)
 CAUSAL = 0.25, True, 0, 16
 
 
@@ -73,6 +74,8 @@ CASES = {
     **each(K.products, "partial_gemm", SQUARES.partition((1, 16, 16)), HALVES, HALVES, False, 16),
     **each(K.products, "merge_products", ROW, tile.spec((2, 8, 32), tile.f32), None, VECTOR),
     **each(K.products, "grouped_gemm", HALVES.partition((16, 16), INDICES), HALVES, SQUARES, 16),
+    "quantize": (K.scaled.quantize, PAIRS.partition((1, 16)), POWERS.partition((1, 1)), HALVES),
+    "scaled_gemm": (K.scaled.scaled_gemm[2, 4, 4], HALVES, *(PAIRS, POWERS) * 2, (16, 16, 32)),
     "int4_gemm": (
         K.products.int4_gemm[2, 4, 4],
         HALVES,

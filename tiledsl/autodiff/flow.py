@@ -106,6 +106,8 @@ class Flow:
                 continue
             elif op.kind == "inline_ptx" and op.reads(self.active):
                 raise _needs_a_rule(op, "inline PTX")
+            elif op.kind == "dequantise" and op.reads(self.active):
+                raise _needs_a_rule(op, "a block-scaled factor")
             elif op.kind == "bitcast" and (op.reads(bits_reach) or op.reads(self.active)):
                 raise _needs_a_rule(op, "a float that is made from another's bits")
             elif op.attributes.get("custom") and self.active.intersection(

@@ -62,6 +62,8 @@ class Target:
     """The ways to multiply matrices, from the fastest. Each is a module of `engines/`."""
     tma_engines: tuple[str, ...] = ()
     """Those whose factors and results travel by TMA."""
+    scaled_engines: tuple[str, ...] = ()
+    """Those that take block-scaled factors as they are."""
 
     @property
     def is_portable(self) -> bool:
@@ -126,10 +128,18 @@ UNTRIED_TARGETS = {
         replace(
             TARGETS["sm_100"],
             name="sm_100a",
+            ptx_version=87,
             engines=("tcgen05", *TARGETS["sm_100"].engines),
             tma_engines=("tcgen05",),
+            scaled_engines=("tcgen05",),
         ),
-        replace(TARGETS["sm_120"], name="sm_120a", has_fp8_mma=True, tma_engines=("mma_sync",)),
+        replace(
+            TARGETS["sm_120"],
+            name="sm_120a",
+            has_fp8_mma=True,
+            tma_engines=("mma_sync",),
+            scaled_engines=("mma_sync",),
+        ),
     )
 }
 """No card has run their code, so a GPU gets one only if it is asked for by name."""

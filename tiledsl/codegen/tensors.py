@@ -12,10 +12,12 @@ from ..ir.core import Value
 from ..ir.types import Digit, Layout, Shape, TensorType
 from . import buffers, layouts
 from .layouts import COLUMN, ROW
+from .targets import WARP
 
 LANES, COLUMNS = 128, 512
 LEAST_COLUMNS = 32
-_LANE_BIT = 16
+LANE = 1 << 16
+"""What a lane adds to an address."""
 
 
 def type_for(tile: Value) -> TensorType:
@@ -53,6 +55,22 @@ def fragment(shape: Shape, threads: int, warps: Shape) -> Layout:
     )
 
 
+def scales(shape: Shape, rows: int, threads: int) -> Layout:
+    """Every quarter has them all. A column holds four for each of 32 rows, out of `rows`."""
+    words = Digit(layouts.round_up(rows, LANES) // WARP, ROW, WARP), Digit(shape[1] // 4, COLUMN, 4)
+    owners = Digit(WARP, ROW, 1), Digit(threads // WARP, None, 0)
+    return layouts.layout(owners, [Digit(4, COLUMN, 1), *words])
+
+
+def holds_scales(tensor: TensorType) -> bool:
+    return tensor.dtype.itemsize == 1
+
+
+def scale_offset(tensor: TensorType, row: int, group: int) -> int:
+    """Of the column that has that scale."""
+    return (group // 4 * tensor.layout.extent(ROW) + row) // WARP
+
+
 def instruction_rows(tensor: TensorType) -> int:
     return LANES // 2 if tensor.layout.extent(ROW) % LANES else LANES
 
@@ -63,6 +81,8 @@ def _words_of_a_row(tensor: TensorType) -> int:
 
 def columns(tensor: TensorType) -> int:
     """Each instruction's rows lie beside the last one's. A matrix takes whole units of 32."""
+    if holds_scales(tensor):
+        return layouts.round_up(tensor.layout.register_count // 4, LEAST_COLUMNS)
     used = tensor.layout.extent(ROW) // instruction_rows(tensor) * _words_of_a_row(tensor)
     return layouts.round_up(used, LEAST_COLUMNS)
 
@@ -72,4 +92,4 @@ def offset(tensor: TensorType, row: Any, column: Any) -> Any:
     rows = instruction_rows(tensor)
     lane = row % rows * (LANES // rows)
     word = row // rows * _words_of_a_row(tensor) + column * tensor.dtype.itemsize // 4
-    return lane * (1 << _LANE_BIT) + word
+    return lane * LANE + word

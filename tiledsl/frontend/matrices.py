@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value
-from ..ir.dtypes import boolean, f16, i64
+from ..ir.dtypes import boolean, f4e2m1, f8e8m0, f16, i64
 from ..ir.types import Shape, TileType
 from . import arithmetic, gaps, shapes, weak
 from . import promotion as rules
@@ -29,6 +29,8 @@ def _operands(a: Tile, b: Tile) -> tuple[Tile, Tile, Shape]:
     if left.shape[-1] != right.shape[-2]:
         meeting = f"{left.shape[-1]} columns meet {right.shape[-2]} rows"
         raise CompileError(f"{fault}: {meeting}; is a .T missing?")
+    if packed := next((t.dtype for t in (a, b) if t.dtype in (f4e2m1, f8e8m0)), None):
+        raise CompileError(f"{packed} is for block-scaled products; use tile.mma_scaled")
     dtype = (
         f16
         if a.dtype is not b.dtype and a.dtype.is_fp8 and b.dtype.is_fp8

@@ -9,7 +9,19 @@ import numpy as np
 
 from ..errors import CompileError
 from ..ir.core import Constant, Value, number_of
-from ..ir.dtypes import BY_LONG_NAME, DTYPES, DType, boolean, f32, f64, i32, i64, spelled, u64
+from ..ir.dtypes import (
+    BY_LONG_NAME,
+    DTYPES,
+    DType,
+    boolean,
+    f8e8m0,
+    f32,
+    f64,
+    i32,
+    i64,
+    spelled,
+    u64,
+)
 from ..ir.types import Shape
 from .context import builder
 from .gaps import Gaps
@@ -50,7 +62,8 @@ def join(a: DType, b: DType) -> DType:
     if a is b or level(a) != level(b):
         return max(a, b, key=level)
     if a.kind == b.kind:
-        return f32 if a.bits == b.bits else max(a, b, key=lambda dtype: dtype.bits)
+        needs_range = f8e8m0 in (a, b) and max(a.bits, b.bits) == 16
+        return f32 if a.bits == b.bits or needs_range else max(a, b, key=lambda dtype: dtype.bits)
     signed, unsigned = (a, b) if a.kind == "signed" else (b, a)
     if unsigned.bits == 64:
         raise CompileError(f"no integer type holds both {a} and {b}; convert one with .astype")

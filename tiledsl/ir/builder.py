@@ -13,11 +13,12 @@ from typing import Any
 
 from ..errors import Location
 from .core import Constant, Op, Region, Value
-from .dtypes import DType, boolean
+from .dtypes import DType, boolean, expect_castable, f8e8m0, f32
 from .folding import fold
 from .ops.effects import Effect
 from .ops.elementwise import ARITHMETIC
 from .ops.kinds import KINDS
+from .scales import from_scale, to_scale
 from .types import Shape, TileType, Type, resized
 
 
@@ -152,6 +153,11 @@ class Builder:
         return self.value(kind, values, replace(widest, dtype=dtype or last.dtype))
 
     def cast(self, value: Value, dtype: DType) -> Value:
+        expect_castable(value.dtype, dtype)
+        if value.dtype is f8e8m0 and dtype is not f8e8m0:
+            return self.cast(from_scale(self, value), dtype)
+        if dtype is f8e8m0 and value.dtype is not f8e8m0:
+            return to_scale(self, self.cast(value, f32))
         return self.elementwise("cast", value, dtype=dtype)
 
     def reshape(self, value: Value, shape: Shape) -> Value:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..errors import Location
-from .dtypes import DType, convert
+from .dtypes import DType, convert, f4e2m1
 from .types import ArrayType, Layout, Shape, SharedType, TensorType, TileType, Type
 
 
@@ -73,7 +73,9 @@ class Constant(Value):
 
     @property
     def number(self) -> Any:
-        """The value as a Python bool, int or float."""
+        """The value as a Python bool, int or float. A pair is no number, unless it is all clear."""
+        if self.dtype is f4e2m1:
+            return np.nan if any(self.data.tobytes()) else 0.0
         return float(self.data) if self.dtype.is_float else self.data.item()
 
     def __eq__(self, other: object) -> bool:

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..errors import CompileError
+
 Kind = Literal["bool", "signed", "unsigned", "float"]
 
 
@@ -45,6 +47,8 @@ class DType:
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
+        if self is f4e2m1:
+            return _FP4_PAIR
         if self not in _EXTENSIONS:
             return np.dtype(self._long_name)
         import ml_dtypes
@@ -66,6 +70,7 @@ class DType:
 
     @property
     def is_fp8(self) -> bool:
+        """Any float of one byte, f8e8m0 and f4e2m1's pairs included."""
         return self.is_float and self.bits == 8
 
     @property
@@ -102,13 +107,19 @@ f64 = DType("f64", "float", 8, "float64")
 tf32 = DType("tf32", "float", 4, "float32")
 f8e4m3 = DType("f8e4m3", "float", 1, "float8_e4m3fn")
 f8e5m2 = DType("f8e5m2", "float", 1, "float8_e5m2")
+f8e8m0 = DType("f8e8m0", "float", 1, "float8_e8m0fnu")
+f4e2m1 = DType("f4e2m1", "float", 1, "float4_e2m1fn_x2")
+"""As in PyTorch, an element is a byte with two numbers, the first in its low bits."""
+_FP4_PAIR = np.dtype([("float4_e2m1fn_x2", np.uint8)])
+SCALE_NAN, LEAST_SCALE_BITS = 0xFF, 1 << 22
+"""The code of f8e8m0's NaN, and the bits of its least value as an f32."""
 TF32_SPARE_BITS = 13
 """A tf32 is an f32 whose lowest bits are clear."""
 
 _INTEGERS = i8, i16, i32, i64, u8, u16, u32, u64
-_FLOATS = f16, bf16, f32, f64, tf32, f8e4m3, f8e5m2
+_FLOATS = f16, bf16, f32, f64, tf32, f8e4m3, f8e5m2, f8e8m0, f4e2m1
 DTYPES = {dtype.name: dtype for dtype in (boolean, *_INTEGERS, *_FLOATS)}
-_EXTENSIONS = bf16, f8e4m3, f8e5m2
+_EXTENSIONS = bf16, f8e4m3, f8e5m2, f8e8m0, f4e2m1
 BY_LONG_NAME = {d._long_name: d for d in (boolean, *_INTEGERS, f16, f32, f64, *_EXTENSIONS)}
 """Those that arrays can have. A search of them meets those of ml_dtypes last."""
 
@@ -116,7 +127,7 @@ BY_LONG_NAME = {d._long_name: d for d in (boolean, *_INTEGERS, f16, f32, f64, *_
 @functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """Raises `KeyError` if there is none, as for the other byte order."""
-    if (ours := BY_LONG_NAME[dtype.name]).numpy != dtype:
+    if (ours := f4e2m1 if dtype.names else BY_LONG_NAME[dtype.name]).numpy != dtype:
         raise KeyError(dtype)
     return ours
 
@@ -127,7 +138,7 @@ def float_format(dtype: DType) -> np.finfo[Any]:
         return np.finfo(dtype.numpy)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype.numpy)
+    return ml_dtypes.finfo(ml_dtypes.float4_e2m1fn if dtype is f4e2m1 else dtype.numpy)
 
 
 def spelled(thing: object) -> DType | None:
@@ -147,7 +158,14 @@ def convert(values: Any, dtype: DType) -> Any:
     source = from_numpy(values.dtype)
     if source is dtype:
         return values
+    if dtype is f4e2m1 and not values.any():
+        return np.zeros(values.shape, dtype.numpy)
+    expect_castable(source, dtype)
     with np.errstate(all="ignore"):
+        if dtype is f8e8m0:
+            return _nearest_scale(values.astype(np.float32))
+        if source is f8e8m0:
+            return convert(values.astype(np.float32), dtype)
         if source.is_float and dtype.is_integer:
             low, high = dtype.limits
             wide = np.nan_to_num(values.astype(np.float64), nan=0.0)
@@ -166,6 +184,28 @@ def convert(values: Any, dtype: DType) -> Any:
         if dtype.is_fp8:
             values = np.clip(values, -largest(dtype), largest(dtype))
         return np.asarray(values).astype(dtype.numpy)
+
+
+def expect_castable(source: DType, result: DType) -> None:
+    if source is not result and f4e2m1 in (source, result):
+        raise CompileError(
+            f"cannot convert {source} to {result}, since an f4e2m1 holds two numbers; multiply it"
+            " with tile.mma_scaled, or reach its bits as u8"
+        )
+
+
+def _nearest_scale(values: Any) -> Any:
+    bits = values.view(np.int32).astype(np.int64)
+    codes = np.minimum(bits + (1 << 22) >> 23, SCALE_NAN - 1) * (bits >= LEAST_SCALE_BITS * 3 // 2)
+    return np.where(np.isnan(values), SCALE_NAN, codes).astype(np.uint8).view(f8e8m0.numpy)
+
+
+def fp4_values(pairs: Any) -> Any:
+    """As f32, with twice as many along the last axis."""
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+    codes = np.asarray(pairs).view(np.uint8)
+    numbers = np.concatenate([sizes, -sizes])[np.stack([codes & 15, codes >> 4], axis=-1)]
+    return numbers.reshape(*codes.shape[:-1], -1)
 
 
 def largest(dtype: DType) -> float:

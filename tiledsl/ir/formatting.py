@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .core import Op
-from .dtypes import convert, from_numpy
+from .dtypes import convert, f4e2m1, fp4_values, from_numpy
 
 
 def format_print(op: Op, operands: Sequence[Any]) -> str:
@@ -37,6 +37,10 @@ def format_tile(values: Any, present: Any, spec: str, most: int = 0, depth: int 
 
 def _format_number(value: Any, spec: str) -> str:
     dtype = from_numpy(value.dtype)
+    if dtype is f4e2m1:
+        return "({}, {})".format(
+            *(_format_number(n, spec) for n in fp4_values(np.reshape(value, 1)))
+        )
     if not dtype.is_float:
         return format(value.item(), spec)
     if spec or not np.isfinite(value):

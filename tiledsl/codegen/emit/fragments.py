@@ -8,7 +8,8 @@ from .. import layouts
 from ..layouts import COLUMN
 from . import shapes
 from .state import Emitter, Registers, constant
-from .transfers import packed
+from .transfers import packed, to_words
+from .writer import Register
 
 STEP = 16
 """The rows of one warp's part of a tensor-core instruction, and its depth in 16-bit elements."""
@@ -36,4 +37,16 @@ def left_fragments(emitter: Emitter, tile: Value, k: int) -> dict[Shape, Registe
         )
         for row in row_steps(tile.layout)
         for start in range(0, k, STEP)
+    }
+
+
+def scale_words(emitter: Emitter, scales: Value) -> dict[Shape, Register]:
+    """The word of each four neighbouring scales, by the offset of the first."""
+    places, registers = layouts.register_places(scales.layout, 2), emitter[scales]
+    return {
+        (row, group): to_words(
+            emitter.writer, [registers[places[row, group + n]] for n in range(4)]
+        )[0]
+        for row, group in places
+        if group % 4 == 0
     }

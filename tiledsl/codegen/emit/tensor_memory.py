@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from ...ir.core import Constant, Op, Value
 from .. import buffers, layouts, tensors
-from ..targets import WARP
+from ..targets import WARP, WARPGROUP
 from . import transfers
-from .fragments import STEP, left_fragments, row_steps, strip
+from .fragments import STEP, left_fragments, row_steps, scale_words, strip
 from .state import Emitter, Registers, constant, lowers
 from .transfers import listed
 from .warp_specialisation import Ring
@@ -107,22 +107,41 @@ def _slot(emitter: Emitter, op: Op) -> Registers:
 @lowers("tensor_store")
 def _store(emitter: Emitter, op: Op) -> Registers:
     writer, (tensor, tile) = emitter.writer, op.operands
-    is_factor = tile.dtype.bits == 16
-    fragments = left_fragments(emitter, tile, tile.shape[1]) if is_factor else {}
-    shape = "16x128b" if is_factor else "16x256b"
-    with writer.when(emitter.is_owner(tile.layout)):
-        for address, row, columns in emitter.tensor_memory.pieces(tensor):
-            if is_factor:
-                words = [word for start in columns[::STEP] for word in fragments[row, start]]
-            else:
-                words = [emitter[tile][place] for place in strip(tile.layout, row, columns)]
-            instruction = f"tcgen05.st.sync.aligned.{shape}.x{len(columns) // 8}.b32"
-            writer.asm(
-                f"{instruction} [#0], {listed('#', range(1, len(words) + 1))};", address, *words
-            )
+    if tensors.holds_scales(tensors.type_of(tensor)):
+        stores, is_owner = _scale_stores, emitter.tensor_memory.warp.compare("ult", WARPGROUP)
+    else:
+        stores, is_owner = _matrix_stores, emitter.is_owner(tile.layout)
+    with writer.when(is_owner):
+        for shape, address, words in stores(emitter, tensor, tile):
+            sources = listed("#", range(1, len(words) + 1))
+            writer.asm(f"tcgen05.st.sync.aligned.{shape}.b32 [#0], {sources};", address, *words)
         writer.asm("tcgen05.wait::st.sync.aligned;")
         emitter.fence_tensors("before")
     return [emitter[tensor][0], TRUE]
+
+
+_Stores = Iterator[tuple[str, Register, Registers]]
+"""The shape, the address and the words of each."""
+
+
+def _matrix_stores(emitter: Emitter, tensor: Value, tile: Value) -> _Stores:
+    is_factor = tile.dtype.bits == 16
+    fragments = left_fragments(emitter, tile, tile.shape[1]) if is_factor else {}
+    for address, row, columns in emitter.tensor_memory.pieces(tensor):
+        if is_factor:
+            words = [word for start in columns[::STEP] for word in fragments[row, start]]
+        else:
+            words = [emitter[tile][place] for place in strip(tile.layout, row, columns)]
+        yield f"16x{128 if is_factor else 256}b.x{len(columns) // 8}", address, words
+
+
+def _scale_stores(emitter: Emitter, tensor: Value, tile: Value) -> _Stores:
+    type, words = tensors.type_of(tensor), scale_words(emitter, tile)
+    own = emitter.tensor_memory.warp * tensors.LANE + emitter.index(emitter[tensor][0])
+    for row, group in words:
+        if row % tensors.LANES == 0:
+            four = [words[each, group] for each in range(row, row + tensors.LANES, WARP)]
+            yield "32x32b.x4", (own + tensors.scale_offset(type, row, group)).register, four
 
 
 @lowers("tensor_load")

@@ -37,6 +37,14 @@ class Engine(abc.ABC):
         """If not, fp8 factors become f16 first, which is exact."""
         return False
 
+    def takes_scales(self, product: Op) -> bool:
+        """For a target that offers them: whether it would for this product's shape."""
+        return True
+
+    def scale_layout(self, product: Op, side: int, threads: int) -> Layout:
+        """Each four registers hold neighbouring scales of one row."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
         """The warps for a kernel whose accumulators, or else largest tile, have this area."""

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir.core import Op
-from ...ir.dtypes import DType
-from ...ir.ops.tiles import Product
-from ...ir.types import Digit, Shape
-from .. import buffers
-from ..emit.fragments import STEP, left_fragments, row_steps, strip
+from ...ir.dtypes import DType, f4e2m1, f8e8m0
+from ...ir.ops.tiles import Product, scales_of
+from ...ir.types import Digit, Layout, Shape
+from .. import buffers, layouts
+from ..emit.fragments import STEP, left_fragments, row_steps, scale_words, strip
 from ..emit.shared_memory import addresses
 from ..emit.state import Emitter, Registers
 from ..emit.transfers import listed
 from ..layouts import COLUMN, ROW, ceil_div, power_of_two
 from ..targets import Options, Target
-from .tensor_cores import TensorCores, k_step, least_warps, ptx_types
+from .tensor_cores import TensorCores, k_step, least_warps, ptx_types, scaled_kind
 
 
 class MmaSync(TensorCores):
@@ -25,6 +25,17 @@ class MmaSync(TensorCores):
 
     def takes_fp8(self, target: Target, options: Options) -> bool:
         return target.has_fp8_mma and not options.precise
+
+    def scale_layout(self, product: Op, side: int, threads: int) -> Layout:
+        """In each quad, two lanes have a row each of a strip, and all have one column."""
+        sums, groups = self.accumulator_layout(product, threads), scales_of(product)[side].shape[1]
+        quad = [Digit(4, None, 0)] if side else [Digit(2, ROW, 8), Digit(2, None, 0)]
+        warps = (
+            d._replace(axis=ROW if d.axis == side else None) for d in buffers.warp_digits(sums)
+        )
+        step = 8 if side else STEP
+        rows = (d._replace(axis=ROW) for d in sums.registers if d.axis == side and d.stride >= step)
+        return layouts.layout([*quad, Digit(8, ROW, 1), *warps], [Digit(groups, COLUMN, 1), *rows])
 
     def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
         return max(least_warps(area), power_of_two(ceil_div(area, STEP * STEP), 4))
@@ -64,12 +75,21 @@ def _mma_sync(emitter: Emitter, op: Op, sums: Registers) -> Registers:
     step, (total, factor) = k_step(a.dtype), ptx_types(op)
     shape, parts = _mma_sync_parts(emitter, a.dtype)
     outputs, lefts, rights = map(len, parts[0])
+    form = f"{shape}.row.col.{total}.{factor}.{factor}.{total}"
+    scales = [scale_words(emitter, each) for each in scales_of(op)]
+    if scales:
+        kind, count = scaled_kind(op)
+        scale = "ue8m0" if scales_of(op)[0].dtype is f8e8m0 else "ue4m3"
+        form = (
+            f"m16n8k{step << (a.dtype is f4e2m1)}.row.col.{kind}.f32.{factor}.{factor}.f32.{scale}"
+        )
     text = (
-        f"mma.sync.aligned.{shape}.row.col.{total}.{factor}.{factor}.{total}"
-        f" {listed('$', range(outputs))}, {listed('#', range(lefts))},"
-        f" {listed('#', range(lefts, lefts + rights))}, {listed('$', range(outputs))};"
+        f"mma.sync.aligned.{form} {listed('$', range(outputs))}, {listed('#', range(lefts))},"
+        f" {listed('#', range(lefts, lefts + rights))}, {listed('$', range(outputs))}"
     )
     for k in range(0, op["k"], step):
+        word, byte = divmod(k // step * count, 4) if scales else (0, 0)
+        selectors = f", #6, {{{byte}, 0}}, #7, {{{byte}, 0}}" if scales else ""
         strips = {row: left[row, k] for row in row_steps(layout)}
         for column in range(0, buffers.warp_columns(layout), STEP):
             words = right[k, column]
@@ -78,7 +98,9 @@ def _mma_sync(emitter: Emitter, op: Op, sums: Registers) -> Registers:
                     piece = strip(layout, row, range(start, start + 8))
                     places = [piece[n] for n in part.sums]
                     factors = [fragment[n] for n in part.left] + [pair[n] for n in part.right]
-                    updated = emitter.writer.asm(text, *factors, outputs=[sums[p] for p in places])
+                    factors += [each[at, 4 * word] for each, at in zip(scales, (row, start))]
+                    before = [sums[place] for place in places]
+                    updated = emitter.writer.asm(f"{text}{selectors};", *factors, outputs=before)
                     for place, register in zip(places, updated):
                         sums[place] = register
     return sums

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...ir.core import Op
 from ...ir.dtypes import DType
-from ...ir.ops.tiles import Product
+from ...ir.ops.tiles import Product, scales_of
 from ...ir.types import Layout, Shape
 from .. import layouts
 from ..advice import Miss, Remedy
@@ -19,10 +19,11 @@ from .engine import Engine, Obstacle
 SMALLEST_PRODUCT = 16 * 8 * 8
 ACCUMULATORS_PER_THREAD = 128
 _DTYPES = {
-    *((name, "f32") for name in ("f16", "bf16", "tf32", "f8e4m3", "f8e5m2")),
+    *((name, "f32") for name in ("f16", "bf16", "tf32", "f8e4m3", "f8e5m2", "f4e2m1")),
     *((name, "i32") for name in ("i8", "u8")),
 }
-_PTX_TYPES = {"i8": "s8", "i32": "s32", "f8e4m3": "e4m3", "f8e5m2": "e5m2"}
+_SCALED_KINDS = {1: "mxf8f6f4", 2: "mxf4", 4: "mxf4nvf4"}
+_PTX_TYPES = {"i8": "s8", "i32": "s32", "f8e4m3": "e4m3", "f8e5m2": "e5m2", "f4e2m1": "e2m1"}
 
 
 def ptx_types(product: Op) -> tuple[str, str]:
@@ -35,6 +36,13 @@ def ptx_types(product: Op) -> tuple[str, str]:
 def k_step(dtype: DType) -> int:
     """An instruction takes 32 bytes of each row."""
     return 32 // dtype.itemsize
+
+
+def scaled_kind(product: Op) -> tuple[str, int]:
+    """PTX's words for a block-scaled product, and how many scales a row has in each step."""
+    left, scales = Product.of(product).left, scales_of(product)[0]
+    count = scales.shape[1] * k_step(left.dtype) // product["k"]
+    return f"kind::{_SCALED_KINDS[count]}.block_scale.scale_vec::{count}X", count
 
 
 def least_warps(area: int) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...errors import CompileError
 from ...ir.core import Kernel
+from ...ir.ops.tiles import scales_of
 from ...ir.verifier import verify
 from .. import program, tensors
 from ..engines import ENGINES
@@ -28,6 +29,8 @@ def schedule(analysis: FactAnalysis, facts: Facts, target: Target, options: Opti
     context = PassContext(target, options, (analysis, facts))
     kernel = _run(analysis.kernel, context, stop=split_products)
     for strategy in [Strategy.PIECEWISE] if oversized_tile(kernel) else Strategy:
+        if strategy is Strategy.PIECEWISE and any(map(scales_of, kernel.find("mma"))):
+            return schedule(analysis, facts, replace(target, scaled_engines=()), options)
         attempt = _deepest_pipeline(kernel, replace(context, strategy=strategy))
         if any(op["columns"] > tensors.COLUMNS for op in attempt.find("open_tensor_memory")):
             remarks.report_crowded_tensor_memory(attempt)

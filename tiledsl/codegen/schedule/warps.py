@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import f16
-from ...ir.ops.tiles import Product
+from ...ir.ops.tiles import Product, scales_of
 from ...ir.rewrite import Rewriter
 from ..engines import ENGINES, engine_of
 from ..engines.engine import Engine, Obstacle
@@ -17,6 +17,7 @@ from ..targets import WARP, Target
 from . import pressure
 from .context import PassContext
 from .pipeline.operands import fetchable_load
+from .scaling import settle_scales
 
 ELEMENTS_PER_THREAD = 32
 MAX_ELEMENTS_PER_THREAD = 2048
@@ -28,6 +29,7 @@ CROWDED_LOOP = 192
 
 def choose_warps(kernel: Kernel, context: PassContext) -> Kernel:
     """Chooses the number of warps, and for each mma its engine and its grid of warps."""
+    kernel = settle_scales(kernel, lambda op: _takes_scales(op, context))
     kernel = _Widener(kernel, context).run()
     products = kernel.find("mma")
     for op in products:
@@ -59,7 +61,7 @@ class _Widener(Rewriter):
         self.context = context
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.kind != "mma" or not Product.of(op).left.dtype.is_fp8:
+        if op.kind != "mma" or not Product.of(op).left.dtype.is_fp8 or scales_of(op):
             return self.copy(op)
         if _fastest_engine(op, self.context)[0].takes_fp8(
             self.context.target, self.context.options
@@ -67,6 +69,12 @@ class _Widener(Rewriter):
             return self.copy(op)
         *factors, total = self.operands(op)
         return self.copy(op, [*(self.builder.cast(factor, f16) for factor in factors), total])
+
+
+def _takes_scales(product: Op, context: PassContext) -> bool:
+    engine = _fastest_engine(product, context)[0]
+    is_offered = engine.name in context.target.scaled_engines and not context.options.precise
+    return is_offered and engine.takes_scales(product)
 
 
 def _fastest_engine(product: Op, context: PassContext) -> tuple[Engine, Obstacle | None]:

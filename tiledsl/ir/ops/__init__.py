@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     indexed,
     lists,
     memory,
+    scaled,
     scheduled,
     segments,
     sums,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import Op
-from ..dtypes import boolean, convert, f64
+from ..dtypes import boolean, convert, f4e2m1, f8e8m0, f64
 from .kinds import Machine, declare, expect_tiles
 from .signatures import expect
 
@@ -133,7 +133,13 @@ for _name, _row in ARITHMETIC.items():
     declare(_name, _operands, _arithmetic_rule)(_arithmetic)
 
 
-@declare("cast", "x: tile", _expect_aligned)
+def _cast_rule(op: Op) -> None:
+    _expect_aligned(op)
+    for value in (*op.operands, op.result):
+        expect(value.dtype not in (f8e8m0, f4e2m1), f"does not take {value.dtype}")
+
+
+@declare("cast", "x: tile", _cast_rule)
 def _cast(_: object, op: Op, values: Any) -> Any:
     """Converts to the result's dtype."""
     return convert(values, op.result.dtype)

@@ -206,7 +206,12 @@ class Product(NamedTuple):
 
     @staticmethod
     def of(op: Op) -> Product:
-        return Product(*op.operands)
+        return Product(*op.operands[:3])
+
+
+def scales_of(product: Op) -> list[Value]:
+    """Of the rows and of the columns, each with the summed axis last; or none."""
+    return product.operands[3:]
 
 
 def is_any_or_all(op: Op) -> bool:
@@ -224,7 +229,8 @@ def is_asynchronous(op: Op) -> bool:
 
 
 def _mma_rule(op: Op) -> None:
-    a, b, accumulator = op.operands
+    a, b, accumulator, *scales = op.operands
+    expect(len(scales) in (0, 2), "needs scales for both factors or for neither")
     expect(a.rank == b.rank == accumulator.rank == 2, "multiplies matrices")
     expect(a.dtype is b.dtype, "needs operands of one dtype")
     expect(a.dtype.is_float == accumulator.dtype.is_float, "cannot mix floats and integers")
@@ -237,7 +243,7 @@ def _mma_rule(op: Op) -> None:
 
 @declare(
     "mma",
-    "left: factor, right: factor, accumulator: held",
+    "left: factor, right: factor, accumulator: held, scales: held*",
     _mma_rule,
     Effect.PURE,
     *_FACTOR_READS,
@@ -253,6 +259,8 @@ def _mma_rule(op: Op) -> None:
 def _mma(_: Machine, op: Op, a: Any, b: Any, accumulator: Any) -> Any:
     """`left @ right + accumulator`. Scheduling gives it its attributes, and may use buffers.
     One that `overlaps` may still be running when the next trip's starts. The sums of one that
-    is `detached` leave their loop through copies. An `issuer` runs one that is `delegated`."""
+    is `detached` leave their loop through copies. An `issuer` runs one that is `delegated`.
+    Scheduling may also give it the `scales` of its rows and of its columns, and then counts `k`
+    in bytes."""
     wide = np.float64 if op.result.dtype.is_float else np.int64
     return convert(a.astype(wide) @ b.astype(wide) + accumulator.astype(wide), op.result.dtype)

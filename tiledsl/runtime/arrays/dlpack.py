@@ -16,12 +16,13 @@ ON_HOST, ON_GPU = (CPU, 3), (CUDA, 13)
 _READ_ONLY, _IS_COPY = 1, 2
 
 _KIND_CODES = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}
-_CODES = {
-    dtype: {dtypes.bf16: 4, dtypes.f8e4m3: 10, dtypes.f8e5m2: 12}.get(dtype)
-    or _KIND_CODES[dtype.kind]
+_OWN_CODES = {"bf16": 4, "f8e4m3": 10, "f8e5m2": 12, "f8e8m0": 14}
+_FORMS = {
+    dtype: (_OWN_CODES.get(dtype.name, _KIND_CODES[dtype.kind]), 8 * dtype.itemsize, 1)
     for dtype in dtypes.BY_LONG_NAME.values()
-}
-_DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
+} | {dtypes.f4e2m1: (17, 4, 2)}
+"""The code, the bits and the lanes of each."""
+_DTYPES = {form: dtype for dtype, form in _FORMS.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -117,5 +118,5 @@ def lend(
     tensor, versioned = _opened(capsule)
     if versioned and is_copy:
         versioned.flags |= _IS_COPY
-    tensor.device[:], tensor.code = device, _CODES[view.dtype]
+    tensor.device[:], (tensor.code, tensor.bits, tensor.lanes) = device, _FORMS[view.dtype]
     return capsule

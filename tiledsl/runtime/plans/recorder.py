@@ -161,5 +161,5 @@ def _new_tensor(like: Origin, shape: Shape, dtype: DType | None) -> tuple[Node, 
     torch = sys.modules["torch"]
     new = torch.Tensor.new_empty
     if dtype is not None:
-        new = functools.partial(new, dtype=getattr(torch, dtype.numpy.name))
+        new = functools.partial(new, dtype=getattr(torch, dtype._long_name))
     return call(new, like.node, *shape or [()]), new(like.example, (1,) * len(shape))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ....ir.core import Kernel, Op, Region, Value
 from ....ir.ops.memory import ACCESSES, accessed_tile
-from ....ir.ops.tiles import Product
+from ....ir.ops.tiles import Product, scales_of
 from ....ir.rewrite import Rewriter
 from ....ir.types import Layout, TileType, Type
 from ... import layouts
@@ -60,6 +60,12 @@ def _seed_by_products(needs: Needs) -> None:
         (factor, engine_of(op).left_layout(op, threads))
         for op in products
         for factor in classes.members([Product.of(op).left])
+    ]
+    factors += [
+        (scales, engine_of(op).scale_layout(op, side, threads))
+        for op in products
+        for side, each in enumerate(scales_of(op))
+        for scales in classes.members([each])
     ]
     classes.spread(needs.chosen, factors)
 

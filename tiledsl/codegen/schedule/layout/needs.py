@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ....ir.core import Kernel, Op, Value
 from ....ir.ops.memory import ACCESSES, READS, accessed_tile
 from ....ir.ops.scheduled import is_produced
-from ....ir.ops.tiles import Product
+from ....ir.ops.tiles import Product, scales_of
 from ....ir.types import Digit, Layout, Shape, TileType
 from ... import exchange, layouts, partials
 from ...access_facts import VECTOR_BYTES
@@ -148,7 +148,9 @@ class Needs:
             left = (
                 engine_of(op).left_layout(op, self.threads) if Product.of(op).left.is_tile else None
             )
-            wanted = [left, None, made[0]]
+            sides = range(len(scales_of(op)))
+            scales = (engine_of(op).scale_layout(op, side, self.threads) for side in sides)
+            wanted = [left, None, made[0], *scales]
         elif op.kind == "fetch_gathered":
             shape = tiles_of(op.operands)[0].shape
             threads = WARPGROUP if is_produced(op) else self.threads

@@ -10,7 +10,7 @@ from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS
 from ....ir.ops.memory import READS
 from ....ir.ops.scheduled import FETCHES
-from ....ir.ops.tiles import Product, is_asynchronous
+from ....ir.ops.tiles import Product, is_asynchronous, scales_of
 from ....ir.rewrite import needed_by
 
 
@@ -114,7 +114,7 @@ class Dependences:
         sums = {carry: carry for carry in self.successors}
         for op in products:
             *factors, accumulator = Product.of(op)
-            if op not in self.ops or accumulator not in sums:
+            if op not in self.ops or accumulator not in sums or scales_of(op):
                 return []
             is_private = len(users[accumulator]) == len(users[op.result]) == 1
             if not is_private or not all(factor.made_by("stack", *FETCHES) for factor in factors):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from ....ir.core import Kernel, Op, Region, Value
 from ....ir.ops.control import Loop
+from ....ir.ops.tiles import Product, scales_of
 from ....ir.types import TensorType
 from ... import tensors
 
@@ -27,7 +28,7 @@ def allocate_columns(kernel: Kernel) -> int:
 def _lifetimes(kernel: Kernel) -> dict[Op, list[int]]:
     """The first and the last time at which each allocation is in use, in program order."""
     lifetimes: dict[Op, list[int]] = {}
-    # The allocation of each tensor, and then that of a factor which its product may be reading.
+    # The allocation of each tensor, and then those of the others that its product may be reading.
     held: dict[Value, list[Op]] = {}
     clock = 0
 
@@ -43,7 +44,8 @@ def _lifetimes(kernel: Kernel) -> dict[Op, list[int]]:
                 for initial, *later in zip(Loop.of(op).initial, Loop.of(op).carries, op.results):
                     held.update(dict.fromkeys(later, held.get(initial, [])))
             elif op.kind == "mma" and used:
-                held[op.result] = [held[op.operands[-1]][0], *held.get(op.operands[0], ())]
+                left, _, sums = Product.of(op)
+                held[op.result] = [held[v][0] for v in (sums, left, *scales_of(op)) if v in held]
             elif op.kind in ("tensor_slot", "tensor_store", "wait_tensors"):
                 held.update((new, held[old][:1]) for old, new in zip(op.operands, op.results))
             # What comes from outside a loop has to last through all its trips.

@@ -9,7 +9,7 @@ from ....ir.ops.control import Loop
 from ...engines import engine_of
 from ...engines.tcgen05 import kind_of
 
-_ACCUMULATOR, _FIRST_CARRY = 2, 3
+ACCUMULATOR, _FIRST_CARRY = 2, 3
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ def find_chains(kernel: Kernel) -> list[Chain]:
     users, regions = kernel.users(), kernel.parents()
 
     def through(op: Op, position: int) -> list[Value]:
-        if is_candidate(op) and position == _ACCUMULATOR:
+        if is_candidate(op) and position == ACCUMULATOR:
             return [op.result]
         if op.kind == "wait_mma":
             return [op.results[position]]

@@ -16,7 +16,7 @@ from ....ir.dtypes import boolean, i32
 from ....ir.folding import is_zero
 from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS
-from ....ir.ops.tiles import Product
+from ....ir.ops.tiles import Product, scales_of
 from ....ir.rewrite import Rewriter, needed_by
 from ....ir.types import RingType, TileType, Type
 from ... import tensors
@@ -55,6 +55,8 @@ def _can_run_alone(kernel: Kernel, chain: Chain) -> bool:
     if not (is_zero(chain.start) and chain.is_of_one_kind) or None in _rings([chain]):
         return False
     products = set(chain.products)
+    if any(map(scales_of, products)):
+        return False
     holders = [op for op in kernel.find("for", "if") if not products.isdisjoint(op.walk())]
     return all(
         not item.is_tile

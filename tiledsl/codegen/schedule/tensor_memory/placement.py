@@ -1,4 +1,4 @@
-"""Moves the sums of the consumers' own products, and left factors in registers, to tensor memory.
+"""Moves the sums of the consumers' own products, and left factors and scales, to tensor memory.
 
 A chain's sums are stored before its first product, unless they are zero, and loaded after its
 last wait. The block meets before a product, since one thread issues it for all.
@@ -17,7 +17,7 @@ from ....ir.types import RingType, Type
 from ... import tensors
 from ..context import PassContext
 from .allocation import allocate_columns
-from .chains import find_chains, is_candidate
+from .chains import ACCUMULATOR, find_chains, is_candidate
 
 _UNSETTLING = "tensor_store", "tensor_load", "wait_tensors", "for", "if"
 
@@ -79,8 +79,9 @@ class _Placer(Rewriter):
         if is_candidate(op):
             if not self.chain_of[op.result].is_of_one_kind:
                 build.op("wait_tensors", pending=0)
-            if op.operands[0].is_tile:
-                operands[0] = self.tensor(op.operands[0], False)
+            for place, operand in enumerate(op.operands):
+                if operand.is_tile and place != ACCUMULATOR:
+                    operands[place] = self.tensor(operand, False)
         if op.kind == "wait_mma":
             types = [operand.type for operand in operands]
             results = list(build.op("wait_tensors", operands, types, **op.attributes).results)
