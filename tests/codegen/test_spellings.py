@@ -117,6 +117,16 @@ def test_a_count_of_trips_however_it_is_worked_out(cpu, name, k):
     assert k % 64 or "fill_edge" not in scheduled
 
 
+def test_a_rounded_quotient_is_pythons_at_any_size(cpu):
+    @tile.entry
+    def rounded(out: tile.Out, n: int):
+        out[0], out[1] = math.floor(n / 3), math.ceil(n / 3)
+
+    for n in -7, 0, 6, 7, 2**53 - 1, 2**60, -(2**60):
+        found = rounded(tile.partition(poison(2, tile.i64), (2,)), n)
+        assert found.tolist() == [math.floor(n / 3), math.ceil(n / 3)]
+
+
 @tile.entry
 def batch_of_one(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
     acc = tile.zeros(z.shape)

@@ -109,19 +109,29 @@ def _whole(name: str) -> Callable[[Any], Any]:
     def whole(value: Any, /) -> Any:
         if rules.shape_of(value):
             raise CompileError(f"Python's {name} does not take a tile; use tile.{name}")
-        if name != "round" and (quotient := _size_and_divisor(value)):
-            size, divisor = quotient
-            return (size + (divisor - 1) * (name == "ceil")) // divisor
-        return _to_int(FUNCTIONS[name](value))
+        rounded = _to_int(FUNCTIONS[name](value))
+        if name not in ("floor", "ceil") or not (quotient := _integer_quotient(value)):
+            return rounded
+        # Facts follow only integers, and these agree wherever f64 holds the dividend.
+        n, divisor = quotient
+        is_exact, exact = (
+            (n >= 0) & (n < 1 << 53),
+            (n + (divisor - 1) * (name == "ceil")) // divisor,
+        )
+        chosen = trace().builder.elementwise(
+            "select", is_exact._value, exact._value, rounded._value
+        )
+        return Tile(chosen, is_number=True)
 
     return whole
 
 
-def _size_and_divisor(value: Any) -> tuple[Tile, int] | None:
-    """Of `x.shape[0] / 64`. Facts follow only integers, and a size is exact in f64."""
+def _integer_quotient(value: Any) -> tuple[Tile, int] | None:
+    """The parts of `n / 64`."""
     if isinstance(value, Tile) and value.dtype is f64 and (division := value._value.made_by("div")):
         cast, divisor = division.operands[0].made_by("cast"), number_of(division.operands[1]) or 0
-        if cast and cast.operands[0].made_by("dim") and 1 <= divisor < 1 << 31 and not divisor % 1:
+        is_number = value._is_number and not value._gaps and not divisor % 1
+        if is_number and cast and cast.operands[0].dtype is i64 and 1 <= divisor < 1 << 31:
             return Tile(cast.operands[0], is_number=True), int(divisor)
     return None
 
