@@ -3,6 +3,8 @@
 They are asked on every call, since adapters, hooks and casts may come after `patch`.
 """
 
+from types import MethodType
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
@@ -36,8 +38,18 @@ def is_watched(module: nn.Module) -> bool:
         or modules._global_forward_pre_hooks
         or modules._global_backward_hooks
         or modules._global_backward_pre_hooks
-        or "forward" in module.__dict__
+        or has_own_forward(module)
     )
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Not counting a kernel of Hugging Face's hub, which stands for the class's code as ours do."""
+    if "forward" not in module.__dict__:
+        return False
+    repository = module.__dict__.get("_kernel_repo")
+    if repository is None or not isinstance(module.forward, MethodType):
+        return True
+    return bool(module.forward.__func__.__qualname__ != f"{repository.layer_name}.forward")
 
 
 def why_not_fused(linear: nn.Module) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ._checks import has_own_forward
 from ._subclasses import original_class
 
 PREFIXES = {
@@ -61,7 +62,7 @@ def why_not_stock(module: nn.Module) -> str | None:
     cls = original_class(module)
     if not is_stock_class(cls):
         return f"its class is {cls.__name__}, which may compute something else"
-    if "forward" in vars(module):
+    if has_own_forward(module):
         return "its `forward` has been wrapped or replaced"
     home = sys.modules[cls.__module__]
     functions = {"forward": cls.forward}
@@ -80,6 +81,7 @@ def _wrappers(function: object) -> list[object]:
 
 
 def _is_from_transformers(function: object) -> bool:
-    if inspect.isfunction(function):
-        return str(function.__globals__["__name__"]).startswith("transformers.")
-    return type(function).__module__.startswith("kernels.")  # The hub's wrapper of a function
+    """Or from the hub's package, which wraps a `forward` and makes a function a module."""
+    function = type(function).forward if isinstance(function, nn.Module) else function
+    home = function.__globals__["__name__"] if inspect.isfunction(function) else ""
+    return str(home).startswith(("transformers.", "kernels."))

@@ -27,11 +27,12 @@ def _subclass(original: Any, replacement: Forward) -> type:
 
     # `save_pretrained` writes the name, and `transformers` looks a model up by its name and file.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members = {
+    members: dict[str, Any] = {
         "forward": forward,
         "__reduce_ex__": reduce,
         "replacement": staticmethod(replacement),
     }
+    members["kernel_condition"] = staticmethod(lambda _: False)  # `train()` would add the hub's
     subclass = type(original.__name__, (original,), names | members)
     _ORIGINALS[subclass] = original
     return subclass
@@ -49,6 +50,8 @@ def replace_forward(module: nn.Module, replacement: Forward | None) -> None:
     """`None` brings back the original."""
     original = original_class(module)
     module.__class__ = original if replacement is None else _subclass(original, replacement)
+    if replacement is not None and vars(module).pop("_kernel_repo", None):  # A kernel of the hub
+        vars(module).pop("forward", None)
 
 
 def runs(module: nn.Module, replacement: Forward) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import inspect
 import pickle
+import types
 import weakref
 
 import pytest
@@ -290,6 +291,28 @@ def test_a_users_change_is_kept(change, reason, is_later):
     change(original)
     assert is_later or reason in str(patch(patched))
     assert_same_step(patched, original, batch_of("right"))
+
+
+class Kernel:
+    def forward(self, x):
+        raise AssertionError("the hub's kernel ran")
+
+
+def test_the_hubs_kernels_give_way(tmp_path):
+    """`from_pretrained` turns them on, and a GPU gets them again at each change of mode."""
+    if not transformers.utils.is_kernels_available():
+        pytest.skip("needs Hugging Face's `kernels`")
+    original = model_of()
+    original.save_pretrained(tmp_path)
+    model = type(original).from_pretrained(tmp_path, use_kernels=True)
+    layer = model.model.layers[0]
+    for module in layer.input_layernorm, layer.mlp.act_fn:  # As `kernelize` would
+        module.forward = types.MethodType(Kernel.forward, module)
+        module._kernel_repo = types.SimpleNamespace(layer_name="Kernel")
+    assert patch(model).left == {}
+    assert_same_step(model, original, batch_of())
+    assert not layer.input_layernorm.kernel_condition(layer.input_layernorm)
+    assert uses_tiledsl(model.train(), "gated")
 
 
 def test_a_function_that_was_replaced_for_all_models_is_kept(monkeypatch):

@@ -2,14 +2,21 @@
 
 import contextlib
 import copy
+import importlib.util
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
-# `transformers` would take this checkout's folder `kernels` for Hugging Face's package.
-sys.modules.setdefault("kernels", None)
+from support import ROOT
+
 torch = pytest.importorskip("torch")
+if "kernels" not in sys.modules:  # This checkout's folder hides Hugging Face's package
+    with pytest.MonkeyPatch.context() as hiding:
+        hiding.setattr(sys, "path", [each for each in sys.path if Path(each).resolve() != ROOT])
+        hub = importlib.util.find_spec("kernels") and importlib.import_module("kernels")
+    sys.modules["kernels"] = hub
 transformers = pytest.importorskip("transformers")
 
 from tiledsl.kernels.transformers import patch  # noqa: E402
