@@ -21,6 +21,7 @@ from support.language_models import (
     torch,
     transformers,
 )
+from support.manual import read
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -33,10 +34,9 @@ def uses_tiledsl(model, word=""):
 def test_the_report_groups_layers_and_gives_reasons():
     model = model_of(num_hidden_layers=2)
     model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None)
+    assert f"```text\n{patch(model)}\n```" in read("docs/transformers.md")
     report = patch(model, leave="loss")
     assert report.left == {"": "`leave` names it", "model.layers.1.mlp": "up_proj has hooks"}
-    assert "\n  model.layers.*.input_layernorm (2): RMS norm\n" in str(report)
-    assert str(report).endswith("\n  model.layers.1.mlp: up_proj has hooks")
 
 
 def test_bad_arguments_change_nothing():

@@ -111,8 +111,12 @@ def test_greedy_text_with_real_weights(monkeypatch):
     prompts = ["The capital of France is", "A compiler is a program that reads source code and"]
     batch = tokenizer(prompts, return_tensors="pt", padding=True).to(place)
 
+    count = 40 if place == "cuda" else 4  # A token takes the `cpu` device tens of seconds
+
     def text():
-        return tokenizer.batch_decode(model.generate(**batch, max_new_tokens=12, do_sample=False))
+        return tokenizer.batch_decode(
+            model.generate(**batch, max_new_tokens=count, do_sample=False)
+        )
 
     expected = text()
     assert patch(model).left == {}

@@ -1,7 +1,7 @@
 """A patched model over several processes computes what its original does in one."""
 
 import pytest
-from support.language_models import batch_of, error_of, operations_of, pair, results_of
+from support.language_models import WIDE, batch_of, error_of, operations_of, pair, results_of
 
 
 def models_and_batch(mesh):
@@ -14,7 +14,7 @@ def assert_same_gradients(patched, batch, expected, operations):
     found = {}
     names = operations_of(lambda: found.update(results_of(patched, batch)))
     assert {f"tiledsl::{name}" for name in operations} <= names
-    for name in expected.keys() - {"loss"}:
+    for name in list(expected)[1:]:  # Each process has a loss of its own
         whole = found[name].full_tensor() if hasattr(found[name], "placements") else found[name]
         assert error_of(whole, expected[name]) < 2e-5, name
 
@@ -49,6 +49,7 @@ def check_both(mesh):
     check_tensor_parallel(mesh)
 
 
+@WIDE
 @pytest.mark.devices("cpu", "cuda")
 def test_fsdp_and_tensor_parallelism(device, tmp_path):
     """NCCL allows one process for each GPU."""
