@@ -20,6 +20,7 @@ from support.language_models import (
     patch,
     torch,
     transformers,
+    wide,
 )
 from support.manual import read
 
@@ -210,7 +211,7 @@ def test_a_hook_on_eager_attention_gets_the_weights():
     assert error_of(*(weights.detach() for weights in seen)) < 2e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", *wide("gemma3_text")])
 def test_no_fusion_skips_a_hook(family):
     models = pair(family, num_hidden_layers=1, layer_types=["full_attention"])
     layer = "model.layers.0"
@@ -313,6 +314,8 @@ def test_the_hubs_kernels_give_way(tmp_path):
     assert_same_step(model, original, batch_of())
     assert not layer.input_layernorm.kernel_condition(layer.input_layernorm)
     assert uses_tiledsl(model.train(), "gated")
+    compiled = torch.compile(layer.mlp, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(x := torch.randn(2, 10, 32)), layer.mlp(x))
 
 
 def test_a_function_that_was_replaced_for_all_models_is_kept(monkeypatch):
@@ -362,7 +365,7 @@ def test_attention_drops_weights_only_in_training():
 
 
 @pytest.mark.parametrize("is_later", [False, True])
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"]])
+@pytest.mark.parametrize("targets", ["all-linear", *wide(["q_proj", "down_proj"])])
 def test_lora(targets, is_later):
     peft = pytest.importorskip("peft")
 
@@ -395,7 +398,7 @@ def test_torch_compile(family, kind):
     assert error_of(*logits) < 2e-5
 
 
-@pytest.mark.parametrize("bf16", [pytest.param(False, marks=WIDE), True])
+@pytest.mark.parametrize("bf16", [*wide(False), True])
 def test_trainer_with_accumulation_and_evaluation(bf16, tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
     from tiledsl.kernels.transformers._outputs import DeferredLogits

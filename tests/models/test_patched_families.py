@@ -6,6 +6,7 @@ import os
 import pytest
 from support.language_models import (
     FAMILIES,
+    WIDE,
     assert_same_step,
     batch_of,
     error_of,
@@ -16,18 +17,27 @@ from support.language_models import (
     results_of,
     torch,
     transformers,
+    wide,
 )
 
 pytestmark = pytest.mark.usefixtures("cpu")
 KINDS = "plain", "right", "left", "packed"
+MASKS = "llama", "mistral", "gemma2"
+"""Between them they have every kind of mask: plain, a window, and that of eager attention."""
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_loss_and_gradients(family):
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        pytest.param(family, kind, marks=[] if kind == "plain" or family in MASKS else WIDE)
+        for family in FAMILIES
+        for kind in KINDS
+    ],
+)
+def test_the_loss_and_gradients(family, kind):
     patched, original = pair(family)
     assert patch(patched).left == {}
-    for kind in KINDS:
-        assert_same_step(patched, original, batch_of(kind))
+    assert_same_step(patched, original, batch_of(kind))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +55,7 @@ def test_none_of_the_replaced_code_runs(family, kind):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", *wide("gemma2", "mixtral")])
 def test_generate(family, cache):
     """With padding on the left, and past the end of the window."""
     batch = batch_of("left")
@@ -59,7 +69,9 @@ def test_generate(family, cache):
     assert error_of(torch.stack(ours.logits), torch.stack(theirs.logits)) < 2e-5
 
 
-@pytest.mark.parametrize(("family", "is_autocast"), [("qwen3_moe", True), ("gemma2", False)])
+@pytest.mark.parametrize(
+    ("family", "is_autocast"), [("qwen3_moe", True), pytest.param("gemma2", False, marks=WIDE)]
+)
 def test_bf16_is_as_accurate_as_the_original(family, is_autocast):
     options = {"num_experts_per_tok": 4} if "moe" in family else {}  # Rounding cannot reroute
     models, batch = pair(family, **options), batch_of("right")

@@ -57,6 +57,10 @@ FAMILIES = {
 }
 
 
+def wide(*values):
+    return [pytest.param(value, marks=WIDE) for value in values]
+
+
 def model_of(family="llama", **options):
     """Gains and biases are random too, where `transformers` would leave them 0 and 1."""
     torch.manual_seed(0)
