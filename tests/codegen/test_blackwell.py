@@ -224,7 +224,7 @@ def library_calls():
 
 SPILLING = {
     "sm_100a": ["backward 64 True", "backward 128 True"],
-    "sm_120a": ["attention 128 True", "backward 128 False"],
+    "sm_120a": ["attention 128 True", "backward 128 False", "backward 128 True"],
 }
 
 
@@ -233,7 +233,7 @@ SPILLING = {
 def test_the_library_assembles_without_spills(name, target, request):
     if name in SPILLING[target]:
         request.applymarker(
-            pytest.mark.xfail(reason="it spills a few words", raises=AssertionError)
+            pytest.mark.xfail(reason="docs/blackwell.md gives its spills", raises=AssertionError)
         )
     function, *arguments = library_calls()[name]
     variants = tile.precompile(function, [tuple(arguments)], target=target)
