@@ -46,10 +46,9 @@ def attention(
 ) -> None:
     assert scale > 0
     b, h = tile.block_id(0), tile.block_id(1) // (q.shape[1] // k.shape[1])
-    head = Head(
-        Options() if options is None else options, scale, causal, start, b, tile.block_id(1)
-    )
-    D, DV = depths_of(head.options, out)
+    options = Options() if options is None else options
+    head = Head(options, scale, causal, start, b, tile.block_id(1))
+    D, DV = depths_of(options, out)
     tq = rows_like(q, out, D)
     y, log_sum = _attend(head, tq, k[b, h], v[b, h], start + out.origin[2], BN, DV)
     out.store(y)

@@ -314,7 +314,7 @@ def varlen_attention_backward(
     kernel = backward.varlen_query_backward if dbias is None else _varlen_bias_backward
     settings = key_offsets, scale, causal, config.step, checked
     kernel(_in_sequences(dq, config, offsets), notes, dbias, dsinks, *inputs, y, lse, *settings)
-    config = configs.for_gradients(k.shape[0], q.shape[2], dtype, checked, accumulators=2)
+    config = configs.for_packed_keys(k.shape[0], q.shape[2], dtype, checked)
     partitions = [_in_sequences(x, config, key_offsets) for x in (dk, dv)]
     settings = offsets, scale, causal, config.step, checked
     backward.varlen_key_backward(*partitions, *inputs, notes, *settings)

@@ -164,7 +164,9 @@ def for_attention(
     if "wgmma" in target.engines:
         # More rows overlap exponentials with products better, but waste more on a diagonal.
         rows = 192 if depth <= 64 and not causal and queries >= 1536 else 128
-        return Config((_rows_for(queries, rows), depth), 128 if depth <= 128 else 64)
+        # A bias for each score is loaded ahead only where smaller tiles leave it room.
+        is_crowded = depth > 128 or (options.bias is not None and options.bias.shape[2] != 1)
+        return Config((_rows_for(queries, rows), depth), 64 if is_crowded else 128)
     if depth > 128:
         return Config((_at_most(queries, 64), depth), 32, warps=4)
     stages = 2 if target.has_async_copies else None
@@ -177,6 +179,13 @@ def for_gradients(
     """A block takes some of `length` queries or keys, and walks along the others."""
     depth = max(options.depths or [depth])
     return _for_gradients(length, depth, dtype, accumulators, current_target())
+
+
+def for_packed_keys(keys: int, depth: int, dtype: tile.DType, options: Options) -> Config:
+    """Of their gradients. Trips cost more where sequences end anywhere, so they are longer."""
+    config, target = for_gradients(keys, depth, dtype, options, accumulators=2), current_target()
+    has_room = "wgmma" in target.engines and not _misses_tensor_cores(dtype, target)
+    return config._replace(step=max(config.step, 64)) if has_room else config
 
 
 def for_derived_gradients(

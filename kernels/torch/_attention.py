@@ -19,19 +19,7 @@ _INPUTS = (
     " Tensor? mask, Tensor? key_mask, Tensor? seed, SymInt? window, float? softcap, float dropout,"
     " bool causal, float? scale"
 )
-_OPTIONS = (
-    "bias",
-    "sinks",
-    "alibi_slopes",
-    "mask",
-    "key_mask",
-    "seed",
-    "window",
-    "softcap",
-    "dropout",
-)
-_SHARED = 3 + len(_OPTIONS) + 2
-"""How many `_INPUTS` there are."""
+_NAMES = tuple(each.split()[-1] for each in _INPUTS.split(","))
 _GIVEN = "Tensor dy, Tensor y, Tensor lse, bool learns_bias, bool learns_sinks"
 _GRADIENTS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
 """That of a bias or of sinks is empty unless it is asked for."""
@@ -60,7 +48,7 @@ def _new_gradients(
 
 
 def _keywords(inputs: tuple[Any, ...], **others: Any) -> dict[str, Any]:
-    return dict(zip((*_OPTIONS, "causal", "scale"), inputs[3:]), **others)
+    return dict(zip(_NAMES[3:], inputs[3:]), **others)
 
 
 def _into(gradients: tuple[Tensor, ...], learns: tuple[bool, ...]) -> dict[str, Any]:
@@ -69,7 +57,7 @@ def _into(gradients: tuple[Tensor, ...], learns: tuple[bool, ...]) -> dict[str, 
 
 
 def _dense(*inputs: Any) -> tuple[Tensor, Tensor]:
-    (q, k, v), (start, transposed) = inputs[:3], inputs[_SHARED:]
+    (q, k, v), (start, transposed) = inputs[:3], inputs[-2:]
     out = _new_results(q, v, transposed)
     flash.attention(q, k, v, **_keywords(inputs, start=start, return_lse=True, out=out))
     return out
@@ -77,7 +65,7 @@ def _dense(*inputs: Any) -> tuple[Tensor, Tensor]:
 
 def _dense_backward(dy: Tensor, y: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     learns, inputs = rest[:2], rest[2:]
-    (q, k, v), (start, transposed) = inputs[:3], inputs[_SHARED:]
+    (q, k, v), (start, transposed) = inputs[:3], inputs[-2:]
     gradients = _new_gradients(learns, inputs, transposed)
     keywords = _keywords(inputs, start=start, **_into(gradients, learns))
     flash.attention_backward(dy, q, k, v, y, lse, **keywords)
@@ -85,7 +73,7 @@ def _dense_backward(dy: Tensor, y: Tensor, lse: Tensor, *rest: Any) -> tuple[Ten
 
 
 def _packed(*inputs: Any) -> tuple[Tensor, Tensor]:
-    (q, k, v), (offsets, key_offsets) = inputs[:3], inputs[_SHARED:]
+    (q, k, v), (offsets, key_offsets) = inputs[:3], inputs[-2:]
     out = _new_results(q, v)
     keywords = _keywords(inputs, key_offsets=key_offsets, return_lse=True, out=out)
     flash.varlen_attention(q, k, v, offsets, **keywords)
@@ -95,7 +83,7 @@ def _packed(*inputs: Any) -> tuple[Tensor, Tensor]:
 
 def _packed_backward(dy: Tensor, y: Tensor, lse: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     learns, inputs = rest[:2], rest[2:]
-    (q, k, v), (offsets, key_offsets) = inputs[:3], inputs[_SHARED:]
+    (q, k, v), (offsets, key_offsets) = inputs[:3], inputs[-2:]
     gradients = _new_gradients(learns, inputs)
     keywords = _keywords(inputs, key_offsets=key_offsets, **_into(gradients, learns))
     flash.varlen_attention_backward(dy, q, k, v, y, lse, offsets, **keywords)
@@ -108,7 +96,7 @@ def _gradient_by(backward: Function, *others: str) -> Function:
     def gradient(dy: Tensor, y: Tensor, lse: Tensor, needed: tuple[bool, ...], *inputs: Any) -> Any:
         return backward(dy, y, lse, *needed[3:5], *inputs)
 
-    names = "dy", "y", "extra", "needed", "q", "k", "v", *_OPTIONS, "causal", "scale", *others
+    names = "dy", "y", "extra", "needed", *_NAMES, *others
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
     gradient.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return gradient
@@ -225,6 +213,5 @@ def varlen_attention(
     q, k, v = _autocast(q), _autocast(k), _autocast(v)
     check_constant(alibi_slopes=alibi_slopes)
     arrays = bias, sinks, alibi_slopes, mask, key_mask, _seed_for(q, dropout, seed)
-    return _varlen(q, k, v, *arrays, window, softcap, dropout, causal, scale, offsets, key_offsets)[
-        0
-    ]
+    numbers = window, softcap, dropout, causal, scale
+    return _varlen(q, k, v, *arrays, *numbers, offsets, key_offsets)[0]

@@ -115,6 +115,23 @@ def test_generated_code(device):
     check_sequences("causal", [3, 0, 133], [3, 0, 133], (32, 32), tile.f16, (1, 1))
 
 
+@pytest.mark.devices("sim-sm_90a", "cuda")
+def test_nan_in_other_tokens_reaches_no_sequences_gradients(device):
+    offsets, results = np.array([2, 5, 42, 130], np.int32), []
+    for is_spoiled in False, True:
+        q, k, v, dy = arrays = normal((4, 136, 1, 32), tile.f16)
+        if is_spoiled:
+            arrays[:, :5] = arrays[:, 42:] = np.nan
+        y, lse = K.varlen_attention(q, k, v, offsets, True, return_lse=True)
+        out = tuple(poison(arrays.shape, tile.f16)[:3])
+        gradients = np.stack(
+            K.varlen_attention_backward(dy, q, k, v, y, lse, offsets, True, out=out)
+        )
+        assert not gradients[:, :2].any() and not gradients[:, 130:].any()
+        results.append(gradients[:, 5:42])
+    assert_equal(*results)
+
+
 @pytest.mark.parametrize("names", ["causal window:300", "softcap:50.0", "causal key_mask"])
 @pytest.mark.parametrize("depth", [64, 128, 256])
 def test_common_depths_with_options(gpu, names, depth):
