@@ -216,7 +216,7 @@ def cases(n):
             lambda *inputs: with_options(formula, *inputs)[0],
             [*heads, (4, 1, n + 3), (4,)],
         ),
-        "varlen_attention": (two_sequences, one_by_one, [(n, 4, 16), (n, 2, 16), (n, 2, 8)]),
+        "varlen_attention": (two_sequences, one_by_one, [(n, 4, 16), (n, 2, 16), (n, 2, 24)]),
     }
 
 
