@@ -67,8 +67,8 @@ class _Deferring:
     """
 
     def __post_init__(self: Any, logits: Any) -> None:
-        if not isinstance(logits, property):  # Which is their default
-            self.logits = logits
+        if logits is not None:
+            OrderedDict.__setitem__(self, "logits", logits)  # Dynamo 2.11 would skip the setter.
             for name in [key for key in self if key not in _FIRST]:
                 self.move_to_end(name)
         super().__post_init__()  # type: ignore[misc]
@@ -99,9 +99,12 @@ class _Deferring:
 
 @dataclass(repr=False)
 class Output(_Deferring, CausalLMOutputWithPast):  # type: ignore[misc, unused-ignore]
-    logits: InitVar[Any]  # type: ignore[misc, unused-ignore]
+    logits: InitVar[Any] = None  # type: ignore[misc, unused-ignore]
 
 
 @dataclass(repr=False)
 class MoeOutput(_Deferring, MoeCausalLMOutputWithPast):  # type: ignore[misc, unused-ignore]
-    logits: InitVar[Any]  # type: ignore[misc, unused-ignore]
+    logits: InitVar[Any] = None  # type: ignore[misc, unused-ignore]
+
+
+del Output.logits, MoeOutput.logits  # These defaults would hide the property.

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 from support import ROOT, assert_close, assert_equal, normal, poison, wide
-from support.attention import as_tensor, formula, random_options, survivors, torch
+from support.attention_options import as_tensor, formula, random_options, survivors, torch
 from support.manual import run
 
 import tiledsl as tile

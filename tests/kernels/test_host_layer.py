@@ -177,6 +177,6 @@ def test_an_error_names_the_argument(cpu, message):
 def test_the_manual_runs_and_covers_the_public_names(cpu, monkeypatch):
     page = ROOT / "docs/kernels.md"
     run(page, monkeypatch)
-    # `torch` is there once it has been imported, and has a page of its own.
-    assert {name for name in vars(K) if not name.startswith("_")} - {"torch"} == set(K.__all__)
+    apart = {"torch", "transformers"}  # Each is there once it is imported, and has its own page.
+    assert {name for name in vars(K) if not name.startswith("_")} - apart == set(K.__all__)
     assert set(K.__all__) <= set(re.findall(r"`(\w+)", page.read_text(encoding="utf-8")))

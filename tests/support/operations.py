@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from support.attention import formula
+from support.attention_options import formula
 from tiledsl import kernels as K
 
 torch = pytest.importorskip("torch")
