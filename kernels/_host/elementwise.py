@@ -13,6 +13,7 @@ from .promotion import (
     NUMBERS,
     REALS,
     Operand,
+    as_python,
     common_dtype,
     countable,
     dtype_of_number,
@@ -93,9 +94,11 @@ def mean2(a: Operand, b: Operand, *, out: Array | None = None) -> Array:
 def _compare(kernel: tile.Kernel, a: Operand, b: Operand, out: Array | None) -> Array:
     operands = {"a": a, "b": b}
     dtype, like = common_dtype(operands), first_array(operands)
-    for each in a, b:
+    for name, each in ("a", a), ("b", b):
         if not (is_array(each) or holds(dtype, each)):  # It can still be compared.
             dtype = tile.i64 if each < 0 else tile.u64
+            if not holds(dtype, each):
+                operands[name], dtype = -math.inf if each < 0 else math.inf, tile.f32
     out = output(out, like, shape_of(operands), tile.bool, *REALS)
     over_positions(kernel, [out], as_arrays(operands, like, dtype))
     return out
@@ -144,8 +147,8 @@ def where(condition: Array, a: Operand, b: Operand, *, out: Array | None = None)
 
 def as_bounds(low: float | None, high: float | None) -> tuple[float, float]:
     return (
-        -math.inf if low is None else as_float("low", low),
-        math.inf if high is None else as_float("high", high),
+        -math.inf if low is None else as_float("low", as_python(low)),
+        math.inf if high is None else as_float("high", as_python(high)),
     )
 
 

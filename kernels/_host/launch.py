@@ -12,7 +12,7 @@ from .._tiling import pieces
 from .._tiling.pieces import Shape
 from .arguments import common_shape, output, refuse
 from .arrays import Array, dense_like, empty, is_array, is_dense, strides
-from .promotion import Operand, Rule, common_dtype, first_array, holds, promoted
+from .promotion import Operand, Rule, as_python, common_dtype, first_array, holds, promoted
 
 
 def over_positions(
@@ -38,7 +38,7 @@ def _is_transposed(array: Array) -> bool:
 
 def full(like: Array, shape: Shape, dtype: tile.DType, value: Any) -> Array:
     """A new array of `like`'s kind."""
-    out = empty(like, shape, dtype)
+    out, value = empty(like, shape, dtype), as_python(value)
     if dtype.is_float:
         over_positions(movement.fill, [out], [], value)
     else:

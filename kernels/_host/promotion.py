@@ -49,6 +49,11 @@ def summed(dtype: tile.DType) -> tile.DType:
     return dtype if dtype.is_float else tile.u64 if dtype.kind == "unsigned" else tile.i64
 
 
+def as_python(value: Any) -> Any:
+    """A NumPy scalar's own arithmetic would overflow."""
+    return value.item() if isinstance(value, (np.number, np.bool_)) else value
+
+
 def dtype_of_number(value: Any) -> tile.DType | None:
     """None for anything else. A NumPy scalar counts as the Python number that it holds."""
     value = value_of(value)
@@ -76,7 +81,7 @@ def common_dtype(operands: Mapping[str, Operand]) -> tile.DType:
 
 
 def holds(dtype: tile.DType, number: Any) -> bool:
-    return dtype.is_float or bool(dtype.limits[0] <= number <= dtype.limits[1])
+    return dtype.is_float or bool(dtype.limits[0] <= as_python(number) <= dtype.limits[1])
 
 
 def first_array(operands: Mapping[str, Operand]) -> Array:

@@ -12,7 +12,7 @@ from .._host import elementwise as host
 from .._host import gradients, selection, transformer
 from .._host.arrays import Array, dense_like, is_array
 from .._host.launch import over_positions
-from .._host.promotion import Rule, common_dtype, countable, fractional, promoted
+from .._host.promotion import Rule, as_python, common_dtype, countable, fractional, promoted
 from .._private import backward_of, planned
 from ..elementwise import fmod as fmod_kernel
 from ._numbers import Operand, as_tensors
@@ -202,7 +202,7 @@ def mul(a: Operand, b: Operand) -> Tensor:
 
 def div(a: Operand, b: Operand) -> Tensor:
     """`a / b`."""
-    return _div(*as_tensors(a, b))
+    return _div(*as_tensors(a, b, is_fractional=True))
 
 
 def pow(a: Operand, b: Operand) -> Tensor:
@@ -232,7 +232,7 @@ def sum2(a: Operand, b: Operand) -> Tensor:
 
 def mean2(a: Operand, b: Operand) -> Tensor:
     """`(a + b) / 2`."""
-    return _mean2(*as_tensors(a, b))
+    return _mean2(*as_tensors(a, b, is_fractional=True))
 
 
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
@@ -242,10 +242,16 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 def clip(x: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
     """`x` raised to `low` and then lowered to `high`."""
-    if isinstance(x, Tensor) and not x.is_floating_point():  # The operator's bounds are floats.
-        raised = maximum(x, x if low is None else low)
-        return raised if high is None else minimum(raised, high)
-    return _clip(x, low, high)
+    if not isinstance(x, Tensor) or x.is_floating_point():
+        return _clip(x, low, high)
+    low, high = as_python(low), as_python(high)
+    if isinstance(low, float) or isinstance(high, float):
+        return _clip(x.double(), low, high)
+    if x.dtype is not torch.bool:  # A bound that can never apply need not fit.
+        low = None if isinstance(low, int) and low < torch.iinfo(x.dtype).min else low
+        high = None if isinstance(high, int) and high > torch.iinfo(x.dtype).max else high
+    raised = maximum(x, x if low is None else low)  # The operator's bounds are floats.
+    return raised if high is None else minimum(raised, high)
 
 
 def scale(x: Tensor, factor: float) -> Tensor:
@@ -263,9 +269,9 @@ def gelu(x: Tensor, erf: bool = False) -> Tensor:
     return _gelu(x, erf)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate: Operand, up: Operand) -> Tensor:
     """`silu(gate) * up`."""
-    return _swiglu(gate, up)
+    return _swiglu(*as_tensors(gate, up, is_fractional=True))
 
 
 def rope(x: Tensor, start: int = 0, theta: float = 10000.0, interleaved: bool = False) -> Tensor:

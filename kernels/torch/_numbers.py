@@ -6,20 +6,26 @@ import torch
 from torch import Tensor
 
 from .._host.arguments import refuse
+from .._host.promotion import as_python
 
 Operand: TypeAlias = Tensor | float
 
 
-def as_tensors(a: Operand, b: Operand, beside: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def as_tensors(
+    a: Operand, b: Operand, beside: Tensor | None = None, is_fractional: bool = False
+) -> tuple[Tensor, Tensor]:
     """A number becomes a tensor of no axes, with the dtype that the host functions give it."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a, b
+    a, b = as_python(a), as_python(b)
     tensor: Any = a if isinstance(a, Tensor) else b if isinstance(b, Tensor) else beside
     if not isinstance(tensor, Tensor):
         raise refuse("a", "must be a tensor, since no other argument is one")
     dtype = tensor.dtype if isinstance(a, Tensor) or isinstance(b, Tensor) else torch.bool
     for each in a, b:
-        if isinstance(each, (float, torch.SymFloat)) and not dtype.is_floating_point:
+        if (
+            is_fractional or isinstance(each, (float, torch.SymFloat))
+        ) and not dtype.is_floating_point:
             dtype = torch.float64
         elif isinstance(each, (int, torch.SymInt)) and type(each) is not bool:
             dtype = torch.int64 if dtype is torch.bool else dtype

@@ -86,9 +86,18 @@ def test_python_numbers(cpu, dtype):
         assert_as_numpy(getattr(K, name)(number, x), BINARY[name](number, x))
 
 
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "u8", "f4"])
+def test_a_numpy_scalar_counts_as_its_python_number(cpu, dtype):
+    x = extremes(dtype)
+    for scalar in np.True_, np.int8(3), np.int64(3), np.uint64(3), np.float32(0.5):
+        assert_as_numpy(K.add(x, scalar), x + scalar.item())
+        assert_as_numpy(K.less(scalar, x), scalar.item() < x)
+        assert_as_numpy(K.clip(x, scalar), np.maximum(x, scalar.item()))
+
+
 def test_an_integer_that_does_not_fit_is_only_compared(cpu):
     x = extremes("u1")
-    for number in -1, 256, 2**64 - 1:
+    for number in -1, 256, 2**64 - 1, 2**64, -(2**70):
         assert_equal(K.less(x, number), x < number)
         with pytest.raises(tile.LaunchError, match=f"`b` is {number}, which u8 cannot hold"):
             K.add(x, number)

@@ -1,5 +1,6 @@
 """The PyTorch operations on f64, on integers and on Python numbers."""
 
+import numpy as np
 import pytest
 
 from tiledsl import kernels as K
@@ -45,12 +46,24 @@ def test_a_tracer_sees_the_dtype_that_comes_out(cpu, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("number", [True, 3, 0.1])
+@pytest.mark.parametrize("number", [True, 3, 0.1, np.int64(3), np.float32(0.5)])
 def test_a_number_is_taken_as_the_host_functions_take_it(cpu, dtype, number):
     x = torch.arange(5).to(dtype)
     torch.testing.assert_close(T.mul(x, number), K.mul(x, number), rtol=0, atol=0)
     torch.testing.assert_close(T.where(x, number, 0), K.where(x, number, 0), rtol=0, atol=0)
     torch.testing.assert_close(T.clip(x, number, 2), K.clip(x, number, 2), rtol=0, atol=0)
+
+
+def test_a_number_need_not_fit_if_no_result_holds_it(cpu):
+    x = torch.tensor([0, 7, 255], dtype=torch.uint8)
+    for actual, expected in (
+        (T.div(x, 256), x.double() / 256),
+        (T.mean2(-1, x), (x.double() - 1) / 2),
+        (T.swiglu(x, 300), torch.nn.functional.silu(x.double()) * 300),
+        (T.clip(x, -1, 256), x),
+        (T.clip(x, 300, 0.5), torch.full((3,), 0.5).double()),
+    ):
+        torch.testing.assert_close(actual, expected)
 
 
 def test_numbers_under_torch_compile(cpu):
