@@ -10,13 +10,13 @@ from typing import Any
 import tiledsl as tile
 
 from .. import losses as kernels
-from .. import transformer
+from .. import movement, transformer
 from .._private import maximum, minimum, planned
 from .._tiling import layers, pieces
 from .._tiling.pieces import Shape
 from . import reductions
 from .arguments import as_flag, as_integer, as_names, check, output, refuse
-from .arrays import Array, empty, swapped
+from .arrays import Array, dense_like, empty, swapped
 from .launch import matrix_shape, over_positions, reshaped
 from .losses import Objective
 from .products import check_linear, matmul
@@ -46,8 +46,12 @@ def linear_cross_entropy(
         targets, ignore_index, reduction, label_smoothing, class_weights, z_loss, softcap
     )
     shape, chunk = _check(x, weight, bias, objective, chunk)
-    out = output(out, x, shape, tile.f32, x=x, weight=weight)
-    _by_chunks(out, {}, None, x, weight, bias, objective, chunk)
+    is_given, out = out is not None, output(out, x, shape, tile.f32, x=x, weight=weight)
+    # A given array may overlap what later chunks read, which no single launch would notice.
+    loss = dense_like(out) if is_given and shape and matrix_shape(x)[0] > chunk else out
+    _by_chunks(loss, {}, None, x, weight, bias, objective, chunk)
+    if loss is not out:
+        over_positions(movement.copy, [out], [loss])
     return out
 
 
@@ -94,6 +98,8 @@ def _check(
     dtype = check_linear(x, "weight", weight)
     if not (classes := weight.shape[0]):
         raise refuse("weight", "has no classes")
+    if not x.shape[-1]:  # A product of no trips has no gaps, so a tile's spare classes would count.
+        raise refuse("x", "has rows of no elements")
     if bias is not None:
         check("bias", bias, shape=(classes,))
     if chunk is None:

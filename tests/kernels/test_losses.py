@@ -183,6 +183,14 @@ def test_no_target_counts(cpu, rows):
         assert not any(each.any() for each in found)
 
 
+def test_the_loss_may_overwrite_what_later_chunks_read(cpu):
+    x, weight, bias = normal((4, 8)), normal((4, 8), seed=1), normal(4, seed=2)
+    arguments, options = (x, weight, np.arange(4), bias), {"reduction": "none", "chunk": 2}
+    expected = K.linear_cross_entropy(*arguments, **options)
+    assert K.linear_cross_entropy(*arguments, **options, out=bias) is bias
+    assert_equal(bias, expected)
+
+
 X, TARGETS = normal((3, 4)), np.arange(3)
 MISTAKES = {
     "`reduction` is 'max', not one of 'none'": {"reduction": "max"},
@@ -194,6 +202,7 @@ MISTAKES = {
     "`weight` has shape (4, 3), not (outputs, 4)": {"weight": X.T},
     "`weight` has dtype f16": {"weight": X.astype(np.float16)},
     "`weight` has no classes": {"weight": X[:0]},
+    "`x` has rows of no elements": {"x": X[:, :0], "weight": X[:, :0]},
     "`targets` has shape (2,), not (3,)": {"targets": TARGETS[:2]},
     "`chunk` is 0": {"chunk": 0},
     "`dy` has shape (4,), not ()": {"dy": X[0]},
