@@ -57,13 +57,23 @@ class AdamW(torch.optim.AdamW):  # type: ignore[misc]
         # A state that was loaded may have its count on the host, or moments in another layout.
         state["step"] = state["step"].to(param.device, torch.float32)
         state.update({name: _laid_out_like(param, state[name]) for name in names})
-        tensors = [param, _laid_out_like(param, grad), *(state[name] for name in names)]
+        tensors = [param, grad, *(state[name] for name in names)]
         if hasattr(param, "placements"):  # A DTensor: each device updates its own shard.
-            tensors = [x.redistribute(placements=param.placements).to_local() for x in tensors]
+            tensors = [param.to_local(), *(_placed_like(param, x) for x in tensors[1:])]
+            state.update(zip(names, tensors[2:]))
+            tensors[1:] = [x.to_local() for x in tensors[1:]]
+        tensors[1] = _laid_out_like(*tensors[:2])
         if not tensors[0].is_contiguous():
             order = sorted(range(param.ndim), key=tensors[0].stride, reverse=True)
             tensors = [each.permute(order) for each in tensors]
         return [state["step"], *tensors]
+
+
+def _placed_like(param: Tensor, x: Tensor) -> Tensor:
+    """What `redistribute` gives may be a view with holes."""
+    if x.placements == param.placements:
+        return x
+    return torch.empty_like(param, dtype=x.dtype).copy_(x.redistribute(placements=param.placements))
 
 
 def _laid_out_like(param: Tensor, x: Tensor) -> Tensor:

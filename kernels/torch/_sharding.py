@@ -34,7 +34,8 @@ def _chosen_labels(tensors: dict[str, DTensor], axes: dict[str, Axes], mesh: Any
             for label, axis in axes[name].items():
                 if x.placements[place] == Shard(axis) and x.numel() > most:
                     earlier = [mesh.size(n) for n, each in enumerate(chosen) if each == label]
-                    if _can_split(_extents(label, tensors, axes), [*earlier, mesh.size(place)]):
+                    counts, extents = [*earlier, mesh.size(place)], _extents(label, tensors, axes)
+                    if _agree(label, tensors, axes) and _can_split(extents, counts):
                         best, most = label, x.numel()
         chosen.append(best)
     return chosen
@@ -42,6 +43,13 @@ def _chosen_labels(tensors: dict[str, DTensor], axes: dict[str, Axes], mesh: Any
 
 def _extents(label: str, tensors: dict[str, DTensor], axes: dict[str, Axes]) -> list[int]:
     return [x.shape[axes[name][label]] for name, x in tensors.items() if label in axes[name]]
+
+
+def _agree(label: str, tensors: dict[str, DTensor], axes: dict[str, Axes]) -> bool:
+    """Shards of one element would broadcast, and hide a mistake. Only keys may have fewer heads."""
+    others = {name: x for name, x in tensors.items() if label != "h" or name not in ("k", "v")}
+    extents = _extents(label, others, axes)
+    return all([extent in (1, max(extents)) for extent in extents])  # noqa: C419
 
 
 def _can_split(extents: list[int], counts: list[int]) -> bool:

@@ -7,6 +7,8 @@ import random
 import pytest
 from support.operations import NAMES, T, assert_near, cases, normal, strided_like, torch
 
+import tiledsl as tile
+
 EVERY_PLACEMENT = bool(os.environ.get("TILEDSL_FUZZ_SHARDING"))
 FEW = "mul", "dropout", "sum-axis", "cumsum-axis", "embedding", "matmul-batches", "cross_entropy"
 
@@ -62,14 +64,29 @@ def check_tensor_parallelism(mesh):
 
 
 def check_the_optimizer(mesh):
+    """The gradient and a moment are placed otherwise than the parameter."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    for axis in 0, 1:
+        weight, gradient = (x.detach() for x in normal([(5, 3)] * 2, mesh.device_type))
+        spread = distribute_tensor(weight.clone(), mesh, [Shard(axis)])
+        ours, theirs = T.AdamW([spread], 0.1), torch.optim.AdamW([weight], 0.1)
+        for factor in 1, -2, 3:
+            weight.grad = gradient * factor
+            spread.grad = distribute_tensor(weight.grad, mesh)
+            ours.step()
+            theirs.step()
+            state = ours.state[spread]
+            state["exp_avg"] = state["exp_avg"].redistribute(placements=[Replicate()])
+        assert_near(spread.full_tensor(), weight.cpu().double(), 1e-5)
+
+
+def check_shapes_that_do_not_broadcast(mesh):
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    weight, gradient = (x.detach() for x in normal([(5, 3)] * 2, mesh.device_type))
-    spread = distribute_tensor(weight.clone(), mesh, [Shard(0)])
-    spread.grad, weight.grad = distribute_tensor(gradient, mesh), gradient
-    T.AdamW([spread], 0.1).step()
-    torch.optim.AdamW([weight], 0.1).step()
-    assert_near(spread.full_tensor(), weight.cpu().double(), 1e-5)
+    a, b = (distribute_tensor(x, mesh, [Shard(0)]) for x in normal([(4,), (2,)], mesh.device_type))
+    with pytest.raises(tile.LaunchError, match="do not broadcast"):
+        T.add(a, b)
 
 
 def check_compiled(mesh):
@@ -83,6 +100,7 @@ def check_compiled(mesh):
 def check_all(mesh):
     for each in check_tensor_parallelism, check_the_optimizer, check_any_placement, check_compiled:
         each(mesh)
+    check_shapes_that_do_not_broadcast(mesh)
 
 
 @pytest.mark.devices("cpu", "cuda")
