@@ -67,6 +67,7 @@ def _serves(
         and q.shape[-1] <= DEEPEST_HEAD
         and mask.shape[2:] == (q.shape[2], k.shape[2])
         and module.is_causal
+        and kwargs.get("dropout", 0.0) < 1
         and all(kwargs.get(name) is None for name in _OTHER_SCORES)
     )
 

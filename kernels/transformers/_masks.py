@@ -114,6 +114,7 @@ def _may_be_packed(decoder: nn.Module, kwargs: dict[str, Any]) -> bool:
         and all(kwargs.get(name) is None for name in ("attention_mask", "cache", "past_key_values"))
         and (is_checkpointed or not (config.use_cache if use_cache is None else use_cache))
         and kwargs.get("is_causal", getattr(config, "is_causal", True)) is True
+        and not getattr(config, "use_bidirectional_attention", False)
     )
 
 

@@ -21,6 +21,7 @@ class DeferredLogits:
         self.dtype = torch.get_autocast_dtype(device) if is_cast else hidden.dtype
         # A version counter would miss fused optimisers and writes to `.data`.
         self.column = weight.detach()[:, 0].clone()
+        self.version = None if torch.compiler.is_compiling() else _version_of(hidden)
         self.value: Tensor | None = None
         self.is_widened = False
 
@@ -38,6 +39,11 @@ class DeferredLogits:
                 " forward pass. Read them before the optimiser's step, or patch the model with"
                 ' leave=["loss"].'
             )
+        if self.version is not None and self.version != _version_of(self.hidden):
+            raise RuntimeError(
+                "tiledsl computes the logits when they are read, but the last hidden state has been"
+                ' changed in place. Read them first, or patch the model with leave=["loss"].'
+            )
         with torch.enable_grad(), torch.autocast(self.hidden.device.type, enabled=False):
             logits = nn.functional.linear(self.hidden.to(self.dtype), self.weight.to(self.dtype))
             if self.softcap is not None:
@@ -53,6 +59,10 @@ class DeferredLogits:
 
     def __repr__(self) -> str:
         return "<logits that are computed when they are read by name>"
+
+
+def _version_of(x: Tensor) -> int | None:
+    return None if x.is_inference() else int(x._version)
 
 
 def _computed(value: Any) -> Any:

@@ -425,3 +425,20 @@ def test_trainer_with_accumulation_and_evaluation(bf16, tmp_path, monkeypatch):
 
     for ours, theirs in zip(*map(train, pair())):
         assert error_of(ours, theirs) < (5e-2 if bf16 else 2e-5)
+
+
+def test_logits_are_not_computed_from_a_changed_hidden_state():
+    output = pair()[0](**batch_of(), output_hidden_states=True)
+    output.hidden_states[-1].detach().mul_(2)
+    with pytest.raises(RuntimeError, match="hidden state has been changed in place"):
+        output.logits.argmax()
+
+
+@torch.no_grad()
+def test_settings_that_change_after_patching():
+    models = pair("gemma3_text"), pair()
+    for gemma, llama in zip(*models):
+        gemma.config.use_bidirectional_attention = True
+        llama.model.layers[0].self_attn.attention_dropout = 1.0
+    for both in models:
+        assert error_of(*(model(**batch_of()).logits for model in both)) < 2e-5
