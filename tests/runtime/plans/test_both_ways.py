@@ -59,6 +59,15 @@ def test_each_backend_makes_each_kind_of_array(log, backend, name, new):
     assert planned[-1]
 
 
+@pytest.mark.parametrize("first", [5, 2**63 - 1, 2**63, 2**64 - 1])
+def test_a_plan_takes_no_integer_of_another_range(log, backend, first):
+    """A bound that cannot apply is dropped, so nothing but a guard reads it."""
+    x = new_tensor((64,), tile.i64)
+    for number in first, first, first, 5, -(2**63), 2**63, 2**64, 2**70:
+        assert_alike(log, K.clip, x, None, number)
+        assert_alike(log, K.add, x, number)
+
+
 @tile.entry
 def blend(z: tile.Out, x: tile.Tensor, y: tile.Tensor | None, gain: float, shift: tile.i32):
     assert shift < 1000

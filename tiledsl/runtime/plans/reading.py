@@ -103,7 +103,9 @@ class Reader:
         if kind is int and WORD[0] <= value <= WORD[1]:
             return Symbol.of(self.guards, integer(node), value)
         if kind is int and 0 < value < 1 << 64:
-            return self.read(call(operator.sub, node, 1 << 64), value - (1 << 64)) + (1 << 64)
+            wrapped = integer(call(operator.sub, node, 1 << 64))
+            self.guards.require(wrapped, WORD[0], -1)  # Nothing else may read it.
+            return Symbol.of(self.guards, wrapped, value - (1 << 64)) + (1 << 64)
         if kind is float:
             return Real(self.guards, node, value)
         if isinstance(value, np.integer | np.float16 | np.float32 | np.float64):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...ir.analysis.guards import Node
+from ...ir.analysis.guards import WORD, Node
 from .nodes import DECLINED, Branch, Program
 
 _FORMS = {
@@ -26,7 +26,6 @@ _FORMS = {
     "type": "type({})",
     "is": "{} is {}",
     "has_entry": "{}.get({}) is {}",
-    "integer": "{}",
     "box": "{}",
     "f32_bits": "int.from_bytes(c_float({}), 'little')",
     "f64_bits": "int.from_bytes(c_double({}), 'little', signed=True)",
@@ -56,6 +55,9 @@ class _Writer:
             self.lines.append(f" {name} = {first}({', '.join(others)})")
         elif node.op == "tuple":
             self.lines.append(f" {name} = ({first}, {', '.join(others)})")
+        elif node.op == "integer":
+            self.lines.append(f" if not {WORD[0]} <= {first} <= {WORD[1]}: return DECLINED")
+            return first
         elif _FORMS[node.op] == "{}":
             return first
         else:
