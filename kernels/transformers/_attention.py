@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, StaticCache
@@ -100,6 +100,17 @@ def normed_attention(self: nn.Module, original: Forward, *args: Any, **kwargs: A
     return _rotated(self, norms, **kwargs)
 
 
+class Tables(NamedTuple):
+    """Each holds its angles twice, which tables from other code need not."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+def rotary(self: nn.Module, original: Forward, *args: Any, **kwargs: Any) -> Tables:
+    return Tables(*original(self, *args, **kwargs))
+
+
 def _can_rotate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     x, tables = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
@@ -108,7 +119,7 @@ def _can_rotate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         and x is not None
         and is_served(x)
         and x.ndim == 3
-        and tables is not None
+        and isinstance(tables, Tables)
         and all(is_served(table) and not table.requires_grad for table in tables)
         and (cache is None or type(cache) in (DynamicCache, StaticCache))
     )
@@ -131,7 +142,6 @@ def _rotated(
     q, k, v = [projection(hidden_states).view(*rows, -1, depth) for projection in projections]
     if norms is not None:
         q, k = norms[0](q), norms[1](k)
-    # Each table holds its angles twice.
     q, k = T.rope_qk(q, k, *[table[..., : depth // 2] for table in position_embeddings])
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if cache is not None:

@@ -25,6 +25,7 @@ _ROLES = {
     "MLP": "mlp",
     "Experts": "experts",
     "Attention": "attention",
+    "RotaryEmbedding": "rotary",
     "DecoderLayer": "layer",
     "Model": "decoder",
     "ForCausalLM": "loss",
@@ -81,7 +82,7 @@ def _wrappers(function: object) -> list[object]:
 
 
 def _is_from_transformers(function: object) -> bool:
-    """Or from the hub's package, which wraps a `forward` and makes a function a module."""
+    """Or `no_grad`; or the hub's package, which wraps a `forward` and makes a function a module."""
     function = type(function).forward if isinstance(function, nn.Module) else function
     home = function.__globals__["__name__"] if inspect.isfunction(function) else ""
-    return str(home).startswith(("transformers.", "kernels."))
+    return str(home).startswith(("transformers.", "kernels.", "torch.utils._contextlib"))

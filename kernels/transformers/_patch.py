@@ -13,7 +13,7 @@ from ._subclasses import Forward, original_class, replace_forward
 
 _PARTS = {
     "attention": ("decoder",),
-    "rope": ("attention",),
+    "rope": ("attention", "rotary"),
     "norms": ("norm",),
     "mlp": ("mlp", "experts"),
     "residuals": ("layer",),
@@ -109,6 +109,8 @@ def _replace(module: nn.Module) -> tuple[str, str | None]:
         what, replacement = "attention, with no mask built", _masks.decoder
     elif role == "attention":
         what, replacement = "rotary embedding of queries and keys", _attention_for(name)
+    elif role == "rotary":
+        what, replacement = "tables marked for the rotary embedding", _attention.rotary
     elif role == "norm":
         what, replacement = "RMS norm", _layers.gemma_norm if is_gemma else _layers.norm
     elif role == "layer":

@@ -358,6 +358,16 @@ def test_scaled_rotary_frequencies():
     assert_same_step(*pair(rope_parameters=rope), batch_of())
 
 
+def test_rotary_tables_whose_halves_differ():
+    def skewed(module, inputs, tables):
+        return tuple(x * torch.linspace(0.5, 2, x.shape[-1]).to(x) for x in tables)
+
+    models = pair()
+    for model in models:
+        model.model.rotary_emb.register_forward_hook(skewed)
+    assert_same_step(*models, batch_of())
+
+
 def test_attention_drops_weights_only_in_training():
     patched, original = pair(attention_dropout=0.5)
     assert patched(**batch_of()).loss != patched(**batch_of()).loss
