@@ -76,3 +76,19 @@ def stored(snapshot):
         )
 
     return file
+
+
+ONE_SIMULATED_TARGET = "frontend", "array_api", "autodiff", "gradients"
+"""These test what comes before codegen, and a second target would take a minute of CI."""
+
+
+def pytest_collection_modifyitems(items):
+    def is_spare(item):
+        device = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        is_early = (
+            item.path.parent.name in ONE_SIMULATED_TARGET and item.path.stem != "test_products"
+        )
+        return device == "sim-sm_80" and is_early and not item.get_closest_marker("devices")
+
+    if not os.environ.get("TILEDSL_TARGET"):
+        items[:] = [item for item in items if not is_spare(item)]

@@ -181,6 +181,18 @@ cure(
 cure(Miss.WGMMA, Remedy.TALLER_TILES, partial(gemm, piece=(32, 64)), piece=(64, 64))
 cure(Miss.WGMMA, Remedy.UNSET_WARPS, partial(gemm, num_warps=2), num_warps=None)
 cure(
+    Miss.TCGEN05,
+    Remedy.TALLER_TILES,
+    partial(gemm, piece=(32, 64), target="sm_100a"),
+    piece=(64, 64),
+)
+cure(
+    Miss.TCGEN05,
+    Remedy.SMALLER_TILES,
+    partial(gemm, piece=(384, 256), target="sm_100a"),
+    piece=(128, 256),
+)
+cure(
     Miss.STAGES,
     Remedy.UNSET_STAGES,
     partial(gemm, x=HALVES, y=HALVES, piece=(16, 16), target="sm_75", stages=3),
