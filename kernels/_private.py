@@ -8,6 +8,7 @@ from tiledsl.gradients.vjp import backward_of, run_backward
 from tiledsl.ir.analysis.symbols import Symbolic, index, maximum, minimum, remembered, value_of
 from tiledsl.runtime.arrays.allocation import empty
 from tiledsl.runtime.devices import current_target
+from tiledsl.runtime.interop.tracers import outside_dynamo
 from tiledsl.runtime.plans.functions import planned
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "index",
     "maximum",
     "minimum",
+    "outside_dynamo",
     "planned",
     "remembered",
     "run_backward",

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._host.optimizers import adamw
+from .._private import outside_dynamo
 
 _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
@@ -31,7 +32,7 @@ class AdamW(torch.optim.AdamW):  # type: ignore[misc]
         )
         self._step_supports_amp_scaling = False  # A GradScaler then unscales the gradients itself.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure and closure()

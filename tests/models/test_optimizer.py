@@ -120,3 +120,12 @@ def test_a_mistake_changes_nothing(cpu, message):
     with pytest.raises(tile.LaunchError, match=re.escape(f"argument {message}")):
         K.adamw(**arguments | {"steps": [np.zeros((), np.float32)]} | MISTAKES[message])
     assert (arguments["params"][0] == normal((2, 3))).all()
+
+
+def test_a_compiled_step():
+    ours, theirs = parameters(), parameters()
+    optimizer = T.AdamW(ours, lr=0.1)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    train(optimizer, ours, range(2))
+    train(torch.optim.AdamW(theirs, lr=0.1), theirs, range(2))
+    assert_alike(ours, theirs)

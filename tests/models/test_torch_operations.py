@@ -219,5 +219,11 @@ def test_pytorch_is_optional():
     assert "ModuleNotFoundError: tiledsl.kernels.torch needs PyTorch" in result.stderr
 
 
+def test_importing_leaves_out_dynamo():
+    """It takes seconds to import."""
+    result = run_python("-c", "import sys, tiledsl.kernels.torch; print(*sys.modules)")
+    assert {"torch", "torch._dynamo"} & set(result.stdout.split()) == {"torch"}
+
+
 def test_the_manual_runs(cpu, monkeypatch):
     run(ROOT / "docs/pytorch.md", monkeypatch)
