@@ -88,11 +88,12 @@ def define(
     )
     unnamed = itertools.chain(["y", "extra"], itertools.repeat("_"))
     results = [each.name or usual for each, usual in zip(operator._schema.returns, unnamed)]
-    recorded, transformed = None, for_transforms(name, operator)
     if gradient:
         save, backward, recorded = _differentiate(name, run, types, results, gradient)
         definition.register_autograd(backward, setup_context=save)
         transformed = for_transforms(name, operator, save, backward)
+    else:
+        recorded, transformed = None, for_transforms(name, operator)
     dispatch = functools.partial(_dispatch, operator, transformed, name, types)
     return _defined(text, _run=run, _recorded=recorded, _dispatch=dispatch)["call"]
 
