@@ -7,6 +7,7 @@ import tiledsl as tile
 
 from .. import _flash_backward as backward
 from .. import flash as kernels
+from .. import movement
 from .._device.scores import Options
 from .._private import maximum, planned, run_backward
 from .._tiling import configs, pieces
@@ -130,11 +131,6 @@ def _seen(q: Array, causal: bool, start: int, *keys: Array) -> tuple[Array, ...]
     return tuple(x[:, :, :end] for x in keys) if causal and end < keys[0].shape[2] else keys
 
 
-@tile.entry
-def _clear(out: tile.Out) -> None:
-    out.store(0)
-
-
 def _in_heads(array: Array, config: configs.Config) -> object:
     return tile.partition(array, (1, 1, config.piece[0], array.shape[-1])[: len(array.shape)])
 
@@ -237,7 +233,7 @@ def attention_backward(
         run_backward(backward.linearised_attention, wanted, dy, *values, config.step, checked)
     if k.shape != dk.shape:
         for gradient in dk, dv:
-            over_positions(_clear, [gradient[:, :, k.shape[2] :]], [])
+            over_positions(movement.fill, [gradient[:, :, k.shape[2] :]], [], 0.0)
     if sign != 1:
         transformer.scale(dq, sign, out=dq)
     return dq, dk, dv
