@@ -9,7 +9,7 @@ import tiledsl as tile
 from .. import gated as kernels
 from .._device.activations import BY_NAME, SLOPES
 from .._private import planned
-from .._tiling import layers, pieces
+from .._tiling import configs, layers, pieces
 from .arguments import as_choice, as_flag, as_names, check, output, outputs
 from .arrays import Array, dense_like, empty, swapped
 from .launch import matrix_shape, reshaped, writing_as
@@ -86,7 +86,7 @@ def gated_linear_backward(
     g, u = reshaped(g, (rows, width)), reshaped(u, (rows, width))
     dg, du, z = dense_like(g), dense_like(g), dense_like(g) if "down" in found else None
     if down is None:
-        config = layers.Config(cast(tuple[int, int], pieces.elementwise(g.shape)), 0)
+        config = configs.Config(cast(tuple[int, int], pieces.elementwise(g.shape)), 0)
     else:
         config = layers.for_gate_backward(g.shape, columns, dtype)
     outs = [None if each is None else tile.partition(each, config.piece) for each in (dg, du, z)]

@@ -6,8 +6,6 @@ from .._private import maximum
 from .configs import Config, for_matmul
 from .pieces import Shape
 
-__all__ = ["Config"]
-
 MOST_ROUNDINGS = 4
 """The weight's gradient adds up so many chunks of logits in bf16. More get an array of f32."""
 _LOGIT_BYTES = 1 << 29
