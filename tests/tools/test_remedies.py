@@ -98,7 +98,7 @@ def breaking(x, y, shape):
     total = tile.zeros(shape)
     for i in range(y.shape[0]):
         total += worked(x.partition(shape).load((i, 0), pad=0))
-        if i == x.shape[0]:
+        if y[i] == 0:
             break
     return total
 

@@ -26,6 +26,9 @@ _NEGATIVE_EXPONENT = "an integer's exponent must be 0 or more; convert the base 
 def binary(kind: str, a: Any, b: Any) -> Tile:
     if kind == "pow":
         return power(a, b)
+    is_short_shift = kind == "shl" and type(b) is int and 0 <= b < 32
+    if is_short_shift and rules.is_number(a) and rules.dtype_of(a) is i64:
+        return apply("mul", a, 1 << b)  # Facts follow a product.
     if kind in ("floordiv", "mod") and rules.promote([a, b]).is_float:
         return _float_mod(a, b) if kind == "mod" else _divmod_part(a, b, 0)
     return apply(kind, a, b)

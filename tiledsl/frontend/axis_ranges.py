@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ..errors import Location
+from ..ir.analysis.offsets import Terms, terms_of
 from ..ir.core import Constant, Value, number_of
 from ..ir.dtypes import i32, i64
 from ..ir.types import TileType
@@ -17,7 +18,7 @@ from .context import builder, trace
 from .tiles import Tile, number
 
 ZERO, NO_SKIP = Constant(0, i64), Constant(0, i32)
-_DEPTH, _LONGEST = 16, 1 << 62
+_LONGEST = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -211,37 +212,12 @@ def constant_distance(start: Any, stop: Any) -> int | None:
     return None if terms is None or terms.keys() - {None} else terms.get(None, 0)
 
 
-def _terms(*weighted: tuple[Any, int]) -> dict[Value | None, int] | None:
-    """A sum of integers as the weight of each run-time term in it, and under None the rest."""
+def _terms(*weighted: tuple[Any, int]) -> Terms | None:
     terms: Counter[Value | None] = Counter()
-
-    def add(value: Value, weight: int, depth: int = _DEPTH) -> None:
-        op = value.made_by("add", "sub", "neg", "mul", "shl", "cast") if depth else None
-        if isinstance(value, Constant):
-            terms[None] += weight * value.number
-        elif op is None:
-            terms[value] += weight
-        elif op.kind in ("add", "sub"):
-            add(op.operands[0], weight, depth - 1)
-            add(op.operands[1], weight if op.kind == "add" else -weight, depth - 1)
-        else:
-            first, last = op.operands[0], op.operands[-1]
-            if op.kind == "mul" and isinstance(first, Constant):
-                first, last = last, first
-            if op.kind == "neg":
-                add(first, -weight, depth - 1)
-            elif op.kind == "cast" and first.dtype.is_integer and value.dtype.bits >= 32:
-                add(first, weight, depth - 1)
-            elif op.kind == "mul" and isinstance(last, Constant):
-                add(first, weight * last.number, depth - 1)
-            elif op.kind == "shl" and isinstance(last, Constant) and 0 <= last.number < 32:
-                add(first, weight << last.number, depth - 1)
-            else:
-                terms[value] += weight
-
     for bound, sign in weighted:
         if isinstance(bound, Tile) and bound.dtype.is_integer:
-            add(bound._value, sign)
+            for term, weight in terms_of(bound._value, through_casts=True).items():
+                terms[term] += sign * weight
         elif isinstance(bound, int):
             terms[None] += sign * bound
         elif bound is not None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..ir.core import Constant, Kernel, Value
+from ..ir.counting import count_loops
 from ..ir.dtypes import DType, i64
 from ..ir.ops.lists import TABLE
 from ..ir.rewrite import Rewriter
@@ -63,7 +64,7 @@ class Entry:
         # A launch lets a `Tensor` be an `Out` too, but only if it is read at that one's pieces.
         inputs = (leaf.name for leaf in self.call.leaves if leaf.role is Role.TENSOR)
         unshared = {name for name in inputs if None in self.state.pieces_read.get(name, ())}
-        return slice_loads(unroll_taps(copier.run()), unshared)
+        return slice_loads(unroll_taps(count_loops(copier.run())), unshared)
 
     def argument(self, type: Type, name: str) -> Value:
         self.body.arguments.append(Value(type, name=name))

@@ -20,7 +20,7 @@ from .cells import EMPTY, Cell
 from .context import builder, trace
 from .expressions import Expressions
 from .host_values import leaves
-from .iterators import DONE, Items, Iterator, Lookahead, LoopRange, iterate
+from .iterators import DONE, Items, Iterator, Lookahead, LoopRange, RangeItems, iterate
 from .limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, MAX_UNROLLED_TRIPS
 from .lists import FrozenList
 from .loops import LoopTracer
@@ -157,17 +157,17 @@ class Flow(Expressions):
             iterable.lose_place()
             iterable = iterable.items  # It is reversed.
         here = builder().location
-        if isinstance(iterable, range) and not trace().unrolling.applies(here, iterable):
-            iterable = LoopRange((iterable.start, iterable.stop, iterable.step))
+        is_counted = isinstance(iterable, LoopRange | RangeItems) or (
+            isinstance(iterable, range) and not trace().unrolling.applies(here, iterable)
+        )
         with self.at(node.iter):
-            if isinstance(iterable, LoopRange):
-                bounds = [rules.as_index(bound, "a range's bound") for bound in iterable.bounds]
-                if bounds[2] == Constant(0, i64):
-                    raise CompileError("a range's step cannot be zero")
+            if is_counted:
+                items = RangeItems.taking(iterable)
+                bounds = items.counts.indices()
             else:
                 iterator = iterate(iterable)
-        if isinstance(iterable, LoopRange):
-            self._loop(node, bounds, True)
+        if is_counted:
+            self._loop(node, bounds, True, items.item)
         else:
             self._unroll(node, iterator)
         self._after_loop(node)
@@ -253,7 +253,13 @@ class Flow(Expressions):
         self._trip(node, None)
         return True
 
-    def _loop(self, node: ast.For | ast.While, bounds: list[Value], starts: Any) -> None:
+    def _loop(
+        self,
+        node: ast.For | ast.While,
+        bounds: list[Value],
+        starts: Any,
+        item: Callable[[Tile], Any] = lambda count: count,
+    ) -> None:
         state = trace()
         if state.loop_depth >= MAX_LOOP_DEPTH:
             raise CompileError(f"run-time loops nest more than {MAX_LOOP_DEPTH} deep; merge some")
@@ -269,7 +275,7 @@ class Flow(Expressions):
             while True:
                 self.frame.variables = before
                 try:
-                    return self._carry(node, bounds, starts, assigned, since)
+                    return self._carry(node, bounds, starts, item, assigned, since)
                 except _AlsoAssigns as found:
                     assigned += found.args
         finally:
@@ -280,6 +286,7 @@ class Flow(Expressions):
         node: ast.For | ast.While,
         bounds: list[Value],
         starts: Any,
+        item: Callable[[Tile], Any],
         assigned: list[str],
         since: int,
     ) -> None:
@@ -296,7 +303,7 @@ class Flow(Expressions):
             merging.note_chosen(tuple(map(variables.get, assigned)))
             with cells.undone(settled, since) as written:
                 self.frame.variables = cells.commit(variables) | dict.fromkeys(FLAGS, False)
-                self._trip(node, index)
+                self._trip(node, item(index))
                 if isinstance(node, ast.While):
                     self.frame.variables[GOES_ON] = False
                     self.unless(BROKE, decide)

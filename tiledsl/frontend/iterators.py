@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..errors import CompileError
+from ..ir.core import Constant, Value, number_of
 from ..ir.ops.effects import Effect
 from ..ir.ops.kinds import KINDS
-from . import limits
+from . import functions, limits
+from . import promotion as rules
 from .array_lists import ViewList
 from .cells import Cell, undone
 from .context import NeedsTuples, builder, trace
 from .host_values import observe
 from .lists import current
 from .scopes import Unusable
-from .tiles import Tile, describe, not_constant
+from .tiles import Tile, describe, not_constant, number
 from .views import Tensor
 
 DONE: Any = object()
@@ -44,6 +47,42 @@ class LoopRange:
         raise not_constant(
             "only a `for` statement can go over a range with run-time bounds", *self.bounds
         )
+
+    def __getitem__(self, key: Any) -> LoopRange:
+        is_reversal = type(key) is slice and key.start is key.stop is None and type(key.step) is int
+        return self.reversed() if is_reversal and key.step == -1 else self._refuse()
+
+    def indices(self) -> list[Value]:
+        bounds = [rules.as_index(bound, "a range's bound") for bound in self.bounds]
+        if number_of(bounds[2]) == 0:
+            raise CompileError("a range's step cannot be zero")
+        return bounds
+
+    def _numbers(self) -> tuple[Any, Any, Any, Any]:
+        """The bounds as Python numbers, and the sign of the step."""
+        start, stop, step = (
+            bound.number if isinstance(bound, Constant) else number(bound)
+            for bound in self.indices()
+        )
+        return start, stop, step, 1 - 2 * (step < 0)
+
+    def reversed(self) -> LoopRange:
+        start, stop, step, sign = self._numbers()
+        last = start + (sign * (stop - start) - 1) // (sign * step) * step
+        return LoopRange((last, start - sign, -step))
+
+    def length(self) -> Any:
+        """Below 0, there are no items either."""
+        start, stop, step, sign = self._numbers()
+        return (sign * (stop - start) + (sign * step - 1)) // (sign * step)
+
+    def item(self, place: Any) -> Any:
+        start, _, step, _ = self._numbers()
+        return start + place * step
+
+    def place(self, item: Any) -> Any:
+        start, _, step, sign = self._numbers()
+        return sign * (item - start) // (sign * step)
 
     __bool__ = __iter__ = _refuse
     __hash__ = object.__hash__
@@ -149,6 +188,68 @@ class Zip(Iterator):
 
     def is_used_up(self) -> bool:
         return any(part.is_used_up() for part in self.parts)
+
+
+class RangeItems(Iterator):
+    """An iterator over ranges with run-time bounds. Only a `for` can take its items."""
+
+    def __init__(self, stands_for: type, counts: LoopRange, item: Callable[[Tile], Any]) -> None:
+        super().__init__(0)
+        self.stands_for, self.counts, self.item = stands_for, counts, item
+
+    @staticmethod
+    def taking(source: Any) -> RangeItems:
+        """All of a range or of an iterator over ranges, which is then used up."""
+        if isinstance(source, Items) and isinstance(source.items, range):
+            remaining = source.items[source.state :]
+            source.lose_place()
+            source = remaining
+        if isinstance(source, range):
+            source = LoopRange((source.start, source.stop, source.step))
+        if isinstance(source, LoopRange):
+            return RangeItems(range, source, lambda count: count)
+        if not isinstance(source, RangeItems):
+            raise CompileError(
+                f"a range with run-time bounds zips only with ranges, not {describe(source)}"
+            )
+        if source.cell.value is _UNKNOWN:
+            raise CompileError(_UNKNOWN.reason)
+        source.lose_place()
+        return source
+
+    def advance(self) -> Any:
+        return iter(self.counts)  # Its error says what to write.
+
+    def remaining(self) -> int:
+        return 0
+
+    def is_used_up(self) -> bool:
+        return False
+
+
+def enumerated(iterable: Any, start: Any = 0) -> Iterator:
+    if not isinstance(iterable, LoopRange | RangeItems):
+        return Zip([iterable], start=start)
+    inner = RangeItems.taking(iterable)
+    return RangeItems(
+        enumerate,
+        inner.counts,
+        lambda count: (start + inner.counts.place(count), inner.item(count)),
+    )
+
+
+def zipped(*iterables: Any, strict: bool = False) -> Iterator:
+    if not any(isinstance(each, LoopRange | RangeItems) for each in iterables):
+        return Zip(iterables, strict)
+    if strict:
+        raise CompileError("zip(strict=True) needs constant lengths; assert that they are equal")
+    parts = list(map(RangeItems.taking, iterables))
+    trips = functools.reduce(functions.minimum, (part.counts.length() for part in parts))
+    return RangeItems(
+        zip,
+        LoopRange((0, trips, 1)),
+        lambda trip: tuple(part.item(part.counts.item(trip)) for part in parts),
+    )
 
 
 class Lookahead:

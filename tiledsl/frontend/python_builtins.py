@@ -24,12 +24,14 @@ from .iterators import (
     Items,
     Iterator,
     LoopRange,
+    RangeItems,
     Reversed,
-    Zip,
     as_sequence,
     drained,
+    enumerated,
     items_of,
     iterate,
+    zipped,
 )
 from .lists import FrozenList
 from .operators import truth
@@ -109,29 +111,31 @@ def _whole(name: str) -> Callable[[Any], Any]:
     def whole(value: Any, /) -> Any:
         if rules.shape_of(value):
             raise CompileError(f"Python's {name} does not take a tile; use tile.{name}")
-        rounded = _to_int(FUNCTIONS[name](value))
-        if name not in ("floor", "ceil") or not (quotient := _integer_quotient(value)):
-            return rounded
-        # Facts follow only integers, and these agree wherever f64 holds the dividend.
-        n, divisor = quotient
-        is_exact, exact = (
-            (n >= 0) & (n < 1 << 53),
-            (n + (divisor - 1) * (name == "ceil")) // divisor,
-        )
-        chosen = trace().builder.elementwise(
-            "select", is_exact._value, exact._value, rounded._value
-        )
-        return Tile(chosen, is_number=True)
+        return _to_int(FUNCTIONS[name](value))
 
     return whole
 
 
-def _integer_quotient(value: Any) -> tuple[Tile, int] | None:
+def _to_int(value: Any) -> Any:
+    """Facts follow only integers, so a rounded `n / 64` is one where f64 holds the dividend."""
+    rounded = _conversion(i64, "int")(value)
+    if not (isinstance(value, Tile) and value.dtype is f64) or value._gaps:
+        return rounded
+    rounding = value._value.made_by("floor", "ceil", "trunc")
+    if not (quotient := _integer_quotient(rounding.operands[0] if rounding else value._value)):
+        return rounded
+    n, divisor = quotient
+    is_exact = (n >= 0) & (n < 1 << 53)
+    exact = (n + (divisor - 1 if value._value.made_by("ceil") else 0)) // divisor
+    choices = is_exact._value, exact._value, rounded._value
+    return Tile(trace().builder.elementwise("select", *choices), is_number=True)
+
+
+def _integer_quotient(value: Value) -> tuple[Tile, int] | None:
     """The parts of `n / 64`."""
-    if isinstance(value, Tile) and value.dtype is f64 and (division := value._value.made_by("div")):
+    if division := value.made_by("div"):
         cast, divisor = division.operands[0].made_by("cast"), number_of(division.operands[1]) or 0
-        is_number = value._is_number and not value._gaps and not divisor % 1
-        if is_number and cast and cast.operands[0].dtype is i64 and 1 <= divisor < 1 << 31:
+        if cast and cast.operands[0].dtype is i64 and 1 <= divisor < 1 << 31 and not divisor % 1:
             return Tile(cast.operands[0], is_number=True), int(divisor)
     return None
 
@@ -161,6 +165,8 @@ def _length(sized: Any) -> Any:
 
 
 def _reversed(items: Any) -> Iterator:
+    if isinstance(items, LoopRange):
+        return RangeItems(reversed, items.reversed(), lambda count: count)
     items = as_sequence(items)
     if isinstance(items, FrozenList):
         return Reversed(items)
@@ -195,8 +201,7 @@ def _by_key(function: Any, args: list[Any], key: Any, options: dict[str, Any]) -
     return FrozenList(items[n] for n in picked) if function is sorted else items[picked]
 
 
-_to_int, _to_float = _conversion(i64, "int"), _conversion(f64, "float")
-_to_bool = _conversion(boolean, "bool")
+_to_float, _to_bool = _conversion(f64, "float"), _conversion(boolean, "bool")
 _MATH = (
     "sqrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh"
     " asinh acosh atanh erf pow fmod hypot copysign isnan isinf isfinite"
@@ -223,8 +228,8 @@ _ON_ANY_VALUES: dict[Any, Callable[..., Any]] = {
     tuple: lambda items=(): items_of(items),
     list: lambda items=(): FrozenList(items_of(items)),
     reversed: _reversed,
-    enumerate: lambda iterable, start=0: Zip([iterable], start=start),
-    zip: lambda *iterables, strict=False: Zip(iterables, strict),
+    enumerate: enumerated,
+    zip: zipped,
     any: _any_or_all(any),
     all: _any_or_all(all),
     bool: lambda value=False, /: _to_bool(value) if isinstance(value, Tile) else truth(value),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from ..core import Constant, Kernel, Op, Region, Value, slice_of
-from ..dtypes import boolean
+from ..dtypes import boolean, i64
 from ..ops.control import Loop
 from ..ops.memory import farthest_index, is_signed
 from ..types import TileType
@@ -70,6 +71,8 @@ def _mod(a: Range, b: Range) -> Range | None:
 
 
 def _and(a: Range, b: Range) -> Range | None:
+    if b.high < 0 and b.point is not None and (1 << 63) % -b.low == 0:  # As in `n & ~63`.
+        return _mul(Range(a.low // -b.low, a.high // -b.low, 1), _neg(b))
     bounds = [each.high for each in (a, b) if each.low >= 0]
     return Range(0, min(bounds), 1) if bounds else None
 
@@ -129,6 +132,7 @@ _TESTS: dict[str, Callable[..., Range]] = {
     "or": _extreme(max),
 }
 """The rules for scalar bools, which decide a `select`, or count as 0 or 1."""
+_MOST_TERMS = 32
 _ARRAY_SIZES = "dim", "stride"
 _OTHERS = "blocks", "for", "if", "overlap", "overhang", "tile_start", "iota"
 
@@ -188,6 +192,8 @@ class IntegerRanges:
             if _is_integer_scalar(carry)
         ]
         while True:
+            self._picked = dict[Value, Value]()
+            """The operand that a `minimum` or a `maximum` always is."""
             self._ranges = {value: Range.exactly(number) for value, number in numbers.items()}
             for op in ops:
                 self._visit(op)
@@ -229,8 +235,47 @@ class IntegerRanges:
             self._learn(op.result, Range(0, op.result.shape[0] - 1, 1))
         elif op.kind in _TESTS and op.result.dtype is boolean:
             self._learn(op.result, _TESTS[op.kind](*inputs))
+        elif op.kind in ("sub", "minimum", "maximum") and op.result.type == TileType(i64):
+            self._learn(op.result, self._by_difference(op))
         elif op.result.dtype is not boolean or op.kind == "select":
             self._learn(op.result, RULES[op.kind](*inputs))
+
+    def _by_difference(self, op: Op) -> Range | None:
+        """Both ends of `x[i : i + n]` vary, so their intervals alone would lose its size."""
+        left, right = op.operands
+        difference = _add(self[left], _neg(self[right]))
+        if self[left].point is None and self[right].point is None and difference.fits_i32:
+            cancelled = self._sum([(left, 1), (right, -1)])
+            difference = cancelled if cancelled.fits_i32 else difference  # Else a term has wrapped.
+        if op.kind == "sub":
+            return difference
+        if difference.high <= 0 or difference.low >= 0:
+            takes_left = (difference.high <= 0) == (op.kind == "minimum")
+            self._picked[op.result] = left if takes_left else right
+            return self[self._picked[op.result]]
+        return RULES[op.kind](self[left], self[right])
+
+    def _sum(self, terms: list[tuple[Value, int]]) -> Range:
+        """Of values times weights. Each is taken apart, so that the terms they share can cancel."""
+        weights: dict[Value, int] = {}
+        for value, weight in terms:  # The list grows.
+            if len(terms) < _MOST_TERMS and (parts := self._parts(value)):
+                terms += [(part, weight * factor) for part, factor in parts]
+            else:
+                weights[value] = weights.get(value, 0) + weight
+        return reduce(_add, (_mul(self[value], Range.exactly(n)) for value, n in weights.items()))
+
+    def _parts(self, value: Value) -> list[tuple[Value, int]]:
+        if value in self._picked:
+            return [(self._picked[value], 1)]
+        if (op := value.made_by("add", "sub", "mul")) is None:
+            return []
+        left, right = op.operands
+        if op.kind != "mul":
+            return [(left, 1), (right, 1 if op.kind == "add" else -1)]
+        if (factor := self[right].point) is not None:
+            return [(left, factor)]
+        return [] if (factor := self[left].point) is None else [(right, factor)]
 
     def __getitem__(self, value: Value) -> Range:
         if (interval := self._ranges.get(value)) is not None:
