@@ -9,6 +9,7 @@ from support import assert_equal, poison, whole
 from support.blackwell import block_scaled, cases
 
 import tiledsl as tile
+from tiledsl import kernels as K
 from tiledsl.codegen.targets import UNTRIED_TARGETS
 
 FORMATS = ["mxfp8", "mxfp8e5m2", "mxfp4", "nvfp4"]
@@ -59,6 +60,13 @@ def multiplied(left, right, piece, step=128, k=384, order="C", **options):
 )
 def test_every_device_gives_the_exact_product(device, left, right):
     multiplied(left, right, (32, 32), 64, k=160)
+
+
+def test_packed_values_are_read_from_their_buffer_by_the_threads_that_convert_them():
+    weights = tile.spec((1024, 512), tile.f4e2m1), tile.spec((1024, 32), tile.f8e8m0)
+    arguments = tile.spec((16, 1024), tile.bf16), None, *weights
+    report = tile.precompile(K.scaled_matmul, [arguments], target="sm_90a")[0].explain()
+    assert "load f4e2m1[32, 128]" in report and "relayout f4e2m1" not in report
 
 
 @cases(

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import Location
 from .core import Constant, Op, Region, Value
-from .dtypes import DType, boolean, expect_castable, f8e8m0, f32
+from .dtypes import DType, bf16, boolean, expect_castable, f8e8m0, f32
 from .folding import fold
 from .ops.effects import Effect
 from .ops.elementwise import ARITHMETIC
@@ -155,7 +155,7 @@ class Builder:
     def cast(self, value: Value, dtype: DType) -> Value:
         expect_castable(value.dtype, dtype)
         if value.dtype is f8e8m0 and dtype is not f8e8m0:
-            return self.cast(from_scale(self, value), dtype)
+            return self.cast(from_scale(self, value, bf16 if dtype is bf16 else f32), dtype)
         if dtype is f8e8m0 and value.dtype is not f8e8m0:
             return to_scale(self, self.cast(value, f32))
         return self.elementwise("cast", value, dtype=dtype)

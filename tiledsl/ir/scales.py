@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .core import Value
-from .dtypes import LEAST_SCALE_BITS, SCALE_NAN, f8e8m0, f32, i32, u8
+from .core import Constant, Value
+from .dtypes import LEAST_SCALE_BITS, SCALE_NAN, DType, bf16, f8e8m0, i32, u8, u16
 
 if TYPE_CHECKING:
     from .builder import Builder
@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 _MANTISSA_BITS = 23
 
 
-def from_scale(build: Builder, scale: Value) -> Value:
-    """As f32, in which the least is a subnormal."""
+def from_scale(build: Builder, scale: Value, dtype: DType) -> Value:
+    """As f32 or bf16, which have its exponents. The least is a subnormal."""
     calculate = build.elementwise
-    code = build.cast(calculate("bitcast", scale, dtype=u8), i32)
-    bits = calculate("shl", code, _MANTISSA_BITS)
-    is_end = calculate("or", calculate("eq", code, 0), calculate("eq", code, SCALE_NAN))
-    bits = calculate("select", is_end, calculate("or", bits, LEAST_SCALE_BITS), bits)
-    return calculate("bitcast", bits, dtype=f32)
+    code = build.cast(calculate("bitcast", scale, dtype=u8), u16 if dtype is bf16 else i32)
+    power = calculate("bitcast", calculate("shl", code, dtype.bits - 9), dtype=dtype)
+    # Those bits make the first code 0, and the last one infinite.
+    power = calculate("maximum", power, Constant(2.0**-127, dtype))
+    return calculate("add", power, calculate("sub", power, power))
 
 
 def to_scale(build: Builder, value: Value) -> Value:

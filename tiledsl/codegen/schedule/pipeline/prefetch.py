@@ -162,6 +162,9 @@ class _Prefetcher(Rewriter):
             for load in list(self.unread):
                 self.keep(load, [self.read(load, self.unread.pop(load))])
         self.builder.location = op.location
+        if op.kind == "relayout" and (read := self[op.operands[0]].made_by("shared_load")):
+            # A buffer can be read in any layout.
+            return [self.builder.value(read.kind, read.operands, op.result.type, **read.attributes)]
         if op not in self.plans:
             return self.copy(op)
         buffer, axes, tma, is_copied = self.plans[op]
