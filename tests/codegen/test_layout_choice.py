@@ -61,6 +61,26 @@ def test_halves_of_rows_stay_in_their_threads(device):
 
 
 @tile.entry
+def attends_once(z: tile.Out, q: tile.Tensor, keys: tile.Tensor):
+    row, tiles = q.load_like(z), keys.partition((16, 16))
+    top, acc = tile.zeros((1, 1)), tile.zeros((1, 16))
+    for j in range(tiles.count[0]):
+        s = tile.where(tile.iota(16) <= j, row @ tiles.load((j, 0)), 0)
+        top = tile.maximum(top, s.max(axis=1, keepdims=True))
+        acc += s - top
+    z.store(acc)
+
+
+def test_the_padding_of_a_single_row_is_given_no_values(device):
+    q, keys, kernel = whole((1, 16), tile.f16), whole((48, 16), tile.f16), attends_once
+    arguments = tile.partition(poison((1, 16)), (1, 16)), q, keys
+    scores = np.tril(q[0].astype(float) @ keys.reshape(3, 16, 16))
+    tops = np.maximum.accumulate(scores.max(axis=1, initial=0))
+    assert_equal(kernel.options(num_warps=1)(*arguments), [scores.sum(axis=0) - tops.sum()])
+    assert "in every trip" not in kernel.options(num_warps=1).compile(*arguments).explain()
+
+
+@tile.entry
 def scatters_a_product(z: tile.Mut, x: tile.Tensor, rows: tile.Tensor):
     t = x.partition((64, 64)).load((0, 0))
     z[rows.partition((64,)).load((0,))[:, None], tile.iota(64)] = t @ t

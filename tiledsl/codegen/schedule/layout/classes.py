@@ -33,11 +33,15 @@ def tiles_of(values: Sequence[Value]) -> list[Value]:
 def backward(op: Op) -> Step | None:
     """For a shape op: from its result's layout to the one in which its operand is ready."""
     if op.kind == "broadcast":
-        return lambda layout: layouts.projected(layout, op.operands[0].shape)
+        # An axis of size 1 may be padded, as a product's single row is. Padding needs no values.
+        sizes = zip(op.operands[0].shape, op.result.shape)
+        kept = {axis: axis for axis, (old, new) in enumerate(sizes) if old == new}
+        return lambda layout: layouts.renamed(layout, kept)
     if op.kind == "permute":
         return lambda layout: layouts.renamed(layout, dict(enumerate(op["axes"])))
     if op.kind == "reshape":
-        return lambda layout: layouts.reshaped(layout, op.result.shape, op.operands[0].shape)
+        shapes = op.result.shape, op.operands[0].shape
+        return lambda layout: layouts.reshaped(layouts.projected(layout, shapes[0]), *shapes)
     return _stacking(op, joins=op.kind == "slice")
 
 
