@@ -165,3 +165,29 @@ def test_many_blocks_give_the_same_bits_every_time(gpu):
     values = whole(1 << 22, tile.i32, limit=300)
     counts = histogram[1 << 12](poison(256, tile.i32), values, 1024)
     assert_equal(counts, np.bincount(values[(values >= 0) & (values < 256)]))
+
+
+@tile.entry
+def sums_rows_in_a_loop(total: tile.Sum, x: tile.Tensor, shape: tile.Const[tuple[int, ...]]):
+    tiles = x.partition(shape)
+    for i in range(tiles.count[0]):
+        t = tiles.load((i, 0))
+        if i != 1:
+            total[: shape[1]].add((t - t.max(axis=1, keepdims=True)).sum(axis=0))
+
+
+@pytest.mark.parametrize("shape", [(2, 768), (16, 40)], ids=str)
+def test_short_rows_are_added_up_after_the_loop(device, shape):
+    x = whole((3 * shape[0] + 1, shape[1] - 8), tile.bf16).astype(np.float32)
+    arguments = poison(x.shape[1]), x, shape
+    terms = np.delete(x - x.max(axis=1, keepdims=True), range(shape[0], 2 * shape[0]), axis=0)
+    assert_equal(sums_rows_in_a_loop[1](*arguments), terms.sum(axis=0))
+    kernel = ir.parse(sums_rows_in_a_loop[1].compile(*arguments).scheduled_ir)
+    in_loop = {op["axis"]: op in kernel.repeated() for op in kernel.find("reduce")}
+    assert in_loop == {0: False, 1: True}
+
+
+@pytest.mark.parametrize(("shape", "warps"), [((2, 1024), 4), ((2, 768), 3), ((1, 1280), 5)])
+def test_a_loop_of_reductions_gets_warps_that_need_no_padding(shape, warps):
+    specs = tile.spec(shape[1], tile.f32), tile.spec((64, shape[1]), tile.bf16)
+    assert f"{warps} warps" in sums_rows_in_a_loop[1].compile(*specs, shape).explain()

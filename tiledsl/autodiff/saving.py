@@ -10,13 +10,14 @@ from ..ir.dtypes import bf16, f32, i64
 from ..ir.ops.arrays import parameters_behind, parameters_reached
 from ..ir.ops.control import Loop
 from ..ir.ops.memory import READS, Access
+from ..ir.ops.tiles import combiner_kind
 from ..ir.rewrite import Rewriter
 from ..ir.types import TileType, without_units
 from ..ir.verifier import is_launch_constant
 from .buffers import Buffer, Index, Purpose, grid_of
 from .flow import WRITES
 from .reverse.arithmetic import BY_RESULT
-from .terms import Term, combiner_kind, surrogate
+from .terms import Term, surrogate
 
 _STEPPED = "eq", "ne", "lt", "le", "minimum", "maximum", "floor", "ceil", "round", "abs", "fmod"
 

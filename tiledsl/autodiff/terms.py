@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..ir.builder import Builder
-from ..ir.core import Constant, Op, Value
+from ..ir.core import Constant, Value
 from ..ir.dtypes import DType, i64
 from ..ir.ops.gradients import cotangent_type
 from ..ir.types import TileType
@@ -81,15 +81,6 @@ def extent_of(build: Builder, array: Value, axis: int) -> Value:
 def summed(build: Builder, tile: Value, axis: int) -> Value:
     add = functools.partial(build.elementwise, "add")
     return build.reduce(tile, axis, Constant(0, tile.dtype), add)
-
-
-def combiner_kind(op: Op) -> str | None:
-    """The one op by which a reduction or a scan combines, such as `add`."""
-    (region,) = op.regions
-    inner = region.ops[0]
-    is_plain = len(region.ops) == 2 and set(inner.operands) == set(region.arguments)
-    is_plain = is_plain and region.yielded == inner.results
-    return inner.kind if is_plain and inner.kind in ("add", "maximum", "minimum") else None
 
 
 def surrogate(build: Builder, values: Sequence[Value], twins: Sequence[Value]) -> list[Value]:

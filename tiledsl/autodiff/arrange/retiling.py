@@ -16,13 +16,14 @@ from ...ir.folding import is_zero
 from ...ir.ops.control import Loop, ends_early
 from ...ir.ops.elementwise import ELEMENTWISE
 from ...ir.ops.memory import Access
+from ...ir.ops.tiles import combiner_kind
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, Type, resized, unit_reshape_axes
 from ..assumptions import Assumptions
 from ..flow import WRITES
 from ..reverse.carries import only_sums
 from ..reverse.cotangents import least_of
-from ..terms import Term, combiner_kind
+from ..terms import Term
 
 
 class Role(enum.Enum):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir.core import Kernel, Op, Value
+from ...ir.ops.tiles import combiner_kind
 from ...ir.rewrite import Rewriter
 from ..flow import Flow
-from ..terms import Term, combiner_kind, surrogate
+from ..terms import Term, surrogate
 
 
 def expand_combiners(kernel: Kernel, flow: Flow) -> Kernel:

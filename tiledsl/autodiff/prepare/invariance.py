@@ -17,9 +17,9 @@ from ...ir.core import Constant, Op, Region, Value, number_of
 from ...ir.dtypes import f64
 from ...ir.folding import repeated_scalar
 from ...ir.ops.control import Loop
+from ...ir.ops.tiles import combiner_kind
 from ...ir.types import unit_reshape_axes
 from ..flow import WRITES, written_tile
-from ..terms import combiner_kind
 
 
 class Kind(enum.Enum):

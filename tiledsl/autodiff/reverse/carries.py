@@ -5,8 +5,8 @@ from __future__ import annotations
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import bf16
 from ...ir.ops.control import Loop
+from ...ir.ops.tiles import combiner_kind
 from ..flow import Flow, reachable
-from ..terms import combiner_kind
 
 _LINEAR = "add", "sub", "neg", "cast", "select", "fill_edge"
 _MOVES = "broadcast", "reshape", "permute", "slice", "cat"

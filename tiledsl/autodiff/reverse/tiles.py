@@ -13,8 +13,9 @@ from ...ir.core import Op, Value, number_of
 from ...ir.dtypes import bf16, i32
 from ...ir.ops.memory import READS
 from ...ir.ops.sums import wide_dtype
+from ...ir.ops.tiles import combiner_kind
 from ...ir.types import TileType, resized
-from ..terms import Term, combiner_kind, summed, zeros
+from ..terms import Term, summed, zeros
 from .cotangents import Cotangent, Mask, Zeros, edges_of, masks_of, zeroed
 
 _SINGULAR = {"div", "rcp", "fmod", "sqrt", "rsqrt", "pow", "log", "log2", "log1p"}

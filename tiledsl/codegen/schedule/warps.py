@@ -12,7 +12,7 @@ from ...ir.rewrite import Rewriter
 from ..engines import ENGINES, engine_of
 from ..engines.engine import Engine, Obstacle
 from ..journal import remark
-from ..layouts import ceil_div, power_of_two
+from ..layouts import blocked, ceil_div, power_of_two
 from ..targets import WARP, Target
 from . import pressure
 from .context import PassContext
@@ -113,7 +113,24 @@ def _for_tiles(kernel: Kernel, size: int) -> int:
     many = power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), most)
     many = max(many, _to_spare_registers(kernel, size))
     # Thirty-two warps leave a thread only 64 registers, so they come last.
-    return 32 if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD else max(few, many)
+    if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD:
+        return 32
+    return _without_padding(kernel, size) if max(few, many) == 4 else max(few, many)
+
+
+def _without_padding(kernel: Kernel, size: int) -> int:
+    """About four warps. A loop of reductions is short of registers, and padding takes them too."""
+    repeated = kernel.repeated()
+    loads = [op for op in kernel.find("load") if op in repeated]
+    load = next((op for op in loads if math.prod(op.result.shape) == size), None)
+    if load is None or repeated.isdisjoint(kernel.find("reduce")):
+        return 4
+
+    def is_exact(warps: int) -> bool:
+        layout = blocked(load.result.shape, warps * WARP, load["contiguous"], load["vector"])
+        return layout.register_count * warps * WARP == size
+
+    return next(filter(is_exact, (4, 3, 5, 7, 2)), 4)
 
 
 def _to_spare_registers(kernel: Kernel, size: int) -> int:

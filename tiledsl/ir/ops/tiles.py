@@ -214,6 +214,15 @@ def scales_of(product: Op) -> list[Value]:
     return product.operands[3:]
 
 
+def combiner_kind(op: Op) -> str | None:
+    """The one op by which a reduction or a scan combines, such as `add`."""
+    (region,) = op.regions
+    inner = region.ops[0]
+    is_plain = len(region.ops) == 2 and set(inner.operands) == set(region.arguments)
+    is_plain = is_plain and region.yielded == inner.results
+    return inner.kind if is_plain and inner.kind in ("add", "maximum", "minimum") else None
+
+
 def is_any_or_all(op: Op) -> bool:
     """Whether it reduces one tile of bools by `or` or by `and`."""
     if op.kind != "reduce" or len(op.results) != 1 or op.result.dtype is not boolean:
