@@ -9,11 +9,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import torch as T
-from ._checks import is_served
+from . import _projections
+from ._checks import is_served, is_watched
 from ._families import stock_class
-from ._layers import is_our_norm
 from ._masks import IMPLEMENTATIONS, Mask, describe
-from ._subclasses import Forward
+from ._norms import is_our_norm
+from ._subclasses import Forward, runs
 
 DEEPEST_HEAD = 256
 _CAPTURING = "transformers.utils.output_capturing"
@@ -93,11 +94,29 @@ def capped_attention(self: nn.Module, original: Forward, *args: Any, **kwargs: A
 
 
 def normed_attention(self: nn.Module, original: Forward, *args: Any, **kwargs: Any) -> Any:
-    # Gemma's norms would see their axes in another order, which only ours are sure to allow.
-    norms = self.q_norm, self.k_norm
-    if not (_can_rotate(args, kwargs) and all(is_our_norm(each) for each in norms)):
+    if not (_can_rotate(args, kwargs) and _has_our_norms(self)):
         return original(self, *args, **kwargs)
-    return _rotated(self, norms, **kwargs)
+    return _rotated(self, (self.q_norm, self.k_norm), **kwargs)
+
+
+def _has_our_norms(module: nn.Module) -> bool:
+    """Gemma's norms would see their axes in another order, which only ours are sure to allow."""
+    return is_our_norm(module.q_norm) and is_our_norm(module.k_norm)
+
+
+def normalise_and_attend(
+    norm: nn.Module, module: nn.Module, x: Tensor, kwargs: dict[str, Any]
+) -> Tensor:
+    """`module(norm(x))`. If no one else sees what it is given, it takes the norm as well."""
+    is_ours = runs(module, attention) or runs(module, capped_attention)
+    if (
+        (is_ours or (runs(module, normed_attention) and _has_our_norms(module)))
+        and not is_watched(module)
+        and _can_rotate((), {**kwargs, "hidden_states": x})
+        and _projections.can_fuse(norm, (module.q_proj, module.k_proj, module.v_proj), x)
+    ):
+        return module(hidden_states=x, input_norm=norm, **kwargs)[0]
+    return module(hidden_states=norm(x), **kwargs)[0]
 
 
 class Tables(NamedTuple):
@@ -134,12 +153,17 @@ def _rotated(
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Any = None,
     past_key_values: Any = None,
+    input_norm: nn.Module | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     cache = kwargs.pop("cache", past_key_values)  # Its later name
     rows, depth = hidden_states.shape[:2], module.head_dim
     projections = module.q_proj, module.k_proj, module.v_proj
-    q, k, v = [projection(hidden_states).view(*rows, -1, depth) for projection in projections]
+    if input_norm is None:
+        projected = [projection(hidden_states) for projection in projections]
+    else:
+        projected = _projections.project(input_norm, projections, hidden_states)
+    q, k, v = [each.view(*rows, -1, depth) for each in projected]
     if norms is not None:
         q, k = norms[0](q), norms[1](k)
     q, k = T.rope_qk(q, k, *[table[..., : depth // 2] for table in position_embeddings])

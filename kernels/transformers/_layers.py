@@ -1,35 +1,14 @@
-"""Replacements for norms, MLPs and the layers that hold them."""
+"""Replacements for MLPs and the layers that hold them."""
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import torch as T
+from ._attention import normalise_and_attend
 from ._checks import activation_of, is_served, is_watched, why_not_fused
+from ._norms import can_normalise, eps_and_offset, gemma_norm, is_our_norm
 from ._subclasses import Forward, runs
-
-
-def norm(self: nn.Module, original: Forward, *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs or len(args) != 1 or not _can_normalise(self, *args):
-        return original(self, *args, **kwargs)
-    y = T.rms_norm(args[0], self.weight, self.variance_epsilon)
-    dtype = self.weight.dtype
-    return y if y.dtype == dtype else y.to(torch.promote_types(y.dtype, dtype))
-
-
-def gemma_norm(self: nn.Module, original: Forward, *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs or len(args) != 1 or not _can_normalise(self, *args):
-        return original(self, *args, **kwargs)
-    return T.rms_norm(args[0], self.weight, self.eps, offset=1.0)
-
-
-def _can_normalise(module: nn.Module, x: Tensor) -> bool:
-    return is_served(x) and is_served(module.weight)
-
-
-def is_our_norm(module: nn.Module) -> bool:
-    return (runs(module, norm) or runs(module, gemma_norm)) and not is_watched(module)
 
 
 def mlp(self: nn.Module, original: Forward, x: Tensor) -> Tensor:
@@ -63,11 +42,10 @@ def why_mlp_is_not_fused(module: nn.Module) -> str | None:
 
 def _add_and_normalise(module: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """`module(residual + x)`, and the sum."""
-    if is_our_norm(module) and _can_normalise(module, x) and is_served(residual):
-        if runs(module, gemma_norm):
-            return T.add_rms_norm(x, residual, module.weight, module.eps, offset=1.0)
-        if module.weight.dtype == residual.dtype:
-            return T.add_rms_norm(x, residual, module.weight, module.variance_epsilon)
+    is_ours = is_our_norm(module) and can_normalise(module, x) and is_served(residual)
+    if is_ours and (runs(module, gemma_norm) or module.weight.dtype == residual.dtype):
+        eps, offset = eps_and_offset(module)
+        return T.add_rms_norm(x, residual, module.weight, eps, offset=offset)
     total = residual + x
     return module(total), total
 
@@ -87,7 +65,7 @@ def layer(
 ) -> Tensor:
     if args or "attention_mask" not in kwargs:
         return original(self, hidden_states, *args, **kwargs)
-    x, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)
+    x = normalise_and_attend(self.input_layernorm, self.self_attn, hidden_states, kwargs)
     x, residual = _add_and_normalise(self.post_attention_layernorm, x, hidden_states)
     return _add_mlp(self.mlp, x, residual)
 
@@ -97,7 +75,7 @@ def gemma_layer(
 ) -> Tensor:
     if args:
         return original(self, hidden_states, *args, **kwargs)
-    x, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)
+    x = normalise_and_attend(self.input_layernorm, self.self_attn, hidden_states, kwargs)
     x = self.post_attention_layernorm(x)
     x, residual = _add_and_normalise(self.pre_feedforward_layernorm, x, hidden_states)
     return residual + self.post_feedforward_layernorm(self.mlp(x))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 from transformers import PreTrainedConfig
 
-from . import _attention, _experts, _layers, _loss, _masks
+from . import _attention, _experts, _layers, _loss, _masks, _norms
 from ._families import PREFIXES, role_of, why_not_stock
 from ._report import Report
 from ._subclasses import Forward, original_class, replace_forward
@@ -112,7 +112,7 @@ def _replace(module: nn.Module) -> tuple[str, str | None]:
     elif role == "rotary":
         what, replacement = "tables marked for the rotary embedding", _attention.rotary
     elif role == "norm":
-        what, replacement = "RMS norm", _layers.gemma_norm if is_gemma else _layers.norm
+        what, replacement = "RMS norm", _norms.gemma_norm if is_gemma else _norms.norm
     elif role == "layer":
         what, replacement = "fused residuals", _layers.gemma_layer if is_gemma else _layers.layer
     elif role == "mlp":
