@@ -104,12 +104,27 @@ def step(kind):
     return loss
 
 
+def fix_routes(model):
+    """Rounding would change a router's choices, and then no two contenders' gradients agree."""
+
+    def reroute(router, _, output):
+        logits, chosen = output[0], routes[: len(output[0])]
+        return logits, logits.float().gather(1, chosen).softmax(-1), chosen
+
+    tokens, config = max(rows * length for rows, length in BATCHES.values()), model.config
+    routes = torch.rand(tokens, config.num_local_experts).topk(config.num_experts_per_tok)[1].cuda()
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(reroute)
+
+
 def prepare(contender, family, kinds):
     """For each batch, the loss and a sample of each gradient."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
     with torch.device("cuda"):
         own.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if family == "mixtral":
+        fix_routes(own.model)
     for change in CONTENDERS[contender]:
         change(own.model.train())
     own.batches, results = {kind: batch_of(kind) for kind in kinds}, {}
