@@ -10,7 +10,6 @@ import tiledsl as tile
 
 from ._device import online_softmax as online
 from ._device import scores
-from ._device.rows import LEAST_F32
 from ._device.scores import Head, Options, depths_of, range_of, rows_like
 
 
@@ -98,60 +97,3 @@ def find_padding(
         first = min(first, int(tile.where(is_real, keys, first).min()))
         end = max(end, int(tile.where(is_real, keys + 1, 0).max()))
     spans[0, 0], spans[0, 1] = first, end
-
-
-@tile.entry
-def paged_attention(
-    out: tile.Out,
-    lse: tile.Out | None,
-    q: tile.Tensor,
-    k: tile.Tensor,
-    v: tile.Tensor,
-    table: tile.Tensor,
-    lengths: tile.Tensor,
-    scale: float,
-    BN: tile.Const[int],
-    page_size: tile.Const[int | None],
-    options: Options,
-) -> None:
-    """One query for each sequence, against keys of shape (pages, heads, page size, depth).
-
-    `out` has shape (parts, batch, heads, depth), and each part attends to its share of the keys.
-    A piece holds heads of one group, which read their keys once. A constant `page_size` saves
-    each trip a division. Of the `options`, it takes the window and the cap.
-    """
-    size = k.shape[2] if page_size is None else page_size
-    assert scale > 0 and size == k.shape[2]
-    part, b, h = tile.block_id(0), tile.block_id(1), out.origin[2] // (q.shape[1] // k.shape[1])
-    (heads, D), head = out.shape[2:], Head(options, scale, False, 0, b, h)
-    length, per_page = min(lengths[b], table.shape[1] * size), tile.cdiv(size, BN)
-    tiles = length // size * per_page + tile.cdiv(length % size, BN)
-    oldest = max(length - options.window, 0) if options.has_window else 0
-    low = oldest // size * per_page + oldest % size // BN if options.has_window else 0
-    share = tile.cdiv(tiles - low, tile.num_blocks(0))
-    tq, state = q.load_like(out).reshape((heads, D)), online.begin(heads, D)
-    for j in range(low + part * share, min(low + (part + 1) * share, tiles)):
-        page, used = table[b, j // per_page], length - j // per_page * size
-        # Keys before the window are not read, since their slots may have been given up.
-        stale = max(oldest - j // per_page * size, 0) if options.has_window else 0
-        keys, place = slice(stale if options.has_window else None, used), j % per_page - stale // BN
-        tk, tv = [x[page, h, keys].partition((BN, D)).load((place, 0)) for x in (k, v)]
-        s, factor = scores.capped(head, tq @ tk.T, tq.dtype)
-        state = online.add(state, s, factor if 0 <= page < k.shape[0] else math.nan, tv)
-    y, log_sum = online.finish(state)
-    out.store(y)
-    if lse is not None:
-        lse.store(log_sum)
-
-
-@tile.entry
-def merge_attention(
-    out: tile.Out, parts: tile.Tensor, lse: tile.Tensor, most: tile.Const[int]
-) -> None:
-    """Joins up to `most` parts of `paged_attention`. A piece is one head of one sequence."""
-    assert parts.shape[0] <= most
-    b, h = tile.block_id(0), tile.block_id(1)
-    logs = lse[:most, b, h].load()[:, None]
-    weights = tile.exp(logs - tile.maximum(tile.max(logs), LEAST_F32))
-    ys, total = parts[:most, b, h, : out.shape[2]].load(), tile.sum(weights)
-    out.store(tile.sum(ys * weights, axis=0) * tile.where(total == 0, 0, 1 / total))

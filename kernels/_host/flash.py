@@ -1,4 +1,4 @@
-"""Host functions for the kernels of `flash` and `_flash_backward`."""
+"""Host functions for the kernels of `flash`, `_flash_backward` and `_paged`."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tiledsl as tile
 
 from .. import _flash_backward as backward
+from .. import _paged as paged
 from .. import flash as kernels
 from .. import movement
 from .._device.scores import Options
@@ -351,7 +352,9 @@ def paged_attention(
     keys = table.shape[1] * k.shape[2]
     options = as_options(q, (heads, 1, keys), keys, window=window, softcap=softcap)
     config = configs.for_decoding(q.shape, k.shape, table.shape[1], dtype, options.window)
-    kernel = config.applied_to(kernels.paged_attention)
+    kernel = config.applied_to(
+        paged.paged_attention if config.warps == 1 else paged.gathered_attention
+    )
     inputs = q, k, v, table, lengths, scale, config.step, k.shape[2], options
     if config.parts == 1:
         kernel(_in_heads(out[None], config), None, *inputs)
@@ -359,4 +362,4 @@ def paged_attention(
     ys, lse = (empty(q, (config.parts, *shape), tile.f32) for shape in (q.shape, (batch, heads)))
     kernel(_in_heads(ys, config), _in_heads(lse, config), *inputs)
     most = max(pieces.power_of_two(config.parts), _FEW_PARTS)
-    return kernels.merge_attention(tile.partition(out, (1, 1, depth)), ys, lse, most)
+    return paged.merge_attention(tile.partition(out, (1, 1, depth)), ys, lse, most)

@@ -214,13 +214,24 @@ def _for_gradients(
 
 @remembered
 def for_decoding(q: Shape, k: Shape, pages: int, dtype: tile.DType, window: int = 0) -> Config:
-    """A block takes heads of one group. Its one warp holds whole rows, and so shares nothing."""
+    """A block takes heads of one group. If it has several warps, its trips gather from many pages.
+
+    That suits small pages, and spares short sequences a second launch. But each trip waits longer
+    for its indices, so long sequences of uneven lengths would take a fifth more time.
+    """
     together = max(n for n in range(1, 17) if q[1] // k[1] % n == 0)
+    blocks, piece = max(q[0] * q[1] // together, 1), (together, q[2])
+    keys = min(16384 // (power_of_two(q[2]) * dtype.itemsize), 128)
+    trips = tile.cdiv(minimum(pages * k[2], window) if window else pages * k[2], keys)
+    if k[2] < 16 or (ENOUGH_BLOCKS <= blocks <= 3 * _MULTIPROCESSORS and trips <= 8):
+        parts = max(min(2 * _MULTIPROCESSORS // blocks, trips // 8), 1)
+        return Config(piece, keys, min(parts, 128), warps=4, stages=2)
+    # One warp holds whole rows, and so shares nothing.
     keys = _at_most(k[2], 32 if q[2] * dtype.itemsize <= 256 else 16)
-    blocks, trips = max(q[0] * q[1] // together, 1), pages * tile.cdiv(k[2], keys)
+    trips = pages * tile.cdiv(k[2], keys)
     trips = minimum(trips, tile.cdiv(window, min(keys, k[2]))) if window else trips
     # Two stages of keys and values for each block fill shared memory once. A second wave would
     # leave much of the GPU idle.
     resident = min(200 * 1024 // (5 * keys * q[2] * dtype.itemsize), 18) * _MULTIPROCESSORS
     parts = max(min(resident // blocks, trips // 4, 128), 1)
-    return Config((together, q[2]), keys, parts, warps=1, stages=2)
+    return Config(piece, keys, parts, warps=1, stages=2)

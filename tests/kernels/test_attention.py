@@ -163,8 +163,9 @@ def check_pages(lengths, size, shape, dtype, **options):
     assert_close(K.paged_attention(*arguments, **options), expected, SLACK[dtype])
 
 
-def test_paged_attention(device):
-    check_pages([137, 0, 16], 16, (4, 1, 32), tile.bf16)
+@pytest.mark.parametrize("size", [16, 5])
+def test_paged_attention(device, size):
+    check_pages([137, 0, 16], size, (4, 1, 32), tile.bf16)
 
 
 @pytest.mark.parametrize("size", [1, 24, 100, 300])
@@ -174,14 +175,22 @@ def test_pages_of_any_size(cpu, size, shape):
 
 
 @pytest.mark.devices("cpu", "sim-sm_90a", "cuda")
-def test_pages_with_a_window_and_a_cap(device):
+@pytest.mark.parametrize("size", [72, 7])
+def test_pages_with_a_window_and_a_cap(device, size):
     for window in 1, 50, 270:
-        check_pages([333, 0, 20, 122], 72, (2, 1, 16), tile.f16, window=window, softcap=1.5)
+        check_pages([333, 0, 20, 122], size, (2, 1, 16), tile.f16, window=window, softcap=1.5)
 
 
-@pytest.mark.parametrize("page", [-1, 99])
-def test_a_page_that_does_not_exist_gives_nan(cpu, page):
-    (q, k, v, table, lengths), expected = paged([20, 20], 16, (2, 1, 8), tile.f32)
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("lengths", [[2100, 900], [200, 0, 31, 129] * 16], ids=["parts", "blocks"])
+def test_gathered_pages_in_several_parts_or_many_blocks(device, lengths):
+    check_pages(lengths, 4 if len(lengths) == 2 else 16, (4, 2, 8), tile.f16)
+
+
+@pytest.mark.parametrize(("size", "length"), [(16, 20), (4, 20), (4, 2100)])
+@pytest.mark.parametrize("page", [-1, 9999])
+def test_a_page_that_does_not_exist_gives_nan(cpu, page, size, length):
+    (q, k, v, table, lengths), expected = paged([length, 20], size, (2, 1, 8), tile.f32)
     table[0, 1] = page
     out = K.paged_attention(q, k, v, table, lengths)
     assert np.isnan(out[0]).all()

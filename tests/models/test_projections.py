@@ -9,7 +9,6 @@ from support.language_models import (
     pair,
     torch,
 )
-
 from tiledsl.kernels.transformers._projections import _operator
 
 

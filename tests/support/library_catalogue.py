@@ -6,7 +6,7 @@ from tiledsl.kernels._device.scores import Options
 
 import tiledsl as tile
 from tiledsl import kernels as K
-from tiledsl.kernels import _flash_backward
+from tiledsl.kernels import _flash_backward, _paged
 
 activations, objective = K._device.activations, K._device.objective
 X = tile.spec(1024, tile.f32)
@@ -101,18 +101,13 @@ CASES = {
             32,
         ),
     ),
-    "paged_attention": (
-        K.flash.paged_attention,
-        PARTS.partition((1, 1, 16, 16)),
-        None,
-        TOKENS,
-        HEADS,
-        HEADS,
-        WORDS,
-        INDICES,
-        *(0.25, 16, None, Options()),
+    **each(
+        _paged,
+        "paged_attention gathered_attention",
+        *(PARTS.partition((1, 1, 16, 16)), None, TOKENS, HEADS, HEADS, WORDS, INDICES),
+        *(0.25, 16, HEADS.shape[2], Options()),
     ),
-    **each(K.flash, "merge_attention", TOKENS.partition((1, 1, 16)), PARTS, SUMS, 2),
+    **each(_paged, "merge_attention", TOKENS.partition((1, 1, 16)), PARTS, SUMS, 2),
     **each(K.flash, "attention", HEAD, PER_QUERY, *[HEADS] * 3, *CAUSAL),
     **each(
         _flash_backward, "attention_query_backward", HEAD, PER_QUERY, *[HEADS] * 5, SUMS, *CAUSAL
