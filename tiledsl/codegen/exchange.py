@@ -37,13 +37,13 @@ class Side(NamedTuple):
     def element(self, position: Any) -> Any:
         return sum((p * weight for p, weight in zip(position, self.weights)), self.base)
 
-    def tables(self) -> tuple[Table, Any]:
+    def tables(self, first_threads: int | None = None) -> tuple[Table, Any]:
         """The element in each register of each thread, and whether it is inside the tile."""
         rank = len(self.shape)
         threads, registers = (
             layouts.table(d, rank) for d in (self.layout.threads, self.layout.registers)
         )
-        positions = threads[:, None, :] + registers[None, :, :]
+        positions = threads[:first_threads, None, :] + registers[None, :, :]
         inside = (positions < np.array(self.shape, np.int64)).all(axis=2)
         return positions @ np.array(self.weights, np.int64) + self.base, inside
 
@@ -77,26 +77,27 @@ class ThroughShared:
     def offset(self, index: Any) -> Any:
         """The byte offset of an element, counted from the first one of its round."""
         byte, (shift, mask) = index * self.itemsize, self.swizzle
-        return byte ^ (byte // (1 << shift) & mask) if mask else byte
+        return _swizzled(byte, shift, mask) if mask else byte
 
-    def wavefronts(self, side: Side) -> int:
-        """How many passes over the banks one warp needs for its part of `side`."""
+    def wavefronts(self, side: Side, swizzles: list[tuple[int, int]]) -> Table:
+        """For each swizzle, how many passes over the banks a warp needs for its part of `side`."""
         vector = side.vector(self.itemsize)[1]
         width = max(vector * self.itemsize, 4)
-        indices = _first_warp(side)
+        indices, banks = side.tables(WARP)[0], _LINE_BYTES // width
         starts = np.flatnonzero(indices[0] % vector == 0)
-        sample = self.offset(indices[:, starts[:8]]) // width
-        # Wide accesses go a half or a quarter of a warp at a time.
-        phases = np.sort(sample.T.reshape(-1, _LINE_BYTES // width), axis=1)
-        is_new = np.diff(phases, axis=1, prepend=phases[:, :1] - 1) != 0
-        banks = phases[:, :, None] % (_LINE_BYTES // width) == np.arange(_LINE_BYTES // width)
-        passes = (banks & is_new[:, :, None]).sum(axis=1).max(axis=1).sum()
-        return int(passes) * len(starts) // len(starts[:8])
+        # Wide accesses go a half or a quarter of a warp at a time, in phases.
+        sample = indices[:, starts[:8]].T.reshape(-1, banks) * self.itemsize
+        shifts, masks = np.array(swizzles).T[:, :, None, None]
+        phases = np.sort(_swizzled(sample, shifts, masks).reshape(-1, banks) // width)
+        is_new = np.diff(phases, prepend=phases[:, :1] - 1) != 0
+        places = np.arange(len(phases))[:, None] * banks + phases % banks
+        words = np.bincount(places[is_new], minlength=phases.size).reshape(len(swizzles), -1, banks)
+        passes: Table = words.max(axis=2).sum(axis=1)
+        return passes * len(starts) // len(starts[:8])
 
 
-@functools.lru_cache(maxsize=64)
-def _first_warp(side: Side) -> Table:
-    return side.tables()[0][:WARP]
+def _swizzled(byte: Any, shift: Any, mask: Any) -> Any:
+    return byte ^ (byte // (1 << shift) & mask)
 
 
 Renaming = tuple[tuple[int, int] | None, ...]
@@ -142,21 +143,23 @@ def _plan(
     axes = dict.fromkeys(
         d.axis for end in ends for d in end.threads + end.registers if d.stride == 1
     )
-    candidates = [each for fastest in axes or [None] for each in _swizzled(staged(fastest))]
-    return min(candidates, key=lambda c: sum(map(c.wavefronts, (*c.sources, c.result))))
+    candidates = (_best_swizzle(staged(fastest)) for fastest in axes or [None])
+    return min(candidates, key=lambda pair: pair[0])[1]
 
 
-def _swizzled(plain: ThroughShared) -> list[ThroughShared]:
+def _best_swizzle(plain: ThroughShared) -> tuple[int, ThroughShared]:
+    """The plan with the fewest wavefronts, after their number."""
     sides = *plain.sources, plain.result
     grain = max(4, *(side.vector(plain.itemsize)[1] * plain.itemsize for side in sides))
     # Pieces trade places within a line, as bits of the line's number say.
-    swizzles = [
+    swizzles = [plain.swizzle] + [
         (shift, _LINE_BYTES - piece)
         for piece in (4, 8, 16, 32, 64)
         for shift in range(1, 14)
         if piece >= grain and _LINE_BYTES <= piece << shift < plain.nbytes
     ]
-    return [plain, *(replace(plain, swizzle=swizzle) for swizzle in swizzles)]
+    costs = np.sum([plain.wavefronts(side, swizzles) for side in sides], axis=0)
+    return int(costs.min()), replace(plain, swizzle=swizzles[costs.argmin()])
 
 
 def _renaming(sides: ThroughShared) -> Renaming | None:

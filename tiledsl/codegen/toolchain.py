@@ -130,18 +130,21 @@ def to_host_sections(text: str) -> dict[str, bytes]:
 def _link_libdevice(llvm: Any, module: Any, context: Any) -> None:
     library = llvm.parse_bitcode(_libdevice(), context)
     library.triple, library.data_layout = TRIPLE, module.data_layout
-    defined = [function.name for function in library.functions if not function.is_declaration]
-    for name in defined:
-        library.get_function(name).linkage = "linkonce_odr"  # Only what is called gets linked.
+    for function in library.functions:
+        if not function.is_declaration:
+            function.linkage = llvm.Linkage.linkonce_odr  # Only what is called gets linked.
     module.link_in(library)
     for function in module.functions:
-        if function.name in defined:
-            function.linkage = "internal"
+        if function.linkage is llvm.Linkage.linkonce_odr:
+            function.linkage = llvm.Linkage.internal
 
 
 def _tidy(ptx: str) -> str:
     """Drop comments, and with them blank lines. A `.file` line may have slashes in its string."""
-    lines = (line if ".file" in line else re.sub(r"\s*//.*", "", line) for line in ptx.splitlines())
+    lines = (
+        line.partition("//")[0].rstrip() if "//" in line and ".file" not in line else line
+        for line in ptx.splitlines()
+    )
     return "".join(f"{line}\n" for line in lines if line.strip())
 
 

@@ -14,11 +14,13 @@ import inspect
 import itertools
 import linecache
 import os
+import re
 import sys
 import textwrap
 import threading
 import time
 import types
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -108,40 +110,48 @@ def find_source(function: types.FunctionType, lines: Lines | None = None) -> Sou
 
 def _candidates(lines: Lines, code: types.CodeType, level: int) -> list[_Candidate]:
     """The functions with the name of `code`, starting with those at its place."""
-    named = _functions(lines, code.co_flags & _POSTPONED, level).get(code.co_name, [])
+    named = _functions(lines, code.co_flags & _POSTPONED, level, code.co_name)
     on_line = [each for each in named if each.code.co_firstlineno == code.co_firstlineno]
     if len(on_line) > 1:
         on_line.sort(key=lambda each: not _made(each.definition, code))
     return on_line + [each for each in named if each.code.co_firstlineno != code.co_firstlineno]
 
 
-def _first_line(node: Definition) -> int:
+def _first_line(node: ast.stmt | ast.Lambda) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
 @functools.lru_cache(maxsize=64)
-def _functions(lines: Lines, flags: int, level: int) -> dict[str, list[_Candidate]]:
-    """Functions by name, inner ones first."""
+def _statements(lines: Lines) -> list[tuple[ast.stmt, str]]:
+    """Those at the top level, each with its text in the form that Python gives to names."""
+    tree = ast.parse("".join(lines).removeprefix("\ufeff"))
+    texts = ("".join(lines[_first_line(each) - 1 : each.end_lineno]) for each in tree.body)
+    return [(each, unicodedata.normalize("NFKC", text)) for each, text in zip(tree.body, texts)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _functions(lines: Lines, flags: int, level: int, name: str) -> list[_Candidate]:
+    """Those of one name, inner ones first. Only imports and what may hold them are compiled."""
+    start = "lambda" if name == "<lambda>" else rf"def[\s\\]+{re.escape(name)}"
+    needed = re.compile(f"import|{start}")
     try:
         with _MUTING, warnings.catch_warnings(action="ignore"):  # The import has given them.
-            tree = ast.parse("".join(lines).removeprefix("\ufeff"))
-            flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            body = [each for each, text in _statements(lines) if needed.search(text)]
+            tree, flags = ast.Module(body, []), flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             module = compile(tree, "", "exec", flags, dont_inherit=True, optimize=level)
     except (SyntaxError, ValueError):
-        return {}
-    nodes: dict[tuple[str, int], list[Definition]] = {}
+        return []
+    nodes: dict[int, list[Definition]] = {}
     for node in ast.walk(tree):
-        if isinstance(node, Definition):
-            nodes.setdefault((getattr(node, "name", "<lambda>"), _first_line(node)), []).append(
-                node
-            )
-    found: dict[str, list[_Candidate]] = {}
+        if isinstance(node, Definition) and getattr(node, "name", "<lambda>") == name:
+            nodes.setdefault(_first_line(node), []).append(node)
+    found = []
     for code, outer_names in _nested(module):
-        there = nodes.get((code.co_name, code.co_firstlineno), [])
+        there = nodes.get(code.co_firstlineno, []) if code.co_name == name else []
         if len(there) > 1:
             there = [node for node in there if _made(node, code)]
         if there:
-            found.setdefault(code.co_name, []).append(_Candidate(code, there[-1], outer_names))
+            found.append(_Candidate(code, there[-1], outer_names))
     return found
 
 

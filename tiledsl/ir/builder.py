@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import Location
@@ -93,8 +93,8 @@ class Builder:
                 return simpler
             key = _key(op)
             for scope in self.scopes:
-                if key in scope.known:
-                    return scope.known[key]
+                if twin := scope.known.get(key):
+                    return twin
             if not op.result.is_tile:
                 depth = max(map(self.depth, op.operands), default=0)
             self.scopes[depth].known[key] = op.result
@@ -140,7 +140,8 @@ class Builder:
 
     def _place(self, op: Op, depth: int) -> None:
         self.scopes[depth].region.ops.append(op)
-        self._depths.update(dict.fromkeys(op.results, depth))
+        for result in op.results:
+            self._depths[result] = depth
 
     def elementwise(self, kind: str, *operands: Value | int, dtype: DType | None = None) -> Value:
         """Python ints stand for literals of the dtype of the last IR operand."""
@@ -150,7 +151,7 @@ class Builder:
             dtype = boolean
         widest = max(values, key=lambda value: value.rank).type
         assert isinstance(widest, TileType)
-        return self.value(kind, values, replace(widest, dtype=dtype or last.dtype))
+        return self.value(kind, values, TileType(dtype or last.dtype, widest.shape, widest.layout))
 
     def cast(self, value: Value, dtype: DType) -> Value:
         expect_castable(value.dtype, dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import Location
 from .dtypes import DType, convert, f4e2m1
-from .types import ArrayType, Layout, Shape, SharedType, TensorType, TileType, Type
+from .types import ArrayType, Layout, RingType, Shape, SharedType, TensorType, TileType, Type
 
 
 class Value:
@@ -25,12 +25,12 @@ class Value:
 
     @property
     def dtype(self) -> DType:
-        assert isinstance(self.type, TileType | ArrayType | SharedType | TensorType)
+        assert not isinstance(self.type, RingType)
         return self.type.dtype
 
     @property
     def shape(self) -> Shape:
-        assert isinstance(self.type, TileType | SharedType | TensorType)
+        assert isinstance(self.type, (TileType, SharedType, TensorType))
         return self.type.shape
 
     @property
@@ -59,7 +59,7 @@ class Value:
 class Constant(Value):
     """A scalar literal. It belongs to no op, and equals any literal of the same type and bits."""
 
-    __slots__ = ("data", "key")
+    __slots__ = ("data", "key", "number")
 
     def __init__(self, number: Any, dtype: DType) -> None:
         super().__init__(TileType(dtype))
@@ -70,13 +70,12 @@ class Constant(Value):
         else:
             self.data = convert(number, dtype)
         self.key = dtype.name, self.data.tobytes()
-
-    @property
-    def number(self) -> Any:
+        self.number: Any
         """The value as a Python bool, int or float. A pair is no number, unless it is all clear."""
-        if self.dtype is f4e2m1:
-            return np.nan if any(self.data.tobytes()) else 0.0
-        return float(self.data) if self.dtype.is_float else self.data.item()
+        if dtype is f4e2m1:
+            self.number = np.nan if any(self.data.tobytes()) else 0.0
+        else:
+            self.number = float(self.data) if dtype.is_float else self.data.item()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self.key == other.key
@@ -143,7 +142,9 @@ class Region:
     def walk(self) -> Iterator[Op]:
         """Every op, nested ones too, in program order."""
         for op in self.ops:
-            yield from op.walk()
+            yield op
+            for region in op.regions:
+                yield from region.walk()
 
 
 @dataclass(eq=False)

@@ -124,6 +124,8 @@ def _apply_identity(builder: Builder, op: Op) -> Value | None:
         return first
     if first == last and op.kind in ("eq", "le", "ne", "lt"):
         return Constant(op.kind in ("eq", "le"), dtype)
+    if not (isinstance(first, Constant) or isinstance(last, Constant)):
+        return None
     if op.kind == "lt" and first.made_by("iota") and (number_of(last) or 0) >= first.shape[0]:
         return Constant(True, dtype)
     if op.kind == "le" and last.made_by("iota") and number_of(first) == 0:

@@ -96,7 +96,8 @@ def needed_by(kernel: Kernel, ops: Sequence[Op]) -> set[Op | Value]:
     def survey(region: Region, parent: list[Op | Value]) -> None:
         for op in region.ops:
             needs[op] = [*parent, *op.operands]
-            needs.update({result: [op] for result in op.results})
+            for result in op.results:
+                needs[result] = [op]
             if op.kind == "for":
                 (body,) = op.regions
                 needs[op] = [*parent, *op.operands[:3], *op.results[: ends_early(op)]]
@@ -108,7 +109,7 @@ def needed_by(kernel: Kernel, ops: Sequence[Op]) -> set[Op | Value]:
             elif op.kind == "if":
                 for result, *yielded in zip(op.results, *(r.yielded for r in op.regions)):
                     needs[result] += yielded
-            else:
+            elif op.regions:
                 needs[op] += [value for inner in op.regions for value in inner.yielded]
             for inner in op.regions:
                 survey(inner, [op])
