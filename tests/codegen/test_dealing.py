@@ -8,7 +8,10 @@ import pytest
 from support import assert_equal, whole, wide
 
 import tiledsl as tile
+from tiledsl.codegen.schedule.context import PassContext
 from tiledsl.codegen.schedule.dealing import Slope, find_slope, sorted_ids
+from tiledsl.codegen.schedule.simplify import simplify
+from tiledsl.codegen.targets import Options, find_target
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.core import Constant, Region
 
@@ -73,6 +76,22 @@ def test_work_that_rises_or_falls_is_noticed(walk, slope):
     z, x = tile.spec((8, 640, 16), tile.f32), tile.spec((640, 16), tile.f16)
     arguments = z.partition((1, 64, 16)), x, tile.spec((8, 10), tile.i32), RANGES[walk]
     assert find_slope(tile.ir.parse(uneven.compile(*arguments, target="sm_90a").ir)) == slope
+
+
+@pytest.mark.parametrize(
+    ("walk", "slope"),
+    [
+        (lambda ids, trips: range(0, 2 * ids[1] + 1, 2), (1, True)),
+        (lambda ids, trips: range(2 * ids[1], 20, 2), (1, False)),
+        (lambda ids, trips: range(2 * ids[1], 2 * ids[1] + 4, 2), None),
+        (lambda ids, trips: reversed(range(ids[1] + 1)), (1, True)),
+        (lambda ids, trips: range(10 - ids[1]), (1, False)),
+    ],
+)
+def test_a_slope_is_the_same_with_any_step(walk, slope):
+    z, x = tile.spec((8, 640, 16), tile.f32), tile.spec((640, 16), tile.f16)
+    kernel = tile.ir.parse(uneven.compile(z.partition((1, 64, 16)), x, x, walk).ir)
+    assert find_slope(simplify(kernel, PassContext(find_target("sm_90a"), Options()))) == slope
 
 
 @pytest.mark.parametrize("grid", [(16, 32), (32, 32), (40, 24), (64, 32), (12, 128)], ids=str)

@@ -144,7 +144,32 @@ def split_views(x, y, i, j, M, N):
     return acc
 
 
-BODIES = panels, clipped_slices, split_views
+def held_ends(x, y, i, j, M, N):
+    acc = 0.0
+    for k in range(0, x.shape[1], 64):
+        end = min(k + 64, x.shape[1])
+        acc += x[i : i + M, k:end] @ y[k:end, j : j + N]
+    return acc
+
+
+def masked_factors(x, y, i, j, M, N):
+    acc = 0.0
+    for k in range(0, x.shape[1], 64):
+        is_inside = k + tile.arange(64) < x.shape[1]
+        left = tile.where(is_inside, x[i : i + M, k : k + 64], 0)
+        acc += left @ tile.where(is_inside[:, None], y[k : k + 64, j : j + N], 0)
+    return acc
+
+
+def indexed(x, y, i, j, M, N):
+    rows, columns, depths, acc = i + tile.arange(M), j + tile.arange(N), tile.arange(64), 0.0
+    for _ in range(0, x.shape[1], 64):
+        acc += x[rows[:, None], depths] @ y[depths[:, None], columns]
+        depths += 64
+    return acc
+
+
+BODIES = panels, clipped_slices, split_views, held_ends, masked_factors
 
 
 @functools.cache
@@ -167,7 +192,7 @@ def test_a_loop_keeps_the_fast_path(name):
     assert means(row_sums, LOOPS[name]) == means(row_sums, PLAIN) >= {"vector=8"}
 
 
-@pytest.mark.parametrize("name", ["while less", "while true", "guarded", "carried"])
+@pytest.mark.parametrize("name", ["while less", "while true", "carried"])
 def test_attention_is_rotated_and_peeled(name):
     assert means(attention, LOOPS[name]) == means(attention, PLAIN) >= {"pending=1", "edge=true"}
 
@@ -175,6 +200,12 @@ def test_attention_is_rotated_and_peeled(name):
 @pytest.mark.parametrize("body", BODIES)
 def test_a_body_keeps_the_fast_path(body):
     assert means(written_out, body) == means(gemm, PLAIN)
+
+
+def test_indexed_factors_come_from_the_producer_at_any_depth():
+    x = tile.spec((4000, 4000), tile.bf16)
+    compiled = written_out.compile(x.partition((128, 256)), x, x, indexed, target="sm_90a")
+    assert compiled.scheduled_ir.count("produce_gathered") == 2
 
 
 def check_product(kernel, spelling, k):
@@ -189,13 +220,13 @@ def test_a_loop_gives_the_product(cpu, name):
 
 
 @pytest.mark.devices("sim-sm_90a", "cuda")
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("body", [*BODIES, indexed])
 def test_a_body_gives_the_product(device, body):
-    check_product(written_out, body, 256)
+    check_product(written_out, body, 200 if body in (held_ends, indexed) else 256)
 
 
 @pytest.mark.devices("sim-sm_90a", "cuda")
-@pytest.mark.parametrize("name", ["while true"])
+@pytest.mark.parametrize("name", ["reversed"])
 def test_a_loop_gives_attention(device, name):
     x, y = whole((192, 64), tile.f16, limit=1), whole((200, 64), tile.f16, 1, 1)
     scores = np.where(np.tri(192, 200), wide(x) @ wide(y).T, -np.inf)

@@ -152,3 +152,17 @@ def test_windows_take_the_fast_paths_of_a_product(target, copy):
     for compiled in (even, anywhere):
         assert copy in compiled.scheduled_ir
         assert "shared_store" not in compiled.scheduled_ir
+
+
+@pytest.mark.parametrize("start", [-3, 0, 5, 12])
+@pytest.mark.parametrize("end", [-1, 2, 7, 40])
+def test_a_window_whose_end_is_held(cpu, start, end):
+    @tile.entry
+    def held(out: tile.Mut, x: tile.Tensor, start: int, end: int):
+        out[:8] = x[start : min(end, start + 8)].load(pad=-1)
+        out[8] = x[start : min(start + 8, end)].shape[0]
+
+    x, out = np.arange(10), np.zeros(9, np.int64)
+    held[1](out, x, start, end)
+    expected = [n if 0 <= n < min(end, 10) else -1 for n in range(start, start + 8)]
+    assert out.tolist() == [*expected, sum(n >= 0 for n in expected)]

@@ -17,6 +17,7 @@ from ..ir.dtypes import i32, i64
 from ..ir.folding import is_true, is_zero, repeated_scalar
 from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import ACCESSES, Access, accessed_tile, is_signed
+from ..ir.ops.tiles import Product
 from ..ir.rewrite import Rewriter
 from .access_facts import AccessFacts, Geometry, access_facts, is_small, splits_lines
 from .launch_info import frozen
@@ -72,7 +73,9 @@ class FactAnalysis:
         """Merging those that are equal gives `k[a:b]` and `v[a:b]` one edge, not two."""
         self.accesses = kernel.find(*ACCESSES)
         indexings = [Indexing.of(op) for op in kernel.find(*INDEXED)]
-        checks = slice_of([each.mask for each in indexings])
+        factors = (factor for op in kernel.find("mma") for factor in Product.of(op)[:2])
+        zeroings = filter(None, (factor.made_by("select") for factor in factors))
+        checks = slice_of([each.mask for each in indexings] + [op.operands[0] for op in zeroings])
         self.indexed = {each.array for each in indexings}
         self.bounds = {
             number: op

@@ -148,7 +148,12 @@ class AxisRange:
             return self
         length = window_length(item)
         start, stop = self.bounds(item, length)
-        return self.clipped().part(start, stop, length).starting_at(start)
+        whole = self.clipped()
+        part = whole.part(start, stop, length)
+        if part.length is None and (held := _held_window(item)):
+            length, end = held
+            part = replace(part, window=Window(whole.between(None, end), start or ZERO, length))
+        return part.starting_at(start)
 
     def bounds(self, item: slice, length: int | None) -> tuple[Value | None, Value | None]:
         stop = None if item.stop is None else as_index(item.stop)
@@ -204,6 +209,16 @@ def window_length(item: slice) -> int | None:
         return (len(range(0, distance[None], step[None])[:_LONGEST]) or None) if has_start else None
     length, *others = {Fraction(distance[term], step[term]) for term in step}
     return int(length) if not others and length > 0 and length.denominator == 1 else None
+
+
+def _held_window(item: slice) -> tuple[int, Value] | None:
+    """The length and the end of `i : min(i + length, end)`."""
+    is_number = isinstance(item.stop, Tile) and item.stop.dtype is i64
+    if is_number and (least := item.stop._value.made_by("minimum")):
+        for stop, end in (least.operands, least.operands[::-1]):
+            if length := window_length(slice(item.start, number(stop))):
+                return length, end
+    return None
 
 
 def constant_distance(start: Any, stop: Any) -> int | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .analysis.offsets import run_of
 from .core import Kernel, Op, Value
 from .dtypes import i32
 from .folding import is_zero
@@ -55,11 +56,13 @@ def _conjuncts(mask: Value) -> set[tuple[Value, tuple[int, ...]]]:
 
 
 def _is_bound(test: Value) -> bool:
-    """Whether it is a scalar, or tells the positions before an edge."""
-    less = test.made_by("lt")
-    return test.is_scalar or bool(
-        less and less.operands[0].made_by("iota") and less.operands[1].made_by("overlap")
-    )
+    """Whether it is a scalar, or tells the positions on one side of an edge."""
+    if (op := test.made_by("lt", "le")) is None:
+        return test.is_scalar
+    low, high = op.operands
+    if op.kind == "le":
+        return test.is_scalar or bool(is_zero(low) and run_of(high))
+    return test.is_scalar or bool(run_of(low) and high.made_by("overlap", "dim"))
 
 
 def _private_tiles(kernel: Kernel) -> set[Value]:

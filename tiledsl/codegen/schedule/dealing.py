@@ -9,10 +9,11 @@ room. A block for each piece would be as even, but starting one takes as long as
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from ...ir.builder import Builder
-from ...ir.core import Constant, Kernel, Value, slice_of
+from ...ir.core import Constant, Kernel, Value, number_of, slice_of
 from ...ir.dtypes import i32, u32
 from ...ir.ops.control import Loop
 from ...ir.ops.memory import READS
@@ -50,14 +51,29 @@ def find_slope(kernel: Kernel) -> Slope | None:
     (blocks,) = kernel.find("blocks")
     slopes = []
     for loop in _product_loops(kernel):
-        # A bound that is loaded has no order, and sorting would only crowd the L2 cache.
-        starts, stops = (slice_of([bound], READS) for bound in loop.bounds[:2])
+        direction = -1 if (number_of(loop.step) or 0) < 0 else 1
+        behind = _influences([(loop.stop, direction), (loop.start, -direction)])
         # A window grows for as long as its start is held at the array's.
-        held = slice_of([value for value in starts if value.made_by("maximum")], READS)
+        held = slice_of([v for v, sign in behind if sign < 0 and v.made_by("maximum")], READS)
         for axis, place in enumerate(blocks.results):
-            if (place in starts) != (place in stops) or place in held:
-                slopes.append(Slope(axis, place in stops))
+            rises, falls = (place, 1) in behind, (place, -1) in behind
+            if rises != falls or place in held:
+                slopes.append(Slope(axis, rises or not falls))
     return max(slopes, default=None)
+
+
+def _influences(terms: list[tuple[Value, int]]) -> set[tuple[Value, int]]:
+    """All that a sum is made of, each with 1 if it is likely to raise the sum, or else -1."""
+    found = set(terms)
+    for value, sign in terms:  # The list grows.
+        # A bound that is loaded has no order, and sorting would only crowd the L2 cache.
+        if (op := value.op) is None or op.kind in READS:
+            continue
+        signs = {"sub": (1, -1), "neg": (-1,), "select": (0, 1, 1)}.get(op.kind, repeat(1))
+        fresh = {(operand, sign * own) for operand, own in zip(op.operands, signs) if own} - found
+        found |= fresh
+        terms += fresh
+    return found
 
 
 def own_turns(
