@@ -92,3 +92,35 @@ def test_indices_and_masks_are_made_again_and_not_moved():
     assert [line.split(" : ")[1][:3] for line in text.splitlines() if "relayout(" in line] == [
         "f16"
     ]
+
+
+@tile.entry
+def median_of_nine(out: tile.Out, x: tile.Tensor):
+    (i, j), (H, W) = out.origin, out.shape
+    h = x[i : i + H + 2, j : j + W + 2].load(pad=0)
+    taps = [h[a : a + H, b : b + W] for a in range(3) for b in range(3)]
+    out.store(tile.sort(tile.stack(taps), axis=0)[4])
+
+
+def test_a_short_stack_is_sorted_in_a_thread(device):
+    x = whole((7, 130), tile.f32)
+    arguments = tile.partition(poison((5, 128)), (4, 128)), x
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3))
+    assert_equal(median_of_nine(*arguments), np.median(windows, axis=(2, 3)))
+    assert moves(median_of_nine, *arguments) == (False, False)
+
+
+@tile.entry
+def symmetrises(out: tile.Out, x: tile.Tensor):
+    t = x.load_like(out)
+    out.store(t + t.mT)
+
+
+@pytest.mark.parametrize("count", [1024, 701])
+def test_small_dense_matrices_move_in_vectors(device, count):
+    x = whole((count, 3, 3), tile.f32)
+    arguments = tile.partition(poison(x.shape), (512, 3, 3)), x
+    assert_equal(symmetrises(*arguments), x + x.mT)
+    assert symmetrises.compile(*arguments).explain().count("across its short rows") == 2
+    apart = whole((count, 4, 3), tile.f32)[:, :3]
+    assert_equal(symmetrises(arguments[0], apart), apart + apart.mT)

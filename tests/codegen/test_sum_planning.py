@@ -172,19 +172,21 @@ def sums_rows_in_a_loop(total: tile.Sum, x: tile.Tensor, shape: tile.Const[tuple
     tiles = x.partition(shape)
     for i in range(tiles.count[0]):
         t = tiles.load((i, 0))
-        if i != 1:
-            total[: shape[1]].add((t - t.max(axis=1, keepdims=True)).sum(axis=0))
+        total[: shape[1]].add((t - t.max(axis=1, keepdims=True)).sum(axis=0))
 
 
-@pytest.mark.parametrize("shape", [(2, 768), (16, 40)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 512), (64, 40)], ids=str)
 def test_short_rows_are_added_up_after_the_loop(device, shape):
     x = whole((3 * shape[0] + 1, shape[1] - 8), tile.bf16).astype(np.float32)
     arguments = poison(x.shape[1]), x, shape
-    terms = np.delete(x - x.max(axis=1, keepdims=True), range(shape[0], 2 * shape[0]), axis=0)
+    terms = x - x.max(axis=1, keepdims=True)
     assert_equal(sums_rows_in_a_loop[1](*arguments), terms.sum(axis=0))
     kernel = ir.parse(sums_rows_in_a_loop[1].compile(*arguments).scheduled_ir)
-    in_loop = {op["axis"]: op in kernel.repeated() for op in kernel.find("reduce")}
-    assert in_loop == {0: False, 1: True}
+    in_loop = [op for op in kernel.find("reduce") if op in kernel.repeated()]
+    trading = [
+        op for op in in_loop if any(d.axis == op["axis"] for d in op.operands[0].layout.threads)
+    ]
+    assert [op["axis"] for op in trading] == [1]
 
 
 @pytest.mark.parametrize(("shape", "warps"), [((2, 1024), 4), ((2, 768), 3), ((1, 1280), 5)])

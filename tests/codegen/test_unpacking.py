@@ -48,3 +48,14 @@ def test_a_shift_that_is_one_number(device):
     packed, z = np.arange(16, dtype=np.int32) * 4321, poison((16, 8), tile.f16)
     one_field(tile.partition(z, (16, 8)), packed, 4)
     assert_equal(z, np.broadcast_to(packed[:, None] >> 4 & 15, z.shape))
+
+
+@tile.entry
+def converts(z: tile.Out, x: tile.Tensor):
+    z.store(x.load_like(z).astype(z.dtype))
+
+
+@pytest.mark.parametrize("byte", [np.int8, np.uint8])
+def test_every_byte_as_bf16(device, byte):
+    every = np.arange(256).astype(byte)
+    assert_equal(converts(tile.partition(poison(256, tile.bf16), (256,)), every), every)

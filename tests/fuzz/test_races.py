@@ -70,6 +70,8 @@ class Recipe(NamedTuple):
     """How the factors of `x` and `y` are reached."""
     scales: str
     """What each trip multiplies by a vector of its own: the `left` factor, the `sum` or `none`."""
+    extra: str
+    """Whether a trip `subtracts` its product, or also `sums` the rows of its left factor."""
 
 
 @tile.entry
@@ -82,13 +84,14 @@ def pipeline(
     scales: tile.Tensor,
     recipe: tile.Const[tuple],
 ):
-    form, BK, left, right, epilogue, centres, spelling, scaled = recipe
+    form, BK, left, right, epilogue, centres, spelling, scaled, extra = recipe
     (BM, BN), i, j = z.shape, tile.block_id(0), tile.block_id(1)
 
     def factor(prologue, array, shape, at, spelling="load"):
         return PROLOGUES[prologue](tile, SPELLINGS[spelling](array, shape, at)).astype(tile.f16)
 
     acc, other, trips = tile.zeros((BM, BN)), tile.zeros((BM, BN)), y.partition((BK, BN)).count[0]
+    rows = tile.zeros((BM, 1))
     queries = factor(left, x, (BM, 32), (i, 0)) if form in CHAINS else None
     if form == "constant":
         queries = (tile.iota(BM)[:, None] % 32 >= tile.iota(32)).astype(tile.f16)
@@ -104,13 +107,16 @@ def pipeline(
         if scaled == "sum":
             acc += (a @ b) * scales.partition((1, BN)).load((k, j))
         else:
-            acc = tile.mma(a, b, acc)
+            acc = acc - a @ b if extra == "subtracts" else tile.mma(a, b, acc)
+        if extra == "sums":
+            rows += a.astype(tile.f32).sum(axis=1, keepdims=True).fill(0)
         if form == "sharing":
             other = tile.mma(a, factor("none", w, (BK, BN), (k, j)), other)
     if form == "in turn":
         for k in range(trips):
             a = factor("none", x, (BM, BK), (i, k))
             acc = tile.mma(a, factor(left, w, (BK, BN), (k, j)), acc)
+    acc = acc + rows if extra == "sums" else acc
     acc = EPILOGUES[epilogue](tile, acc - other, residual.load_like(z))
     z.store(acc - tile.max(acc, axis=1, keepdims=True) if centres else acc)
 
@@ -129,6 +135,8 @@ def reference(recipe, width, *arrays):
     z = a @ (
         right(np, y) * (scales.repeat(recipe.BK, 0)[: len(y)] if recipe.scales == "sum" else 1)
     )
+    z = -z if recipe.extra == "subtracts" and recipe.scales != "sum" else z
+    z += a.sum(axis=1, keepdims=True) if recipe.extra == "sums" else 0
     if recipe.form == "sharing":
         z -= a @ w
     if recipe.form == "in turn":
@@ -157,6 +165,7 @@ def check(pick, is_loaded):
         pick([False, False, False, True]),
         pick(["load", *SPELLINGS]),
         pick(["none", "none", "left", "sum"]),
+        pick(["none", "none", "subtracts", "sums", "sums"]),
     )
     piece = pick([p for p in PIECES if recipe.form != "sharing" or p[1] <= 128])
     side = math.isqrt(max(700, (8 << 20) // math.prod(piece)))

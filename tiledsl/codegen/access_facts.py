@@ -57,9 +57,10 @@ class AccessFacts(NamedTuple):
     vectors, and only that array clips it."""
     unit_axis: int | None = None
     """For indices: an array axis with a stride of 1, along which any vectors lie."""
-    dense: tuple[int, int] | None = None
+    dense: tuple[int, ...] | None = None
     """For whole rows too short for a vector, which follow each other in memory: the tile axis
-    along which they do, and the elements in a vector. The first row starts on one."""
+    along which they do, and the elements in a vector. The first row starts on one. If a row is
+    itself a small matrix, its other axis comes last."""
 
     def coarse(self, op: Op) -> AccessFacts:
         """Without what it knows of an indexed array's strides, or of an access's neighbours."""
@@ -134,17 +135,25 @@ def access_facts(
 
 def _dense_rows(
     op: Op, axis: int, alignment: int, strides: list[Range], ranges: IntegerRanges
-) -> tuple[int, int] | None:
-    access, tile = Access.of(op), accessed_tile(op)
-    unit, width, most = access.axes[axis], tile.shape[axis], VECTOR_BYTES // tile.dtype.itemsize
-    is_whole = ranges[access.origins[unit]].point == 0 and ranges[access.counts[unit]].low >= width
-    if width > LONGEST_DENSE_ROW or width % most == 0 or not is_whole or access.skips:
-        return None
-    for row, array_axis in enumerate(access.axes):
-        if strides[array_axis].point == width and tile.shape[row] > 1:
-            others = (s.multiple for a, s in enumerate(strides) if a not in (unit, array_axis))
-            start = width * ranges[access.origins[array_axis]].multiple
-            return (row, most) if gcd(alignment, start, *others) == most else None
+) -> tuple[int, ...] | None:
+    access, tile, inner = Access.of(op), accessed_tile(op), list[int]()
+    width, most = 1, VECTOR_BYTES // tile.dtype.itemsize
+    while len(inner) < 2 and not access.skips:
+        inner, width, own = [*inner, axis], width * tile.shape[axis], access.axes[axis]
+        is_whole = ranges[access.origins[own]].point == 0
+        is_whole = is_whole and ranges[access.counts[own]].low >= tile.shape[axis]
+        if width > LONGEST_DENSE_ROW or width % most == 0 or not is_whole:
+            return None
+        rows = (
+            n for n, a in enumerate(access.axes) if tile.shape[n] > 1 and strides[a].point == width
+        )
+        if (row := next(rows, None)) is None:
+            return None
+        taken = [access.axes[each] for each in (*inner, row)]
+        others = (stride.multiple for a, stride in enumerate(strides) if a not in taken)
+        if gcd(alignment, width * ranges[access.origins[taken[-1]]].multiple, *others) == most:
+            return row, most, *inner[1:]
+        axis = row
     return None
 
 

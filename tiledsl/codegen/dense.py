@@ -17,15 +17,18 @@ def row_axis(op: Op) -> int:
     return int(op["dense"][0])
 
 
+def inner_axes(op: Op) -> tuple[int, ...]:
+    """Those of a row, the slowest first."""
+    return *op["dense"][2:], op["contiguous"]
+
+
 def dense_run(op: Op, layout: Layout) -> int:
     """The elements in each vector of such a stretch, or 0 if it gains nothing in this layout."""
     if "dense" not in op.attributes or Access.of(op).rest[1:]:  # A mask may cut it up.
         return 0
-    width = accessed_tile(op).shape[op["contiguous"]]
-    if (
-        layout.extent(op["contiguous"]) != width
-        or layouts.run_length(layout, op["contiguous"]) != width
-    ):
+    sizes = {axis: accessed_tile(op).shape[axis] for axis in inner_axes(op)}
+    if not all(layout.extent(a) == layouts.run_length(layout, a) == n for a, n in sizes.items()):
         return 0
-    length = math.gcd(width * layouts.run_length(layout, row_axis(op)), op["dense"][1])
+    stretch = math.prod(sizes.values()) * layouts.run_length(layout, row_axis(op))
+    length = math.gcd(stretch, op["dense"][1])
     return length if length > op["vector"] else 0

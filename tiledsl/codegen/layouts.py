@@ -177,6 +177,34 @@ def unstacked(whole: Layout, axis: int, size: int) -> Layout | None:
     return part if part.extent(axis) == reach == size else None
 
 
+def thinned(source: Layout, axis: int, step: int) -> Layout | None:
+    """The layout of one position in each `step` along an axis, if threads hold such runs."""
+    if not any(d.axis == axis and d.stride == 1 and d.size % step == 0 for d in source.registers):
+        return None
+
+    def thin(digit: Digit) -> Digit:
+        if digit.axis != axis:
+            return digit
+        is_run = digit.stride == 1
+        return (
+            Digit(digit.size // step, axis, 1)
+            if is_run
+            else digit._replace(stride=digit.stride // step)
+        )
+
+    return layout(map(thin, source.threads), map(thin, source.registers))
+
+
+def in_thread(source: Layout, axis: int, size: int) -> Layout | None:
+    """The layout with another `size` along an axis that no threads share out."""
+    if any(digit.axis == axis for digit in source.threads):
+        return None
+    others = (digit for digit in source.registers if digit.axis != axis)
+    whole = Digit(size, axis, 1)
+    is_first = bool(source.registers) and source.registers[0].axis == axis
+    return layout(source.threads, (whole, *others) if is_first else (*others, whole))
+
+
 @functools.lru_cache(maxsize=4096)
 def reshaped(source: Layout, old: Shape, new: Shape) -> Layout | None:
     """The layout in which a reshape moves nothing, if there is one."""
@@ -284,7 +312,7 @@ def alternatives(shape: Shape, usual: Layout, fastest: int | None) -> list[Layou
     """The other ways to deal a tile to the same threads, in runs as long or half as long, that
     pad no more.
 
-    Where a thread holds all of the fastest axis, it also gets runs along the next.
+    Where a thread holds all of the fastest axes, it also gets runs along the next.
     """
     threads = math.prod(digit.size for digit in usual.threads)
     order = sorted(
@@ -308,8 +336,10 @@ def alternatives(shape: Shape, usual: Layout, fastest: int | None) -> list[Layou
     for vector, counts in ((v, counts) for v in vectors for counts in deals(v, 0, 1)):
         runs = [vector] + [1] * len(order)
         found.append(_dealt(shape, threads, order, runs, counts))
-        if counts[0] == 1 and len(order) > 1:
-            runs[1] = math.gcd(ceil_div(shape[order[1]], counts[1]), LONGEST_RUN)
+        for whole in range(1, len(order)):
+            if counts[whole - 1] > 1:
+                break
+            runs[whole] = math.gcd(ceil_div(shape[order[whole]], counts[whole]), LONGEST_RUN)
             found.append(_dealt(shape, threads, order, runs, counts))
     return [
         each

@@ -37,11 +37,8 @@ def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
     attributes = f'"nvvm.reqntid"="{program.block_threads(kernel)}"'
     if "cluster" in kernel.attributes:
         attributes += f' "nvvm.cluster_dim"="{kernel.attributes["cluster"]},1,1"'
-    # setmaxnreg needs a known count at entry.
-    if (emitter.has_producer and emitter.threads > WARPGROUP) or _has_spare_registers(
-        kernel, target
-    ):
-        attributes += ' "nvvm.minctasm"="1"'
+    if blocks := _least_blocks(emitter, kernel, target):
+        attributes += f' "nvvm.minctasm"="{blocks}"'
     lines = [
         f'target triple = "{TRIPLE}"',
         "@__shared = external addrspace(3) global [0 x i8], align 1024",
@@ -57,10 +54,15 @@ def emit_llvm(kernel: Kernel, target: Target, options: Options) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _has_spare_registers(kernel: Kernel, target: Target) -> bool:
-    """Whether shared memory lets in so few threads that ptxas would save registers for nothing."""
+def _least_blocks(emitter: Emitter, kernel: Kernel, target: Target) -> int:
+    """How many ptxas is to leave registers for on a multiprocessor, or 0 if it may choose."""
+    threads = program.block_threads(kernel)
     blocks = target.shared_bytes // (kernel.attributes["shared_bytes"] + KIB)
-    return bool(blocks * program.block_threads(kernel) <= 3 * WARPGROUP)
+    # setmaxnreg needs a known count at entry. And where shared memory lets in few threads, ptxas
+    # would save registers for nothing.
+    if (emitter.has_producer and emitter.threads > WARPGROUP) or blocks * threads <= 3 * WARPGROUP:
+        return 1
+    return int(kernel.attributes.get("blocks_at_once", 0))
 
 
 def _receive(emitter: Emitter) -> list[Register]:

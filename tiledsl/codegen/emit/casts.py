@@ -33,15 +33,15 @@ def once_each(rows: list[tuple[Register, ...]], compute: Callable[..., Register]
 
 
 def _in_pairs(
-    writer: Writer, floats: Registers, convert: Callable[[tuple[Register, Register]], Register]
+    writer: Writer, values: Registers, convert: Callable[[tuple[Register, Register]], Register]
 ) -> Registers:
-    """One instruction narrows two f32s."""
-    distinct = list(dict.fromkeys(floats))
+    """Two are converted at once."""
+    distinct = list(dict.fromkeys(values))
     pairs = zip(distinct[::2], distinct[1::2] + distinct[-1:])
     results = dict(
         zip(distinct, (each for pair in pairs for each in writer.elements(convert(pair))))
     )
-    return [results[register] for register in floats]
+    return [results[register] for register in values]
 
 
 def narrowed(writer: Writer, floats: Registers, dtype: DType) -> Registers:
@@ -75,6 +75,12 @@ def cast(emitter: Emitter, registers: Registers, source: DType, result: DType) -
         return cast(emitter, each(lambda r: _from_fp8(writer, r, source)), f16, result)
     if source.is_float and source.bits < 32:
         return cast(emitter, each(lambda r: widened(writer, r)), f32, result)
+    if (
+        source.is_integer
+        and (source.bits, result) == (8, bf16)
+        and emitter.target.has_narrow_floats
+    ):
+        return _in_pairs(writer, registers, lambda pair: _bytes_to_bf16(writer, pair, source))
     if source is not f32 and (result is bf16 or result.is_storage):
         return cast(emitter, each(lambda r: _round_to_odd(writer, r, source)), f32, result)
     if result is tf32:
@@ -86,6 +92,22 @@ def cast(emitter: Emitter, registers: Registers, source: DType, result: DType) -
     if source is f32 and result.is_float and result.bits < 32:
         return narrowed(writer, registers, result)
     return each(lambda r: _convert(writer, r, source, result))
+
+
+def _bytes_to_bf16(writer: Writer, pair: tuple[Register, Register], source: DType) -> Register:
+    """Seven bits fit the mantissa of 128, and the eighth doubles it. A conversion is far slower."""
+    both = writer.convert("zext", writer.convert("bitcast", writer.vector(pair), "i16"), "i32")
+    (halves,) = writer.asm("prmt.b32 $0, #0, 0, 0x4140;", both, outputs=["i32"], is_pure=True)
+
+    def in_128(mask: int) -> Register:
+        text = f"lop3.b32 $0, #0, {mask * 0x1_0001}, 0x43004300, 234;"
+        (word,) = writer.asm(text, halves, outputs=["i32"], is_pure=True)
+        return writer.convert("bitcast", word, "<2 x bfloat>")
+
+    low, top = in_128(0x7F), in_128(0x80)
+    if source.kind != "signed":
+        top = writer.binary("fsub", writer.vector([constant(Constant(256, bf16))] * 2), top)
+    return writer.binary("fsub", low, top)
 
 
 def _bits(writer: Writer, value: Register) -> Index:

@@ -55,12 +55,14 @@ def _in_dense_runs(
 ) -> Registers:
     """Transfer runs of rows as stretches; but by elements in a tile whose edge cuts a run."""
     tile, column, row = accessed_tile(op), op["contiguous"], dense.row_axis(op)
-    layout, width = tile.layout, tile.shape[column]
+    layout, inner = tile.layout, dense.inner_axes(op)
     places, rows = layouts.register_places(layout, tile.rank), layouts.run_length(layout, row)
     stretches = []
-    for at in (at for at in places if at[column] == at[row] % rows == 0):
-        spots = (resized(at, row, at[row] + n) for n in range(rows))
-        run = [places[resized(spot, column, n)] for spot in spots for n in range(width)]
+    for at in (at for at in places if at[row] % rows == 0 and not any(at[a] for a in inner)):
+        spots = [resized(at, row, at[row] + n) for n in range(rows)]
+        for axis in inner:
+            spots = [resized(spot, axis, n) for spot in spots for n in range(tile.shape[axis])]
+        run = [places[spot] for spot in spots]
         stretches += [(at, n, run[n : n + length]) for n in range(0, len(run), length)]
     place = Place(emitter, op, layout, column)
     if isinstance(count := place.counts[row], int) and count % rows == 0:

@@ -95,6 +95,7 @@ def _shared_load(emitter: Emitter, op: Op) -> Registers:
 
 def _clear_padding(emitter: Emitter, buffer: Value, tile: Value) -> None:
     writer, width, zero = emitter.writer, buffer.shape[COLUMN], constant(Constant(0, tile.dtype))
+    length = math.gcd(VECTOR_BYTES // tile.dtype.itemsize, tile.shape[COLUMN], width)
 
     def clear(state: Registers) -> Registers:
         element = emitter.index(state[0])
@@ -103,8 +104,8 @@ def _clear_padding(emitter: Emitter, buffer: Value, tile: Value) -> None:
         address = transfers.Address(
             emitter[buffer] + buffers.offset(buffers.type_of(buffer), row, column)
         )
-        transfers.store(writer, "shared", address, [zero], writer.binary("or", *outside))
-        return [(element + emitter.threads).register]
+        transfers.store(writer, "shared", address, [zero] * length, writer.binary("or", *outside))
+        return [(element + emitter.threads * length).register]
 
-    size = math.prod(buffer.shape)
-    writer.loop([emitter.thread.register], lambda s: writer.binary("icmp ult", s[0], size), clear)
+    size, first = math.prod(buffer.shape), (emitter.thread * length).register
+    writer.loop([first], lambda state: writer.binary("icmp ult", state[0], size), clear)

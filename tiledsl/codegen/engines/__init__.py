@@ -27,4 +27,11 @@ def uses_tensor_cores(op: Op) -> bool:
 
 @lowers("mma")
 def _mma(emitter: Emitter, op: Op) -> Registers:
-    return engine_of(op).lower(emitter, op, list(emitter[Product.of(op).accumulator]))
+    engine = engine_of(op)
+
+    def signed(sums: Registers) -> Registers:
+        if engine.negates or "negated" not in op.attributes:
+            return sums
+        return [emitter.writer.value(each.type, f"fneg {each}") for each in sums]
+
+    return signed(engine.lower(emitter, op, signed(list(emitter[Product.of(op).accumulator]))))

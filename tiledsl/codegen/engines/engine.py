@@ -25,6 +25,8 @@ class Engine(abc.ABC):
     name: str
     uses_tensor_cores = False
     uses_tensor_memory = False
+    negates = False
+    """Whether its instruction can subtract. If not, the sums change sign before and after."""
 
     def takes(self, dtype: DType) -> bool:
         """Whether it is meant for such factors at all. If not, it is passed over in silence."""

@@ -31,6 +31,7 @@ _FACTORS = {
 _SUMS = {"f32": 1, "i32": 2}
 # The fields of an instruction descriptor. The right factor's follow the left one's.
 _SUMS_BIT, _FACTOR_BITS, _TRANSPOSED_BITS, _COLUMNS_BIT, _ROWS_BIT = 4, (7, 10), (15, 16), 17, 24
+_NEGATED_BIT = 13
 # A scaled product has no type of sums, but that of its scales, and the byte where each starts.
 _POWERS_BIT, _FIRST_SCALE_BITS = 23, (29, 4)
 
@@ -45,6 +46,7 @@ def kind_of(product: Op) -> str:
 class Tcgen05(Warpgroups):
     name = "tcgen05"
     uses_tensor_memory = True
+    negates = True
 
     def grids(self, shape: Shape, warps: int) -> Iterator[tuple[int, int]]:
         """No two warps may own the same sums, and three warpgroups cannot share out 128 rows."""
@@ -93,7 +95,11 @@ def _describe(op: Op, rows: int, columns: int, first_scale: int) -> int:
         bits |= _FACTORS[right.dtype.name][1] << _FACTOR_BITS[side]
         bits |= (is_transposed != side) << _TRANSPOSED_BITS[side]
     if not (scales := scales_of(op)):
-        return bits | _SUMS[sums.dtype.name] << _SUMS_BIT
+        return (
+            bits
+            | _SUMS[sums.dtype.name] << _SUMS_BIT
+            | ("negated" in op.attributes) << _NEGATED_BIT
+        )
     bits |= sum(first_scale % 4 << place for place in _FIRST_SCALE_BITS)
     return bits | (scales[0].dtype is f8e8m0) << _POWERS_BIT
 

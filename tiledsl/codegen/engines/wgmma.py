@@ -23,6 +23,7 @@ _UNCROWDED_PRODUCTS = 2
 
 class Wgmma(Warpgroups):
     name = "wgmma"
+    negates = True
 
     def column_grain(self, accumulator: Layout) -> int:
         return _instruction_columns(accumulator)
@@ -72,7 +73,7 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
         sums = writer.asm("wgmma.fence.sync.aligned;", outputs=sums)
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{step}.{total}.{factor}.{factor}"
     # Floats take a sign for each operand, and 16-bit ones in shared memory may be transposed.
-    flags = [1, 1] * a.dtype.is_float
+    flags = [-1 if "negated" in op.attributes else 1, 1] * a.dtype.is_float
     if a.dtype.bits == 16:
         flags += [a_is_transposed] * (not a.is_tile) + [not b_is_transposed]
     for k in range(0, op["k"], step):

@@ -18,6 +18,8 @@ from .memory.allocation import allocate_shared_memory
 from .memory.overlap import overlap_launches
 from .memory.synchronisation import synchronise
 from .memory.waits import place_waits
+from .occupancy import limit_registers
+from .partial_sums import keep_partial_sums
 from .pipeline.hoisting import hoist_loads
 from .pipeline.loads import pipeline_loads
 from .pipeline.multicast import multicast_loads
@@ -30,6 +32,7 @@ from .pipeline.stagger import stagger_late_loads
 from .pipeline.subtiling import subtile_epilogue
 from .pipeline.tma_stores import store_by_tma
 from .pipeline.warp_specialisation import specialise_warps
+from .product_subtiles import subtile_products
 from .ragged import find_pieces
 from .simplify import simplify
 from .specialise import specialise
@@ -45,10 +48,14 @@ PASSES: list[Pass] = [
     specialise,
     # Before anything is decided by how the kernel is spelled.
     simplify,
+    # Only the products that are not part of a sum are left.
+    subtile_products,
     # It makes reductions and tiles, which the choice of warps has to see.
     combine_atomics,
     # Buffers and layouts depend on the engines and the number of threads.
     choose_warps,
+    # How many parts there are depends on the number of threads.
+    keep_partial_sums,
     # If nothing below fits, scheduling starts again here with the next strategy.
     split_products,
     # Before layouts, since a factor that goes straight to a buffer needs none.
@@ -92,6 +99,8 @@ PASSES: list[Pass] = [
     allocate_shared_memory,
     # Only offsets show which buffers share bytes.
     synchronise,
+    # No op moves any more, so what is alive at once is known.
+    limit_registers,
     # Last, so that no access moves above its wait.
     overlap_launches,
 ]

@@ -17,6 +17,8 @@ from ..targets import REGISTER_FILE, registers_per_consumer
 MOST_REGISTERS = 255
 BESIDE_TILES = 40
 """For addresses, counters and what is worked out on the way."""
+VIEWS = "iota", "broadcast", "reshape", "permute"
+"""They take no registers of their own."""
 
 
 def registers(value: Value) -> int:
@@ -64,8 +66,7 @@ class _Liveness:
         for op in kernel.body.walk():
             tiles = [value for value in op.operands if value.is_tile]
             is_index = op.kind in ELEMENTWISE and not op.result.dtype.is_float
-            is_view = op.kind in ("iota", "broadcast", "reshape", "permute")
-            if is_view or (is_index and all(tile in self.sources for tile in tiles)):
+            if op.kind in VIEWS or (is_index and all(tile in self.sources for tile in tiles)):
                 self.sources[op.result] = self.held(tiles)
         self.peaks: dict[Op, int] = {}
         self.after: dict[Op, int] = {}

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from ...ir.core import Constant, Kernel, Op, Value, number_of
 from ...ir.dtypes import i32, u32, u64
-from ...ir.folding import is_true, is_zero, repeated_scalar
+from ...ir.folding import is_true, repeated_scalar
 from ...ir.ops.control import Loop, ends_early
 from ...ir.ops.memory import Access
-from ...ir.ops.tiles import Product, is_any_or_all
+from ...ir.ops.tiles import is_any_or_all
 from ...ir.rewrite import Rewriter
-from ...ir.types import without_units
 from .context import PassContext
+from .products import Products
 from .unpacking import Unpacker
 
 
@@ -24,15 +24,16 @@ def simplify(kernel: Kernel, context: PassContext) -> Kernel:
 class _Simplifier(Rewriter):
     def __init__(self, kernel: Kernel, precise: bool) -> None:
         super().__init__(kernel)
-        self.precise, self.users = precise, kernel.users()
-        self.parents, self.unpacker = kernel.parents(), Unpacker(self)
+        self.products, self.unpacker = Products(self, precise), Unpacker(self)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "for" and (_is_stepped_product(op) or _strides_over_rows(op)):
             return self.counted(op)
         simpler = None
-        if op.kind == "add":
-            simpler = self.accumulated(op, *op.operands) or self.accumulated(op, *op.operands[::-1])
+        if op.kind in ("add", "sub"):
+            simpler = self.products.accumulated(op)
+        elif op.kind == "mma":
+            simpler = self.products.without_engine(op)
         elif op.kind == "cast" and op.result.is_tile:
             simpler = self.unpacker.convert(op)
         elif is_any_or_all(op) and (same := repeated_scalar(self[op.operands[0]])):
@@ -70,24 +71,6 @@ class _Simplifier(Rewriter):
         types = [result.type for result in op.results]
         return build.op("for", [*bounds, *initial], types, [body], **op.attributes).results
 
-    def accumulated(self, op: Op, total: Value, term: Value) -> Value | None:
-        """Like a fused multiply-add, it may round differently. fp8's sums would lose bits."""
-        matrix = reshape.operands[0] if (reshape := term.made_by("reshape")) else term
-        product = matrix.made_by("mma")
-        if not product or without_units(matrix.shape) != without_units(total.shape):
-            return None
-        is_private = len(self.users[term]) == len(self.users[matrix]) == 1
-        if not is_private or self.parents[product] is not self.parents[op]:
-            return None
-        left, right, start = Product.of(product)
-        keeps_rounding = left.dtype.is_fp8 or (self.precise and left.dtype.is_float)
-        if keeps_rounding or not is_zero(start) or not _is_running_sum(total):
-            return None
-        self.builder.location = product.location
-        start = self.builder.reshape(self[total], matrix.shape)
-        (summed,) = self.copy(product, [self[left], self[right], start])
-        return self.builder.reshape(summed, total.shape)
-
 
 def _is_stepped_product(op: Op) -> bool:
     loop = Loop.of(op)
@@ -100,10 +83,3 @@ def _strides_over_rows(op: Op) -> bool:
     kinds = {each.kind for each in loop.body.walk()}
     is_plain = not ends_early(op) and kinds.isdisjoint(("mma", "for"))
     return number_of(loop.step) is None and is_plain and {"load", "reduce"} <= kinds
-
-
-def _is_running_sum(tile: Value) -> bool:
-    """A carry or a product, perhaps rescaled. A product should not wait for anything else."""
-    if scaling := tile.made_by("mul"):
-        return any(each.op is None and each.is_tile for each in scaling.operands)
-    return tile.is_tile and (tile.op is None or tile.op.kind in ("mma", "add"))

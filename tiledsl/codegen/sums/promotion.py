@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,14 +11,12 @@ from ...ir.core import Constant, Kernel, Op, Region, Value
 from ...ir.folding import is_zero
 from ...ir.ops.control import Loop
 from ...ir.ops.memory import Access
-from ...ir.ops.tiles import Product, combiner_kind
+from ...ir.ops.tiles import Product
 from ...ir.padding import access_with, padded, whole_box
 from ...ir.rewrite import Rewriter
 
 ROOM, LARGEST_TOTAL = 16384, 65536
 """Elements of all the running totals. One may be larger, if it then gets more warps or blocks."""
-SHORT_ROW, FEW_ELEMENTS = 1024, 4096
-"""Rows under this length lie in different threads, which would trade them to add them up."""
 
 
 def largest_tile(kernel: Kernel) -> int:
@@ -36,22 +33,6 @@ class _Total:
     """Of the region in which that place is worked out."""
     is_folded: bool = False
     """Whether the products behind the one addition start from the total, and not from zero."""
-    reduction: Op | None = None
-    """One behind the one addition, which is put off until the end."""
-
-    @property
-    def term(self) -> Value:
-        return self.reduction.operands[0] if self.reduction else self.adds[0].operands[-1]
-
-
-def _sum_of_short_rows(tile: Value) -> Op | None:
-    while reshape := tile.made_by("reshape"):
-        (tile,) = reshape.operands
-    op = tile.made_by("reduce")
-    if op is None or combiner_kind(op) != "add" or not is_zero(op.operands[1]):
-        return None
-    is_small = math.prod(tile.shape) < SHORT_ROW and math.prod(op.operands[0].shape) <= FEW_ELEMENTS
-    return op if is_small else None
 
 
 class Promoter(Rewriter):
@@ -72,15 +53,14 @@ class Promoter(Rewriter):
             places.setdefault((array, *origins, *skips, axes, tile.shape), total).adds.append(add)
         room = ROOM if kernel.find("mma") else max(ROOM, min(largest_tile(kernel), LARGEST_TOTAL))
         for total in places.values():
-            first, is_alone = total.adds[0], len(total.adds) == 1
+            first, size = total.adds[0], math.prod(total.adds[0].operands[-1].shape)
+            is_alone = len(total.adds) == 1
             if is_alone and len(self.nesting.around[first]) == total.depth:
                 continue
-            is_plain = is_alone and self.has_steady_edges(total)
-            total.reduction = _sum_of_short_rows(total.term) if is_plain else None
-            if is_plain and (start := self.start_of(first)):
+            if is_alone and self.has_steady_edges(total) and (start := self.start_of(first)):
                 total.is_folded = True
                 self.starts.setdefault(start[0], {})[start[1]] = total
-            elif (size := math.prod(total.term.shape)) <= room:
+            elif size <= room:
                 room -= size
             else:
                 continue
@@ -118,7 +98,7 @@ class Promoter(Rewriter):
         return (op, len(loop.bounds) + number) if is_private else None
 
     def value(self, total: _Total) -> Value:
-        tile = total.term
+        tile = total.adds[0].operands[-1]
         return self.values.get(total) or self.builder.broadcast(Constant(0, tile.dtype), tile.shape)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -142,10 +122,7 @@ class Promoter(Rewriter):
         return access if is_steady else whole_box(self.builder, access, access.rest[0].shape)
 
     def add(self, access: Access, total: _Total) -> None:
-        if total.reduction:
-            tile = self[total.term]
-        else:
-            tile = padded(self.builder, access, self.place(total, access))
+        tile = padded(self.builder, access, self.place(total, access))
         if total in self.values and not total.is_folded:
             tile = self.builder.elementwise("add", self.values[total], tile)
         self.values[total] = tile
@@ -171,9 +148,4 @@ class Promoter(Rewriter):
         add = total.adds[0]
         self.builder.location = add.location
         access = self.place(total, access_with(self.operands(add), add))
-        tile = self.values.pop(total)
-        if op := total.reduction:
-            combine = functools.partial(self.builder.elementwise, "add")
-            sums = self.builder.reduce(tile, op["axis"], Constant(0, tile.dtype), combine)
-            tile = self.builder.reshape(sums, add.operands[-1].shape)
-        self.builder.op("accumulate", [*access.place, tile], **access.attributes)
+        self.builder.op("accumulate", [*access.place, self.values.pop(total)], **access.attributes)

@@ -26,6 +26,7 @@ KERNEL = Signature(
         "cluster": optional(int),
         "grid": optional("flat", "persistent"),
         "tapers": optional(bool),
+        "blocks_at_once": optional(int),
         "shared_bytes": optional(int),
         "piecewise": optional(bool),
         "target": optional(str),

@@ -260,6 +260,7 @@ def _mma_rule(op: Op) -> None:
     asynchronous=optional(bool),
     delegated=optional(bool),
     detached=optional(bool),
+    negated=optional(bool),
     overlaps=optional(bool),
     k=optional(int),
     warps=optional(tuple),
@@ -267,9 +268,11 @@ def _mma_rule(op: Op) -> None:
 )
 def _mma(_: Machine, op: Op, a: Any, b: Any, accumulator: Any) -> Any:
     """`left @ right + accumulator`. Scheduling gives it its attributes, and may use buffers.
+    A `negated` product is subtracted.
     One that `overlaps` may still be running when the next trip's starts. The sums of one that
     is `detached` leave their loop through copies. An `issuer` runs one that is `delegated`.
     Scheduling may also give it the `scales` of its rows and of its columns, and then counts `k`
     in bytes."""
     wide = np.float64 if op.result.dtype.is_float else np.int64
-    return convert(a.astype(wide) @ b.astype(wide) + accumulator.astype(wide), op.result.dtype)
+    product = a.astype(wide) @ b.astype(wide) * (-1 if "negated" in op.attributes else 1)
+    return convert(product + accumulator.astype(wide), op.result.dtype)

@@ -20,7 +20,7 @@ from ....ir.types import Layout
 from ... import layouts
 from ..repeatable import find_repeatable
 
-MAX_STACKED = 16
+MAX_STACKED, MAX_IN_THREAD = 16, 32
 POSITIONWISE = ELEMENTWISE | {"fill_edge", "scan", *INDEXED}
 """Ops whose operands and results all share one layout."""
 Step = Callable[[Layout], Layout | None]
@@ -30,19 +30,19 @@ def tiles_of(values: Sequence[Value]) -> list[Value]:
     return [value for value in values if value.is_tile]
 
 
-def backward(op: Op) -> Step | None:
-    """For a shape op: from its result's layout to the one in which its operand is ready."""
+def backward(op: Op, source: Value) -> Step | None:
+    """For a shape op: from its result's layout to the one in which that operand is ready."""
     if op.kind == "broadcast":
         # An axis of size 1 may be padded, as a product's single row is. Padding needs no values.
-        sizes = zip(op.operands[0].shape, op.result.shape)
+        sizes = zip(source.shape, op.result.shape)
         kept = {axis: axis for axis, (old, new) in enumerate(sizes) if old == new}
         return lambda layout: layouts.renamed(layout, kept)
     if op.kind == "permute":
         return lambda layout: layouts.renamed(layout, dict(enumerate(op["axes"])))
     if op.kind == "reshape":
-        shapes = op.result.shape, op.operands[0].shape
+        shapes = op.result.shape, source.shape
         return lambda layout: layouts.reshaped(layouts.projected(layout, shapes[0]), *shapes)
-    return _stacking(op, joins=op.kind == "slice")
+    return _stacking(op, joins=op.kind == "slice") or _in_thread(op, source)
 
 
 def _forward(op: Op) -> Step | None:
@@ -52,7 +52,11 @@ def _forward(op: Op) -> Step | None:
         return lambda layout: layouts.renamed(layout, {a: i for i, a in enumerate(op["axes"])})
     if op.kind == "reshape":
         return lambda layout: layouts.reshaped(layout, op.operands[0].shape, op.result.shape)
-    return _stacking(op, joins=op.kind == "cat")
+    if op.kind == "slice" and 0 <= op["start"] < op["step"] > 1:
+        axis, step = op["axis"], op["step"]
+        if op.result.shape[axis] * step == op.operands[0].shape[axis]:
+            return lambda layout: layouts.thinned(layout, axis, step)
+    return _stacking(op, joins=op.kind == "cat") or _in_thread(op, op.results[0])
 
 
 def _stacking(op: Op, joins: bool) -> Step | None:
@@ -72,6 +76,16 @@ def _stacking(op: Op, joins: bool) -> Step | None:
     if joins:
         return lambda layout: layouts.stacked(layout, axis, size, count)
     return lambda layout: layouts.unstacked(layout, axis, size)
+
+
+def _in_thread(op: Op, tile: Value) -> Step | None:
+    """So can any cat or slice along a short axis, if each thread holds all of that."""
+    if op.kind not in ("cat", "slice"):
+        return None
+    axis = op["axis"]
+    if max(value.shape[axis] for value in op.operands + op.results) > MAX_IN_THREAD:
+        return None
+    return lambda layout: layouts.in_thread(layout, axis, tile.shape[axis])
 
 
 def _ties(op: Op) -> Iterator[Sequence[Value]]:
@@ -103,7 +117,7 @@ class Classes:
         for op in ops:
             sources = self.members(op.operands if op.kind == "cat" else op.operands[:1])
             for source, result in itertools.product(sources, self.members(op.results[:1])):
-                both = (source, result, _forward(op)), (result, source, backward(op))
+                both = (source, result, _forward(op)), (result, source, backward(op, source))
                 for start, end, step in both:
                     if step is not None:
                         self.steps.setdefault(self.root(start), []).append((end, step))

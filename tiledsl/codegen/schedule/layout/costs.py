@@ -119,7 +119,7 @@ class Costs:
         if op.kind in ("reduce", "scan") and taken:
             return _combining(op, taken)
         if op.kind in exchange.EXCHANGES and taken and made:
-            ready = step(made) if (step := backward(op)) else None
+            ready = step(made) if (step := backward(op, op.operands[0])) else None
             stays = ready is not None and layouts.is_renaming(taken, ready)
             return 0 if stays else _move(taken, made)
         return made.register_count if made and op.kind in ELEMENTWISE else 0

@@ -171,18 +171,13 @@ class Needs:
             wanted = [self.combined_in(op)] * len(op.operands)
         elif op.kind in POSITIONWISE and made:
             wanted = [made[0]] * len(op.operands)
-        elif (
-            (step := backward(op))
-            and made[0]
-            and tiles_of(op.operands)
-            and (ready := step(made[0]))
-        ):
-            # An exchange that has to move its elements does so itself.
-            moves = op.kind in exchange.EXCHANGES
-            wanted = [
-                self.own(v) if moves and v not in self.classes.repeatable else ready
-                for v in op.operands
-            ]
         else:
-            wanted = [self.own(value) if value.is_tile else None for value in op.operands]
+            result = made[0] if made else None
+            wanted = [self.source_of(op, v, result) if v.is_tile else None for v in op.operands]
         return [layout if value.is_tile else None for value, layout in zip(op.operands, wanted)]
+
+    def source_of(self, op: Op, operand: Value, result: Layout | None) -> Layout:
+        """An exchange that has to move its elements does so itself."""
+        moves = op.kind in exchange.EXCHANGES and operand not in self.classes.repeatable
+        step = backward(op, operand) if result and not moves else None
+        return (step(result) if step and result else None) or self.own(operand)

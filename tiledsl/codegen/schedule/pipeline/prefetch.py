@@ -3,7 +3,8 @@
 In a loop these are factors that have to be converted first, and vectors such as scales, for which
 one trip's lead would not hide the way from the L2 cache. After it, they are tiles such as a
 residual, which the accumulator's layout would read from global memory in 16-byte scraps.
-Each becomes a `fetch`, which is pipelined like any other, and a `shared_load`.
+Each becomes a `fetch`, which is pipelined like any other, and a `shared_load`. A factor that is
+also needed in registers, as for its norms, is read from the buffer that it has already.
 """
 
 from __future__ import annotations
@@ -64,6 +65,27 @@ def _loads(kernel: Kernel) -> Iterator[Op]:
     for op in [op for loop in loops for op in loop.regions[0].ops] + top[first:]:
         if op.kind == "load" and list(Access.of(op).place) not in fetched:
             yield op
+
+
+def _fetched_too(kernel: Kernel) -> dict[Op, Op]:
+    """For a load, the fetch of the same tile. Not before a loop, which would hold its slot."""
+    repeated, loads = kernel.repeated(), dict[Op, Op]()
+    has_loop = not repeated.isdisjoint(kernel.find("mma"))
+    for region in kernel.regions():
+        fetches = [op for op in region.ops if op.kind == "fetch"]
+        for fetch in (op for op in fetches if op in repeated or not has_loop):
+            loads |= {op: fetch for op in region.ops if op.kind == "load" and _fills(op, fetch)}
+    return loads
+
+
+def _fills(load: Op, fetch: Op) -> bool:
+    """Whether the buffer holds just that tile."""
+    if list(Access.of(load).place) != fetch.operands or "part" in fetch.attributes:
+        return False
+    tile, buffer, sides = load.result, fetch.result, dict(zip(load["axes"], load.result.shape))
+    shape = tuple(sides.get(axis) for axis in fetch["axes"])
+    is_whole = shape == buffer.shape and len(without_units(tile.shape)) == 2
+    return bool(load["read_only"] and tile.dtype is buffer.dtype and is_whole)
 
 
 class _Plan(NamedTuple):
@@ -151,34 +173,41 @@ class _Prefetcher(Rewriter):
             self.narrowed = {}
         for loop in kernel.find("for"):
             self.plans |= _vectors(kernel, loop)
-        self.unread: dict[Op, Value] = {}
-        """Vectors stay in their buffers until one of them is needed."""
+        self.twins, self.parents = _fetched_too(kernel), kernel.parents()
+        self.unread: dict[Op, tuple[Value, Shape]] = {}
+        """Vectors and factors stay in their buffers until one of them is needed."""
 
     def type_of(self, value: Value) -> Type:
         return self.narrowed.get(value, value.type)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if self.unread and op.reads({load.result for load in self.unread}):
-            for load in list(self.unread):
-                self.keep(load, [self.read(load, self.unread.pop(load))])
+            for load in [each for each in self.unread if self.parents[each] is self.parents[op]]:
+                self.keep(load, [self.read(load, *self.unread.pop(load))])
         self.builder.location = op.location
         if op.kind == "relayout" and (read := self[op.operands[0]].made_by("shared_load")):
             # A buffer can be read in any layout.
             return [self.builder.value(read.kind, read.operands, op.result.type, **read.attributes)]
+        if op.kind == "fetch" and op.result in self.copies:
+            return [self[op.result]]
+        if twin := self.twins.get(op):
+            self.keep(twin, self.rewrite(twin))
+            self.unread[op] = self[twin.result], tuple(map(op["axes"].index, twin["axes"]))
+            return []
         if op not in self.plans:
             return self.copy(op)
-        buffer, axes, tma, is_copied = self.plans[op]
+        type, axes, tma, is_copied = self.plans[op]
         details = fetch_details(op, axes, tma)
         details |= {"late": True} if op in self.kernel.body.ops else {}
         if is_copied:
             details |= {"vector": 1, "whole_vectors": True, "produced": True}
         place = [self[value] for value in Access.of(op).place]
-        fetch = self.builder.value("fetch", place, buffer, **details)
-        if buffers.is_row(buffer):
-            self.unread[op] = fetch
+        fetch = self.builder.value("fetch", place, type, **details)
+        if buffers.is_row(type):
+            self.unread[op] = fetch, axes
             return []
-        return [self.read(op, fetch)]
+        return [self.read(op, fetch, axes)]
 
-    def read(self, load: Op, fetch: Value) -> Value:
-        self.builder.location, axes = load.location, self.plans[load].axes
+    def read(self, load: Op, fetch: Value, axes: Shape) -> Value:
+        self.builder.location = load.location
         return self.builder.value("shared_load", [fetch], load.result.type, axes=axes)

@@ -1,6 +1,7 @@
 """Works out an epilogue in subtiles of some columns, and stores each before it starts the next.
 
 A prefetched tile then never has to be in registers all at once, beside the whole accumulator.
+Nor does the first half of a product that `subtile_products` has cut, beside the second.
 """
 
 from __future__ import annotations
@@ -18,7 +19,55 @@ from ..context import PassContext
 
 def subtile_epilogue(kernel: Kernel, context: PassContext) -> Kernel:
     """Works out and stores an epilogue with a prefetched tile a few columns at a time."""
+    kernel = _EarlyStorer(kernel).run() if kernel.find("cat") else kernel
     return _Subtiler(kernel).run() if kernel.find("shared_load") else kernel
+
+
+def _halves_to_store_early(kernel: Kernel, store: Op) -> list[Op]:
+    """The ops that make the two parts of its tile, if a product comes between them."""
+    ops, access = kernel.body.ops, Access.of(store)
+    (tile, buffer), half = access.rest, access.rest[0].shape[1] // 2
+    parts = cat.operands if (cat := tile.made_by("cat")) else []
+    makers = [
+        part.op for part in parts if part.op in ops and part.type == _subtile_type(tile, half)
+    ]
+    if len(makers) != 2 or half % (2 * buffer.shape[1]):
+        return []
+    first, second = map(ops.index, makers)
+    is_placed = not any(value.op in ops[first:] for value in access.place)
+    return makers if is_placed and any(op.kind == "mma" for op in ops[first:second]) else []
+
+
+class _EarlyStorer(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.stores = {
+            maker: (store, number)
+            for store in kernel.body.ops
+            if store.kind == "tma_store"
+            for number, maker in enumerate(_halves_to_store_early(kernel, store))
+        }
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.kind == "alloc" and op.result in self.copies:
+            return [self[op.result]]
+        if (op, 0) in self.stores.values():
+            return []
+        results = self.copy(op)
+        if op in self.stores:
+            store, number = self.stores[op]
+            if (allocation := store.operands[-1].op) is not None:
+                self.keep(allocation, self.rewrite(allocation))
+            _store_from(self, store, number * op.result.shape[1], results[0])
+        return results
+
+
+def _store_from(copies: Rewriter, store: Op, start: int, tile: Value) -> None:
+    """A copy of the store, for the columns from `start`."""
+    operands, column = copies.operands(store), 1 + store["axes"][-1]
+    operands[-2], copies.builder.location = tile, store.location
+    operands[column] = copies.builder.elementwise("add", operands[column], start)
+    copies.copy(store, operands)
 
 
 def _subtile_type(tile: Value, width: int) -> TileType | None:
@@ -46,13 +95,8 @@ class _Subtiler(Rewriter):
         has_several = tile.shape[1] > width and tile.shape[1] % width == 0
         if not is_prefetched or not has_several or not _subtile_type(tile, width):
             return self.copy(op)
-        column = 1 + op["axes"][-1]
         for start in range(0, tile.shape[1], width):
-            operands = self.operands(op)
-            operands[-2] = self.subtile(tile, start, width)
-            self.builder.location = op.location
-            operands[column] = self.builder.elementwise("add", operands[column], start)
-            self.copy(op, operands)
+            _store_from(self, op, start, self.subtile(tile, start, width))
         return []
 
     def subtile(self, tile: Value, start: int, width: int) -> Value:

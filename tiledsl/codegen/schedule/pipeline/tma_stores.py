@@ -15,6 +15,7 @@ from ....ir.rewrite import Rewriter
 from ....ir.types import Layout, Shape, SharedType, TileType, without_units
 from ... import buffers, layouts
 from ...advice import Miss, Remedy
+from ...engines import engine_of
 from ...journal import remark
 from ...program import STORED_ROWS
 from ...targets import WARP
@@ -38,7 +39,7 @@ class _Storer(Rewriter):
     def __init__(self, kernel: Kernel, engines: tuple[str, ...]) -> None:
         super().__init__(kernel)
         self.warps = kernel.attributes["warps"]
-        self.fragments = [op.result for op in kernel.find("mma") if op["engine"] in engines]
+        self.products = [op for op in kernel.find("mma") if op["engine"] in engines]
         updated = updated_loads(kernel)
         accesses = [op for op in kernel.find(*ACCESSES) if op not in updated]
         self.access_counts = Counter(
@@ -97,11 +98,14 @@ class _Storer(Rewriter):
         return True
 
     def as_accumulator(self, tile: Value, shape: Shape) -> Layout | None:
-        """The layout of a tile as a matrix of that shape, if it is that of some product."""
+        """The layout that some product's sums would have in that shape, if the tile is in it."""
         layout = layouts.reshaped(tile.layout, tile.shape, shape)
-        return (
-            layout if any((f.shape, f.layout) == (shape, layout) for f in self.fragments) else None
-        )
+        for op in self.products if layout else ():
+            alike = Op("mma", op.operands, [TileType(f32, shape)], op.attributes)
+            fragment = engine_of(op).accumulator_layout(alike, self.warps * WARP)
+            if layouts.is_renaming(layout, fragment):
+                return fragment
+        return None
 
     def fills_warps(self, layout: Layout, shape: Shape) -> bool:
         is_exact = layout.register_count * self.warps * WARP == math.prod(shape)

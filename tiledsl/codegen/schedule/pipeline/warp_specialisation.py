@@ -135,7 +135,7 @@ class _WarpSpecialiser(Rewriter):
                 ring = build.value("ring", pairs_up, RingType(slots), **details)
                 users = _ops_using(region, set(map(self.whole, fetches)))
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
-                is_loaded = self.users[fetches[0].result][0].kind == "shared_load"
+                is_loaded = all(op.kind == "shared_load" for op in self.users[fetches[0].result])
                 cover = _next_product(region, users[-1]) if is_loaded else None
                 self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
 

@@ -1,0 +1,158 @@
+"""Sums of products, thin products, and what else a kernel does with its factors and its sums."""
+
+import numpy as np
+import pytest
+from support import assert_equal, poison, whole, wide
+
+import tiledsl as tile
+
+HOPPER = pytest.mark.devices("sim-sm_90a", "cuda")
+SQUARE = tile.spec((4096, 4096), tile.bf16)
+
+
+@tile.entry
+def summing(z: tile.Out, x: tile.Tensor, y: tile.Tensor, steps: tile.Const[tuple]):
+    """`trip` adds a pair of factors to a state, and `last` makes the result of that."""
+    (trip, last, BK), (i, j), (M, N) = steps, z.origin, z.shape
+    acc = tile.zeros((M, N), tile.result_type(z.dtype, tile.f32 if x.dtype.is_float else tile.i32))
+    state = acc, tile.zeros((M, 1), acc.dtype), tile.zeros((1, N), acc.dtype)
+    for k in range(0, x.shape[1], BK):
+        a, b = x[i : i + M, k : k + BK].load(pad=0), y[k : k + BK, j : j + N].load(pad=0)
+        state = trip(*state, a, b)
+    z.store(last(*state, x[i : i + M, :16], y[:16, j : j + N]))
+
+
+def only_sums(acc, *_):
+    return acc
+
+
+def adding(term):
+    return lambda acc, rows, columns, a, b: (term(acc, a, b), rows, columns)
+
+
+PLAIN = adding(lambda acc, a, b: acc + a @ b)
+
+
+def check(steps, piece, dtype=tile.f16, out=tile.f32, k=72):
+    """Against the same steps in NumPy, with an edge on every axis."""
+    m, n = 2 * piece[0] - 8, piece[1] - 8
+    x, y = whole((m, k), dtype, 0, 1), whole((k, n), dtype, 1, 1)
+    a, b = wide(x), wide(y)
+    expected = steps[1](*steps[0](0, 0, 0, a, b), a[:, :16], b[:16])
+    assert_equal(summing(tile.partition(poison((m, n), out), piece), x, y, steps), expected)
+
+
+def large(steps, piece=(128, 256)):
+    return summing.compile(SQUARE.partition(piece), SQUARE, SQUARE, steps, target="sm_90a")
+
+
+def tile_sums(compiled):
+    kernel = tile.ir.parse(compiled.scheduled_ir)
+    return [op for op in kernel.find("add", "sub") if op.result.rank == 2]
+
+
+SIGNS = {
+    "less": (lambda acc, a, b: acc - a @ b),
+    "negative": (lambda acc, a, b: -(a @ b) + acc),
+    "difference": (lambda acc, a, b: acc + (a @ b - abs(a) @ b)),
+    "less a difference": (lambda acc, a, b: acc - (abs(a) @ b - a @ b)),
+}
+
+
+@pytest.mark.parametrize("name", SIGNS)
+def test_products_of_either_sign_go_straight_into_their_sum(device, name):
+    steps = adding(SIGNS[name]), only_sums, 32
+    check(steps, (64, 32))
+    assert not tile_sums(large(steps))
+
+
+@pytest.mark.parametrize("dtype", [tile.f32, tile.f64, tile.i8], ids=str)
+def test_every_engine_subtracts(device, dtype):
+    out = tile.i32 if dtype is tile.i8 else dtype
+    check((adding(SIGNS["less"]), only_sums, 32), (32, 32), dtype, out)
+
+
+def test_tensor_memory_subtracts(monkeypatch):
+    monkeypatch.setenv("TILEDSL_DEVICE", "sim")
+    monkeypatch.setenv("TILEDSL_TARGET", "sm_100a")
+    check((adding(SIGNS["less"]), only_sums, 32), (64, 32))
+
+
+LARGE = {
+    "a product after the loop": (PLAIN, lambda acc, _, __, a, b: acc + a @ b, 64),
+    "a scaled one after it": (PLAIN, lambda acc, _, __, a, b: acc + 3 * (a @ b), 64),
+    "a scaled one in it": (adding(lambda acc, a, b: acc - 2 * (a @ b)), only_sums, 64),
+}
+
+
+@HOPPER
+@pytest.mark.parametrize("name", LARGE)
+def test_a_second_large_product_does_not_spill(device, name):
+    check(LARGE[name], (128, 256), out=tile.f16)
+    report = large(LARGE[name]).explain()
+    assert "Spills         none" in report and "overlapping wgmmas" not in report
+
+
+def with_norms(acc, rows, columns, a, b):
+    squares = (a.astype(np.float32) ** 2).sum(axis=1, keepdims=True)
+    return acc + a @ b, rows + squares, columns + b.astype(np.float32).sum(axis=0, keepdims=True)
+
+
+def test_a_factor_is_read_from_its_buffer(device):
+    steps = with_norms, lambda acc, rows, columns, *_: acc + rows - columns, 32
+    check(steps, (64, 32))
+    assert "ld.global" not in large(steps).ptx
+
+
+@tile.entry
+def finishing(z: tile.Out, x: tile.Tensor, y: tile.Tensor, last: tile.Const[object]):
+    z.store(last(x[:64, :32] @ y[:32, :128]))
+
+
+def turned(t):
+    heads = t.reshape(64, 2, 64)
+    return np.concatenate((-heads[..., 32:], heads[..., :32]), axis=2).reshape(64, 128)
+
+
+EPILOGUES = {
+    "interleaved": (lambda t: t[:, ::2] - t[:, 1::2], "f32"),
+    "halves": (lambda t: t[:, :64] - t[:, 64:], ""),
+    "turned": (turned, ""),
+}
+"""Each with the start of the types that must stay in their threads."""
+
+
+@HOPPER
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_parts_of_the_sums_stay_in_their_threads(device, name):
+    x, y, (last, kept) = whole((64, 32), tile.f16), whole((32, 128), tile.f16, 1), EPILOGUES[name]
+    expected = last(wide(x) @ wide(y))
+    arguments = tile.partition(poison(expected.shape, tile.f16), expected.shape), x, y, last
+    assert_equal(finishing(*arguments), expected)
+    assert f"relayout {kept}" not in finishing.compile(*arguments, target="sm_90a").explain()
+
+
+@tile.entry
+def thin(z: tile.Out, x: tile.Tensor, y: tile.Tensor, BK: tile.Const[int]):
+    (i, j), (M, N), acc = z.origin, z.shape, tile.zeros(z.shape, z.dtype)
+    for k in range(0, x.shape[1], BK):
+        acc += x[i : i + M, k : k + BK] @ y[k : k + BK, j : j + N]
+    z.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("piece", "BK", "dtype", "out"),
+    [
+        ((16, 1), 128, tile.bf16, tile.f32),
+        ((32, 1), 64, tile.i8, tile.i32),
+        ((1, 64), 32, tile.f32, tile.f32),
+        ((256, 3), 3, tile.f64, tile.f64),
+    ],
+    ids=str,
+)
+def test_a_thin_product_needs_no_buffers(device, piece, BK, dtype, out):
+    m, n, k = piece[0] + 1, piece[1], 2 * BK + 1
+    x, y = whole((m, k), dtype), whole((k, n), dtype, 1)
+    arguments = tile.partition(poison((m, n), out), piece), x, y, BK
+    assert_equal(thin(*arguments), wide(x) @ wide(y))
+    assert "mma(" not in thin.compile(*arguments).scheduled_ir
