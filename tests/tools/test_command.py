@@ -296,7 +296,7 @@ def test_lists_tuples_and_offsets_as_arguments(cpu, tiledsl):
 def test_check_tries_the_products_of_an_untried_target(tiledsl, monkeypatch, target):
     monkeypatch.setenv("TILEDSL_DEVICE", "sim")
     monkeypatch.setenv("TILEDSL_TARGET", target)
-    assert f"8 of 8 passed with TILEDSL_TARGET={target}" in tiledsl("check")
+    assert f"11 of 11 passed with TILEDSL_TARGET={target}" in tiledsl("check")
 
 
 def test_check_stops_untried_code_that_hangs(tiledsl, monkeypatch):
@@ -304,4 +304,4 @@ def test_check_stops_untried_code_that_hangs(tiledsl, monkeypatch):
     monkeypatch.setenv("TILEDSL_TARGET", "sm_100a")
     monkeypatch.setattr(check, "cases", dict)
     monkeypatch.setattr(check_untried, "PATIENCE", 0.01)
-    assert "FAILED: stopped after" in tiledsl("check", 1)
+    assert tiledsl("check", 1).count("FAILED: stopped after") == len(check_untried.CASES)

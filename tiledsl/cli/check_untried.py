@@ -1,13 +1,13 @@
 """The part of `tiledsl check` for a card that can run an untried target's products.
 
-Such code may hang or ruin the CUDA context, so it runs in a child process.
+Such code may hang or ruin the CUDA context, so each case runs in a child process.
 """
 
 import functools
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,12 +16,13 @@ import numpy as np
 import tiledsl as tile
 
 from ..codegen.targets import UNTRIED_TARGETS
+from ..ir.ops.scaled import GROUPS
 from ..runtime import driver
 from ..runtime.devices.cuda import capability_of
 from ..testing import seconds_per_call
 
-PATIENCE = 600
-"""In seconds."""
+PATIENCE = 120
+"""In seconds, for each case."""
 _REPEATS = 5
 
 
@@ -36,67 +37,124 @@ def untried_target() -> str | None:
 
 def check_untried(target: str) -> bool:
     print(f"\nNo card had run the code for {target} when this version was made. Trying it now;")
-    print(
-        "please send us all that this command prints, and what `tiledsl info` does.\n", flush=True
-    )
-    command = [sys.executable, "-m", __name__, target]
+    print("please send us all that this command prints, and what `tiledsl info` does.\n")
+    times = f"{f'{target}, us':>14}{f'{_usual(target)}, us':>14}" * _is_timed()
+    print(f"{'kernel':<18}{'max error':>10}{'limit':>8}{times}")
+    passes = [_passes_in_child(name, target) for name in CASES]
+    print(f"\n{sum(passes)} of {len(passes)} passed with TILEDSL_TARGET={target}.")
+    return all(passes)
+
+
+def _is_timed() -> bool:
+    return tile.device.name() == "cuda"
+
+
+def _usual(target: str) -> str:
+    return target.removesuffix("a")
+
+
+def _passes_in_child(name: str, target: str) -> bool:
+    print(f"{name:<18}", end="", flush=True)
+    command = [sys.executable, "-m", __name__, name, target]
     try:
         child = subprocess.run(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=PATIENCE, check=False
         )
     except subprocess.TimeoutExpired as late:
-        print(f"{(late.output or b'').decode()}FAILED: stopped after {PATIENCE} seconds")
+        print(f"{(late.output or b'').decode()}  FAILED: stopped after {PATIENCE} seconds")
         return False
-    print(child.stdout.decode(), end="")
-    return child.returncode == 0
+    print(f"{child.stdout.decode().rstrip()}  {'FAILED' if child.returncode else 'ok'}")
+    return not child.returncode
 
 
 class Case(NamedTuple):
-    name: str
     function: Callable[..., Any]
     """Takes the inputs and `out`."""
     inputs: list[Any]
     expected: list[Any]
-    dtype: tile.DType
+    dtype: tile.DType = tile.f32
     tolerance: float = 0
     """Of the largest expected value. Products of small integers are exact."""
 
 
-def _cases(size: int) -> Iterator[Case]:
-    """At 4,096, each persistent block of a GPU takes several pieces."""
-    from .. import kernels
+def _library() -> Any:
+    from .. import kernels  # A checkout makes this module at run time.
 
-    library: Any = kernels  # A checkout makes this module at run time.
-    random = np.random.default_rng(0)
-    x, y = random.integers(-2, 3, (2, size, size)).astype(np.float32)
-    product = x @ y
-    for dtype in tile.bf16, tile.f8e4m3, tile.f32:
-        a, b = x.astype(dtype.numpy), np.asfortranarray(y.astype(dtype.numpy))
-        matmul = functools.partial(library.matmul, tf32=dtype is tile.f32)
-        name = "tf32" if dtype is tile.f32 else dtype.name
-        yield Case(f"matmul {name}", matmul, [a, b], [product], tile.f32)
-    a, b = x.astype(np.float16), y.astype(np.float16)
-    yield Case("matmul f16", library.matmul, [a, b], [product], tile.f16, 1e-3)
-    cut = [a[:-3, :-6].copy(), b[:-6, :-2].copy()]
-    yield Case("matmul unaligned", library.matmul, cut, [x[:-3, :-6] @ y[:-6, :-2]], tile.f32)
-    third = size // 3
-    groups = [a, np.stack([b, -b]), np.array([0, third, size], np.int32)]
-    signed = np.concatenate([product[:third], -product[third:]])
-    yield Case("grouped matmul", library.grouped_matmul, groups, [signed], tile.f32)
+    return kernels
 
+
+def _integers(size: int) -> Any:
+    return np.random.default_rng(0).integers(-2, 3, (2, size, size)).astype(np.float32)
+
+
+def _matmul(dtype: tile.DType, size: int) -> Case:
+    x, y = _integers(size)
+    matmul = functools.partial(_library().matmul, tf32=dtype is tile.f32)
+    return Case(matmul, [x.astype(dtype.numpy), y.astype(dtype.numpy, order="F")], [x @ y])
+
+
+def _halves(size: int) -> Case:
+    x, y = _integers(size)
+    return Case(_library().matmul, [x.astype("f2"), y.astype("f2")], [x @ y], tile.f16, 1e-3)
+
+
+def _unaligned(size: int) -> Case:
+    x, y = _integers(size)
+    x, y = x[:-3, :-6], y[:-6, :-2]
+    return Case(_library().matmul, [x.astype("f2"), y.astype("f2")], [x @ y])
+
+
+def _grouped(size: int) -> Case:
+    (x, y), third = _integers(size), size // 3
+    inputs = [x.astype("f2"), np.stack([y, -y]).astype("f2"), np.array([0, third, size], "i4")]
+    signs = np.where(np.arange(size) < third, 1, -1)[:, None]
+    return Case(_library().grouped_matmul, inputs, [signs * (x @ y)])
+
+
+def _scaled(values: tile.DType, scales: tile.DType, size: int) -> Case:
+    """Each group has a scale of its own, so one that is read from the wrong place shows."""
+    numbers, group = _integers(size), GROUPS[values, scales]
+    steps = 2 ** np.random.default_rng(1).integers(0, 3, (2, size, size // group)).astype("f4")
+    if values is tile.f4e2m1:
+        codes = (2 * np.abs(numbers) + 8 * (numbers < 0)).astype(np.uint8)
+        a, w = (codes[..., ::2] | codes[..., 1::2] << 4).view(values.numpy)
+    else:
+        a, w = numbers.astype(values.numpy)
+    (a_scale, w_scale), (x, y) = steps.astype(scales.numpy), numbers * steps.repeat(group, -1)
+    return Case(_library().scaled_matmul, [a, a_scale, w, w_scale], [x @ y.T])
+
+
+def _attention(size: int, is_gradient: bool = False) -> Case:
     shape = 4, 1, size // 128, min(size, 1024), 64
-    halves = random.standard_normal(shape).astype(np.float16)
+    halves = np.random.default_rng(0).standard_normal(shape).astype(np.float16)
     q, k, v, dy = halves.astype(np.float64)
     p = np.exp(q @ k.mT / 8) * np.tri(shape[3])
     total = p.sum(-1, keepdims=True)
     p /= total
     out = p @ v
+    if not is_gradient:
+        attention = functools.partial(_library().attention, causal=True)
+        return Case(attention, list(halves[:3]), [out], tile.f16, 4e-3)
     ds = p * (dy @ v.mT - (dy * out).sum(-1, keepdims=True)) / 8
-    attention = functools.partial(library.attention, causal=True)
-    yield Case("attention", attention, list(halves[:3]), [out], tile.f16, 4e-3)
     saved = [halves[3], *halves[:3], out.astype(np.float16), np.log(total[..., 0], dtype="f4")]
-    backward = functools.partial(library.attention_backward, causal=True)
-    yield Case("its gradient", backward, saved, [ds @ k, ds.mT @ q, p.mT @ dy], tile.f16, 4e-3)
+    backward = functools.partial(_library().attention_backward, causal=True)
+    return Case(backward, saved, [ds @ k, ds.mT @ q, p.mT @ dy], tile.f16, 4e-3)
+
+
+CASES: dict[str, Callable[[int], Case]] = {
+    "matmul bf16": functools.partial(_matmul, tile.bf16),
+    "matmul f8e4m3": functools.partial(_matmul, tile.f8e4m3),
+    "matmul tf32": functools.partial(_matmul, tile.f32),
+    "matmul f16": _halves,
+    "matmul unaligned": _unaligned,
+    "grouped matmul": _grouped,
+    "MXFP8": functools.partial(_scaled, tile.f8e4m3, tile.f8e8m0),
+    "MXFP4": functools.partial(_scaled, tile.f4e2m1, tile.f8e8m0),
+    "NVFP4": functools.partial(_scaled, tile.f4e2m1, tile.f8e4m3),
+    "attention": _attention,
+    "its gradient": functools.partial(_attention, is_gradient=True),
+}
+"""Each takes a size. At 4,096, each persistent block of a GPU takes several pieces."""
 
 
 def _try(case: Case, target: str, is_timed: bool) -> tuple[float, float]:
@@ -118,20 +176,14 @@ def _on_device(array: Any) -> Any:
     return tile.device.asarray(array) if array.flags.c_contiguous else _on_device(array.T).T
 
 
-def _report(target: str) -> bool:
-    is_timed, usual = tile.device.name() == "cuda", target.removesuffix("a")
-    times = f"{f'{target}, us':>14}{f'{usual}, us':>14}" * is_timed
-    print(f"{'kernel':<18}{'max error':>10}{'limit':>8}{times}")
-    passes = []
-    for case in _cases(4096 if is_timed else 128):
-        print(f"{case.name:<18}", end="", flush=True)
-        error, time = _try(case, target, is_timed)
-        times = f"{time:>14.1f}{_try(case, usual, True)[1]:>14.1f}" if is_timed else ""
-        passes.append(error <= case.tolerance)
-        print(f"{error:>10.1e}{case.tolerance:>8.0e}{times}  {'ok' if passes[-1] else 'FAILED'}")
-    print(f"\n{sum(passes)} of {len(passes)} passed with TILEDSL_TARGET={target}.")
-    return all(passes)
+def _report(name: str, target: str) -> bool:
+    is_timed = _is_timed()
+    case = CASES[name](4096 if is_timed else 128)
+    error, time = _try(case, target, is_timed)
+    times = f"{time:>14.1f}{_try(case, _usual(target), True)[1]:>14.1f}" if is_timed else ""
+    print(f"{error:>10.1e}{case.tolerance:>8.0e}{times}")
+    return error <= case.tolerance
 
 
 if __name__ == "__main__":
-    sys.exit(not _report(sys.argv[1]))
+    sys.exit(not _report(*sys.argv[1:]))
