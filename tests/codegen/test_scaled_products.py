@@ -10,6 +10,7 @@ from support.blackwell import block_scaled, cases
 
 import tiledsl as tile
 from tiledsl import kernels as K
+from tiledsl.codegen.emit import fragments
 from tiledsl.codegen.targets import UNTRIED_TARGETS
 
 FORMATS = ["mxfp8", "mxfp8e5m2", "mxfp4", "nvfp4"]
@@ -87,6 +88,22 @@ def test_blackwell_multiplies_them_as_they_are(monkeypatch, target, name, piece,
     compiled = multiplied(name, name, piece, **details)()
     assert "block_scale" in compiled.ptx or compiled._launch_info.is_piecewise
     assert compiled.cubin
+
+
+@pytest.mark.parametrize("target", UNTRIED_TARGETS)
+def test_a_negative_scale_does_not_lose_its_sign_in_silence(monkeypatch, target):
+    monkeypatch.setenv("TILEDSL_DEVICE", "sim")
+    monkeypatch.setenv("TILEDSL_TARGET", target)
+    (*x, left), (*y, right) = block_scaled(128, 64, "nvfp4", 0), block_scaled(16, 64, "nvfp4", 2)
+    x[1][5, 3], y[1][9, 0], expected = -2, -1, left @ right.T
+    expected[5] = expected[:, 9] = np.nan
+    arguments = tile.partition(np.zeros((128, 16), np.float32), (128, 16)), *x, *y, (32, 4, 32, 4)
+    np.testing.assert_array_equal(gemm(*arguments), expected)
+
+    monkeypatch.setattr(fragments, "_unsigned", lambda writer, scales: scales)
+    monkeypatch.setenv("TILEDSL_CACHE", "off")
+    with pytest.raises(tile.TileError, match="ue4m3 has its top bit set"):
+        gemm.options(stages=1)(*arguments)
 
 
 def test_a_gradient_reaches_only_a_factor_with_no_scales(cpu):

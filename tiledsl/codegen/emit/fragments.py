@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from ...ir.core import Constant, Value
+from ...ir.dtypes import f8e4m3
 from ...ir.types import Layout, Shape
 from .. import layouts
 from ..layouts import COLUMN
 from . import shapes
 from .state import Emitter, Registers, constant
 from .transfers import packed, to_words
-from .writer import Register
+from .writer import Register, Writer
 
 STEP = 16
 """The rows of one warp's part of a tensor-core instruction, and its depth in 16-bit elements."""
@@ -43,10 +44,15 @@ def left_fragments(emitter: Emitter, tile: Value, k: int) -> dict[Shape, Registe
 def scale_words(emitter: Emitter, scales: Value) -> dict[Shape, Register]:
     """The word of each four neighbouring scales, by the offset of the first."""
     places, registers = layouts.register_places(scales.layout, 2), emitter[scales]
-    return {
-        (row, group): to_words(
-            emitter.writer, [registers[places[row, group + n]] for n in range(4)]
-        )[0]
-        for row, group in places
-        if group % 4 == 0
-    }
+
+    def word(row: int, group: int) -> Register:
+        (bits,) = to_words(emitter.writer, [registers[places[row, group + n]] for n in range(4)])
+        return _unsigned(emitter.writer, bits) if scales.dtype is f8e4m3 else bits
+
+    return {(row, group): word(row, group) for row, group in places if group % 4 == 0}
+
+
+def _unsigned(writer: Writer, scales: Register) -> Register:
+    """The tensor cores' e4m3 scales have no sign. One that has it becomes NaN, not its size."""
+    (signs,) = writer.asm("prmt.b32 $0, #0, 0, 0xBA98;", scales, outputs=["i32"], is_pure=True)
+    return writer.binary("and", writer.binary("or", scales, signs), 0x7F7F_7F7F)

@@ -198,8 +198,8 @@ def _scaled_mma(instruction: Instruction) -> Gated:
         of_rows = quads[:, :, 2 * pair : 2 * pair + 2].swapaxes(1, 2).reshape(-1, 16, 4)
         left = _left_matrix(_gather(lefts, block, lanes), types[0])
         right = _left_matrix(_gather(rights, block, lanes), types[1], 8)
-        left = scaled(left, of_rows[..., left_byte:][..., :count], scale)
-        right = scaled(right, of_columns[:, :, lane, right_byte:][..., :count], scale)
+        left = scaled(left, of_rows[..., left_byte:][..., :count], scale, lanes.first)
+        right = scaled(right, of_columns[:, :, lane, right_byte:][..., :count], scale, lanes.first)
         total = _accumulator_fragments(left @ right.swapaxes(1, 2)) + _gather(addends, block, lanes)
         for write, values in zip(writes, lanes.spread(total.astype(np.float32))):
             write(block.registers, lanes, values)

@@ -181,11 +181,10 @@ def _mma(instruction: Instruction) -> Run:
         right = _from_shared(block, actor, b, form.right, kind)
         if scales:
             own, every = np.arange(rows).reshape(4, -1), np.arange(columns)
-            left = scaled(
-                left, _scales(block, actor, places[0], form.left, own, scales), form.scale
-            )
-            factors_of_right = _scales(block, actor, places[1], form.right, every, scales)
-            right = scaled(right, factors_of_right, form.scale)
+            of_left = _scales(block, actor, places[0], form.left, own, scales)
+            of_right = _scales(block, actor, places[1], form.right, every, scales)
+            left = scaled(left, of_left, form.scale, thread)
+            right = scaled(right, of_right, form.scale, thread)
         sums = (left @ right.swapaxes(-1, -2)).reshape(rows, columns)
         sums = -sums if form.left.is_negated != form.right.is_negated else sums
         if adds:
