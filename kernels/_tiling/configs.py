@@ -1,6 +1,7 @@
 """Default tiles of matrix products, found by timing on an H100.
 
-A GPU with less shared memory than a config needs gets smaller tiles.
+A GPU with less shared memory than a config needs gets smaller tiles. Attention's for sm_100a and
+sm_120a were chosen so that nothing spills, and have not been timed.
 """
 
 import functools
@@ -57,6 +58,11 @@ def _misses_tensor_cores(dtype: tile.DType, target: Target) -> bool:
     """Whether products are plain multiply-adds, as those of f32 always are."""
     is_newer = dtype is tile.bf16 or dtype is tile.tf32
     return dtype is tile.f32 or (is_newer and not target.has_wide_mma)
+
+
+def _rings_feed_mma_sync(target: Target) -> bool:
+    """As on sm_120a, where a factor's fragments take registers and rings have little room."""
+    return "mma_sync" in target.tma_engines
 
 
 def _at_most(extent: int, size: int, least: int = 16) -> int:
@@ -167,10 +173,13 @@ def for_attention(
         # A bias for each score is loaded ahead only where smaller tiles leave it room.
         is_crowded = depth > 128 or (options.bias is not None and options.bias.shape[2] != 1)
         return Config((_rows_for(queries, rows), depth), 64 if is_crowded else 128)
+    if "tcgen05" in target.engines and depth <= 128:
+        return Config((_rows_for(queries, 128), depth), 64)
     if depth > 128:
         return Config((_at_most(queries, 64), depth), 32, warps=4)
     stages = 2 if target.has_async_copies else None
-    return Config((_at_most(queries, 128), depth), 64, warps=4, stages=stages)
+    step = 32 if _rings_feed_mma_sync(target) and depth > 64 else 64
+    return Config((_at_most(queries, 128), depth), step, warps=4, stages=stages)
 
 
 def for_gradients(
@@ -193,6 +202,9 @@ def for_derived_gradients(
 ) -> Config:
     """Of the kernel that they are derived from. A block of theirs owns its piece or its step."""
     config = for_gradients(queries, depth, dtype, options)
+    if _rings_feed_mma_sync(current_target()):  # The keys' kernel takes a piece in each trip.
+        rows, width = config.piece
+        config = config._replace(piece=(min(rows, 4096 // power_of_two(width)), width))
     return config._replace(step=for_gradients(keys, depth, dtype, options, 2).piece[0])
 
 
@@ -201,6 +213,10 @@ def _for_gradients(
 ) -> Config:
     if _misses_tensor_cores(dtype, target):
         rows, step = (32, 32) if depth <= 128 else (16, 16)
+    elif _rings_feed_mma_sync(target) and depth > 64:
+        rows, step = (64, 32) if depth <= 128 else (32, 32 // accumulators)
+    elif "tcgen05" in target.engines and depth > 128 and accumulators * depth <= 384:
+        rows, step = 64, 32  # The sums leave room in tensor memory for the scores.
     elif depth <= 128:
         has_registers = "wgmma" in target.engines and accumulators == 2 and depth <= 64
         rows, step = 128, 96 if has_registers else 64

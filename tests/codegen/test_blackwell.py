@@ -4,11 +4,13 @@ TILEDSL_BLACKWELL=all runs the wider set.
 """
 
 import dataclasses
+import functools
 import itertools
+import re
 
 import numpy as np
 import pytest
-from support import assert_equal, catalogue, normal, poison, whole, wide
+from support import assert_equal, catalogue, library_calls, normal, poison, whole, wide
 from support.blackwell import cases
 
 import tiledsl as tile
@@ -201,41 +203,81 @@ def test_a_gemm_works_on_its_next_piece_during_an_epilogue():
     assert "by a warp that runs ahead" in str(compiled.explain())
 
 
-def library_calls():
-    rows, heads = tile.spec((4096, 4096), tile.bf16), tile.spec((4, 8, 2048, 128), tile.bf16)
-    narrow, lse = tile.spec((4, 8, 2048, 64), tile.bf16), tile.spec((4, 8, 2048), tile.f32)
-    bytes_, ends = tile.spec((4096, 4096), tile.f8e4m3), tile.spec(9, tile.i32)
+def product_calls():
+    rows, ends = tile.spec((4096, 4096), tile.bf16), tile.spec(9, tile.i32)
+    bytes_, pairs = tile.spec((4096, 4096), tile.f8e4m3), tile.spec((4096, 2048), tile.f4e2m1)
+    powers, scales = tile.spec((4096, 128), tile.f8e8m0), tile.spec((4096, 256), tile.f8e4m3)
     return {
-        "matmul": (K.matmul, rows, rows),
         "few rows": (K.matmul, tile.spec((16, 4096), tile.bf16), rows),
         "fp8": (K.matmul, bytes_, bytes_),
         "epilogue": (lambda x: K.matmul(x, x, activation="gelu", residual=x), rows),
         "grouped": (K.grouped_matmul, rows, tile.spec((8, 4096, 4096), tile.bf16), ends),
-        **{
-            f"{name} {q.shape[-1]} {causal}": (function, *arrays, causal)
-            for q, causal in itertools.product((heads, narrow), (False, True))
-            for name, function, arrays in [
-                ("attention", K.attention, [q] * 3),
-                ("backward", K.attention_backward, [q] * 5 + [lse]),
-            ]
-        },
+        "gated backward": (K.gated_linear_backward, *[rows] * 6),
+        "mxfp8": (K.scaled_matmul, *(bytes_, powers) * 2),
+        "mxfp4": (K.scaled_matmul, *(pairs, powers) * 2),
+        "nvfp4": (K.scaled_matmul, *(pairs, scales) * 2),
     }
 
 
-SPILLING = {
-    "sm_100a": ["backward 64 True", "backward 128 True"],
-    "sm_120a": ["attention 128 True", "backward 128 False", "backward 128 True"],
+def attention_calls(depth):
+    q, tokens = tile.spec((4, 8, 2048, depth), tile.bf16), tile.spec((8192, 8, depth), tile.bf16)
+    lse, sums = tile.spec((4, 8, 2048), tile.f32), tile.spec((8192, 8), tile.f32)
+    ends, options = tile.spec(9, tile.i32), {"window": 256, "softcap": 30.0}
+    calls = {
+        "attention": (K.attention, q, q, q),
+        "causal": (K.attention, q, q, q, True),
+        "options": (functools.partial(K.attention, **options), q, q, q, True),
+        "varlen": (K.varlen_attention, *[tokens] * 3, ends, True),
+        "backward": (K.attention_backward, *[q] * 5, lse),
+        "causal backward": (K.attention_backward, *[q] * 5, lse, True),
+        "options backward": (
+            functools.partial(K.attention_backward, **options),
+            *[q] * 5,
+            lse,
+            True,
+        ),
+        "varlen backward": (K.varlen_attention_backward, *[tokens] * 5, sums, ends, True),
+    }
+    if depth > 128:
+        del calls["options backward"]  # docs/blackwell.md gives its spills.
+    return {f"{name} {depth}": call for name, call in calls.items()}
+
+
+LIBRARY = {
+    **{name: make() for name, make in library_calls.calls(4096, tile.spec).items()},
+    **product_calls(),
+    **{name: call for depth in (64, 128, 256) for name, call in attention_calls(depth).items()},
 }
 
 
-@cases("name", [], list(library_calls()))
-@pytest.mark.parametrize("target", UNTRIED_TARGETS)
-def test_the_library_assembles_without_spills(name, target, request):
-    if name in SPILLING[target]:
-        request.applymarker(
-            pytest.mark.xfail(reason="docs/blackwell.md gives its spills", raises=AssertionError)
-        )
-    function, *arguments = library_calls()[name]
+_UNIFORM = "sm_100a", "causal backward 64"  # It runs out of uniform registers.
+
+
+@cases(
+    "target, name",
+    [_UNIFORM],
+    [each for each in itertools.product(UNTRIED_TARGETS, LIBRARY) if each != _UNIFORM],
+)
+def test_the_library_assembles_without_spills(target, name):
+    function, *arguments = LIBRARY[name]
     variants = tile.precompile(function, [tuple(arguments)], target=target)
     assert [each._compilation.assembly.spilled_bytes for each in variants] == [0] * len(variants)
-    assert variants
+    assert variants and not any(each._launch_info.is_piecewise for each in variants)
+
+
+@cases(
+    "target, warps",
+    [("sm_100a", 12)],
+    [("sm_100a", 8), ("sm_100a", 16), ("sm_120a", 8), ("sm_120a", 12), ("sm_120a", 16)],
+)
+def test_consumers_ask_only_for_registers_that_the_block_has(target, warps):
+    """Otherwise `setmaxnreg` would wait for ever, which the simulator cannot see."""
+    x, z = tile.spec((768, 768), tile.f16), tile.spec((768, 768), tile.f32).partition((192, 64))
+    compiled = gemm.options(num_warps=warps).compile(z, x, x, 4, 64, x.dtype, target=target)
+    asked = dict(re.findall(r"setmaxnreg.(\w+)\S* (\d+);", compiled.ptx))
+    kept, first, share = (
+        int(asked["dec"]),
+        compiled._compilation.assembly.registers,
+        int(asked["inc"]),
+    )
+    assert kept <= first <= share and 4 * kept + warps * share <= (4 + warps) * first

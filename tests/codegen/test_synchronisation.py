@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import normal, poison, whole
-from support.blackwell import IS_WIDE
+from support.blackwell import IS_WIDE, block_scaled
 
 import tiledsl as tile
 from tiledsl.kernels import movement, normalization, products
@@ -193,6 +193,24 @@ def softmax(length, piece):
     )
 
 
+@tile.entry
+def scaled(z: tile.Out, x: tile.Tensor, scales: tile.Tensor):
+    acc, i = tile.zeros(z.shape), tile.block_id(0)
+    for k in range(x.shape[1] // 128):
+        left, right = (x.partition((n, 128)).load((i, k)) for n in z.shape)
+        of_left, of_right = (scales.partition((n, 4)).load((i, k)) for n in z.shape)
+        acc = tile.mma_scaled(left, of_left, right.T, of_right.T, acc)
+    z.store(acc)
+
+
+def scaled_gemm():
+    arguments = (
+        tile.partition(poison((640, 32)), (128, 32)),
+        *block_scaled(640, 384, "mxfp8", 0)[:2],
+    )
+    scaled.options(stages=2)(*arguments)
+
+
 # Rings go round, and each of the simulator's two persistent blocks takes several pieces.
 CASES = {
     "reduction": ("sm_90a", softmax(4096, 4096)),
@@ -240,6 +258,7 @@ if IS_WIDE:
         "issuer and ragged": ("sm_100a", grouped_gemm),
         "prologue and tcgen05": ("sm_100a", fused_gemm(128, 128)),
         "gathered for tcgen05": ("sm_100a", routed_gemm),
+        "scales for tcgen05": ("sm_100a", scaled_gemm),
         "TMA and mma.sync": ("sm_120a", gemm(256, 192, 256, (128, 128), stages=2)),
         "TMA and mma.sync in attention": ("sm_120a", attention),
     }
@@ -254,13 +273,15 @@ _ALLOCATION = dict.fromkeys(
     ["tcgen05.fence::before 1", "tcgen05.fence::after 1"],
     "the simulator orders an allocation only by the address that it writes",
 )
-_ISSUER = (
-    _INIT
-    | _ALLOCATION
-    | {f"tcgen05.fence::after {n}": "the issuer fences after each of its waits" for n in (2, 3)}
-)
-_LAST_RELEASE = "the commit for the last sums follows, and the consumers wait for that"
 _BY_LDMATRIX = "ldmatrix is one read by the whole warp"
+
+
+def _with_issuer(fences, last_wait):
+    last = "the commit for the last sums follows, and the consumers wait for that"
+    own = {f"tcgen05.fence::after {n}": "the issuer fences after each of its waits" for n in fences}
+    return _INIT | _ALLOCATION | own | {f"mbarrier.try_wait {last_wait}": last}
+
+
 SPARE = {
     "unaligned rows": _WARP_BUFFER,
     "cluster": dict.fromkeys(
@@ -298,10 +319,9 @@ SPARE = {
         ["wgmma.fence 3", "wgmma.fence 5"], "the first product's fence covers these registers"
     )
     | {"wgmma.fence 4": "the loop for the edge has one trip, so these registers are new"},
-    "issuer": _ISSUER | {"mbarrier.try_wait 5": _LAST_RELEASE},
-    "issuer and ragged": _ISSUER | {"mbarrier.try_wait 4": _LAST_RELEASE},
-    "issuer and attention": _ISSUER
-    | {"mbarrier.try_wait 11": _LAST_RELEASE}
+    "issuer": _with_issuer((4, 5), 5),
+    "issuer and ragged": _with_issuer((4, 5), 5),
+    "issuer and attention": _with_issuer((9, 10), 14)
     | dict.fromkeys(
         [f"tcgen05.wait::{step}" for step in ("ld 1", "st 1", "st 3")]
         + [f"tcgen05.fence::before {n}" for n in (2, 4, 8)],
@@ -318,6 +338,12 @@ SPARE = {
     | _EXIT
     | _ALLOCATION
     | {"tcgen05.fence::after 3": "the sums are loaded only after the last wait"},
+    "scales for tcgen05": _INIT
+    | _ALLOCATION
+    | dict.fromkeys(
+        ["tcgen05.wait::st 1", "tcgen05.fence::before 2"],
+        "the other factor's scales follow, with their own wait and fence",
+    ),
     "TMA and mma.sync": _INIT | {"bar.warp.sync 1": _BY_LDMATRIX},
     "TMA and mma.sync in attention": _INIT
     | {f"bar.warp.sync {n}": _BY_LDMATRIX for n in range(3, 8)}

@@ -46,7 +46,7 @@ def tritons(target, piece, warps):
 
 
 if __name__ == "__main__":
-    for target, piece, warps in ("sm_100a", (128, 256), 8), ("sm_120a", (128, 128), 4):
+    for target, piece, warps in ("sm_100a", (128, 256), 8), ("sm_120a", (128, 128), 8):
         for name, cubin in (
             ("tiledsl", ours(target, piece)),
             ("Triton", tritons(target, piece, warps)),

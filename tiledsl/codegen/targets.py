@@ -19,15 +19,17 @@ def registers_at_launch(threads: int) -> int:
     return REGISTER_FILE // (max(threads, 2 * WARPGROUP) + WARPGROUP) // 8 * 8
 
 
-def registers_per_producer(copies: bool, has_issuer: bool = False) -> int:
-    return 72 if copies else 40 if has_issuer else 24
+def registers_per_producer(copies: bool) -> int:
+    return 72 if copies else 24
 
 
-def registers_per_consumer(threads: int, copies: bool, has_issuer: bool = False) -> int:
-    """What each of the threads that hold tiles has, once the producer has given up its share."""
-    groups = max(threads // WARPGROUP, 2)
-    left = registers_at_launch(threads) * (groups + 1) - registers_per_producer(copies, has_issuer)
-    return left // groups // 8 * 8
+def registers_per_consumer(threads: int, copies: bool, kept: int = 0) -> int:
+    """What each of the threads that hold tiles has, once the producer has given up its share.
+
+    Each of the producer's threads has `kept`, if that is more than usual.
+    """
+    groups, kept = max(threads // WARPGROUP, 2), max(kept, registers_per_producer(copies))
+    return (registers_at_launch(threads) * (groups + 1) - kept) // groups // 8 * 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Target:
     """Whether two blocks may share a TMA load. It is on only where it has been timed."""
     has_dependent_launch: bool = False
     """Whether a kernel may start under the one before it. It is on only where it has been run."""
+    spills_scalars: bool = False
+    """Whether ptxas may spill the scalars that a producer shares with its consumers."""
     engines: tuple[str, ...] = ("mma_sync", "fma")
     """The ways to multiply matrices, from the fastest. Each is a module of `engines/`."""
     tma_engines: tuple[str, ...] = ()
@@ -129,6 +133,7 @@ UNTRIED_TARGETS = {
             TARGETS["sm_100"],
             name="sm_100a",
             ptx_version=87,
+            spills_scalars=True,
             engines=("tcgen05", *TARGETS["sm_100"].engines),
             tma_engines=("tcgen05",),
             scaled_engines=("tcgen05",),
@@ -137,6 +142,7 @@ UNTRIED_TARGETS = {
             TARGETS["sm_120"],
             name="sm_120a",
             has_fp8_mma=True,
+            spills_scalars=True,
             tma_engines=("mma_sync",),
             scaled_engines=("mma_sync",),
         ),

@@ -89,6 +89,9 @@ def _warp_specialise(emitter: Emitter, op: Op) -> None:
     with writer.when(emitter.thread.compare("eq", emitter.threads)):
         for number in range(len(emitter.tensor_maps)):
             writer.asm("prefetch.tensormap [#0];", map_address(emitter, number))
+    if emitter.target.spills_scalars:  # Or both roles share tests of the sign of their loop's step.
+        workers = emitter.index(emitter.kernel.body.arguments[-1])
+        writer.call("void", "llvm.assume", workers.compare("sgt", 0))
     writer.asm("fence.mbarrier_init.release.cluster;")
     has_partner = "cluster" in emitter.kernel.attributes
     if has_partner:
@@ -99,8 +102,8 @@ def _warp_specialise(emitter: Emitter, op: Op) -> None:
     # With one consumer warpgroup, every thread can have all the registers it could use anyway.
     groups, copies = emitter.threads // WARPGROUP, emitter.producer_copies
     issuers, thread = [each for each in producer.ops if each.kind == "issuer"], emitter.thread
-    kept = registers_per_producer(copies, bool(issuers))
-    share = registers_per_consumer(emitter.threads, copies, bool(issuers))
+    kept = op.attributes.get("producer_registers") or registers_per_producer(copies)
+    share = registers_per_consumer(emitter.threads, copies, kept)
 
     def produce() -> Registers:
         if groups > 1:

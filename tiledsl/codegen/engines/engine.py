@@ -48,7 +48,7 @@ class Engine(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
+    def warps_for(self, products: list[Op], area: int, is_chained: bool, target: Target) -> int:
         """The warps for a kernel whose accumulators, or else largest tile, have this area."""
 
     def attributes(self, shape: Shape, warps: int, is_chained: bool) -> dict[str, Any]:

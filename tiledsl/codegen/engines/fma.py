@@ -14,7 +14,7 @@ from ..emit import arithmetic, casts, transfers
 from ..emit.state import Emitter, Registers
 from ..emit.writer import Index, Register, literal
 from ..layouts import COLUMN, ROW, ceil_div, power_of_two
-from ..targets import WARP
+from ..targets import WARP, Target
 from .engine import Engine
 
 UNROLLED_MULTIPLY_ADDS = 2048
@@ -25,7 +25,7 @@ CHUNK = 4
 class MultiplyAdds(Engine):
     name = "fma"
 
-    def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
+    def warps_for(self, products: list[Op], area: int, is_chained: bool, target: Target) -> int:
         return power_of_two(ceil_div(area, WARP * 16), 8)
 
     def attributes(self, shape: Shape, warps: int, is_chained: bool) -> dict[str, Any]:

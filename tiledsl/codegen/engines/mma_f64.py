@@ -36,7 +36,7 @@ class MmaF64(TensorCores):
         reason = f"they take no {rows}x{columns}x{k} product"
         return Obstacle(Miss.TENSOR_CORES, reason, Remedy.LARGER_PRODUCT)
 
-    def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
+    def warps_for(self, products: list[Op], area: int, is_chained: bool, target: Target) -> int:
         return max(least_warps(2 * area), power_of_two(ceil_div(area, STEP * STEP), 4))
 
     def padded_k(self, dtype: DType, k: int) -> int:

@@ -37,8 +37,10 @@ class MmaSync(TensorCores):
         rows = (d._replace(axis=ROW) for d in sums.registers if d.axis == side and d.stride >= step)
         return layouts.layout([*quad, Digit(8, ROW, 1), *warps], [Digit(groups, COLUMN, 1), *rows])
 
-    def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
-        return max(least_warps(area), power_of_two(ceil_div(area, STEP * STEP), 4))
+    def warps_for(self, products: list[Op], area: int, is_chained: bool, target: Target) -> int:
+        # Rings leave room for one block, whose own warps must then hide each other's waits.
+        is_alone = self.name in target.tma_engines and not is_chained
+        return max(least_warps(area * (1 + is_alone)), power_of_two(ceil_div(area, STEP * STEP), 4))
 
     def lower(self, emitter: Emitter, product: Op, sums: Registers) -> Registers:
         return _mma_sync(emitter, product, sums)

@@ -43,7 +43,7 @@ class Warpgroups(TensorCores):
     def takes_fp8(self, target: Target, options: Options) -> bool:
         return not options.precise  # wgmma's keep fewer bits, and PTX promises no more of tcgen05.
 
-    def warps_for(self, products: list[Op], area: int, is_chained: bool) -> int:
+    def warps_for(self, products: list[Op], area: int, is_chained: bool, target: Target) -> int:
         groups = ceil_div(max(op.result.shape[0] for op in products), ROWS)
         # A second warpgroup could only split the columns, and chained products need whole rows.
         if groups == 1 and is_chained and area <= WARPGROUP * MOST_ACCUMULATORS:

@@ -26,6 +26,7 @@ from .pipeline.multicast import multicast_loads
 from .pipeline.operands import share_operands
 from .pipeline.peeling import peel_edges
 from .pipeline.prefetch import prefetch_loads
+from .pipeline.roles import share_registers, sink_scalars
 from .pipeline.rotation import rotate_products
 from .pipeline.sinking import sink_waits
 from .pipeline.stagger import stagger_late_loads
@@ -101,6 +102,10 @@ PASSES: list[Pass] = [
     synchronise,
     # No op moves any more, so what is alive at once is known.
     limit_registers,
+    # It needs the same.
+    share_registers,
+    # A pass that copied the kernel would lift them out again.
+    sink_scalars,
     # Last, so that no access moves above its wait.
     overlap_launches,
 ]

@@ -150,4 +150,4 @@ def _for_products(products: list[Op], largest_size: int, target: Target) -> int:
     area = max(sum(math.prod(op.result.shape) for op in products), largest_size)
     name = min((op["engine"] for op in products), key=target.engines.index)
     own = [op for op in products if op["engine"] == name]
-    return ENGINES[name].warps_for(own, area, _is_chained(products))
+    return ENGINES[name].warps_for(own, area, _is_chained(products), target)

@@ -275,8 +275,9 @@ declare_scheduled("drain_stores", "Waits until TMA has read the buffer.", "buffe
 declare_scheduled(
     "warp_specialise",
     "One thread runs the first region, the producer, while the other warps run the consumer. If it"
-    " uses `cp.async`, a warpgroup runs it.",
+    " uses `cp.async`, a warpgroup runs it. Its threads keep `producer_registers` each.",
     regions=2,
+    producer_registers=optional(int),
 )
 declare_scheduled(
     "ring",

@@ -11,6 +11,7 @@ from ....ir.core import Kernel, Op, Value
 from ....ir.dtypes import f32
 from ....ir.ops.arrays import parameters_behind
 from ....ir.ops.memory import ACCESSES, READS, Access, accessed_tile
+from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
 from ....ir.types import Layout, Shape, SharedType, TileType, without_units
 from ... import buffers, layouts
@@ -26,8 +27,11 @@ from .updates import updated_loads
 
 def store_by_tma(kernel: Kernel, context: PassContext) -> Kernel:
     """Sends accumulators out by TMA, to be stored or atomically added."""
-    engines = context.target.tma_engines if context.strategy is not Strategy.PIECEWISE else ()
-    return _Storer(kernel, engines).run() if engines and kernel.find("mma") else kernel
+    engines, products = context.target.tma_engines, kernel.find("mma")
+    # Where TMA feeds `mma.sync`, shared memory is so small that the buffers may take most of it.
+    is_spared = context.strategy is Strategy.FRUGAL and any(map(is_asynchronous, products))
+    has_room = context.strategy is Strategy.FAST or is_spared
+    return _Storer(kernel, engines).run() if engines and products and has_room else kernel
 
 
 def _columns(tile: Value, layout: Layout) -> int:
