@@ -122,11 +122,13 @@ def renamed(source: Layout, axes: Mapping[int, int]) -> Layout:
     return layout(rename(source.threads), rename(source.registers))
 
 
+@functools.lru_cache(maxsize=4096)
 def reduced(source: Layout, axis: int) -> Layout:
     axes = {d.axis for d in source.threads + source.registers if d.axis is not None}
     return renamed(source, {other: other for other in axes - {axis}})
 
 
+@functools.lru_cache(maxsize=4096)
 def projected(source: Layout, shape: Shape) -> Layout:
     """The layout in which an operand of `shape` broadcasts to `source` without moving."""
     return renamed(source, {axis: axis for axis, size in enumerate(shape) if size > 1})
@@ -155,6 +157,7 @@ def unreplicated(source: Layout) -> Layout:
     return layout(threads, source.registers)
 
 
+@functools.lru_cache(maxsize=4096)
 def stacked(part: Layout, axis: int, size: int, count: int) -> Layout | None:
     """The layout of `count` tiles of `size` along an axis, joined without moving."""
     if part.extent(axis) != size:
@@ -162,6 +165,7 @@ def stacked(part: Layout, axis: int, size: int, count: int) -> Layout | None:
     return layout(part.threads, (*part.registers, Digit(count, axis, size)))
 
 
+@functools.lru_cache(maxsize=4096)
 def unstacked(whole: Layout, axis: int, size: int) -> Layout | None:
     """The layout of each piece of `size` along an axis, if threads hold the same part of each."""
     registers = [

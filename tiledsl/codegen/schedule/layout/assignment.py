@@ -111,7 +111,7 @@ def _improve(costs: Costs, fixed: dict[Value, Layout], seeds: list[Seed]) -> Non
         for layout in others:
             seeds[place] = best._replace(layout=layout)
             _settle(needs, fixed, seeds)
-            if (cost := costs.total()) < goal:
+            if (cost := costs.total(goal)) < goal:
                 best, least, goal = seeds[place], cost, cost
         seeds[place], tries = best, tries - len(others)
         places = [later for later in _settle(needs, fixed, seeds) if later > place]

@@ -92,12 +92,14 @@ class Costs:
                 least += self.weights[op] * (self.traffic(op) + vectors * 4 * MEMORY_INSTRUCTION)
         return least
 
-    def total(self) -> float:
-        """With the layouts that the classes have now."""
+    def total(self, limit: float = math.inf) -> float:
+        """With the layouts that the classes have now. It stops adding once it reaches `limit`."""
         needs, total = self.needs, 0.0
         held: dict[Value, Layout | None] = {}
         moves: dict[tuple[Value, Layout], float] = {}
         for op in self.ops:
+            if total + sum(moves.values()) >= limit:
+                break
             if op.kind in ("yield", "for", "if"):
                 continue
             made = needs.made_in(op)
