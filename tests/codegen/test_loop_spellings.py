@@ -61,6 +61,12 @@ def carried(step, n, state):
     return state
 
 
+def in_halves(step, n, state):
+    middle = n // 128 * 64
+    state = over(lambda _: range(0, middle, 64))(step, n, state)
+    return over(lambda _: range(middle, n, 64))(step, n, state)
+
+
 PLAIN = over(lambda n: range(0, n, 64))
 LOOPS = {
     "while less": while_less,
@@ -68,6 +74,7 @@ LOOPS = {
     "while true": while_true,
     "guarded": guarded,
     "carried": carried,
+    "in halves": in_halves,
     "reversed": over(lambda n: reversed(range(0, n, 64))),
     "enumerated": by_trips(lambda n: enumerate(range(0, n, 64)), lambda pair: pair[0] * 64),
     "zipped": by_trips(lambda n: zip(range(0, n, 64), range(n)), lambda pair: pair[0]),
@@ -192,7 +199,7 @@ def test_a_loop_keeps_the_fast_path(name):
     assert means(row_sums, LOOPS[name]) == means(row_sums, PLAIN) >= {"vector=8"}
 
 
-@pytest.mark.parametrize("name", ["while less", "while true", "carried"])
+@pytest.mark.parametrize("name", ["while less", "while true", "carried", "in halves", "reversed"])
 def test_attention_is_rotated_and_peeled(name):
     assert means(attention, LOOPS[name]) == means(attention, PLAIN) >= {"pending=1", "edge=true"}
 
@@ -226,7 +233,7 @@ def test_a_body_gives_the_product(device, body):
 
 
 @pytest.mark.devices("sim-sm_90a", "cuda")
-@pytest.mark.parametrize("name", ["reversed"])
+@pytest.mark.parametrize("name", ["in halves", "reversed"])
 def test_a_loop_gives_attention(device, name):
     x, y = whole((192, 64), tile.f16, limit=1), whole((200, 64), tile.f16, 1, 1)
     scores = np.where(np.tri(192, 200), wide(x) @ wide(y).T, -np.inf)

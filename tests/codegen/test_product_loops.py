@@ -243,7 +243,7 @@ def test_a_broadcast_factor_is_not_taken_for_a_slice(device):
 def loops_over_slices(z: tile.Out, x: tile.Tensor, stop: int, N: tile.Const[int]):
     acc = tile.zeros((64, 64))
     for n in tile.static_range(N):
-        xs = x[n:stop].partition((256, 64))
+        xs = x[n:stop].partition((288 - 16 * n, 64))  # Equal tiles would share one ring.
         for k in range(xs.count[0]):
             acc = tile.mma(xs.load((k, 0), pad=0).T, xs.load((k, 1), pad=0), acc)
     z.store(acc)

@@ -209,7 +209,7 @@ cure(Miss.STAGES, Remedy.SMALLER_TILES, partial(small, body=with_(k=256)), body=
 ahead(Remedy.UNSET_STAGES, partial(small, stages=1), stages=None)
 
 
-def in_turn(x, y, shape, depths=(256,) * 4):
+def in_turn(x, y, shape, depths=(256, 240, 224, 208)):
     return sum(product(x, y, shape, k) for k in depths)
 
 

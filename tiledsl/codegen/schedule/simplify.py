@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.core import Constant, Kernel, Op, Value, number_of
+from ...ir.core import Constant, Kernel, Op, Value, number_of, slice_of
 from ...ir.dtypes import i32, u32, u64
 from ...ir.folding import is_true, repeated_scalar
 from ...ir.ops.control import Loop, ends_early
@@ -73,8 +73,12 @@ class _Simplifier(Rewriter):
 
 
 def _is_stepped_product(op: Op) -> bool:
+    """A loop that falls needs the step only for peeling off its masks."""
     loop = Loop.of(op)
-    return (number_of(loop.step) or 0) > 1 and any(each.kind == "mma" for each in loop.body.ops)
+    step, ops = number_of(loop.step) or 0, loop.body.ops
+    masks = [each.operands[0] for each in ops if each.kind == "select" and each.result.is_tile]
+    is_masked = step < 0 and loop.counter in slice_of(masks)
+    return (step > 1 or is_masked) and any(each.kind == "mma" for each in ops)
 
 
 def _strides_over_rows(op: Op) -> bool:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from functools import reduce
+from operator import or_
+
 from ....ir.core import Kernel
 from ....ir.ops.scheduled import FETCHES, has_own_buffer, is_produced
+from ....ir.types import SharedType
 from ... import buffers
 from ..context import PassContext, Stages
 
@@ -21,20 +26,27 @@ def stage_counts(kernel: Kernel, context: PassContext) -> list[Stages]:
     most = options.stages or (DEFAULT_RING_STAGES if has_producer else DEFAULT_COPY_STAGES)
     outer = [op for op in fetches if op in kernel.body.ops]
     # Only a producer's buffers are sure to need all their slots at once.
-    sizes = {
-        op: buffers.slot_bytes(buffers.type_of(op.result)) for op in fetches if is_produced(op)
-    }
+    produced = set(filter(is_produced, fetches))
+    once, *inner = (
+        Counter(buffers.type_of(op.result) for op in region.ops if op in produced)
+        for region in kernel.regions()
+    )
+    repeated = reduce(or_, inner, Counter[SharedType]())  # One loop may take over another's.
     if not fetches or not target.has_async_copies:
         choices = [(1, 1)]
     elif len(outer) == len(fetches):
         choices = [(stages, stages) for stages in range(most, 0, -1)]
-    elif sizes.keys().isdisjoint(outer):
+    elif not once:
         choices = [(stages, 1) for stages in range(most, 0, -1)]
     else:  # A second slot lets the next block's loads start while this one finishes.
         choices = [(stages, 2) for stages in range(most, 1, -1)] + [(min(most, 2), 1), (1, 1)]
 
     def least_bytes(choice: tuple[int, int]) -> int:
-        return sum(size * choice[op in outer] for op, size in sizes.items())
+        return sum(
+            slots * buffers.slot_bytes(each)
+            for slots, types in zip(choice, (repeated, once))
+            for each in types.elements()
+        )
 
     fitting = [Stages(*each) for each in choices if least_bytes(each) <= target.shared_bytes]
     return fitting or [Stages(1, 1)]

@@ -22,6 +22,7 @@ from ....ir.ops.tiles import is_asynchronous
 from ....ir.rewrite import Rewriter
 from ....ir.types import RingType, TileType
 from ... import buffers
+from ...engines import engine_of
 from ..context import PassContext
 from ..dealing import find_slope, has_unknown_work, own_turns, sorted_ids
 from ..grid import block_ids
@@ -60,6 +61,11 @@ class _Stream:
 
 def _ops_using(region: Region, values: set[Value]) -> list[Op]:
     return [op for op in region.ops if op.reads(values)]
+
+
+def _form(fetch: Op) -> tuple[object, ...]:
+    """What a ring depends on."""
+    return fetch.result.type, is_copied_by_producer(fetch), "multicast" in fetch.attributes
 
 
 def _next_product(region: Region, op: Op) -> Op | None:
@@ -115,29 +121,54 @@ class _WarpSpecialiser(Rewriter):
         return kernel
 
     def open_streams(self, extents: list[Value]) -> None:
-        build, body = self.builder, self.kernel.body
         for region in self.kernel.regions():
             for fetches in self.groups(region):
-                slots = self.block_stages if region is body else self.stages
-                slots = 1 if "late" in fetches[0].attributes else slots
-                allocations: dict[Op, Value] = {}
-                for fetch in fetches:
-                    build.location, shared = fetch.location, allocations.get(self.firsts[fetch])
-                    allocations[fetch] = shared or build.value(
-                        "alloc", [], fetch.result.type, slots=slots
-                    )
-                pairs_up = []
-                if any("multicast" in fetch.attributes for fetch in fetches):
-                    odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
-                    pairs_up.append(build.elementwise("eq", odd, 0))
-                copies = sum(map(is_copied_by_producer, fetches))
-                details = {"copies": copies} if copies else {}
-                ring = build.value("ring", pairs_up, RingType(slots), **details)
+                if twin := self.find_twin(fetches):
+                    ring, allocations = twin.ring, dict(zip(fetches, twin.allocations.values()))
+                else:
+                    ring, allocations = self.open_ring(fetches, region, extents)
                 users = _ops_using(region, set(map(self.whole, fetches)))
                 # Such a release needs a fence, which costs nothing while the tensor cores work.
                 is_loaded = all(op.kind == "shared_load" for op in self.users[fetches[0].result])
                 cover = _next_product(region, users[-1]) if is_loaded else None
                 self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
+
+    def find_twin(self, fetches: list[Op]) -> _Stream | None:
+        """A stream of an earlier loop, whose ring these can go on with."""
+        if not all(map(self.may_share, fetches)):
+            return None
+        open_rings = {s.ring for s in self.streams if fetches[0] in s.region.walk()}
+        for stream in self.streams:
+            are_alike = list(map(_form, stream.fetches)) == list(map(_form, fetches))
+            if (
+                are_alike
+                and stream.ring not in open_rings
+                and all(map(self.may_share, stream.fetches))
+            ):
+                return stream
+        return None
+
+    def may_share(self, fetch: Op) -> bool:
+        """An issuer, where there is one, takes a ring for itself."""
+        users = self.users[fetch.result]
+        return all(op.kind == "mma" and not engine_of(op).uses_tensor_memory for op in users)
+
+    def open_ring(
+        self, fetches: list[Op], region: Region, extents: list[Value]
+    ) -> tuple[Value, dict[Op, Value]]:
+        build, allocations = self.builder, dict[Op, Value]()
+        slots = self.block_stages if region is self.kernel.body else self.stages
+        slots = 1 if "late" in fetches[0].attributes else slots
+        for fetch in fetches:
+            build.location, shared = fetch.location, allocations.get(self.firsts[fetch])
+            allocations[fetch] = shared or build.value("alloc", [], fetch.result.type, slots=slots)
+        pairs_up = []
+        if any("multicast" in fetch.attributes for fetch in fetches):
+            odd = build.elementwise("and", extents[paired_axis(len(extents))], 1)
+            pairs_up.append(build.elementwise("eq", odd, 0))
+        copies = sum(map(is_copied_by_producer, fetches))
+        details = {"copies": copies} if copies else {}
+        return build.value("ring", pairs_up, RingType(slots), **details), allocations
 
     def groups(self, region: Region) -> list[list[Op]]:
         """A vector joins the factors that are awaited last before it, and needs no ring itself."""
