@@ -146,3 +146,22 @@ def case_planes_to_rgb(small, device):
 
     ours = [L(to_pixels, P(out, t), planes) for t in [(4, 256, 3), (1, 2048, 3)]]
     return against(f, planes, ours=ours)
+
+
+@tile.entry
+def invert(out: Out, x: Tensor):
+    t = x.load_like(out)
+    a, b, c = t[:, 0], t[:, 1], t[:, 2]
+    adjugate = tile.stack([np.cross(b, c), np.cross(c, a), np.cross(a, b)], axis=2)
+    out.store(adjugate / (a * adjugate[:, :, 0]).sum(axis=1)[:, None, None])
+
+
+def case_inverse3x3(small, device):
+    x = randn(device, 300 if small else 1 << 22, 3, 3) + 9 * torch.eye(3, device=device)
+
+    def f(x):
+        (a, b, c), cross = x.unbind(1), torch.linalg.cross
+        adjugate = torch.stack([cross(b, c), cross(c, a), cross(a, b)], 2)
+        return adjugate / (a * adjugate[:, :, 0]).sum(1)[:, None, None]
+
+    return against(f, x, ours=[L(invert, P(torch.empty_like(x), (n, 3, 3)), x) for n in (256, 512)])

@@ -46,3 +46,22 @@ def case_causal_conv1d(small, device):
 
     ours = [L(causal_conv, P(torch.empty_like(x), t), x, w) for t in ((1, 4, 512), (1, 1, 2048))]
     return against(f, x, w, ours=ours)
+
+
+@tile.entry
+def median_filter(out: Out, x: Tensor):
+    (i, j), (H, W) = out.origin, out.shape
+    h = x[i - 1 : i + H + 1, j - 1 : j + W + 1].load(pad=0)
+    taps = [h[a : a + H, b : b + W] for a in range(3) for b in range(3)]
+    out.store(tile.sort(tile.stack(taps), axis=0)[4])
+
+
+def case_median3x3(small, device):
+    x = randn(device, *[n := 9 if small else 4096] * 2)
+
+    def f(x):
+        h = F.pad(x, (1, 1, 1, 1))
+        taps = [h[a : a + n, b : b + n] for a in range(3) for b in range(3)]
+        return torch.stack(taps, -1).sort().values[..., 4]
+
+    return against(f, x, ours=L(median_filter, P(torch.empty_like(x), (4, 128)), x))
