@@ -156,3 +156,40 @@ def test_a_thin_product_needs_no_buffers(device, piece, BK, dtype, out):
     arguments = tile.partition(poison((m, n), out), piece), x, y, BK
     assert_equal(thin(*arguments), wide(x) @ wide(y))
     assert "mma(" not in thin.compile(*arguments).scheduled_ir
+
+
+@tile.entry
+def joins_products(u: tile.Out, v: tile.Out, x: tile.Tensor, y: tile.Tensor, trips: int):
+    """Both outputs end with the same half, and one starts with a loop's second result."""
+    a, ys = x[:128, :32].load(), y.partition((32, 128))
+    total = last = tile.zeros((128, 128), tile.f16)
+    for k in range(trips):
+        total, last = total + last, (a @ ys.load((0, k), pad=0)).astype(tile.f16)
+    own = (a @ ys.load((0, 0))).astype(tile.f16) + total
+    common = (a @ ys.load((0, 1))).astype(tile.f16)
+    u.store(np.concatenate((last, common), axis=1))
+    v.store(np.concatenate((own, common), axis=1))
+
+
+@HOPPER
+def test_each_half_reaches_every_store_that_has_it(device):
+    x, y = whole((128, 32), tile.f16, 0, 1), whole((32, 384), tile.f16, 1, 1)
+    u, v = poison((128, 256), tile.f16), poison((128, 256), tile.f16)
+    arguments = tile.partition(u, u.shape), tile.partition(v, v.shape), x, y, 3
+    joins_products(*arguments)
+    p, q, r = np.split(wide(x) @ wide(y), 3, axis=1)
+    assert_equal(u, np.hstack((r, q)))
+    assert_equal(v, np.hstack((2 * p + q, q)))
+    assert joins_products.compile(*arguments, target="sm_90a").scheduled_ir.count("tma_store") == 4
+
+
+@tile.entry
+def cancels(z: tile.Out, x: tile.Tensor):
+    a = x[:32, :32].load()
+    z.store(a @ a - a @ a.T)
+
+
+@pytest.mark.parametrize("dtype", [tile.f16, tile.f32], ids=str)
+def test_a_difference_that_cancels_is_a_positive_zero(device, dtype):
+    z = cancels(tile.partition(poison((32, 32)), (32, 32)), np.ones((32, 32), dtype.numpy))
+    assert_equal(z.view(np.int32), np.zeros((32, 32), np.int32))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...ir.core import Op
 from ...ir.ops.tiles import Product
 from ..emit.state import Emitter, Registers, lowers
+from ..emit.writer import Register
 from .engine import Engine
 from .fma import MultiplyAdds
 from .mma_f64 import MmaF64
@@ -27,11 +28,9 @@ def uses_tensor_cores(op: Op) -> bool:
 
 @lowers("mma")
 def _mma(emitter: Emitter, op: Op) -> Registers:
-    engine = engine_of(op)
-
-    def signed(sums: Registers) -> Registers:
-        if engine.negates or "negated" not in op.attributes:
-            return sums
-        return [emitter.writer.value(each.type, f"fneg {each}") for each in sums]
-
-    return signed(engine.lower(emitter, op, signed(list(emitter[Product.of(op).accumulator]))))
+    engine, writer, sums = engine_of(op), emitter.writer, list(emitter[Product.of(op).accumulator])
+    if engine.negates or "negated" not in op.attributes:
+        return engine.lower(emitter, op, sums)
+    sums = engine.lower(emitter, op, [writer.value(each.type, f"fneg {each}") for each in sums])
+    # A difference that cancels is +0, which `fneg` would make -0.
+    return [writer.binary("fsub", Register(each.type, "0.0"), each) for each in sums]

@@ -23,42 +23,41 @@ def subtile_epilogue(kernel: Kernel, context: PassContext) -> Kernel:
     return _Subtiler(kernel).run() if kernel.find("shared_load") else kernel
 
 
-def _halves_to_store_early(kernel: Kernel, store: Op) -> list[Op]:
-    """The ops that make the two parts of its tile, if a product comes between them."""
+def _halves_to_store_early(kernel: Kernel, store: Op) -> list[Value]:
+    """The two parts of its tile, if a product comes between them."""
     ops, access = kernel.body.ops, Access.of(store)
     (tile, buffer), half = access.rest, access.rest[0].shape[1] // 2
     parts = cat.operands if (cat := tile.made_by("cat")) else []
-    makers = [
-        part.op for part in parts if part.op in ops and part.type == _subtile_type(tile, half)
+    places = [
+        ops.index(part.op)
+        for part in parts
+        if part.op in ops and part.type == _subtile_type(tile, half)
     ]
-    if len(makers) != 2 or half % (2 * buffer.shape[1]):
+    if not len(places) == len(parts) == 2 or half % (2 * buffer.shape[1]):
         return []
-    first, second = map(ops.index, makers)
+    first, second = places
     is_placed = not any(value.op in ops[first:] for value in access.place)
-    return makers if is_placed and any(op.kind == "mma" for op in ops[first:second]) else []
+    return parts if is_placed and any(op.kind == "mma" for op in ops[first:second]) else []
 
 
 class _EarlyStorer(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.stores = {
-            maker: (store, number)
-            for store in kernel.body.ops
-            if store.kind == "tma_store"
-            for number, maker in enumerate(_halves_to_store_early(kernel, store))
-        }
+        stores = (op for op in kernel.body.ops if op.kind == "tma_store")
+        self.halves = {store: _halves_to_store_early(kernel, store) for store in stores}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "alloc" and op.result in self.copies:
             return [self[op.result]]
-        if (op, 0) in self.stores.values():
+        if self.halves.get(op):
             return []
         results = self.copy(op)
-        if op in self.stores:
-            store, number = self.stores[op]
-            if (allocation := store.operands[-1].op) is not None:
-                self.keep(allocation, self.rewrite(allocation))
-            _store_from(self, store, number * op.result.shape[1], results[0])
+        for store, halves in self.halves.items():
+            for half, tile in zip(op.results, results):
+                if half in halves:
+                    if (allocation := store.operands[-1].op) is not None:
+                        self.keep(allocation, self.rewrite(allocation))
+                    _store_from(self, store, halves.index(half) * half.shape[1], tile)
         return results
 
 
