@@ -338,6 +338,16 @@ def int4_matmul(m, n, k, group=128):
     return Case(partial(K.int4_matmul, a, packed, scales), theirs)
 
 
+@case("scaled_matmul mxfp4", (1, 14336, 4096), (16, 14336, 4096))
+def scaled_matmul(m, n, k):
+    """PyTorch gets the same weights in bf16."""
+    a, (values, scales) = normal(m, k), K.quantize(normal(n, k), "mxfp4")
+    sizes, pairs = a.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), values.view(torch.uint8).long()
+    numbers = torch.cat((sizes, -sizes))[torch.stack((pairs & 15, pairs >> 4), -1)]
+    weights = (numbers.view(n, -1, 32) * scales.to(BF16)[..., None]).view(n, k)
+    return Case(partial(K.scaled_matmul, a, None, values, scales), partial(torch.mm, a, weights.T))
+
+
 # Attention. Sizes are batch x heads x heads of keys x length x depth.
 
 
