@@ -281,3 +281,17 @@ def test_consumers_ask_only_for_registers_that_the_block_has(target, warps):
         int(asked["inc"]),
     )
     assert kept <= first <= share and 4 * kept + warps * share <= (4 + warps) * first
+
+
+@tile.entry
+def computes_both_factors(z: tile.Out, x: tile.Tensor):
+    acc, tiles = tile.zeros(z.shape), x.partition(z.shape)
+    for k in range(tiles.count[1]):
+        acc += abs(tiles.load((0, k))) @ abs(tiles.load((k, 0)))
+    z.store(acc)
+
+
+def test_explain_knows_a_left_factor_in_tensor_memory():
+    x = tile.spec((512, 512), tile.f16)
+    report = computes_both_factors.compile(x.partition((64, 64)), x, target="sm_100a").explain()
+    assert "the right factor is computed" in report

@@ -12,6 +12,7 @@ from ...codegen.exchange import EXCHANGES
 from ...ir.core import Op, Value, number_of
 from ...ir.ops.arrays import array_name
 from ...ir.ops.memory import ACCESSES, READS
+from ...ir.types import SharedType
 from ..code import COPIES, IN_PLACE, MOVES, Code, buffer_of, typed
 from ..estimates import BARRIER, SHUFFLE, Estimates
 
@@ -85,7 +86,7 @@ def stored_factors(code: Code, estimates: Estimates) -> Iterator[Remark]:
 def _why_stored(tile: Value, product: Op, side: int, code: Code) -> tuple[Op, Cause] | None:
     *way, source = code.behind(tile, *MOVES, "cast", *_FILLS) or [product]
     engine, other = engine_of(product), product.operands[1 - side]
-    is_copied = not other.is_tile and _filler(other, code).kind != "shared_store"
+    is_copied = isinstance(other.type, SharedType) and _filler(other, code).kind != "shared_store"
     can_swap = side == 1 and is_copied and engine.takes_left_in_registers(tile.dtype, False)
     swap = (Remedy.COMPUTED_ON_LEFT,) if can_swap else ()
     if source.kind not in _LOADS:
