@@ -1,5 +1,7 @@
 """Sums of products, thin products, and what else a kernel does with its factors and its sums."""
 
+import re
+
 import numpy as np
 import pytest
 from support import assert_equal, poison, whole, wide
@@ -64,6 +66,23 @@ def test_products_of_either_sign_go_straight_into_their_sum(device, name):
     steps = adding(SIGNS[name]), only_sums, 32
     check(steps, (64, 32))
     assert not tile_sums(large(steps))
+
+
+@HOPPER
+def test_a_padded_left_factor_in_registers_is_subtracted(device):
+    """ptxas negated its words as integers, which only a GPU shows."""
+    steps = adding(lambda acc, a, b: acc - (a * 2) @ b), only_sums, 40
+    check(steps, (64, 64), k=120)
+    assert set(re.findall(r"wgmma\.mma_async.*, (-?1, -?1), \d;", large(steps, (64, 64)).ptx)) == {
+        "1, -1"
+    }
+
+
+def test_a_product_that_is_one_number_is_added_everywhere(device):
+    steps = PLAIN, lambda acc, _, __, a, b: acc + a[0] @ b[:, 0], 32
+    x, y = whole((8, 32), tile.f32), whole((32, 8), tile.f32, 1)
+    z = summing(tile.partition(poison((8, 8)), (8, 8)), x, y, steps)
+    assert_equal(z, x @ y + x[0, :16] @ y[:16, 0])
 
 
 @pytest.mark.parametrize("dtype", [tile.f32, tile.f64, tile.i8], ids=str)

@@ -73,7 +73,8 @@ def _wgmma(emitter: Emitter, op: Op, sums: Registers) -> Registers:
         sums = writer.asm("wgmma.fence.sync.aligned;", outputs=sums)
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{step}.{total}.{factor}.{factor}"
     # Floats take a sign for each operand, and 16-bit ones in shared memory may be transposed.
-    flags = [-1 if "negated" in op.attributes else 1, 1] * a.dtype.is_float
+    # The right one carries it, since ptxas may negate a left one's registers as integers.
+    flags = [1, -1 if "negated" in op.attributes else 1] * a.dtype.is_float
     if a.dtype.bits == 16:
         flags += [a_is_transposed] * (not a.is_tile) + [not b_is_transposed]
     for k in range(0, op["k"], step):

@@ -41,6 +41,8 @@ class Products:
         op = value.made_by("mma", "add", "sub", "neg", "reshape")
         if not op or len(self.users[value]) > 1 or self.parents[op] is not self.parents[taker]:
             return None
+        if value.is_scalar and taker.result.is_tile:  # Every position gets it.
+            return None
         if op.kind in ("reshape", "neg"):
             is_same = without_units(op.operands[0].shape) == without_units(value.shape)
             sign = is_negated != (op.kind == "neg")
