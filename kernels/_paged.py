@@ -47,10 +47,11 @@ def paged_attention(
     (heads, D), head = out.shape[2:], Head(options, scale, False, 0, b, h)
     oldest, length = _seen_keys(lengths, table.shape[1] * size, options)
     per_page = tile.cdiv(size, BN)
-    low = oldest // size * per_page + oldest % size // BN
     high = length // size * per_page + tile.cdiv(length % size, BN)
+    low = oldest // size * per_page + oldest % size // BN if options.has_window else 0
+    first, last = _share(low, high)  # After the load, its division would cost 23 more registers.
     tq, state = q.load_like(out).reshape((heads, D)), online.begin(heads, D)
-    for j in range(*_share(low, high)):
+    for j in range(first, last):
         page, used = table[b, j // per_page], length - j // per_page * size
         stale = max(oldest - j // per_page * size, 0) if options.has_window else 0
         keys, place = slice(stale if options.has_window else None, used), j % per_page - stale // BN

@@ -1,5 +1,7 @@
 """Every host function compiles for every target at any strides, and its usual tiles fit whole."""
 
+import re
+
 import numpy as np
 import pytest
 from support.strides import STRIDES, strided
@@ -7,6 +9,7 @@ from support.strides import STRIDES, strided
 import tiledsl as tile
 from tiledsl import kernels as K
 from tiledsl.codegen.targets import TARGETS
+from tiledsl.codegen.toolchain import find_ptxas
 
 ONE_OF_EACH_SIZE = ["sm_75", "sm_89", "sm_90a"]
 
@@ -48,6 +51,15 @@ def test_attention(compiled, depth, dtype):
     K.varlen_attention(*[x[0].swapaxes(0, 1)] * 3, blank(2))
     K.paged_attention(x[:, :, 0], x[:, :1], x[:, :1], blank(1, 1), blank(1))
     assert len(fit_whole(compiled)) == 6
+
+
+@pytest.mark.skipif(not find_ptxas(), reason="needs ptxas")
+def test_registers_leave_room_for_one_wave_of_paged_attention():
+    q, pages = tile.spec((32, 32, 128), tile.bf16), tile.spec((8192, 8, 16, 128), tile.bf16)
+    call = q, pages, pages, tile.spec((32, 256), tile.i32), tile.spec(32, tile.i64)
+    variants = tile.precompile(K.paged_attention, [call], target="sm_90a")
+    (kernel,) = [each for each in variants if each.name == "paged_attention"]
+    assert re.search(r"Occupancy +10 blocks", kernel.explain())
 
 
 @pytest.mark.parametrize("target", TARGETS)
