@@ -78,11 +78,6 @@ def extent_of(build: Builder, array: Value, axis: int) -> Value:
     return build.value("dim", [array], TileType(i64), axis=axis)
 
 
-def summed(build: Builder, tile: Value, axis: int) -> Value:
-    add = functools.partial(build.elementwise, "add")
-    return build.reduce(tile, axis, Constant(0, tile.dtype), add)
-
-
 def surrogate(build: Builder, values: Sequence[Value], twins: Sequence[Value]) -> list[Value]:
     """`values`, whose cotangents go to their `twins`. With none, the gradient stops."""
     with build.region(*(Value(cotangent_type(value)) for value in values)) as region:

@@ -134,10 +134,7 @@ def _multiply(a: Value, b: Value, total: Value) -> Value:
         terms = (
             Tile(a).astype(total.dtype)[..., None] * Tile(b).astype(total.dtype)[..., None, :, :]
         )
-        zero = Constant(0, total.dtype)
-        sums = build.reduce(
-            terms._value, a.rank - 1, zero, lambda x, y: build.elementwise("add", x, y)
-        )
+        sums = build.sum(terms._value, a.rank - 1)
         return build.elementwise("add", total, build.reshape(sums, total.shape))
     if batch > MAX_UNROLLED_BATCH:
         raise CompileError(f"a batch of {batch} products is past the limit of {MAX_UNROLLED_BATCH}")

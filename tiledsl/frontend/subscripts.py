@@ -41,8 +41,7 @@ def picked(value: Value, is_chosen: Tile, axis: int) -> Value:
     if not value.dtype.is_float or not trace().keeps_rules:
         return result
     terms = arithmetic.select(is_chosen, Tile(build.cast(value, wide_dtype(value.dtype))), 0)._value
-    add = functools.partial(build.elementwise, "add")
-    total = build.reduce(terms, axis, Constant(0, terms.dtype), add)
+    total = build.sum(terms, axis)
     return gradients.with_rule([result], [total], lambda g: [g])[0]
 
 

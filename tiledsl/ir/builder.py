@@ -193,6 +193,10 @@ class Builder:
         type = TileType(value.dtype, resized(value.shape, axis, 1))
         return self.op("reduce", [value, identity], [type], [combiner], axis=axis).result
 
+    def sum(self, value: Value, axis: int) -> Value:
+        zero = Constant(0, value.dtype)
+        return self.reduce(value, axis, zero, lambda a, b: self.elementwise("add", a, b))
+
     def adopt(self, op: Op, results: Sequence[Value]) -> None:
         """Give the op just added results that were made before it."""
         op.results = list(results)

@@ -19,7 +19,7 @@ from ...ir.dtypes import boolean, i32
 from ...ir.folding import is_true
 from ...ir.padding import positions
 from ...ir.types import Shape, TileType, regrouping, resized
-from ..terms import Term, summed
+from ..terms import Term
 
 
 class Mask(NamedTuple):
@@ -189,7 +189,7 @@ class Cotangent:
         sizes = zip(self.tile.shape, shape or (1,) * self.tile.rank)
         axes = [axis for axis, (have, want) in enumerate(sizes) if have != want]
         ready = self.combined_along(set(axes))
-        tile = functools.reduce(functools.partial(summed, self.build), axes, ready.tile)
+        tile = functools.reduce(self.build.sum, axes, ready.tile)
         return replace(ready, tile=self.build.reshape(tile, shape))
 
     def __add__(self, other: Cotangent) -> Cotangent:

@@ -15,7 +15,7 @@ from ...ir.ops.memory import READS
 from ...ir.ops.sums import wide_dtype
 from ...ir.ops.tiles import combiner_kind
 from ...ir.types import TileType, resized
-from ..terms import Term, summed, zeros
+from ..terms import Term, zeros
 from .cotangents import Cotangent, Mask, Zeros, edges_of, masks_of, zeroed
 
 _SINGULAR = {"div", "rcp", "fmod", "sqrt", "rsqrt", "pow", "log", "log2", "log1p"}
@@ -91,7 +91,7 @@ def _reduce(op: Op, place: int, g: Cotangent, operands: Sequence[Value], y: Valu
     if combiner_kind(op) == "add":
         return g.moved(build.broadcast(g.tile, tile.shape))
     ties = Term(build, tile).equals(build.broadcast(y, tile.shape))
-    share = Term(build, g.tile) / summed(build, ties.astype(g.tile.dtype).value, op["axis"])
+    share = Term(build, g.tile) / build.sum(ties.astype(g.tile.dtype).value, op["axis"])
     return g.holding(build.broadcast(share.value, tile.shape)).masked([Mask(ties.value)])
 
 
@@ -117,7 +117,7 @@ def _mma(op: Op, place: int, g: Cotangent, operands: Sequence[Value], _: Value) 
     # Zeros in the cotangent must not meet what the other factor holds at a missing position.
     other = zeroed(build, build.cast(other, dtype), [m for m in g.masks if m.axes == {along}])
     if g.zeros is Zeros.MASKS and _may_be_singular(other):  # Some rows of zeros may be masks.
-        counts = summed(build, (~Term(build, g.value).equals(0)).astype(i32).value, 1 - along)
+        counts = build.sum((~Term(build, g.value).equals(0)).astype(i32).value, 1 - along)
         other = zeroed(build, other, [Mask((Term(build, counts) > 0).value)])
     factors = [build.cast(g.value, dtype), build.permute(other, (1, 0))]
     factors[0].name = factors[0].name or g.tile.name

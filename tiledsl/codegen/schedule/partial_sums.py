@@ -79,14 +79,10 @@ class _Keeper(Rewriter):
             return None if rest else _Total(terms, axis, (turns, count, run))
         return None
 
-    def summed(self, tile: Value, axis: int) -> Value:
-        add = functools.partial(self.builder.elementwise, "add")
-        return self.builder.reduce(tile, axis, Constant(0, tile.dtype), add)
-
     def own_part(self, total: _Total) -> Value:
         (terms, axis, split), build = total, self.builder
         apart = build.reshape(self[terms], (*terms.shape[:axis], *split, *terms.shape[axis + 1 :]))
-        return build.reshape(self.summed(self.summed(apart, axis + 2), axis), total.shape)
+        return build.reshape(build.sum(build.sum(apart, axis + 2), axis), total.shape)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind != "for":
@@ -106,6 +102,6 @@ class _Keeper(Rewriter):
         results = build.op("for", operands, kinds, [body], **op.attributes).results
         finished = results[: len(op.results)]
         for (n, total), kept in zip(totals.items(), results[len(op.results) :]):
-            sums = build.reshape(self.summed(kept, total.axis), op.results[n].shape)
+            sums = build.reshape(build.sum(kept, total.axis), op.results[n].shape)
             finished[n] = build.elementwise("add", self[loop.initial[n]], sums)
         return finished

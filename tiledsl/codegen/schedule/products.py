@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-
-from ...ir.core import Constant, Op, Value
+from ...ir.core import Op, Value
 from ...ir.folding import is_zero
 from ...ir.ops.memory import READS
 from ...ir.ops.tiles import Product
@@ -65,11 +63,11 @@ class Products:
         if not self.are_thin:
             return None
         build, (left, right, start) = self.builder, self.copies.operands(op)
-        add, shape = functools.partial(build.elementwise, "add"), (*left.shape, right.shape[1])
+        shape = *left.shape, right.shape[1]
         factors = build.reshape(left, (*left.shape, 1)), build.reshape(right, (1, *right.shape))
         spread = (build.broadcast(build.cast(each, start.dtype), shape) for each in factors)
-        sums = build.reduce(build.elementwise("mul", *spread), 1, Constant(0, start.dtype), add)
-        return add(start, build.reshape(sums, start.shape))
+        sums = build.sum(build.elementwise("mul", *spread), 1)
+        return build.elementwise("add", start, build.reshape(sums, start.shape))
 
 
 def _is_thin(product: Op) -> bool:

@@ -64,7 +64,7 @@ def merging_kernel(name: str, dtype: DType, tile: Shape, location: Location | No
         build.finish([calculate("add", sums, loaded)])
     bounds = [Constant(0, i64), extent(copies, 0), Constant(depth, i64)]
     sums = build.op("for", [*bounds, zeros], [zeros.type], [trip]).result
-    merged = build.reduce(sums, 0, zero, lambda a, b: calculate("add", a, b))
+    merged = build.sum(sums, 0)
     rounded = build.cast(build.reshape(merged, tuple(piece)), dtype)
     place = [total, *origins, *counts(origins, extents, piece)]
     build.op("store", [*place, rounded], axes=tuple(range(len(piece))))
