@@ -35,6 +35,22 @@ def test_updates_scattered_by_data(device, operation, dtype, shape):
     assert "tally(" in scatters[3].compile(out, at, values, operation).scheduled_ir
 
 
+@pytest.mark.parametrize("dtype", [tile.f32, tile.f64], ids=str)
+@pytest.mark.parametrize("operation", ["max", "min"])
+def test_extremes_of_floats_need_no_loop(device, operation, dtype):
+    """Every pair of these meets, and each element gets two updates."""
+    numbers = np.array([0.5, 2, np.inf, np.nan, 1e-40], dtype.numpy)
+    numbers = np.concatenate((numbers, -numbers))
+    out = np.tile(numbers, (100, 1))
+    at = np.tile(np.indices(out.shape).reshape(2, -1), 2)
+    values = np.concatenate((numbers[at[0, :1000] % 10], numbers[at[0, :1000] // 10]))
+    with np.errstate(invalid="ignore"):
+        UFUNCS[operation].at(expected := out.copy(), tuple(at), values)
+    scatters[4](out, at, values, operation)
+    assert_equal(out, expected)
+    assert ".cas" not in scatters[4].compile(out, at, values, operation).ptx
+
+
 @tile.entry
 def column_peaks(out: tile.Mut, x: tile.Tensor):
     t = x.partition((32, 64)).load((tile.block_id(0), 0))

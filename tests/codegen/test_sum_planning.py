@@ -101,7 +101,7 @@ def test_blocks_that_loop_keep_their_totals_in_registers(device, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "piece", "workers"),
     [
-        ((32768, 4096), (128, 64), (16, 64)),  # More blocks would gain nothing,
+        ((32768, 4096), (128, 64), (8, 64)),  # More blocks would gain nothing,
         ((32768, 4096), (1, 4096), (512, 1)),  # and fewer would have too few bytes in flight.
         ((256, 65536), (128, 64), (1, 1024)),  # One copy needs no merge.
         ((1024, 1024), (128, 64), (8, 16)),

@@ -72,6 +72,8 @@ class Recipe(NamedTuple):
     """What each trip multiplies by a vector of its own: the `left` factor, the `sum` or `none`."""
     extra: str
     """Whether a trip `subtracts` its product, or also `sums` the rows of its left factor."""
+    dtype: str
+    """Of the factors."""
 
 
 @tile.entry
@@ -84,25 +86,26 @@ def pipeline(
     scales: tile.Tensor,
     recipe: tile.Const[tuple],
 ):
-    form, BK, left, right, epilogue, centres, spelling, scaled, extra = recipe
+    form, BK, left, right, epilogue, centres, spelling, scaled, extra, name = recipe
+    dtype = getattr(tile, name)
     (BM, BN), i, j = z.shape, tile.block_id(0), tile.block_id(1)
 
     def factor(prologue, array, shape, at, spelling="load"):
-        return PROLOGUES[prologue](tile, SPELLINGS[spelling](array, shape, at)).astype(tile.f16)
+        return PROLOGUES[prologue](tile, SPELLINGS[spelling](array, shape, at)).astype(dtype)
 
     acc, other, trips = tile.zeros((BM, BN)), tile.zeros((BM, BN)), y.partition((BK, BN)).count[0]
     rows = tile.zeros((BM, 1))
     queries = factor(left, x, (BM, 32), (i, 0)) if form in CHAINS else None
     if form == "constant":
-        queries = (tile.iota(BM)[:, None] % 32 >= tile.iota(32)).astype(tile.f16)
+        queries = (tile.iota(BM)[:, None] % 32 >= tile.iota(32)).astype(dtype)
     for k in range(trips):
         if form in CHAINS:
-            a = (queries @ factor(right, w, (BK, 32), (k, 0)).T).astype(tile.f16)
-            queries = -queries if form == "carried" else queries
+            a = (queries @ factor(right, w, (BK, 32), (k, 0)).T).astype(dtype)
+            queries = (-queries).astype(dtype) if form == "carried" else queries
         else:
             a = factor(left, x, (BM, BK), (i, k), spelling)
         if scaled == "left":
-            a *= scales.partition((BK,)).load((k,)).astype(tile.f16)
+            a = (a * scales.partition((BK,)).load((k,)).astype(dtype)).astype(dtype)
         b = factor(right, y, (BK, BN), (k, j), spelling if BN < 128 else "load")
         if scaled == "sum":
             acc += (a @ b) * scales.partition((1, BN)).load((k, j))
@@ -166,6 +169,7 @@ def check(pick, is_loaded):
         pick(["load", *SPELLINGS]),
         pick(["none", "none", "left", "sum"]),
         pick(["none", "none", "subtracts", "sums", "sums"]),
+        pick(["f16", "f16", "f16", "tf32"]),
     )
     piece = pick([p for p in PIECES if recipe.form != "sharing" or p[1] <= 128])
     side = math.isqrt(max(700, (8 << 20) // math.prod(piece)))

@@ -16,12 +16,13 @@ def filtered(z: tile.Out, x: tile.Tensor, w: tile.Tensor, taps: tile.Const[tuple
 
 
 @pytest.mark.parametrize(
-    ("taps", "loops"), [((4,), 0), ((5, 0, -1), 0), ((0, 6, 2), 1), ((12,), 1)], ids=str
+    ("taps", "loops"), [((4,), 0), ((5, 0, -1), 0), ((0, 6, 2), 1), ((12,), 0), ((40,), 1)], ids=str
 )
 def test_a_filter(device, taps, loops):
-    x, w, z = whole(1000), whole(12, seed=1), tile.partition(poison(1000), (512,))
-    expected = sum(np.pad(x, (3, 12))[n : n + 1000] * w[n] for n in range(*taps))
+    x, w, z = whole(1000), whole(40, seed=1), tile.partition(poison(1000), (512,))
+    expected = sum(np.pad(x, (3, 40))[n : n + 1000] * w[n] for n in range(*taps))
     assert_equal(filtered(z, x, w, taps), expected)
     compiled = filtered.compile(z, x, w, taps)
     assert len(tile.ir.parse(compiled.ir).find("for")) == loops
-    assert loops or "vectors of 4, 16 bytes at a time, shifted by 3" in compiled.explain()
+    loads = tile.ir.parse(compiled.scheduled_ir).find("load")
+    assert loops or [op["vector"] for op in loads if op.result.is_tile] == [4]

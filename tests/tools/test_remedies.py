@@ -278,20 +278,21 @@ def into_its_factor(z, x, y, in_place=True):
 
 
 straight, doubled = partial(cure, Miss.STRAIGHT_COPY), with_(right=lambda t: 2 * t)
+narrow = partial(gemm, piece=(64, 32))  # With more columns, the product would be transposed.
 straight(Remedy.ALIGN_ROWS, partial(gemm, y=bf16(512, 511)), y=SQUARE)
 straight(Remedy.CONTIGUOUS, partial(gemm, x=HALVES, y=halves(256, 512)[:, ::2]), y=halves(256, 256))
 straight(
-    Remedy.PAD_WITH_ZERO, partial(gemm, y=bf16(504, 512), body=with_(pad=1)), body=with_(pad=0)
+    Remedy.PAD_WITH_ZERO, partial(narrow, y=bf16(504, 512), body=with_(pad=1)), body=with_(pad=0)
 )
-straight(Remedy.PAD_WITH_ZERO, partial(gemm, x=bf16(512, 504)), body=with_(pad=0))
-converted = partial(gemm, y=BYTES, body=with_(right=to(tile.bf16)))
+straight(Remedy.PAD_WITH_ZERO, partial(narrow, x=bf16(512, 504)), body=with_(pad=0))
+converted = partial(narrow, y=BYTES, body=with_(right=to(tile.bf16)))
 straight(Remedy.STORE_CONVERTED, converted, y=SQUARE)
 straight(Remedy.COMPUTED_ON_LEFT, converted, body=partial(transposed, left=to(tile.bf16)))
-straight(Remedy.COMPUTED_ON_LEFT, partial(gemm, body=doubled), body=transposed)
-straight(Remedy.FACTOR_AS_LOADED, partial(gemm, body=doubled), body=lambda *a: 2 * product(*a))
+straight(Remedy.COMPUTED_ON_LEFT, partial(narrow, body=doubled), body=transposed)
+straight(Remedy.FACTOR_AS_LOADED, partial(narrow, body=doubled), body=lambda *a: 2 * product(*a))
 straight(
     Remedy.SUMMED_AXIS_CONTIGUOUS,
-    partial(gemm, x=BYTES, y=BYTES, body=with_(dtype=tile.i32)),
+    partial(narrow, x=BYTES, y=BYTES, body=with_(dtype=tile.i32)),
     y=np.empty((512, 512), np.int8).T,
 )
 straight(

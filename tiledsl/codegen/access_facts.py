@@ -18,6 +18,7 @@ MAX_BOX_RANK = 5
 LONGEST_DENSE_ROW = 9
 FARTHEST_BOX = (1 << 31) - (1 << 21)
 """A window that starts farther from 0 than this is moved here, to fit TMA's 32-bit coordinates."""
+_FINER = "shift", "unit_axis", "dense", "clipped"
 
 
 class Items(NamedTuple):
@@ -61,20 +62,28 @@ class AccessFacts(NamedTuple):
     """For whole rows too short for a vector, which follow each other in memory: the tile axis
     along which they do, and the elements in a vector. The first row starts on one. If a row is
     itself a small matrix, its other axis comes last."""
+    clipped: bool = False
+    """The load overlaps others, and only the array's ends clip it."""
 
     def coarse(self, op: Op) -> AccessFacts:
         """Without what it knows of an indexed array's strides, or of an access's neighbours."""
         if op.kind == "atomic":
             return AccessFacts(self.contiguous)
-        return self._replace(shift=0, unit_axis=None, dense=None)
+        return self._replace(**{name: self._field_defaults[name] for name in _FINER})
 
     def attributes(self) -> dict[str, Any]:
         """As an op records them."""
         return {
             name: fact
             for name, fact in self._asdict().items()
-            if name not in ("shift", "unit_axis", "dense") or fact != self._field_defaults[name]
+            if name not in _FINER or fact != self._field_defaults[name]
         }
+
+
+def widest_run(access: Op) -> int:
+    """A shifted load makes whole vectors out of aligned ones."""
+    is_shifted = "shift" in access.attributes
+    return VECTOR_BYTES // access.result.dtype.itemsize if is_shifted else int(access["vector"])
 
 
 def access_facts(
@@ -131,6 +140,21 @@ def access_facts(
     can_cut = all(is_box or extent > 1 for is_box, extent in zip(clipped, geometry.shape))
     row_boxed = clipped[unit] and can_cut and not all(clipped)
     return facts._replace(boxed=all(clipped), row_boxed=row_boxed)
+
+
+def window_facts(load: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges) -> AccessFacts:
+    """Of a load that overlaps others."""
+    facts, access = access_facts(load, arrays, ranges), Access.of(load)
+    if facts.contiguous is None or facts.dense or not (geometry := arrays.get(access.array)):
+        return facts
+    sides = ((a, size, geometry.shape[a]) for a, size in zip(access.axes, load.result.shape))
+    # Before the start, a load that is one element thick has no skip that others could share.
+    is_clipped = all(
+        _is_clipped_by_array(access, axis, size, extent, ranges)
+        and (axis in access.skips or ranges[access.origins[axis]].low >= 0)
+        for axis, size, extent in sides
+    )
+    return facts._replace(clipped=is_clipped)
 
 
 def _dense_rows(

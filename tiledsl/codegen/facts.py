@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..ir.analysis.ranges import IntegerRanges, Range, Sizes, is_integral, tracked_ops
 from ..ir.analysis.symbols import number_in
+from ..ir.analysis.windows import overlapping_windows
 from ..ir.core import Constant, Kernel, Op, Value, slice_of
 from ..ir.dtypes import i32, i64
 from ..ir.folding import is_true, is_zero, repeated_scalar
@@ -19,7 +20,7 @@ from ..ir.ops.indexed import INDEXED, Indexing
 from ..ir.ops.memory import ACCESSES, Access, accessed_tile, is_signed
 from ..ir.ops.tiles import Product
 from ..ir.rewrite import Rewriter
-from .access_facts import AccessFacts, Geometry, access_facts, is_small, splits_lines
+from .access_facts import AccessFacts, Geometry, access_facts, is_small, splits_lines, window_facts
 from .launch_info import frozen
 
 MAX_GRID_YZ = 65535
@@ -72,6 +73,8 @@ class FactAnalysis:
         ]
         """Merging those that are equal gives `k[a:b]` and `v[a:b]` one edge, not two."""
         self.accesses = kernel.find(*ACCESSES)
+        groups = (each for region in kernel.regions() for each in overlapping_windows(region.ops))
+        self.windows = {load for windows in groups for load in windows}
         indexings = [Indexing.of(op) for op in kernel.find(*INDEXED)]
         factors = (factor for op in kernel.find("mma") for factor in Product.of(op)[:2])
         zeroings = filter(None, (factor.made_by("select") for factor in factors))
@@ -134,7 +137,10 @@ class FactAnalysis:
         ranges = self.ranges(arguments)
         arrays = dict(zip(self.kernel.body.arguments, arguments))
         return Facts(
-            tuple(access_facts(op, arrays, ranges) for op in self.accesses),
+            tuple(
+                (window_facts if op in self.windows else access_facts)(op, arrays, ranges)
+                for op in self.accesses
+            ),
             frozenset(n for n, op in enumerate(self.narrowable) if _is_narrow(op, ranges)),
             len(grid) <= 3 and all(extent <= MAX_GRID_YZ for extent in grid[:-1]),
             aliases,

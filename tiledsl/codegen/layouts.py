@@ -199,6 +199,33 @@ def thinned(source: Layout, axis: int, step: int) -> Layout | None:
     return layout(map(thin, source.threads), map(thin, source.registers))
 
 
+def in_one_run(source: Layout, axis: int | None) -> Layout:
+    """The layout in which each thread has as many positions along an axis, but as neighbours."""
+    place = 1
+
+    def placed(digit: Digit) -> Digit:
+        nonlocal place
+        if digit.axis != axis:
+            return digit
+        place *= digit.size
+        return digit._replace(stride=place // digit.size)
+
+    registers = list(map(placed, source.registers))
+    return layout(map(placed, source.threads), registers)
+
+
+def with_halo(source: Layout, extras: Sequence[int]) -> Layout:
+    """Each of a thread's runs goes on for `extras` more positions, which other threads hold too."""
+    registers = list(source.registers)
+    for axis, extra in enumerate(extras):
+        runs = (n for n, digit in enumerate(registers) if digit[1:] == (axis, 1))
+        if (place := next(runs, None)) is None:
+            registers.append(Digit(1 + extra, axis, 1))
+        else:
+            registers[place] = Digit(registers[place].size + extra, axis, 1)
+    return layout(source.threads, registers)
+
+
 def in_thread(source: Layout, axis: int, size: int) -> Layout | None:
     """The layout with another `size` along an axis that no threads share out."""
     if any(digit.axis == axis for digit in source.threads):
@@ -343,8 +370,9 @@ def alternatives(shape: Shape, usual: Layout, fastest: int | None) -> list[Layou
         for whole in range(1, len(order)):
             if counts[whole - 1] > 1:
                 break
-            runs[whole] = math.gcd(ceil_div(shape[order[whole]], counts[whole]), LONGEST_RUN)
-            found.append(_dealt(shape, threads, order, runs, counts))
+            for most in 2, 4, LONGEST_RUN:
+                runs[whole] = math.gcd(ceil_div(shape[order[whole]], counts[whole]), most)
+                found.append(_dealt(shape, threads, order, runs, counts))
     return [
         each
         for each in dict.fromkeys(found)
@@ -381,19 +409,21 @@ def stretch(source: Layout, axis: int) -> int:
     return length if is_unbroken else 0
 
 
-def fragment(shape: Shape, threads: int, warps: Shape) -> Layout:
+def fragment(shape: Shape, threads: int, warps: Shape, run: int = 2) -> Layout:
     """The tensor cores' layout of an accumulator, with `warps` down the rows and across.
 
-    A left operand held in registers has the same layout, with one warp across.
+    A left operand held in registers has the same layout, with one warp across and a word's
+    elements in each `run`.
     """
     down, across = warps
-    width = round_up(ceil_div(shape[COLUMN], across), 16)
-    thread_digits = [Digit(4, COLUMN, 2), Digit(8, ROW, 1), Digit(down, ROW, 16)]
+    width = round_up(ceil_div(shape[COLUMN], across), 8 * run)
+    thread_digits = [Digit(4, COLUMN, run), Digit(8, ROW, 1), Digit(down, ROW, 16)]
     thread_digits += [
         Digit(across, COLUMN, width),
         Digit(threads // WARP // down // across, None, 0),
     ]
-    register_digits = [Digit(2, COLUMN, 1), Digit(2, ROW, 8), Digit(width // 8, COLUMN, 8)]
+    register_digits = [Digit(run, COLUMN, 1), Digit(2, ROW, 8)]
+    register_digits.append(Digit(width // (4 * run), COLUMN, 4 * run))
     register_digits.append(Digit(ceil_div(shape[ROW], 16 * down), ROW, 16 * down))
     return layout(thread_digits, register_digits)
 

@@ -50,7 +50,7 @@ class Target:
     has_warp_reductions: bool = True
     """Whether one instruction reduces a warp's 32-bit integers."""
     has_narrow_floats: bool = False
-    """Whether it converts to fp8, and adds to bf16 atomically, in one instruction."""
+    """Whether it converts to fp8 and tf32, and adds to bf16 atomically, in one instruction."""
     has_vector_atomics: bool = False
     """Whether one instruction adds 16 bytes of floats to global memory."""
     has_fp8_mma: bool = False

@@ -73,10 +73,10 @@ def _choose(condition: Tile, a: Words, b: Words) -> Words:
     return tuple(functions.where(condition, *pair) for pair in zip(a, b))
 
 
-def _least(words: Words, axis: int | tuple[int, ...], keepdims: bool = False) -> Words:
+def _least(words: Words, axis: int) -> Words:
     identities = tuple(word.dtype.limits[1] for word in words)
     least: Words = reductions.reduce(
-        words, axis, identities, lambda a, b: _choose(_precedes(a, b), a, b), keepdims
+        words, axis, identities, lambda a, b: _choose(_precedes(a, b), a, b)
     )
     return least
 
@@ -84,18 +84,17 @@ def _least(words: Words, axis: int | tuple[int, ...], keepdims: bool = False) ->
 def _first_extreme(operand: Operand, axis: int | None, keepdims: bool, greatest: bool) -> Tile:
     t = rules.as_tile(operand)
     axes = tuple(range(t.ndim)) if axis is None else (rules.as_axis(axis, t.ndim),)
-    keys = _keys(t, descending=greatest, merges_zeros=True)
-    if not greatest and t.dtype.is_float:  # NaN wins a minimum too.
-        wide = t.astype(f32) if t.dtype.is_storage else t
-        keys = functions.where(Tile((wide != wide)._value), 0, keys)
+    t = Tile((t.astype(f32) if t.dtype.is_storage else t)._value, t._gaps)
+    extreme = (reductions.max if greatest else reductions.min)(t, axes, keepdims=True)
+    is_it = (t == extreme) | (t != t) if t.dtype.is_float else t == extreme
     index = (
         shapes.iota(math.prod(t.shape), i32).reshape(t.shape)
         if axis is None
         else positions(t, axes[0])
     )
-    words = tuple(Tile(word._value, t._gaps) for word in _ranked(t, keys, index))
-    _, first = _unranked(_least(words, axes, keepdims), keys.dtype)
-    return functions.maximum(first, 0).astype(i64)
+    none = i32.limits[1]
+    first = reductions.min(functions.where(is_it, index, none), axes, keepdims)
+    return functions.where(first == none, 0, first).astype(i64)
 
 
 @kernel_only
@@ -124,6 +123,9 @@ def _exchanged(words: Words, axis: int, bit: int, stage: int) -> Words:
 
     others = tuple(map(partner, words))
     keeps_lesser = (position >> bit & 1) == (position >> stage & 1)
+    if len(words) == 1 and words[0].dtype.bits <= 32:
+        pair = *words, *others
+        return (functions.where(keeps_lesser, functions.minimum(*pair), functions.maximum(*pair)),)
     return _choose(_precedes(words, others) == keeps_lesser, words, others)
 
 

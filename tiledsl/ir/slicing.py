@@ -67,6 +67,12 @@ def _moves_elements(tile: Value) -> bool:
     return False
 
 
+def _slice_behind(factor: Value) -> Value | None:
+    while op := factor.made_by("permute", "reshape", "fill_edge", "select"):
+        factor = op.operands[op.kind == "select"]
+    return factor if factor.made_by("slice") else None
+
+
 class _Slicer(Rewriter):
     def __init__(self, kernel: Kernel, unshared: Collection[str]) -> None:
         super().__init__(kernel)
@@ -77,13 +83,15 @@ class _Slicer(Rewriter):
         self.fresh: dict[Value, int] = {}
         """Those that can until memory is next written."""
         self.parts: dict[tuple[Value, Box], Value] = {}
+        self.factors = {_slice_behind(v) for op in kernel.find("mma") for v in op.operands[:2]}
+        """A load of its own need not pass through registers at all."""
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.regions or KINDS[op.kind].effect is Effect.WRITES:
             results = self.copy(op)
             self.fresh, self.parts = {}, {}
             return results
-        if self.learn(op) and _moves_elements(op.result):
+        if self.learn(op) and (_moves_elements(op.result) or op.result in self.factors):
             return [self.part(op.result, whole_box(op.result))]
         return self.copy(op)
 

@@ -1,6 +1,7 @@
 """Unrolls the short loops that slide a window along an array, as a filter's taps do.
 
-Such a window starts at another place in a vector on each trip. Unrolled, every load knows where.
+Such a window starts at another place in a vector on each trip. Unrolled, every load knows where,
+and those that overlap can be merged.
 """
 
 from __future__ import annotations
@@ -12,13 +13,15 @@ from .ops.control import Loop, ends_early
 from .ops.memory import Access
 from .rewrite import Rewriter
 
-MOST_TRIPS = 9
-MOST_OPS = 600
+MOST_TRIPS = 32
+MOST_OPS = 1500
 """Over all the trips."""
 
 
 def unroll_taps(kernel: Kernel) -> Kernel:
-    return _Unroller(kernel).run() if any(map(_taps, kernel.find("for"))) else kernel
+    """From the innermost loops outwards."""
+    has_taps = any(map(_taps, kernel.find("for")))
+    return unroll_taps(_Unroller(kernel).run()) if has_taps else kernel
 
 
 def _taps(op: Op) -> range | None:
@@ -37,7 +40,7 @@ def _taps(op: Op) -> range | None:
         if each.kind in ("add", "sub", "cast") and not moving.isdisjoint(each.operands):
             moving.add(each.result)
     loads = (Access.of(each) for each in ops if each.kind == "load")
-    slides = any(load.origins[axis] in moving for load in loads for axis in load.axes[-1:])
+    slides = any(load.origins[axis] in moving for load in loads for axis in load.axes)
     return range(start, stop, step) if slides else None
 
 

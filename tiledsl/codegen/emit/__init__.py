@@ -10,6 +10,7 @@ from ..toolchain import TRIPLE
 # Importing these registers their lowerings.
 from . import (  # noqa: F401
     arrays,
+    atomics,
     cluster_reduction,
     control,
     copies,

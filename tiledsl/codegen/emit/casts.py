@@ -83,6 +83,9 @@ def cast(emitter: Emitter, registers: Registers, source: DType, result: DType) -
         return _in_pairs(writer, registers, lambda pair: _bytes_to_bf16(writer, pair, source))
     if source is not f32 and (result is bf16 or result.is_storage):
         return cast(emitter, each(lambda r: _round_to_odd(writer, r, source)), f32, result)
+    if result is tf32 and emitter.target.has_narrow_floats:
+        text = "cvt.rn.tf32.f32 $0, #0;"
+        return each(lambda r: writer.asm(text, r, outputs=["float"], is_pure=True)[0])
     if result is tf32:
         return each(lambda r: _to_tf32(writer, r))
     if result.is_fp8 and emitter.target.has_narrow_floats:

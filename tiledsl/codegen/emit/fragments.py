@@ -9,7 +9,7 @@ from .. import layouts
 from ..layouts import COLUMN
 from . import shapes
 from .state import Emitter, Registers, constant
-from .transfers import packed, to_words
+from .transfers import to_words
 from .writer import Register, Writer
 
 STEP = 16
@@ -28,16 +28,19 @@ def strip(layout: Layout, row: int, columns: range) -> list[int]:
 
 
 def left_fragments(emitter: Emitter, tile: Value, k: int) -> dict[Shape, Registers]:
-    """The four words of each 16 by 16 piece of a left operand that is in registers."""
+    """The four words of each piece, 16 rows by 32 bytes, of a left operand that is in registers."""
     zero = constant(Constant(0, tile.dtype))
     limits = shapes.limited(tile.layout, 2, COLUMN, k)
     registers = shapes.filled(emitter, emitter[tile], tile.layout, limits, zero)
+    places, run = layouts.register_places(tile.layout, 2), 4 // tile.dtype.itemsize
+
+    def word(row: int, column: int) -> Register:
+        return to_words(emitter.writer, [registers[places[row, column + n]] for n in range(run)])[0]
+
     return {
-        (row, start): packed(
-            emitter, [registers[r] for r in strip(tile.layout, row, range(start, start + STEP))]
-        )
+        (row, start): [word(row + r, start + c) for c in (0, 4 * run) for r in (0, 8)]
         for row in row_steps(tile.layout)
-        for start in range(0, k, STEP)
+        for start in range(0, k, 8 * run)
     }
 
 

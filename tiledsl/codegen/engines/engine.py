@@ -27,6 +27,8 @@ class Engine(abc.ABC):
     uses_tensor_memory = False
     negates = False
     """Whether its instruction can subtract. If not, the sums change sign before and after."""
+    converts_left_cheaply = False
+    """Whether it is worth transposing a product, to have a factor in registers on the left."""
 
     def takes(self, dtype: DType) -> bool:
         """Whether it is meant for such factors at all. If not, it is passed over in silence."""

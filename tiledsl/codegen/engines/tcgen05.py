@@ -58,6 +58,10 @@ class Tcgen05(Warpgroups):
     def transposes(self, dtype: DType) -> bool:
         return dtype.bits <= 16 and dtype is not f4e2m1
 
+    def takes_left_in_registers(self, dtype: DType, is_invariant: bool) -> bool:
+        """Each trip would have to store an invariant one again."""
+        return super().takes_left_in_registers(dtype, is_invariant) and not is_invariant
+
     def takes_scales(self, product: Op) -> bool:
         return product.result.shape[ROW] % tensors.LANES == 0
 

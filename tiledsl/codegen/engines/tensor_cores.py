@@ -104,4 +104,5 @@ class TensorCores(Engine):
     def left_layout(self, product: Op, threads: int) -> Layout:
         """Warps that share rows of the accumulator each hold all of those rows of the factor."""
         shape = product.result.shape[0], product["k"]
-        return layouts.fragment(shape, threads, (product["warps"][0], 1))
+        run = 4 // Product.of(product).left.dtype.itemsize
+        return layouts.fragment(shape, threads, (product["warps"][0], 1), run)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ...ir.core import Op, Value
-from ...ir.dtypes import DType
 from ...ir.types import Shape
 from .. import buffers
 from ..advice import Miss, Remedy
@@ -52,13 +51,6 @@ class Warpgroups(TensorCores):
 
     def attributes(self, shape: Shape, warps: int, is_chained: bool) -> dict[str, Any]:
         return super().attributes(shape, warps, is_chained) | {"asynchronous": True}
-
-    def takes_left_in_registers(self, dtype: DType, is_invariant: bool) -> bool:
-        """ptxas 12.9 and 13.0 can give an invariant factor's registers to another wgmma.
-
-        For tcgen05, each trip would have to store it again.
-        """
-        return super().takes_left_in_registers(dtype, is_invariant) and not is_invariant
 
 
 class Descriptors:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ...ir.core import Op
+from ...ir.dtypes import DType
 from ...ir.folding import is_zero
 from ...ir.types import Layout, Shape
 from .. import buffers, layouts
@@ -23,7 +24,11 @@ _UNCROWDED_PRODUCTS = 2
 
 class Wgmma(Warpgroups):
     name = "wgmma"
-    negates = True
+    negates = converts_left_cheaply = True
+
+    def takes_left_in_registers(self, dtype: DType, is_invariant: bool) -> bool:
+        """ptxas 12.9 and 13.0 can give an invariant factor's registers to another wgmma."""
+        return not is_invariant
 
     def column_grain(self, accumulator: Layout) -> int:
         return _instruction_columns(accumulator)

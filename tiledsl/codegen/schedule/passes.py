@@ -19,6 +19,7 @@ from .memory.overlap import overlap_launches
 from .memory.synchronisation import synchronise
 from .memory.waits import place_waits
 from .occupancy import limit_registers
+from .orientation import orient_products
 from .partial_sums import keep_partial_sums
 from .pipeline.hoisting import hoist_loads
 from .pipeline.loads import pipeline_loads
@@ -41,6 +42,7 @@ from .splitting import split_products
 from .tensor_memory.delegation import delegate_products
 from .tensor_memory.placement import use_tensor_memory
 from .warps import choose_warps
+from .windows import merge_windows
 
 Pass = Callable[[Kernel, PassContext], Kernel]
 
@@ -49,6 +51,8 @@ PASSES: list[Pass] = [
     specialise,
     # Before anything is decided by how the kernel is spelled.
     simplify,
+    # A loop's sums are carried by its products now, and engines are still to be chosen.
+    orient_products,
     # Only the products that are not part of a sum are left.
     subtile_products,
     # It makes reductions and tiles, which the choice of warps has to see.
@@ -73,6 +77,8 @@ PASSES: list[Pass] = [
     # Every fetch is known by now, and the grid still has its axes.
     multicast_loads,
     flatten_grid,
+    # The loads that are left go to registers, and have their layouts.
+    merge_windows,
     # Layouts tell how many registers a load takes.
     hoist_loads,
     # If the result does not fit, scheduling starts again here with fewer stages.

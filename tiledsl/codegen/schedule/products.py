@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ...ir.core import Op, Value
 from ...ir.folding import is_zero
 from ...ir.ops.memory import READS
@@ -10,8 +12,12 @@ from ...ir.rewrite import Rewriter
 from ...ir.types import without_units
 
 MOST_TERMS, TINY_SIDE = 16384, 4
-Terms = list[tuple[Op, bool]]
-"""Products, each with whether it is subtracted."""
+
+
+class Term(NamedTuple):
+    product: Op
+    is_negated: bool
+    is_transposed: bool = False
 
 
 class Products:
@@ -26,21 +32,31 @@ class Products:
         for total, term in (op.operands, op.operands[::-1])[: 1 + (op.kind == "add")]:
             if is_running_sum(total) and (terms := self.terms(op, term, op.kind == "sub")):
                 sums = self.copies[total]
-                for product, is_negated in terms:
+                for product, is_negated, is_transposed in terms:
                     left, right, _ = self.copies.operands(product)
                     build.location, sign = product.location, {"negated": True} if is_negated else {}
-                    start = build.reshape(sums, product.result.shape)
+                    if is_transposed:
+                        left, right = (build.permute(each, (1, 0)) for each in (right, left))
+                    start = build.reshape(sums, (left.shape[0], right.shape[1]))
                     sums = build.value("mma", [left, right, start], start.type, **sign)
                 return build.reshape(sums, total.shape)
         return None
 
-    def terms(self, taker: Op, value: Value, is_negated: bool) -> Terms | None:
+    def terms(self, taker: Op, value: Value, is_negated: bool) -> list[Term] | None:
         """The products that add up to `value`, if nothing else needs them."""
-        op = value.made_by("mma", "add", "sub", "neg", "reshape")
+        op = value.made_by("mma", "add", "sub", "neg", "reshape", "permute")
         if not op or len(self.users[value]) > 1 or self.parents[op] is not self.parents[taker]:
             return None
         if value.is_scalar and taker.result.is_tile:  # Every position gets it.
             return None
+        if op.kind == "permute":
+            inner = self.terms(taker, op.operands[0], is_negated) if value.rank == 2 else None
+            if not inner or any(t.product.result.shape[::-1] != value.shape for t in inner):
+                return None
+            is_plain = not any(t.product.operands[0].made_by("dequantise") for t in inner)
+            return (
+                [t._replace(is_transposed=not t.is_transposed) for t in inner] if is_plain else None
+            )
         if op.kind in ("reshape", "neg"):
             is_same = without_units(op.operands[0].shape) == without_units(value.shape)
             sign = is_negated != (op.kind == "neg")
@@ -56,7 +72,7 @@ class Products:
         if keeps_rounding or (is_negated and not has_sign) or self.are_thin:
             return None
         earlier = [] if is_zero(start) else self.terms(taker, start, is_negated)
-        return None if earlier is None else [*earlier, (op, is_negated)]
+        return None if earlier is None else [*earlier, Term(op, is_negated)]
 
     def without_engine(self, op: Op) -> Value | None:
         """Memory bounds thin products, so their terms are made where plain loads leave them."""

@@ -12,18 +12,21 @@ from ...ir.ops.memory import Access
 from ...ir.ops.tiles import is_any_or_all
 from ...ir.rewrite import Rewriter
 from .context import PassContext
+from .powers import cheaper_power
 from .products import Products
+from .quotients import Quotients
 from .unpacking import Unpacker
 
 
 def simplify(kernel: Kernel, context: PassContext) -> Kernel:
-    """Makes `acc + a @ b` one mma, gives its loop a step of 1, and cheapens masks and casts."""
+    """Makes `acc + a @ b` one mma in a loop of step 1, and cheapens masks, casts and arithmetic."""
     return _Simplifier(kernel, context.options.precise).run()
 
 
 class _Simplifier(Rewriter):
     def __init__(self, kernel: Kernel, precise: bool) -> None:
         super().__init__(kernel)
+        self.precise, self.quotients = precise, Quotients(self, precise)
         self.products, self.unpacker = Products(self, precise), Unpacker(self)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
@@ -34,6 +37,10 @@ class _Simplifier(Rewriter):
             simpler = self.products.accumulated(op)
         elif op.kind == "mma":
             simpler = self.products.without_engine(op)
+        elif op.kind == "div" and op.result.is_tile:
+            simpler = self.quotients.multiplied(op)
+        elif op.kind == "pow" and not self.precise:
+            simpler = cheaper_power(self.builder, *self.operands(op))
         elif op.kind == "cast" and op.result.is_tile:
             simpler = self.unpacker.convert(op)
         elif is_any_or_all(op) and (same := repeated_scalar(self[op.operands[0]])):

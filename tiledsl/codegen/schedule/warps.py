@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from ...ir.core import Kernel, Op, Value
 from ...ir.dtypes import f16
+from ...ir.ops.elementwise import ELEMENTWISE
+from ...ir.ops.memory import READS
 from ...ir.ops.tiles import Product, scales_of
 from ...ir.rewrite import Rewriter
 from ..engines import ENGINES, engine_of
@@ -20,6 +22,7 @@ from .pipeline.operands import fetchable_load
 from .scaling import settle_scales
 
 ELEMENTS_PER_THREAD = 32
+TERMS_PER_HELD = 8
 MAX_ELEMENTS_PER_THREAD = 2048
 CROWDED_THREAD = 256
 """Registers that hold tiles. Warps are added to keep a thread within that."""
@@ -33,13 +36,16 @@ def choose_warps(kernel: Kernel, context: PassContext) -> Kernel:
     kernel = _Widener(kernel, context).run()
     products = kernel.find("mma")
     for op in products:
-        engine, obstacle = _fastest_engine(op, context)
+        engine, obstacle = fastest_engine(op, context)
         op.attributes.update(engine=engine.name, k=Product.of(op).left.shape[1])
         if obstacle:
             remark(op.location, *obstacle)
     largest = largest_tile(kernel)
     size = math.prod(largest.shape) if largest else 1
-    suited = _for_products(products, size, context.target) if products else _for_tiles(kernel, size)
+    if products:
+        suited = _for_products(products, size, context.target)
+    else:
+        suited = _for_tiles(kernel, _held_size(kernel) or size)
     warps = kernel.attributes["warps"] = context.options.num_warps or suited
     is_chained = _is_chained(products)
     for op in products:
@@ -63,21 +69,19 @@ class _Widener(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind != "mma" or not Product.of(op).left.dtype.is_fp8 or scales_of(op):
             return self.copy(op)
-        if _fastest_engine(op, self.context)[0].takes_fp8(
-            self.context.target, self.context.options
-        ):
+        if fastest_engine(op, self.context)[0].takes_fp8(self.context.target, self.context.options):
             return self.copy(op)
         *factors, total = self.operands(op)
         return self.copy(op, [*(self.builder.cast(factor, f16) for factor in factors), total])
 
 
 def _takes_scales(product: Op, context: PassContext) -> bool:
-    engine = _fastest_engine(product, context)[0]
+    engine = fastest_engine(product, context)[0]
     is_offered = engine.name in context.target.scaled_engines and not context.options.precise
     return is_offered and engine.takes_scales(product)
 
 
-def _fastest_engine(product: Op, context: PassContext) -> tuple[Engine, Obstacle | None]:
+def fastest_engine(product: Op, context: PassContext) -> tuple[Engine, Obstacle | None]:
     """It comes with what stopped the next faster one. The slowest takes everything."""
     last, dtype = None, Product.of(product).left.dtype
     for engine in (ENGINES[name] for name in context.target.engines if ENGINES[name].takes(dtype)):
@@ -105,7 +109,26 @@ def oversized_tile(kernel: Kernel) -> Value | None:
     return tile if tile and math.prod(tile.shape) > most else None
 
 
+def _held_size(kernel: Kernel) -> int:
+    """Of the largest tile. Terms that are spread out of smaller tiles only to be reduced are never
+    all alive, and the more a thread has of them, the more often it uses what it has loaded."""
+    spread, sizes = set[Value](), [0]
+    for op in kernel.body.walk():
+        tiles = [value for value in op.operands if value.is_tile]
+        if op.kind == "broadcast" or (op.kind in ELEMENTWISE and tiles and spread >= set(tiles)):
+            spread.add(op.result)
+        else:
+            fleeting = spread if op.kind == "reduce" else ()
+            held = (v for v in (*tiles, *op.results) if v.is_tile)
+            sizes += [math.prod(v.shape) // (TERMS_PER_HELD if v in fleeting else 1) for v in held]
+    return max(sizes)
+
+
 def _for_tiles(kernel: Kernel, size: int) -> int:
+    repeated = {op.kind for op in kernel.repeated()}
+    # A loop that never waits for memory would only wait for the other warps.
+    if size <= WARP * ELEMENTS_PER_THREAD and "reduce" in repeated and repeated.isdisjoint(READS):
+        return _to_spare_registers(kernel, size)
     # More warps on a small tile hide more latency, unless they have to trade partial results.
     few = power_of_two(ceil_div(size, WARP * (8 if kernel.find("reduce", "scan") else 4)), 4)
     # Sixteen warps would pad a tile that is only a little too large for eight.

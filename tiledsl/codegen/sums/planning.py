@@ -30,8 +30,8 @@ CACHED_BYTES = 16 * MIB
 """A cheap workspace is also still in the L2 cache when it is merged."""
 MOST_BYTES = 256 * MIB
 """Only a workspace with one copy of each sum is larger."""
-MANY_BLOCKS = 1536
-"""More than this make no GPU busier."""
+MANY_BLOCKS = 768
+"""More than this make no GPU busier, and are apt to leave a last wave half empty."""
 ENOUGH_BLOCKS, BYTES_IN_FLIGHT = 512, 4 * MIB
 """This many blocks keep a GPU's memory nearly busy, and so do fewer that load this much at once."""
 PROCESSORS, BLOCK_ELEMENTS = 128, 16384

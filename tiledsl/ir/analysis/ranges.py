@@ -11,6 +11,7 @@ from ..dtypes import boolean, i64
 from ..ops.control import Loop
 from ..ops.memory import farthest_index, is_signed
 from ..types import TileType
+from .offsets import split_constant
 from .symbols import gcd
 
 
@@ -165,6 +166,11 @@ def _is_integer_scalar(value: Value) -> bool:
     return value.is_scalar and value.dtype.is_integer
 
 
+def _has_literal(value: Value) -> bool:
+    op = value.made_by("add", "sub")
+    return op is not None and isinstance(op.operands[1], Constant)
+
+
 class Sizes(NamedTuple):
     """Of an array, or of all those in a list."""
 
@@ -235,6 +241,11 @@ class IntegerRanges:
             self._learn(op.result, Range(0, op.result.shape[0] - 1, 1))
         elif op.kind in _TESTS and op.result.dtype is boolean:
             self._learn(op.result, _TESTS[op.kind](*inputs))
+        elif op.kind in ("add", "sub") and all(map(_has_literal, (op.result, op.operands[0]))):
+            # `i + 3 - 7` is a multiple of 4 if `i` is.
+            (terms, number), ends = split_constant(op.result), RULES[op.kind](*inputs)
+            multiple = gcd(number, *(self[term].multiple for term in terms))
+            self._learn(op.result, ends and ends._replace(multiple=multiple))
         elif op.kind in ("sub", "minimum", "maximum") and op.result.type == TileType(i64):
             self._learn(op.result, self._by_difference(op))
         elif op.result.dtype is not boolean or op.kind == "select":

@@ -87,7 +87,7 @@ ARITHMETIC = {
     "log": Row(1, FLOAT, np.log),
     "log2": Row(1, FLOAT, np.log2),
     "log1p": Row(1, FLOAT, np.log1p),
-    "pow": Row(2, FLOAT, np.power),
+    "pow": Row(2, FLOAT, np.float_power),  # `np.power(-inf, 0.5)` may be NaN.
     "sin": Row(1, FLOAT, np.sin),
     "cos": Row(1, FLOAT, np.cos),
     "tan": Row(1, FLOAT, np.tan),

@@ -124,6 +124,7 @@ def touched(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[An
     **PLACED,
     **ACCESS_FACTS,
     shift=optional(int),
+    clipped=optional(bool),
     read_only=optional(bool),
     warp_buffers=optional(tuple),
 )

@@ -11,7 +11,7 @@ from .block import Block
 from .instruction import Instruction, Run, decodes
 from .memory import PARAMETERS_AT, WINDOWS
 from .reports import Unsupported
-from .rounding import flush_subnormals, round_to, saturate, two_sum
+from .rounding import flush_subnormals, round_to, saturate, to_tf32, two_sum
 from .values import F32, PRED, TYPES, UNSIGNED, Array, Lanes, Type, bits_of
 
 _TO_INTEGRAL: dict[str, Callable[[Array], Array]] = {
@@ -154,7 +154,11 @@ def _convert(instruction: Instruction) -> Run:
         return instruction.compute(
             lambda high, low: convert(np.array([low, high]).T.reshape(-1)), result, F32, F32
         )
-    if result.is_float:
+    if result.name == "tf32":
+        if source is not F32 or not instruction.has("rn"):
+            raise Unsupported
+        convert = to_tf32
+    elif result.is_float:
         convert = _to_float(instruction, result, source)
     elif source.is_float:
         convert = _float_to_integer(instruction, result)

@@ -15,7 +15,7 @@ from .memory import check_alignment
 from .operands import Address
 from .ops_memory import commit_group, groups_left_pending
 from .reports import Fault, Kind, Unsupported
-from .rounding import flush_subnormals
+from .rounding import flush_subnormals, to_tf32
 from .shadow import Access
 from .tensor_maps import CHUNK, MAP_BYTES, TensorMap, decode_tensor_map, swizzle
 from .values import S32, UNSIGNED, Array, Lanes
@@ -42,12 +42,6 @@ def _chunks(tensor: TensorMap, origin: list[int], shared_address: int) -> _Box:
         lengths = (((indices >= 0) & (indices < tensor.extents[axis])) * lengths).reshape(-1)
     in_shared = swizzle(shared_address + CHUNK * np.arange(len(offsets)), tensor.swizzle_bytes)
     return _Box(in_shared, tensor.address + offsets, lengths, tensor.element)
-
-
-def _as_tf32(data: Array) -> Array:
-    bits = data.view(np.uint32)
-    rounded = (bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13
-    return np.where(np.isnan(data.view(np.float32)), np.uint32(0x7FFFE000), rounded).view(np.uint8)
 
 
 def _read_map(block: Block, address: int, thread: int) -> TensorMap:
@@ -125,7 +119,7 @@ def _load(instruction: Instruction) -> Run:
                     box, tick = read_box(block, thread), block.clocks.tick()
                     source = _access(box.in_global, thread, agent, tick)
                     values = block.memory.load_padded(source, box.lengths)
-                    values = _as_tf32(values) if box.element == "TFLOAT32" else values
+                    values = to_tf32(values).view(np.uint8) if box.element == "TFLOAT32" else values
                     owner.memory.shared.store(source._replace(addresses=box.in_shared), values)
                     barrier.signals.append(Signal(tick, values.size))
                     barrier.last_signal = tick << AGENT_BITS | agent

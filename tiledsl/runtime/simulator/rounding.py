@@ -115,3 +115,12 @@ def flush_subnormals(values: Array) -> Array:
 def saturate(values: Array) -> Array:
     """Clamps to [0, 1], with NaN as 0."""
     return np.where(values > 0, np.minimum(values, 1), 0).astype(values.dtype)
+
+
+def to_tf32(data: Array) -> Array:
+    """The nearest, as f32s. `data` may be the bytes of f32s."""
+    bits = data.view(np.uint32)
+    rounded = (bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13
+    return np.where(np.isnan(data.view(np.float32)), np.uint32(0x7FFFE000), rounded).view(
+        np.float32
+    )

@@ -18,10 +18,12 @@ from ....ir.ops.tiles import Product, scales_of
 from ....ir.rewrite import Rewriter
 from ....ir.types import Layout, TileType, Type
 from ... import layouts
+from ...access_facts import widest_run
 from ...engines import engine_of
+from ...layouts import COLUMN, ROW
 from ..context import PassContext, Strategy
 from .costs import Costs
-from .needs import Needs, widest_run
+from .needs import Needs
 
 WORTH_A_CHANGE = 0.85
 """The costs are rough, so the usual layout stays unless another costs less than this part of it."""
@@ -47,6 +49,9 @@ def with_layouts(kernel: Kernel, strategy: Strategy) -> Kernel:
     if strategy is Strategy.FAST and "cluster" not in kernel.attributes:
         _improve(Costs(kernel, needs), by_products, seeds)
     _settle(needs, by_products, seeds)
+    if strewn := _transposing_stores(needs):
+        needs.classes.spread(by_products, strewn)
+        _settle(needs, by_products, seeds)
     return _Placer(kernel, needs).run()
 
 
@@ -70,13 +75,29 @@ def _seed_by_products(needs: Needs) -> None:
     classes.spread(needs.chosen, factors)
 
 
+def _transposing_stores(needs: Needs) -> list[tuple[Value, Layout | None]]:
+    """Vectors down a buffer's columns would be stored an element at a time, into the same banks.
+    So such tiles get a word down each column, and runs along the rows."""
+    stores = (op for op in needs.classes.ops if op.kind == "shared_store")
+    seeds: list[tuple[Value, Layout | None]] = []
+    for tile in needs.classes.members([op.operands[1] for op in stores]):
+        if layouts.run_length(own := needs.own(tile), COLUMN) == 1 < layouts.run_length(own, ROW):
+            run = math.gcd(tile.shape[ROW], max(4 // tile.dtype.itemsize, 1))
+            down = layouts.blocked(tile.shape, needs.threads, ROW, run)
+            seeds.append((tile, layouts.in_one_run(down, COLUMN)))
+    return seeds
+
+
 def _seeds(needs: Needs) -> list[Seed]:
     """For each class that products leave open, the usual layout of its heaviest tile."""
     classes, ranked = needs.classes, list[tuple[int, Value, Op | None]]()
     for op in classes.ops:
         if op.kind in ACCESSES:
             for tile in classes.members([accessed_tile(op)]):
-                rank = 2 if needs.to_realign(op) else widest_run(op) > 1
+                # A stencil's loads merge in any layout, but its narrow stores would be strewn.
+                is_narrow = op.kind == "store" and op["vector"] == 1 and tile.dtype.bits >= 32
+                leads = needs.to_realign(op) or (is_narrow and needs.sliding)
+                rank = 2 if leads else widest_run(op) > 1
                 ranked.append((tile.dtype.itemsize + 16 * rank, tile, op))
         ranked += [(0, tile, None) for tile in classes.members(op.results)]
     seeds: dict[Value, Seed] = {}
@@ -118,7 +139,7 @@ def _improve(costs: Costs, fixed: dict[Value, Layout], seeds: list[Seed]) -> Non
 
 
 def _candidates(needs: Needs, seed: Seed) -> list[Layout]:
-    """First those in which a broadcast into its class moves nothing."""
+    """First those in which a broadcast into its class moves nothing, and those of its stores."""
     classes, root = needs.classes, needs.classes.root(seed.tile)
     inherited = [
         layouts.expanded(needs.own(source), source.shape, op.result.shape)
@@ -127,6 +148,8 @@ def _candidates(needs: Needs, seed: Seed) -> list[Layout]:
         for source in classes.members(op.operands)
         if needs.own(source) == layouts.projected(needs.own(source), source.shape)
     ]
+    stores = (op for op in classes.ops if op.kind == "store" and accessed_tile(op).is_tile)
+    inherited += [needs.best_for(op) for op in stores if classes.root(accessed_tile(op)) is root]
     others = layouts.alternatives(seed.tile.shape, seed.layout, seed.fastest)
     return [each for each in dict.fromkeys(inherited + others) if each != seed.layout]
 

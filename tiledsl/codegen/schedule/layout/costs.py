@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterator
 
 from ....ir.core import Kernel, Op, Region, Value
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import ACCESSES, accessed_tile
-from ....ir.types import Layout
+from ....ir.types import Digit, Layout, Shape
 from ... import exchange, layouts
-from ...access_facts import LINE_BYTES, VECTOR_BYTES
-from ...dense import dense_run
+from ...access_facts import LINE_BYTES, VECTOR_BYTES, widest_run
+from ...dense import dense_run, inner_axes, row_axis
 from ...layouts import ceil_div
 from ...targets import WARP
 from .classes import backward, tiles_of
-from .needs import SECTOR_BYTES, Needs, widest_run
+from .needs import SECTOR_BYTES, Needs
 
 TRIPS = 8
 """What a loop is taken to run for."""
@@ -24,6 +26,8 @@ MEMORY_INSTRUCTION = 4
 BARRIER = 40
 BYTE = 2
 """What no layout saves of a byte's way to or from global memory."""
+_FAR = 1 << 32
+"""A pitch that is not known."""
 
 
 def _weighed(region: Region, weight: int) -> Iterator[tuple[Op, int]]:
@@ -40,14 +44,22 @@ def _move(source: Layout, result: Layout) -> float:
 
 
 def _access(op: Op, layout: Layout) -> float:
-    itemsize, axis = accessed_tile(op).dtype.itemsize, op["contiguous"]
+    tile, axis = accessed_tile(op), op["contiguous"]
     run = dense_run(op, layout) or math.gcd(layouts.run_length(layout, axis), widest_run(op))
-    lanes = [digit for place, digit in layouts.lanes_and_warps(layout.threads) if place < WARP]
-    along = math.prod(digit.size for digit in lanes if digit.axis == axis)
-    rows = math.prod(digit.size for digit in lanes if digit.axis not in (axis, None))
-    span = min(run * itemsize, VECTOR_BYTES) * (along if axis is not None else 1)
-    lines, sectors = rows * ceil_div(span, LINE_BYTES), rows * ceil_div(span, SECTOR_BYTES)
-    return float(layout.register_count / run * (2 * MEMORY_INSTRUCTION + lines + sectors / 4))
+    pitches, pitch = [_FAR << 16 * each for each in range(tile.rank)], tile.dtype.itemsize
+    for each in (*inner_axes(op)[::-1], row_axis(op)) if "dense" in op.attributes else (axis,):
+        if each is not None:
+            pitches[each], pitch = pitch, pitch * tile.shape[each]
+    lines, sectors = _touched(layout.threads, tuple(pitches))
+    return layout.register_count / run * (2 * MEMORY_INSTRUCTION + lines + sectors / 4)
+
+
+@functools.lru_cache(maxsize=4096)
+def _touched(threads: tuple[Digit, ...], pitches: Shape) -> tuple[int, int]:
+    """The lines and the sectors that one instruction of a warp reaches."""
+    places = layouts.table(threads, len(pitches))[:WARP].tolist()
+    starts = [sum(map(operator.mul, place, pitches)) for place in places]
+    return len({at // LINE_BYTES for at in starts}), len({at // SECTOR_BYTES for at in starts})
 
 
 def _combining(op: Op, layout: Layout) -> float:

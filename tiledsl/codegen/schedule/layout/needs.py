@@ -9,15 +9,16 @@ from ....ir.core import Kernel, Op, Value
 from ....ir.ops.memory import ACCESSES, READS, accessed_tile
 from ....ir.ops.scheduled import is_produced
 from ....ir.ops.tiles import Product, scales_of
-from ....ir.types import Digit, Layout, Shape, TileType
+from ....ir.types import Digit, Layout, Shape, TileType, unit_reshape_axes
 from ... import exchange, layouts, partials
-from ...access_facts import VECTOR_BYTES
+from ...access_facts import VECTOR_BYTES, widest_run
 from ...dense import dense_run
 from ...engines import engine_of
 from ...layouts import ceil_div
 from ...realignment import layout_to_realign
 from ...targets import WARP, WARPGROUP
 from ..context import Strategy
+from ..windows import mergeable_windows
 from .classes import POSITIONWISE, Classes, backward, tiles_of
 
 SECTOR_BYTES = 32
@@ -45,12 +46,6 @@ def _across(shape: Shape, threads: int, axis: int) -> Layout:
     )
 
 
-def widest_run(access: Op) -> int:
-    """A shifted load makes whole vectors out of aligned ones."""
-    is_shifted = "shift" in access.attributes
-    return VECTOR_BYTES // access.result.dtype.itemsize if is_shifted else int(access["vector"])
-
-
 class Needs:
     def __init__(self, kernel: Kernel, strategy: Strategy) -> None:
         self.threads = WARP * kernel.attributes["warps"]
@@ -60,6 +55,13 @@ class Needs:
         self.classes = Classes(kernel)
         self.chosen: dict[Value, Layout] = {}
         """For the root of each class."""
+        self.sliding = {
+            (next(iter(windows)).result.shape, axis)
+            for windows in mergeable_windows(kernel)
+            for axis, offsets in enumerate(zip(*windows.values()))
+            if len(set(offsets)) > 1
+        }
+        """The shapes of overlapping loads, with each axis along which they differ."""
 
     def to_realign(self, access: Op) -> Layout | None:
         return layout_to_realign(access, self.threads) if self.may_stretch else None
@@ -67,10 +69,13 @@ class Needs:
     def best_for(self, access: Op, second: int | None = None) -> Layout:
         if second is None and (layout := self.to_realign(access)):
             return layout
-        shape = accessed_tile(access).shape
-        return layouts.blocked(
-            shape, self.threads, access["contiguous"], widest_run(access), second
-        )
+        shape, fastest = accessed_tile(access).shape, access["contiguous"]
+        layout = layouts.blocked(shape, self.threads, fastest, widest_run(access), second)
+        # A thread's loads overlap only if its rows are neighbours.
+        for window, axis in self.sliding:
+            if (own := (unit_reshape_axes(window, shape) or {}).get(axis, fastest)) != fastest:
+                layout = layouts.in_one_run(layout, own)
+        return layout
 
     def default(self, tile: Value) -> Layout:
         per_thread = 1 << max(math.prod(tile.shape) // self.threads, 1).bit_length() - 1

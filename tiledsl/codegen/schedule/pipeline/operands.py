@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ....ir.core import Kernel, Op, Value
+from ....ir.core import Kernel, Op, Value, slice_of
 from ....ir.dtypes import f32, tf32
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import READS, Access
@@ -95,8 +95,11 @@ def _stacked_loads(cat: Op) -> list[Op]:
     return loads if are_alike and are_whole and first["contiguous"] == 1 - axis else []
 
 
-def _is_transposed_sum(operand: Value) -> bool:
-    """Its rows lie across the warps. Tensor cores transpose it for nothing from a buffer."""
+def _lies_otherwise(operand: Value) -> bool:
+    """Whether it is made of sums that are not in a left factor's layout. Only that of 16-bit
+    elements is an accumulator's, and tensor cores transpose those for nothing from a buffer."""
+    if operand.dtype.bits != 16:
+        return any(tile.made_by("mma", "for") for tile in slice_of([operand], until=READS))
     permute = operand.made_by("permute")
     pending = list(permute.operands) if permute else []
     for tile in pending:
@@ -214,12 +217,12 @@ class _Sharer(Rewriter):
         is_exact = tuple(shape) == operand.shape and all(size % 8 == 0 for size in shape)
         if origin and not is_plain and not (is_exact and _fills_slabs(origin)):
             origin = None
-        may_stay = side == 0 and engine.takes_left_in_registers(operand.dtype, op in self.invariant)
-        if origin is None and may_stay and not _is_transposed_sum(operand):
-            return None
         is_flexible = engine.transposes(operand.dtype)
         if origin and not is_flexible and origin.is_transposed != (side == 1):
             origin = None
+        may_stay = side == 0 and engine.takes_left_in_registers(operand.dtype, op in self.invariant)
+        if origin is None and may_stay and not _lies_otherwise(operand):
+            return None
         axes, flips = None, False
         if origin is not None:
             source, transposed, axes = origin.source, origin.is_transposed, origin.buffer_axes

@@ -61,9 +61,9 @@ def _loads(kernel: Kernel) -> Iterator[Op]:
     loops = [op for op in kernel.find("for") if any(map(uses_tensor_cores, op.walk()))]
     top = kernel.body.ops
     first = next((place for place, op in enumerate(top) if op in loops), len(top))
-    fetched = [op.operands for op in kernel.find("fetch")]
+    fetched = [(op.result.dtype, op.operands) for op in kernel.find("fetch")]
     for op in [op for loop in loops for op in loop.regions[0].ops] + top[first:]:
-        if op.kind == "load" and list(Access.of(op).place) not in fetched:
+        if op.kind == "load" and (op.result.dtype, Access.of(op).place) not in fetched:
             yield op
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from functools import reduce
 from operator import or_
 
-from ....ir.core import Kernel
+from ....ir.core import Kernel, Op, Value
 from ....ir.ops.scheduled import FETCHES, has_own_buffer, is_produced
 from ....ir.types import SharedType
 from ... import buffers
@@ -14,6 +14,18 @@ from ..context import PassContext, Stages
 
 DEFAULT_RING_STAGES = 6
 DEFAULT_COPY_STAGES = 3
+
+
+def passing_fetches(kernel: Kernel) -> set[Op]:
+    """Those outside loops that are done with before the next loop starts, as a first trip's are
+    when it is written apart. They can take a turn in a loop's ring."""
+    passing, ahead, later = set[Op](), set[Value](), set[Value]()
+    for op in reversed(kernel.body.ops):
+        ahead.update(value for inner in op.walk() for value in inner.operands)
+        later = set(ahead) if op.regions and op.kind != "reduce" else later
+        if op.kind in FETCHES and op.result not in later and "part" not in op.attributes:
+            passing.add(op)
+    return passing
 
 
 def stage_counts(kernel: Kernel, context: PassContext) -> list[Stages]:
@@ -32,11 +44,13 @@ def stage_counts(kernel: Kernel, context: PassContext) -> list[Stages]:
         for region in kernel.regions()
     )
     repeated = reduce(or_, inner, Counter[SharedType]())  # One loop may take over another's.
+    passing = (buffers.type_of(op.result) for op in passing_fetches(kernel))
+    once -= Counter(each for each in passing if each in repeated)
     if not fetches or not target.has_async_copies:
         choices = [(1, 1)]
     elif len(outer) == len(fetches):
         choices = [(stages, stages) for stages in range(most, 0, -1)]
-    elif not once:
+    elif produced.isdisjoint(outer):
         choices = [(stages, 1) for stages in range(most, 0, -1)]
     else:  # A second slot lets the next block's loads start while this one finishes.
         choices = [(stages, 2) for stages in range(most, 1, -1)] + [(min(most, 2), 1), (1, 1)]

@@ -28,6 +28,7 @@ from ..dealing import find_slope, has_unknown_work, own_turns, sorted_ids
 from ..grid import block_ids
 from .dependences import first_parts
 from .multicast import paired_axis
+from .stages import passing_fetches
 
 _SLOT = TileType(i32)
 _BY_TMA = "tma_load", ("axes", "box", "part", "skipping", "multicast", "rows")
@@ -63,9 +64,16 @@ def _ops_using(region: Region, values: set[Value]) -> list[Op]:
     return [op for op in region.ops if op.reads(values)]
 
 
-def _form(fetch: Op) -> tuple[object, ...]:
+def _span(region: Region, fetches: list[Op], users: list[Op]) -> set[Op]:
+    """The ops from a stream's first fetch to its last use."""
+    return set(region.ops[min(map(region.ops.index, fetches)) : region.ops.index(users[-1]) + 1])
+
+
+def _forms(fetches: list[Op]) -> list[tuple[object, ...]]:
     """What a ring depends on."""
-    return fetch.result.type, is_copied_by_producer(fetch), "multicast" in fetch.attributes
+    return [
+        (op.result.type, is_copied_by_producer(op), "multicast" in op.attributes) for op in fetches
+    ]
 
 
 def _next_product(region: Region, op: Op) -> Op | None:
@@ -121,30 +129,39 @@ class _WarpSpecialiser(Rewriter):
         return kernel
 
     def open_streams(self, extents: list[Value]) -> None:
-        for region in self.kernel.regions():
-            for fetches in self.groups(region):
-                if twin := self.find_twin(fetches):
-                    ring, allocations = twin.ring, dict(zip(fetches, twin.allocations.values()))
-                else:
-                    ring, allocations = self.open_ring(fetches, region, extents)
-                users = _ops_using(region, set(map(self.whole, fetches)))
-                # Such a release needs a fence, which costs nothing while the tensor cores work.
-                is_loaded = all(op.kind == "shared_load" for op in self.users[fetches[0].result])
-                cover = _next_product(region, users[-1]) if is_loaded else None
-                self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
+        groups = [
+            (each, region) for region in self.kernel.regions() for each in self.groups(region)
+        ]
+        looped = [_forms(each) for each, region in groups if region is not self.kernel.body]
+        passing = passing_fetches(self.kernel)
+        guests = [each for each, _ in groups if passing.issuperset(each) and _forms(each) in looped]
+        for fetches, region in sorted(groups, key=lambda group: group[0] in guests):
+            users = _ops_using(region, set(map(self.whole, fetches)))
+            if twin := self.find_twin(fetches, _span(region, fetches, users)):
+                ring, allocations = twin.ring, dict(zip(fetches, twin.allocations.values()))
+            else:
+                ring, allocations = self.open_ring(fetches, region, extents)
+            # Such a release needs a fence, which costs nothing while the tensor cores work.
+            is_loaded = all(op.kind == "shared_load" for op in self.users[fetches[0].result])
+            cover = _next_product(region, users[-1]) if is_loaded else None
+            self.streams.append(_Stream(fetches, region, users, ring, allocations, cover))
 
-    def find_twin(self, fetches: list[Op]) -> _Stream | None:
-        """A stream of an earlier loop, whose ring these can go on with."""
+    def find_twin(self, fetches: list[Op], span: set[Op]) -> _Stream | None:
+        """A stream of another loop, whose ring these can go on with."""
         if not all(map(self.may_share, fetches)):
             return None
-        open_rings = {s.ring for s in self.streams if fetches[0] in s.region.walk()}
+        top = self.kernel.body
+
+        def is_open(other: _Stream) -> bool:
+            if other.region is top and fetches[0] in top.ops:
+                return not span.isdisjoint(_span(top, other.fetches, other.users))
+            return fetches[0] in other.region.walk()
+
+        open_rings = {stream.ring for stream in self.streams if is_open(stream)}
         for stream in self.streams:
-            are_alike = list(map(_form, stream.fetches)) == list(map(_form, fetches))
-            if (
-                are_alike
-                and stream.ring not in open_rings
-                and all(map(self.may_share, stream.fetches))
-            ):
+            is_free = stream.region is not top and stream.ring not in open_rings
+            are_alike = _forms(stream.fetches) == _forms(fetches)
+            if is_free and are_alike and all(map(self.may_share, stream.fetches)):
                 return stream
         return None
 
