@@ -284,3 +284,40 @@ def test_a_wide_product_is_cut_to_the_registers_of_many_warps(device, piece, war
     kernel = products.gemm.options(num_warps=warps)
     assert kernel.compile(*arguments, target="sm_90a").cubin
     assert_equal(kernel(*arguments), wide(x) @ wide(y))
+
+
+@tile.entry
+def panels(z: tile.Out, x: tile.Tensor, y: tile.Tensor, BK: tile.Const[int]):
+    (i, j), (M, N), acc = (
+        z.origin,
+        z.shape,
+        tile.zeros(z.shape, tile.result_type(z.dtype, tile.f32)),
+    )
+    for k in range(0, x.shape[1], BK):
+        acc += x[i : i + M, k : k + BK] @ y[k : k + BK, j : j + N]
+    z.store(acc)
+
+
+@pytest.mark.devices("sim-sm_90a", "cuda")
+@pytest.mark.parametrize(("rows", "streams"), [(16, 1), (80, 0)])
+def test_only_a_factor_that_is_read_once_is_evicted_first(device, rows, streams):
+    x, y = whole((rows, 136), tile.f16), whole((136, 128), tile.f16, 1)
+    arguments = tile.partition(poison((rows, 128)), (64, 64)), x, y, 64
+    assert_equal(panels(*arguments), wide(x) @ wide(y))
+    compiled = panels.compile(*arguments, target="sm_90a")
+    assert compiled.scheduled_ir.count("streamed") == streams == ("evict_first" in compiled.ptx)
+
+
+@pytest.mark.devices("sim-sm_90a", "cuda")
+@pytest.mark.parametrize("dtype", [tile.f32, tile.f64], ids=str)
+def test_a_block_that_is_alone_gets_a_producer(device, dtype):
+    """On a GPU, each block takes several pieces in turn."""
+    m, n, k = (4000, 2040, 260) if device == "cuda" else (136, 120, 20)
+    x, y = whole((m, k), dtype), whole((k, n), dtype, 1)
+    for _ in range(5 if device == "cuda" else 1):
+        assert_equal(panels(tile.partition(poison((m, n), dtype), (128, 128)), x, y, 8), x @ y)
+    large, small = (
+        panels.compile(tile.spec((m, n), dtype).partition(piece), x, y, 8, target="sm_90a")
+        for piece in ((128, 128), (64, 64))
+    )
+    assert "tma_load" in large.scheduled_ir and "tma_load" not in small.scheduled_ir

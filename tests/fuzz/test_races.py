@@ -169,7 +169,7 @@ def check(pick, is_loaded):
         pick(["load", *SPELLINGS]),
         pick(["none", "none", "left", "sum"]),
         pick(["none", "none", "subtracts", "sums", "sums"]),
-        pick(["f16", "f16", "f16", "tf32"]),
+        pick(["f16", "f16", "f16", "f16", "tf32", "f32"]),
     )
     piece = pick([p for p in PIECES if recipe.form != "sharing" or p[1] <= 128])
     side = math.isqrt(max(700, (8 << 20) // math.prod(piece)))

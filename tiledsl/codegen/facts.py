@@ -22,9 +22,10 @@ from ..ir.ops.tiles import Product
 from ..ir.rewrite import Rewriter
 from .access_facts import AccessFacts, Geometry, access_facts, is_small, splits_lines, window_facts
 from .launch_info import frozen
+from .streaming import stream_candidates
 
 MAX_GRID_YZ = 65535
-_SETS = "narrow", "holding", "unsigned"
+_SETS = "narrow", "holding", "unsigned", "streamed"
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
 
@@ -45,6 +46,8 @@ class Facts(NamedTuple):
     """It has indexed accesses, and 32 bits hold each extent and each offset of their arrays."""
     unsigned: frozenset[int] = frozenset()
     """The divisions in which nothing is negative, by their place among all of their kinds."""
+    streamed: frozenset[int] = frozenset()
+    """The factors whose elements are each read once. This only guides speed."""
 
     @staticmethod
     def from_json(fields: list[Any]) -> Facts:
@@ -91,6 +94,7 @@ class FactAnalysis:
             if op.result.dtype in (i32, i64) and not isinstance(op.operands[1], Constant)
         }
         self.product_loads = kernel.find("load") if kernel.find("mma") else []
+        self.streams = stream_candidates(kernel) if self.product_loads else {}
         self.narrowable = _narrowable(kernel, self.tracked)
         addressing = [value for op in self.accesses for value in _addressing(op)]
         bounds = [value for op in kernel.find("for") for value in op.operands[:3]]
@@ -148,6 +152,11 @@ class FactAnalysis:
             frozenset(n for n, op in self.bounds.items() if ranges.holds(op)),
             bool(self.indexed) and all(is_small(each, arrays) for each in self.indexed),
             frozenset(n for n, op in self.divisions.items() if _is_unsigned(op, ranges)),
+            frozenset(
+                number
+                for number, op in enumerate(self.accesses)
+                if op in self.streams and all(grid[axis] == 1 for axis in self.streams[op])
+            ),
         )
 
     def coarse(self, facts: Facts, arguments: Sequence[Any]) -> Facts:

@@ -66,6 +66,8 @@ class Target:
     """The ways to multiply matrices, from the fastest. Each is a module of `engines/`."""
     tma_engines: tuple[str, ...] = ()
     """Those whose factors and results travel by TMA."""
+    tma_when_alone: tuple[str, ...] = ()
+    """Those whose factors do, if a block is so large that no other could fill its barriers."""
     scaled_engines: tuple[str, ...] = ()
     """Those that take block-scaled factors as they are."""
 
@@ -105,6 +107,7 @@ TARGETS = {
             has_wide_f64_mma=True,
             engines=("wgmma", "mma_sync", "mma_f64", "fma"),
             tma_engines=("wgmma",),
+            tma_when_alone=("fma", "mma_f64"),
         ),
         Target(
             "sm_100",

@@ -39,8 +39,12 @@ def _taps(op: Op) -> range | None:
             return None
         if each.kind in ("add", "sub", "cast") and not moving.isdisjoint(each.operands):
             moving.add(each.result)
-    loads = (Access.of(each) for each in ops if each.kind == "load")
-    slides = any(load.origins[axis] in moving for load in loads for axis in load.axes)
+    slides = any(
+        Access.of(load).origins[axis] in moving and size > 1
+        for load in ops
+        if load.kind == "load"
+        for axis, size in zip(load["axes"], load.result.shape)
+    )
     return range(start, stop, step) if slides else None
 
 

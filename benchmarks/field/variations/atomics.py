@@ -65,3 +65,17 @@ def case_embedding_gradient(small, device):
     ]
     f = lambda ids, dy: dy.new_zeros(V, D).index_add_(0, ids, dy)
     return against(f, ids, dy, ours=ours, tolerance=1e-5)
+
+
+@tile.entry
+def segment_peaks(peaks: Mut, ids: Tensor, x: Tensor):
+    i = 32 * tile.block_id(0)
+    peaks[ids[i : i + 32], :64].atomic_max(x[i : i + 32, :64].load())
+
+
+def case_segment_peaks(small, device):
+    V, T = (30, 100) if small else (65536, 1 << 20)
+    ids, x = torch.randint(V, (T,), device=device), randn(device, T, 64)
+    ours = into_zeros(x.new_empty(V, 64), segment_peaks[cdiv(T, 32)], ids, x)
+    f = lambda ids, x: x.new_zeros(V, 64).scatter_reduce_(0, ids[:, None].expand(T, 64), x, "amax")
+    return against(f, ids, x, ours=ours, tolerance=1e-6)

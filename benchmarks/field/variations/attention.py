@@ -1,4 +1,6 @@
-"""Attention over pages."""
+"""Attention, over pages and as a textbook spells it."""
+
+import math
 
 import numpy as np
 import torch
@@ -91,3 +93,24 @@ def case_paged_fp8_decode(small, device):
     f, args, o = _paged(device, *sizes, torch.float16, FP8)
     ours = [L(paged_fp8, P(o, (1, 1, m, o.shape[3])), *args, 1.0) for m in (16, 8)]
     return against(f, *args, ours=ours)
+
+
+@tile.entry
+def textbook_attention(out: Out, q: Tensor, k: Tensor, v: Tensor):  # (heads, tokens, depth)
+    (h, i, _), (_, M, D) = out.origin, out.shape
+    tq, acc = q[h, i : i + M, :D].load(pad=0), tile.zeros((M, D))
+    top, total = tile.full((M, 1), -np.inf, tile.f32), tile.zeros((M, 1))
+    for j in range(0, k.shape[1], 128):
+        scores = tq @ k[h, j : j + 128, :D].load().T / math.sqrt(D)
+        new_top = tile.maximum(top, scores.max(axis=1, keepdims=True))
+        p, fading = tile.exp(scores - new_top), tile.exp(top - new_top)
+        top, total = new_top, total * fading + p.sum(axis=1, keepdims=True)
+        acc = acc * fading + p.astype(v.dtype) @ v[h, j : j + 128, :D].load(pad=0)
+    out.store((acc / total)[None])
+
+
+def case_divided_attention(small, device):
+    q, k, v = randn(device, 3, *((2, 130, 128) if small else (32, 4096, 128)), dtype=BF16)
+    ours = L(textbook_attention, P(torch.empty_like(q), (1, 128, 128)), q, k, v)
+    f = lambda *inputs: F.scaled_dot_product_attention(*(each[None] for each in inputs))
+    return against(f, q, k, v, ours=ours)

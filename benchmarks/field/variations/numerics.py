@@ -86,3 +86,24 @@ def case_selective_scan(small, device):
 
     ours = [L(decayed_sums, P(torch.empty_like(b), (n, b.shape[1])), a, b) for n in (1, 2)]
     return against(f, a, b, ours=ours, tolerance=1e-5)
+
+
+def geglu_gradients(dy, gate, up, tanh):
+    t = tanh(0.79788456 * (gate + 0.044715 * gate**3))
+    slope = 0.5 * (1 + t) + 0.5 * gate * (1 - t**2) * 0.79788456 * (1 + 0.134145 * gate**2)
+    return dy * up * slope, dy * 0.5 * gate * (1 + t)
+
+
+@tile.entry
+def geglu_backward(dgate: Out, dup: Out, dy: Tensor, gate: Tensor, up: Tensor):
+    tiles = [each.load_like(dup).astype(tile.f32) for each in (dy, gate, up)]
+    of_gate, of_up = geglu_gradients(*tiles, tile.tanh)
+    dgate.store(of_gate)
+    dup.store(of_up)
+
+
+def case_geglu_backward(small, device):
+    inputs = [randn(device, 5000 if small else 1 << 26, dtype=BF16) for _ in range(3)]
+    outputs = [P(torch.empty_like(inputs[0]), (4096,)) for _ in range(2)]
+    f = lambda *inputs: geglu_gradients(*inputs, torch.tanh)
+    return against(f, *inputs, ours=L(geglu_backward, *outputs, *inputs))

@@ -175,3 +175,33 @@ def case_int8_blockscaled(small, device):
 
     ours = [L(int8_blocks, P(z, t), x, w, *scales) for t in [(128, 128), (64, 128)]]
     return against(f, x, w, *scales, ours=ours)
+
+
+def case_w8a16_prefill(small, device):
+    n = 136 if small else 4096
+    x, scales = randn(device, n, n, dtype=BF16), torch.rand(n, device=device)
+    w = torch.randint(-128, 128, (n, n), device=device, dtype=torch.int8)
+    ours = L(w8a16, P(torch.empty_like(x), (128, 256)), x, w, scales, 64)
+    return against(lambda x, w, s: (x @ w.to(x.dtype).T * s).to(x.dtype), x, w, scales, ours=ours)
+
+
+@tile.entry
+def gemm_tf32(z: Out, x: Tensor, y: Tensor):  # Neither is transposed.
+    (i, j), (BM, BN), acc = z.origin, z.shape, tile.zeros(z.shape)
+    for k in range(0, x.shape[1], 32):
+        a, b = x[i : i + BM, k : k + 32].load(), y[k : k + 32, j : j + BN].load()
+        acc += a.astype(tile.tf32) @ b.astype(tile.tf32)
+    z.store(acc)
+
+
+def case_gemm_tf32(small, device):
+    x, y = randn(device, 2, *[136 if small else 4096] * 2)
+
+    def cublas():
+        torch.backends.cuda.matmul.allow_tf32 = True
+        z = x @ y
+        torch.backends.cuda.matmul.allow_tf32 = False
+        return z
+
+    ours = [L(gemm_tf32, P(torch.empty_like(x), t), x, y) for t in ((128, 128), (128, 256))]
+    return against(torch.matmul, x, y, ours=ours, tolerance=1e-3, cublas=cublas)

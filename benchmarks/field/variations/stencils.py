@@ -65,3 +65,43 @@ def case_median3x3(small, device):
         return torch.stack(taps, -1).sort().values[..., 4]
 
     return against(f, x, ours=L(median_filter, P(torch.empty_like(x), (4, 128)), x))
+
+
+@tile.entry
+def edges(out: Out, x: Tensor):
+    (i, j), (H, W) = out.origin, out.shape
+    out.store(sobel(lambda a, b: x[i + a : i + a + H, j + b : j + b + W].load(pad=0), tile.sqrt))
+
+
+def sobel(at, sqrt):
+    across = at(-1, 1) + 2 * at(0, 1) + at(1, 1) - at(-1, -1) - 2 * at(0, -1) - at(1, -1)
+    down = at(1, -1) + 2 * at(1, 0) + at(1, 1) - at(-1, -1) - 2 * at(-1, 0) - at(-1, 1)
+    return sqrt(across**2 + down**2)
+
+
+def case_sobel(small, device):
+    x = randn(device, *[n := 40 if small else 8192] * 2)
+
+    def f(x):
+        h = F.pad(x, (1, 1, 1, 1))
+        return sobel(lambda a, b: h[1 + a : 1 + a + n, 1 + b : 1 + b + n], torch.sqrt)
+
+    return against(f, x, ours=L(edges, P(torch.empty_like(x), (32, 128)), x), tolerance=1e-5)
+
+
+def separable(h, w, H, W):
+    rows = sum(w[n] * h[:, n : n + W] for n in range(7))
+    return sum(w[n] * rows[n : n + H] for n in range(7))
+
+
+@tile.entry
+def blur(out: Out, x: Tensor, w: Tensor):
+    (i, j), (H, W) = out.origin, out.shape
+    out.store(separable(x[i - 3 : i + H + 3, j - 3 : j + W + 3].load(pad=0), w, H, W))
+
+
+def case_blur7x7(small, device):
+    x, w = randn(device, *[n := 40 if small else 8192] * 2), randn(device, 7)
+    ours = L(blur, P(torch.empty_like(x), (32, 128)), x, w)
+    f = lambda x, w: separable(F.pad(x, (3, 3, 3, 3)), w, n, n)
+    return against(f, x, w, ours=ours, tolerance=1e-5)

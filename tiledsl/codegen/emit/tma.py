@@ -18,6 +18,7 @@ from .transfers import listed, packed
 from .writer import TRUE, Index, Register, literal
 
 _STORE_MATRICES = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
+_EVICT_FIRST = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
 _FRAGMENT_LANES = Digit(4, COLUMN, 2), Digit(8, ROW, 1)
 
 
@@ -67,6 +68,9 @@ class _Loader:
         self.buffer, ring, slot = Access.of(op).rest
         self.barrier = emitter[ring].full(emitter.index(slot))
         self.top, self.height = op.attributes.get("part", (0, self.buffer.shape[ROW]))
+        self.policies: Registers = []
+        if "streamed" in op.attributes:
+            self.policies = self.writer.asm(_EVICT_FIRST, outputs=["i64"], is_pure=True)
 
     def send(
         self,
@@ -75,20 +79,21 @@ class _Loader:
         is_inside: Register = TRUE,
         to_both: bool = False,
     ) -> Registers:
-        rank, masks = boxes.rank, [literal(0b11, "i16")] * to_both
+        rank, extras = boxes.rank, [literal(0b11, "i16")] * to_both + self.policies
         # PTX can name the block's own memory from version 8.6 on.
         space = "cluster" if to_both or self.emitter.target.ptx_version < 86 else "cta"
         text = (
             f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-            f"{'.multicast::cluster' * to_both} [#{rank + 1}], {boxes.text}, [#{rank + 2}]"
-            f"{f', #{rank + 3}' * to_both};"
+            f"{'.multicast::cluster' * to_both}{'.L2::cache_hint' * len(self.policies)}"
+            f" [#{rank + 1}], {boxes.text}, [#{rank + 2}]"
+            f"{''.join(f', #{rank + 3 + n}' for n in range(len(extras)))};"
         )
         for column in range(0, self.buffer.shape[COLUMN], boxes.columns):
             for row in rows:
                 offset = buffers.plain_offset(buffers.type_of(self.buffer), self.top + row, column)
                 target = self.emitter[self.buffer] + offset
                 corner = boxes.at(row, column, is_inside)
-                self.writer.asm(text, *corner, target.register, self.barrier, *masks)
+                self.writer.asm(text, *corner, target.register, self.barrier, *extras)
         return []
 
     def whole(self) -> Registers:

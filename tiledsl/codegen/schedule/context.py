@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from ..facts import FactAnalysis, Facts
 from ..targets import WARP, WARPGROUP, Options, Target
 
 MOST_CONSUMERS = 4 * WARPGROUP
+LONE_AREA = 128 * 128
+"""Such sums, with their factors, take over half of a multiprocessor's registers."""
 
 
 class Strategy(enum.Enum):
@@ -44,4 +47,11 @@ class PassContext:
         """Those that a producer may load for. Its warpgroup comes after whole ones."""
         threads = WARP * kernel.attributes["warps"]
         has_producer = threads % WARPGROUP == 0 and threads <= MOST_CONSUMERS
-        return self.target.tma_engines if has_producer and self.strategy is Strategy.FAST else ()
+        if not has_producer or self.strategy is not Strategy.FAST:
+            return ()
+        repeated, others = kernel.repeated(), self.target.tma_when_alone
+        is_alone = all(
+            op["engine"] in others and op in repeated and math.prod(op.result.shape) >= LONE_AREA
+            for op in kernel.find("mma")
+        )
+        return self.target.tma_engines + others * is_alone

@@ -55,6 +55,7 @@ class _Specialiser(Rewriter):
         self.narrow = {analysis.narrowable[number] for number in facts.narrow}
         self.holding = {analysis.bounds[number] for number in facts.holding}
         self.unsigned = {analysis.divisions[number] for number in facts.unsigned}
+        self.streamed = {analysis.accesses[number] for number in facts.streamed}
         self.memories = memories(analysis.kernel, facts.aliases)
         self.written = {self.memories[op.operands[0]] for op in analysis.kernel.find(*WRITES)}
 
@@ -66,6 +67,7 @@ class _Specialiser(Rewriter):
             else:
                 operands[2 : 2 + array.rank] = map(self.index, Indexing.of(op).indices)
             details = self.accesses[op].attributes()
+            details |= {"streamed": True} if op in self.streamed else {}
             if op.kind in READS:
                 details["read_only"] = self.memories[array] not in self.written
                 if not details["read_only"]:  # A shifted load reads its neighbours too.

@@ -1,4 +1,4 @@
-"""Proves which additions to a sum go to different places. What is not proved may meet."""
+"""Proves which additions to a sum, or loads, go to different places. The others may meet."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..core import Constant, Kernel, Op, Region, Value, number_of
 from ..dtypes import i64
 from ..ops.control import Loop
-from ..ops.memory import Access
+from ..ops.memory import Access, accessed_tile
 from ..verifier import is_launch_constant
 
 Cover = tuple[tuple[int | None, int], ...]
@@ -71,7 +71,7 @@ def terms_of(value: Value, depth: int = _MAX_DEPTH) -> Counter[Value | None]:
 def _spans(add: Op) -> list[_Span]:
     """Along each axis of the array. They are of the whole tile, whatever its counts."""
     access, spans = Access.of(add), []
-    for origin, size in zip(access.origins, access.box(access.rest[0].shape)):
+    for origin, size in zip(access.origins, access.box(accessed_tile(add).shape)):
         terms = terms_of(origin)
         variable = {term: n for term, n in terms.items() if term is not None and n}
         spans.append(_Span(variable, terms[None], size))

@@ -125,6 +125,7 @@ def touched(op: Op, array: Any, indices: tuple[Any, ...], tile: Any) -> tuple[An
     **ACCESS_FACTS,
     shift=optional(int),
     clipped=optional(bool),
+    streamed=optional(bool),
     read_only=optional(bool),
     warp_buffers=optional(tuple),
 )

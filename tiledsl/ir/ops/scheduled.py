@@ -172,6 +172,7 @@ declare_scheduled(
     rows=optional(int),
     late=optional(bool),
     multicast=optional(bool),
+    streamed=optional(bool),
 )
 declare_scheduled(
     "copy_async",
@@ -241,7 +242,8 @@ declare_scheduled(
 declare_scheduled(
     "tma_load",
     "Starts a load to a ring's slot. With `rows`, a slice may end inside those of the array, and"
-    " the rest are still zeros. With `multicast`, two blocks each load half for both.",
+    " the rest are still zeros. With `multicast`, two blocks each load half for both. The L2"
+    " cache drops what is `streamed` first.",
     f"{PLACE}, buffer: buffer, ring: ring, slot: i32",
     _transfer(),
     Effect.WRITES,
@@ -252,6 +254,7 @@ declare_scheduled(
     part=optional(tuple),
     rows=optional(int),
     multicast=optional(bool),
+    streamed=optional(bool),
 )
 declare_scheduled(
     "tma_store",

@@ -21,7 +21,7 @@ Assumptions = dict[str, Any]
 
 _STATED = ("accesses", "narrow", "small_grid", "aliases")
 _STATED_OF_ACCESSES = ("contiguous", "vector", "whole_vectors", "boxed", "row_boxed")
-_HINTS = ("split_lines",)
+_HINTS = "split_lines", "streamed"
 """Facts that change only the code's speed. A fact that is in no list has to be equal."""
 
 

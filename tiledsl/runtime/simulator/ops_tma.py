@@ -175,6 +175,13 @@ def _reduce(instruction: Instruction) -> Run:
     return _store(instruction)
 
 
+@decodes("createpolicy", "fractional L2::evict_first")
+def _create_policy(instruction: Instruction) -> Run:
+    """Its bits are opaque, and there is no cache here."""
+    write = instruction.writer(instruction.vector(0)[0], UNSIGNED[64])
+    return lambda block, lanes: write(block.registers, lanes, np.zeros(block.size, np.uint64))
+
+
 @decodes("cp.async.bulk.commit_group")
 def _commit(instruction: Instruction) -> Run:
     return commit_group("bulk")

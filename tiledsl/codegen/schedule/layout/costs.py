@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from ....ir.core import Kernel, Op, Region, Value
 from ....ir.ops.elementwise import ELEMENTWISE
+from ....ir.ops.indexed import INDEXED
 from ....ir.ops.memory import ACCESSES, accessed_tile
 from ....ir.types import Digit, Layout, Shape
 from ... import exchange, layouts
@@ -51,7 +52,9 @@ def _access(op: Op, layout: Layout) -> float:
         if each is not None:
             pitches[each], pitch = pitch, pitch * tile.shape[each]
     lines, sectors = _touched(layout.threads, tuple(pitches))
-    return layout.register_count / run * (2 * MEMORY_INSTRUCTION + lines + sectors / 4)
+    # Indices that are not neighbours, as the pitches assume, often repeat.
+    turns = lines if op.kind in INDEXED else 2 * lines
+    return layout.register_count / run * (2 * MEMORY_INSTRUCTION + turns + sectors / 4)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -147,6 +147,7 @@ def fetch_details(load: Op, axes: tuple[int, ...], tma: bool) -> dict[str, Any]:
         details["box"] = rows
     elif tma and not load["boxed"]:
         details["rows"] = rows[0]
+    details |= {"streamed": True} if tma and "streamed" in load.attributes else {}
     return details | {"tma": tma}
 
 

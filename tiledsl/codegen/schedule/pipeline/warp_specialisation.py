@@ -31,7 +31,7 @@ from .multicast import paired_axis
 from .stages import passing_fetches
 
 _SLOT = TileType(i32)
-_BY_TMA = "tma_load", ("axes", "box", "part", "skipping", "multicast", "rows")
+_BY_TMA = "tma_load", ("axes", "box", "part", "skipping", "multicast", "rows", "streamed")
 _BY_COPIES = {"fetch": ("produce_copy", COPIED), "fetch_gathered": ("produce_gathered", GATHERED)}
 """The producer's op for each fetch, and the attributes that it keeps."""
 
