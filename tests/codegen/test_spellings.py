@@ -57,12 +57,12 @@ def arguments(name, k=192):
 
 
 def means(kernel, name, target):
-    """The instructions that move and multiply, without the ranks of TMA's boxes."""
+    """The instructions that move and multiply, without TMA's ranks and hints for the cache."""
     ptx = kernel.compile(*arguments(name), target=target).ptx
     found = re.findall(
         r"\b(?:wgmma\.\S+ \d;|(?:wgmma|mma|cp\.async|ld\.global|st\.shared)\S*)", ptx
     )
-    return {re.sub(r"\.\dd\.", ".", each) for each in found}
+    return {re.sub(r"\.\dd\b|\.L2::cache_hint", "", each) for each in found}
 
 
 @pytest.mark.parametrize("k", [192, 200])

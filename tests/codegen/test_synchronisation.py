@@ -229,7 +229,10 @@ CASES = {
         lambda: reuses_buffers(out((64, 64), (64, 64), tile.f32), normal((64, 64))),
     ),
     "print": ("sm_80", lambda: prints_twice[1](normal((2, 512)))),
-    "swapped maximum": ("sm_80", lambda: raises_peaks[1](normal(4), normal(64))),
+    "swapped maximum": (
+        "sm_80",
+        lambda: raises_peaks[1](normal(4, tile.f16), normal(64, tile.f16)),
+    ),
     "plain copies": ("sm_75", gemm(64, 192, 64, (64, 64))),
     "cp.async": ("sm_80", gemm(64, 256, 64, (64, 64))),
     "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
@@ -290,7 +293,7 @@ SPARE = {
     | {"griddepcontrol.wait 1": "a launch of so many waves is not a dependent one"},
     "cluster in place": _WARP_BUFFER,
     "swapped maximum": {
-        f"bar.warp.sync {n}": "it only brings the lanes together again" for n in (1, 2)
+        f"bar.warp.sync {n}": "it only brings the lanes together again" for n in (1, 2, 3, 4)
     },
     "tally": {"bar.sync 1": "each thread clears the bins that it read last"},
     "ring": _INIT,

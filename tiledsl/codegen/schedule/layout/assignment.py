@@ -139,7 +139,7 @@ def _improve(costs: Costs, fixed: dict[Value, Layout], seeds: list[Seed]) -> Non
 
 
 def _candidates(needs: Needs, seed: Seed) -> list[Layout]:
-    """First those in which a broadcast into its class moves nothing, and those of its stores."""
+    """First those in which a broadcast into its class moves nothing."""
     classes, root = needs.classes, needs.classes.root(seed.tile)
     inherited = [
         layouts.expanded(needs.own(source), source.shape, op.result.shape)
@@ -148,8 +148,6 @@ def _candidates(needs: Needs, seed: Seed) -> list[Layout]:
         for source in classes.members(op.operands)
         if needs.own(source) == layouts.projected(needs.own(source), source.shape)
     ]
-    stores = (op for op in classes.ops if op.kind == "store" and accessed_tile(op).is_tile)
-    inherited += [needs.best_for(op) for op in stores if classes.root(accessed_tile(op)) is root]
     others = layouts.alternatives(seed.tile.shape, seed.layout, seed.fastest)
     return [each for each in dict.fromkeys(inherited + others) if each != seed.layout]
 
