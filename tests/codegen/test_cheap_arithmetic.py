@@ -73,3 +73,17 @@ def test_a_loop_multiplies_its_products_by_a_reciprocal(device, by):
     assert_equal(divided.options(precise=True)(*arguments), expected)
     divisions = tile.ir.parse(divided.compile(*arguments).scheduled_ir).find("div")
     assert (64, 32) not in [op.result.shape for op in divisions]
+
+
+@tile.entry
+def chosen(z: tile.Out, x: tile.Tensor, d: tile.Tensor):
+    total = tile.zeros(z.shape)
+    for j in range(0, x.shape[0], 32):
+        t = x[j : j + 32, :32].load(pad=0)
+        total += tile.floor(tile.where(t @ t > 0, d[0], 0.0) / d[1])
+    z.store(total)
+
+
+def test_what_a_product_only_chooses_is_divided_exactly(device):
+    x, d = np.ones((64, 32), np.float16), np.full(2, 41, np.float32)
+    assert_equal(chosen(tile.partition(poison((32, 32)), (32, 32)), x, d), np.full((32, 32), 2))

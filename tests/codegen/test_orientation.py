@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_equal, whole, wide
+from support import assert_equal, poison, whole, wide
 
 import tiledsl as tile
 
@@ -107,3 +107,20 @@ def test_trips_that_are_written_apart_use_the_loops_ring(device, stages):
     assert [
         op.result.type.slots for op in scheduled(dtypes, "CF", how, (128, 256)).find("ring")
     ] == [4]
+
+
+@tile.entry
+def corrected(z: tile.Out, x: tile.Tensor, y: tile.Tensor):
+    acc = tile.zeros((64, 64))
+    for k in range(0, x.shape[1], 64):
+        acc += x[:64, k : k + 64] @ y[k : k + 64, :64]
+    z.store(acc - x[64:128, :64] @ y[:64, :64])
+
+
+@HOPPER
+@pytest.mark.parametrize("stages", [None, 1])
+def test_a_product_after_a_long_loop_gets_its_own_factors(device, stages):
+    """An epilogue's loads may go during the loop, but not through the loop's ring."""
+    x, y = whole((128, 1024), tile.f16), whole((1024, 64), tile.f16, 1)
+    z = corrected.options(stages=stages)(tile.partition(poison((64, 64)), (64, 64)), x, y)
+    assert_equal(z, wide(x[:64]) @ wide(y) - wide(x[64:, :64]) @ wide(y[:64]))

@@ -56,7 +56,8 @@ SPELLINGS = {
 
 class Recipe(NamedTuple):
     form: str
-    """`one` product; two `sharing` a left factor; two `in turn`, in two loops; or a chain.
+    """`one` product; two `sharing` a left factor; two `in turn`, in two loops; one that is
+    `corrected` by others before and after its loop; or a chain.
 
     The first left factor of a chain is `chained` from memory, `constant`, or `carried`.
     """
@@ -98,6 +99,8 @@ def pipeline(
     queries = factor(left, x, (BM, 32), (i, 0)) if form in CHAINS else None
     if form == "constant":
         queries = (tile.iota(BM)[:, None] % 32 >= tile.iota(32)).astype(dtype)
+    if form == "corrected":
+        acc -= factor("none", x, (BM, BK), (i, 0)) @ factor("none", w, (BK, BN), (0, j))
     for k in range(trips):
         if form in CHAINS:
             a = (queries @ factor(right, w, (BK, 32), (k, 0)).T).astype(dtype)
@@ -119,6 +122,8 @@ def pipeline(
         for k in range(trips):
             a = factor("none", x, (BM, BK), (i, k))
             acc = tile.mma(a, factor(left, w, (BK, BN), (k, j)), acc)
+    if form == "corrected":
+        acc -= factor("none", x, (BM, BK), (i, 1)) @ factor("none", w, (BK, BN), (1, j))
     acc = acc + rows if extra == "sums" else acc
     acc = EPILOGUES[epilogue](tile, acc - other, residual.load_like(z))
     z.store(acc - tile.max(acc, axis=1, keepdims=True) if centres else acc)
@@ -144,6 +149,8 @@ def reference(recipe, width, *arrays):
         z -= a @ w
     if recipe.form == "in turn":
         z += x @ left(np, w)
+    if recipe.form == "corrected":
+        z -= x[:, : 2 * recipe.BK] @ w[: 2 * recipe.BK]
     z = EPILOGUES[recipe.epilogue](np, z, residual)
     if recipe.centres:
         for start in range(0, z.shape[1], width):
@@ -160,7 +167,7 @@ def upload(array):
 
 def check(pick, is_loaded):
     recipe = Recipe(
-        pick(["one", "one", "sharing", "in turn", "chained", *CHAINS]),
+        pick(["one", "one", "sharing", "in turn", "corrected", "chained", *CHAINS]),
         pick([16, 32, 32, 32, 40, 64, 64]),
         pick(list(PROLOGUES)),
         pick(["none", *PROLOGUES]),

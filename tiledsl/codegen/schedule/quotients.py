@@ -25,7 +25,8 @@ class Quotients:
             for op in loop.regions[0].walk():
                 is_source = op.kind == "mma" and _is_inexact(op)
                 if is_source or (op.kind in _KEEPING and not self.inexact.isdisjoint(op.operands)):
-                    self.inexact.add(op.result)
+                    # What a comparison merely chooses is as exact as it was.
+                    self.inexact.update(each for each in op.results if each.dtype.is_float)
 
     def multiplied(self, op: Op) -> Value | None:
         calculate, (dividend, divisor) = self.builder.elementwise, self.copies.operands(op)

@@ -6,6 +6,7 @@ Each block sends its own during a different trip instead.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ....ir.core import Kernel, Op, Region, Value, number_of
@@ -22,19 +23,22 @@ TRIPS = 32
 def stagger_late_loads(kernel: Kernel, context: PassContext) -> Kernel:
     """Sends each block's loads for its epilogue during a different trip of the loop before."""
     stages = context.stages.in_loops
+    reserves = Counter(op.operands[0] for op in kernel.find("reserve"))
     for specialised in kernel.find("warp_specialise"):
         (blocks,) = (op.regions[0] for op in specialised.regions[0].ops if op.kind == "for")
         loop = next((op for op in reversed(blocks.ops) if op.kind == "for"), None)
         if loop and not (loop.results or ends_early(loop)) and number_of(Loop.of(loop).step) == 1:
             late = blocks.ops[blocks.ops.index(loop) + 1 :]
-            if late and all(map(_can_move, late)):
+            if late and all(_can_move(op, reserves) for op in late):
                 return _Stagger(kernel, loop, late, blocks.arguments[0], stages).run()
     return kernel
 
 
-def _can_move(op: Op) -> bool:
+def _can_move(op: Op, reserves: Counter[Value]) -> bool:
+    if op.kind == "reserve":  # A shared ring must be filled in the order in which it is read.
+        return reserves[op.operands[0]] == 1
     is_pure = KINDS[op.kind].effect is Effect.PURE and not op.regions
-    return is_pure or op.kind in ("reserve", "tma_load")
+    return is_pure or op.kind == "tma_load"
 
 
 class _Stagger(Rewriter):
