@@ -80,12 +80,29 @@ def _reduce_in_memory(emitter: Emitter, op: Op, instruction: str) -> Registers:
     return []
 
 
+def _changing(emitter: Emitter, op: Op) -> list[tuple[Register, Address, Register]]:
+    """Each value of an extreme, its address, and whether it may win. Loads are far cheaper."""
+    writer, dtype, (values,), updates = emitter.writer, op.result.dtype, Indexing.of(op).values, []
+    test = "fcmp uge" if op["operation"] == "max" else "fcmp ule"
+    for run, (base, start), when in accessed_runs(emitter, op):
+        seen = transfers.load(
+            writer, "relaxed.gpu.global", Address(base, start), dtype, len(run), when
+        )
+        for place, (register, old) in enumerate(zip(run, seen)):
+            value, address = (
+                emitter[values][register],
+                Address(base, start + place * dtype.itemsize),
+            )
+            updates.append((value, address, writer.both(when, writer.binary(test, value, old))))
+    return updates
+
+
 def _extreme_by_bits(emitter: Emitter, op: Op) -> Registers:
     """Positive floats order as signed integers do, and negative ones against unsigned ones.
 
     A NaN of one sign then always wins. One of the other sign loses, and has to be put back.
     """
-    writer, bits, (values,) = emitter.writer, op.result.dtype.bits, Indexing.of(op).values
+    writer, bits = emitter.writer, op.result.dtype.bits
     word, is_max = f"i{bits}", op["operation"] == "max"
     forms = f"{op['operation']}.s{bits}", f"{'min' if is_max else 'max'}.u{bits}"
     nan, olds = literal((1 << bits - 1) - 1 if is_max else -1, word), []
@@ -93,8 +110,8 @@ def _extreme_by_bits(emitter: Emitter, op: Op) -> Registers:
     def is_nan(value: Register) -> Register:
         return writer.binary("fcmp uno", value, value)
 
-    for (register,), address, when in accessed_runs(emitter, op, longest=1):
-        value, old = emitter[values][register], literal(0, word)
+    for value, address, when in _changing(emitter, op):
+        old = literal(0, word)
         sent = writer.select(is_nan(value), nan, writer.convert("bitcast", value, word))
         for form, test in zip(forms, ("icmp sge", "icmp slt")):
             text = f"atom.relaxed.gpu.global.{form} $0, {address.operand(0)}, #1;"
