@@ -144,6 +144,13 @@ def _fastest_matmul(shape: Shape, depth: int, dtype: tile.DType, has_wgmma: bool
     ranks = (cost(*choice) * len(choices) + place for place, choice in enumerate(choices))
     piece, parts = choices[functools.reduce(minimum, ranks) % len(choices)]
     if dtype is tile.f32:
+        large, small = (
+            tile.cdiv(batch * count_blocks(sides, each), _MULTIPROCESSORS)
+            for each in ((128, 128), (64, 64))
+        )
+        # TMA feeds the large pieces, which are then a twelfth faster for their area.
+        if has_wgmma and parts == 1 and 4 * 12 * large < 13 * small:
+            return Config((128, 128), 16)
         is_full = batch * count_blocks(sides, piece) >= 8 * _MULTIPROCESSORS
         return Config(piece, 16, parts, 2) if is_full else Config(piece, 32, parts, 4)
     return Config(piece, (256 if piece[0] == 64 else 128) // dtype.itemsize, parts)

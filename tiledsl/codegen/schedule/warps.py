@@ -24,6 +24,7 @@ from .scaling import settle_scales
 ELEMENTS_PER_THREAD = 32
 TERMS_PER_HELD = 8
 MAX_ELEMENTS_PER_THREAD = 2048
+_LONG = "tanh", "erf", "log", "log1p", "expm1", "pow", "sin", "cos"
 CROWDED_THREAD = 256
 """Registers that hold tiles. Warps are added to keep a thread within that."""
 CROWDED_LOOP = 192
@@ -135,6 +136,9 @@ def _for_tiles(kernel: Kernel, size: int) -> int:
     most = 16 if size > 12 * WARP * ELEMENTS_PER_THREAD else 8
     many = power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD), most)
     many = max(many, _to_spare_registers(kernel, size))
+    # To find registers for many long formulas at once, ptxas would put off the loads.
+    if not kernel.find("reduce", "scan") and any(op.result.is_tile for op in kernel.find(*_LONG)):
+        many = max(many, power_of_two(ceil_div(size, WARP * ELEMENTS_PER_THREAD // 2), 8))
     # Thirty-two warps leave a thread only 64 registers, so they come last.
     if size > 16 * WARP * 2 * ELEMENTS_PER_THREAD:
         return 32
