@@ -49,7 +49,9 @@ def test_only_a_precise_kernel_calls_pow():
         cubes.options(precise=flag).compile(x.partition((1024,)), x).scheduled_ir
         for flag in (False, True)
     )
-    assert "pow(" in precise and "pow(" not in fast and "div(%t" not in fast + precise
+    assert "pow(" in precise and "pow(" not in fast
+    divisions = (op for text in (fast, precise) for op in tile.ir.parse(text).find("div"))
+    assert not any(op.result.is_tile for op in divisions)
 
 
 @tile.entry

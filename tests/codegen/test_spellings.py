@@ -57,12 +57,12 @@ def arguments(name, k=192):
 
 
 def means(kernel, name, target):
-    """The instructions that move and multiply, without TMA's ranks and hints for the cache."""
+    """The instructions that move and multiply, without the ranks of TMA's boxes."""
     ptx = kernel.compile(*arguments(name), target=target).ptx
     found = re.findall(
         r"\b(?:wgmma\.\S+ \d;|(?:wgmma|mma|cp\.async|ld\.global|st\.shared)\S*)", ptx
     )
-    return {re.sub(r"\.\dd\b|\.L2::cache_hint", "", each) for each in found}
+    return {re.sub(r"\.\dd\.", ".", each) for each in found}
 
 
 @pytest.mark.parametrize("k", [192, 200])
@@ -79,6 +79,7 @@ def test_a_factor_keeps_its_fast_path(name, target):
     if name in ("gathered", "chosen rows"):  # Hopper's TMA cannot gather.
         producer = {"cp.async.mbarrier.arrive.noinc.shared::cta.b64", "cp.async.wait_all;"}
         usual |= {"cp.async.cg.shared.global", *(producer if target == "sm_90a" else ())}
+        usual = {each for each in usual if "cache_hint" not in each}  # Only TMA gives that hint.
     assert found == usual
 
 

@@ -26,9 +26,9 @@ def orient_products(kernel: Kernel, context: PassContext) -> Kernel:
     products = kernel.find("mma")
     if not (products and all(_gains(op, context) for op in products)):
         return kernel
-    loops = [Loop.of(op).body for op in kernel.find("for")]
+    loops, parents = {Loop.of(op).body for op in kernel.find("for")}, kernel.parents()
     # A factor that is the same in every trip is stored only once.
-    is_repeated = all(any(_loads_right(body, op) for body in loops) for op in products)
+    is_repeated = all(parents[op] in loops and _loads_right(parents[op], op) for op in products)
     return _Transposer(kernel).run() if is_repeated else kernel
 
 
@@ -39,16 +39,15 @@ def _gains(product: Op, context: PassContext) -> bool:
 
     def is_fetched(factor: Value, side: int) -> bool:
         origin = fetchable_load(factor, may_round=True)
-        return bool(origin and (engine.transposes(factor.dtype) or origin.is_transposed == side))
+        return bool(origin and origin.suits(engine, factor.dtype, side))
 
-    is_lopsided = is_fetched(left, 0) and not is_fetched(right, 1)
-    return engine.converts_left_cheaply and is_lopsided
+    return engine.converts_left_cheaply and is_fetched(left, 0) and not is_fetched(right, 1)
 
 
 def _loads_right(body: Region, product: Op) -> bool:
     """Whether each trip makes that factor of a load that can run ahead into shared memory."""
     behind = {value.op for value in slice_of([Product.of(product).right])}
-    ops = [op for op in body.ops if op in behind] if product in body.ops else []
+    ops = [op for op in body.ops if op in behind]
     loads = [op for op in ops if op.kind in READS]
     if not loads or any(op.kind == "mma" for op in ops):
         return False

@@ -21,12 +21,12 @@ class Quotients:
         self.copies, self.builder = copies, copies.builder
         self.inexact: set[Value] = set()
         """What a loop makes of the tensor cores' sums, which are rounded in no stated way."""
-        for loop in [] if precise else copies.kernel.find("for"):
-            for op in loop.regions[0].walk():
-                is_source = op.kind == "mma" and _is_inexact(op)
-                if is_source or (op.kind in _KEEPING and not self.inexact.isdisjoint(op.operands)):
-                    # What a comparison merely chooses is as exact as it was.
-                    self.inexact.update(each for each in op.results if each.dtype.is_float)
+        repeated = set() if precise else copies.kernel.repeated()
+        for op in (op for op in copies.kernel.body.walk() if op in repeated):
+            is_source = op.kind == "mma" and _is_inexact(op)
+            if is_source or (op.kind in _KEEPING and not self.inexact.isdisjoint(op.operands)):
+                # What a comparison merely chooses is as exact as it was.
+                self.inexact.update(each for each in op.results if each.dtype.is_float)
 
     def multiplied(self, op: Op) -> Value | None:
         calculate, (dividend, divisor) = self.builder.elementwise, self.copies.operands(op)

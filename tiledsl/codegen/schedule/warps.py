@@ -41,12 +41,12 @@ def choose_warps(kernel: Kernel, context: PassContext) -> Kernel:
         op.attributes.update(engine=engine.name, k=Product.of(op).left.shape[1])
         if obstacle:
             remark(op.location, *obstacle)
-    largest = largest_tile(kernel)
-    size = math.prod(largest.shape) if largest else 1
     if products:
+        largest = largest_tile(kernel)
+        size = math.prod(largest.shape) if largest else 1
         suited = _for_products(products, size, context.target)
     else:
-        suited = _for_tiles(kernel, _held_size(kernel) or size)
+        suited = _for_tiles(kernel, _held_size(kernel))
     warps = kernel.attributes["warps"] = context.options.num_warps or suited
     is_chained = _is_chained(products)
     for op in products:
@@ -113,7 +113,7 @@ def oversized_tile(kernel: Kernel) -> Value | None:
 def _held_size(kernel: Kernel) -> int:
     """Of the largest tile. Terms that are spread out of smaller tiles only to be reduced are never
     all alive, and the more a thread has of them, the more often it uses what it has loaded."""
-    spread, sizes = set[Value](), [0]
+    spread, sizes = set[Value](), [1]
     for op in kernel.body.walk():
         tiles = [value for value in op.operands if value.is_tile]
         if op.kind == "broadcast" or (op.kind in ELEMENTWISE and tiles and spread >= set(tiles)):

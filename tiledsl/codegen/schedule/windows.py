@@ -78,15 +78,17 @@ def _gains(windows: Windows) -> bool:
 class _Merger(Rewriter):
     def __init__(self, kernel: Kernel, groups: list[Windows]) -> None:
         super().__init__(kernel)
-        self.groups = {load: windows for windows in groups for load in windows}
+        self.groups: dict[Op, tuple[Windows, list[_Side]]] = {}
+        for windows in groups:
+            self.groups |= dict.fromkeys(windows, (windows, _sides(windows)))
         self.merged: dict[Op, Value] = {}
         """By the first load of each group."""
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if not (windows := self.groups.get(op)):
+        if op not in self.groups:
             return self.copy(op)
-        leader, sides = next(iter(windows)), _sides(windows)
-        if op is leader:
+        windows, sides = self.groups[op]
+        if op is (leader := next(iter(windows))):
             self.merged[op] = self.load(op, windows[op], sides)
         tile, extras = self.merged[leader], [side.extra for side in sides]
         for axis, side in enumerate(sides):

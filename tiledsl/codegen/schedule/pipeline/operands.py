@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ....ir.core import Kernel, Op, Value, slice_of
-from ....ir.dtypes import f32, tf32
+from ....ir.dtypes import DType, f32, tf32
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import READS, Access
 from ....ir.ops.scheduled import is_copied_by_producer
@@ -22,6 +22,7 @@ from ... import buffers
 from ...access_facts import VECTOR_BYTES
 from ...advice import Miss, Remedy
 from ...engines import engine_of
+from ...engines.engine import Engine
 from ...journal import remark
 from ...program import MAX_BOX_SIDE
 from ...targets import WARP
@@ -48,6 +49,10 @@ class Origin(NamedTuple):
     def is_transposed(self) -> bool:
         """Whether the operand's rows are the columns of a buffer that the load fills."""
         return self.axes[0] == (self.load["contiguous"],)
+
+    def suits(self, engine: Engine, dtype: DType, side: int) -> bool:
+        """An engine that cannot transpose needs the summed axis along a buffer's rows."""
+        return engine.transposes(dtype) or self.is_transposed == (side == 1)
 
     @property
     def buffer_axes(self) -> tuple[int, ...]:
@@ -218,8 +223,7 @@ class _Sharer(Rewriter):
         is_exact = tuple(shape) == operand.shape and all(size % 8 == 0 for size in shape)
         if origin and not is_plain and not (is_exact and _fills_slabs(origin)):
             origin = None
-        is_flexible = engine.transposes(operand.dtype)
-        if origin and not is_flexible and origin.is_transposed != (side == 1):
+        if origin and not origin.suits(engine, operand.dtype, side):
             origin = None
         may_stay = side == 0 and engine.takes_left_in_registers(operand.dtype, op in self.invariant)
         if origin is None and may_stay and not _lies_otherwise(operand):
@@ -227,7 +231,7 @@ class _Sharer(Rewriter):
         axes, flips = None, False
         if origin is not None:
             source, transposed, axes = origin.source, origin.is_transposed, origin.buffer_axes
-        elif not is_flexible:
+        elif not engine.transposes(operand.dtype):
             source, transposed, flips = operand, side == 1, side == 1
         elif permute := operand.made_by("permute"):
             source, transposed = permute.operands[0], True

@@ -44,8 +44,9 @@ def stage_counts(kernel: Kernel, context: PassContext) -> list[Stages]:
         for region in kernel.regions()
     )
     repeated = reduce(or_, inner, Counter[SharedType]())  # One loop may take over another's.
-    passing = (buffers.type_of(op.result) for op in passing_fetches(kernel))
-    once -= Counter(each for each in passing if each in repeated)
+    if once and repeated:
+        passing = (buffers.type_of(op.result) for op in passing_fetches(kernel))
+        once -= Counter(each for each in passing if each in repeated)
     if not fetches or not target.has_async_copies:
         choices = [(1, 1)]
     elif len(outer) == len(fetches):
