@@ -1,5 +1,7 @@
 """Atomics whose old values go unused are combined in the block, or sent in vectors."""
 
+import re
+
 import numpy as np
 import pytest
 from support import assert_equal, whole
@@ -32,7 +34,26 @@ def test_updates_scattered_by_data(device, operation, dtype, shape):
     UFUNCS[operation].at(expected := out.copy(), tuple(at[:, kept]), values[kept])
     scatters[3](out, at, values, operation)
     assert_equal(out, expected)
-    assert "tally(" in scatters[3].compile(out, at, values, operation).scheduled_ir
+    compiled = scatters[3].compile(out, at, values, operation)
+    assert ("tally(" in compiled.scheduled_ir) == (out.size <= 512)
+
+
+@tile.entry
+def counts_in_view(out: tile.Mut, at: tile.Tensor, width: int):
+    i, j = (v.partition((1024,)).load((0,)) for v in (at[0], at[1]))
+    out.reshape((-1, width)).atomic_add((i, j), 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "bins"), [((16, 16), 256), ((1, 257), 512), ((128, 8), 1024), ((205, 5), 0)]
+)
+def test_a_tally_has_a_bin_for_each_element_of_a_view(device, shape, bins):
+    at = np.random.default_rng(0).integers(0, np.array(shape)[:, None], (2, 1024))
+    at[:, 0], out = np.subtract(shape, 1), np.zeros(shape, np.int32).ravel()
+    counts_in_view[2](out, at, shape[1])
+    assert_equal(out, 2 * np.bincount(np.ravel_multi_index(at, shape)))
+    text = counts_in_view[2].compile(out, at, shape[1]).scheduled_ir
+    assert re.findall(r"tally\(.*i32\[(\d+)\]", text) == [str(bins)] * bool(bins)
 
 
 @pytest.mark.parametrize("dtype", [tile.f32, tile.f64], ids=str)

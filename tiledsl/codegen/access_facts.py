@@ -18,7 +18,7 @@ MAX_BOX_RANK = 5
 LONGEST_DENSE_ROW = 9
 FARTHEST_BOX = (1 << 31) - (1 << 21)
 """A window that starts farther from 0 than this is moved here, to fit TMA's 32-bit coordinates."""
-_FINER = "shift", "unit_axis", "dense", "clipped"
+_FINER = "shift", "unit_axis", "dense", "clipped", "bins"
 
 
 class Items(NamedTuple):
@@ -64,9 +64,11 @@ class AccessFacts(NamedTuple):
     itself a small matrix, its other axis comes last."""
     clipped: bool = False
     """The load overlaps others, and only the array's ends clip it."""
+    bins: int = 0
+    """Unless 0: an update is worth tallying, and its tiles of indices reach no more elements."""
 
     def coarse(self, op: Op) -> AccessFacts:
-        """Without what it knows of an indexed array's strides, or of an access's neighbours."""
+        """Without what it knows of an indexed array's sizes, or of an access's neighbours."""
         if op.kind == "atomic":
             return AccessFacts(self.contiguous)
         return self._replace(**{name: self._field_defaults[name] for name in _FINER})

@@ -23,6 +23,7 @@ from ..ir.rewrite import Rewriter
 from .access_facts import AccessFacts, Geometry, access_facts, is_small, splits_lines, window_facts
 from .launch_info import frozen
 from .streaming import stream_candidates
+from .tallies import bins_needed, tally_candidates
 
 MAX_GRID_YZ = 65535
 _SETS = "narrow", "holding", "unsigned", "streamed"
@@ -95,6 +96,7 @@ class FactAnalysis:
         }
         self.product_loads = kernel.find("load") if kernel.find("mma") else []
         self.streams = stream_candidates(kernel) if self.product_loads else {}
+        self.tallies = tally_candidates(kernel)
         self.narrowable = _narrowable(kernel, self.tracked)
         addressing = [value for op in self.accesses for value in _addressing(op)]
         bounds = [value for op in kernel.find("for") for value in op.operands[:3]]
@@ -141,10 +143,7 @@ class FactAnalysis:
         ranges = self.ranges(arguments)
         arrays = dict(zip(self.kernel.body.arguments, arguments))
         return Facts(
-            tuple(
-                (window_facts if op in self.windows else access_facts)(op, arrays, ranges)
-                for op in self.accesses
-            ),
+            tuple(self._of_access(op, arrays, ranges) for op in self.accesses),
             frozenset(n for n, op in enumerate(self.narrowable) if _is_narrow(op, ranges)),
             len(grid) <= 3 and all(extent <= MAX_GRID_YZ for extent in grid[:-1]),
             aliases,
@@ -158,6 +157,12 @@ class FactAnalysis:
                 if op in self.streams and all(grid[axis] == 1 for axis in self.streams[op])
             ),
         )
+
+    def _of_access(
+        self, op: Op, arrays: dict[Value, Geometry], ranges: IntegerRanges
+    ) -> AccessFacts:
+        facts = (window_facts if op in self.windows else access_facts)(op, arrays, ranges)
+        return facts._replace(bins=bins_needed(op, arrays, ranges)) if op in self.tallies else facts
 
     def coarse(self, facts: Facts, arguments: Sequence[Any]) -> Facts:
         """The `facts` of these arguments without the finer ones, so that more calls meet them."""

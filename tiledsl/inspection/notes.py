@@ -46,10 +46,8 @@ def _note(op: Op, code: Code) -> str | None:
     if op.kind == "mma":
         return _product(op, code.instructions[op])
     if op.kind == "tally":
-        return (
-            f"tally {typed(op.operands[2])}: atomics in shared memory first, if the array has at"
-            f" most {op.result.shape[0]:,} elements"
-        )
+        bins = op.result.shape[0]
+        return f"tally {typed(op.operands[2])}: atomics on {bins:,} bins in shared memory first"
     if op.operands and isinstance(op.operands[0].type, ArrayType):
         return _access(op, code)
     in_warps = code.trades(op)

@@ -1,7 +1,7 @@
 """Combines a block's atomic updates before they reach global memory, if no old value is used.
 
 Updates that an axis sends to one element are reduced along it. Those that data scatters are
-tallied in shared memory, if the array turns out to have no more elements than the tile.
+tallied in shared memory, if the array has few elements beside the tile.
 """
 
 from __future__ import annotations
@@ -10,15 +10,13 @@ import functools
 import math
 from collections.abc import Sequence
 
-from ...ir.core import Constant, Kernel, Op, Value, slice_of
+from ...ir.core import Constant, Kernel, Op, Value
 from ...ir.dtypes import DType, boolean, i32, i64
 from ...ir.ops.indexed import Indexing, elementwise_kind
-from ...ir.ops.memory import READS
 from ...ir.rewrite import Rewriter
 from ...ir.types import TileType, resized
+from ..tallies import is_worth_tallying
 from .context import PassContext
-
-LEAST_TALLIED, MOST_BINS = 256, 4096
 
 
 def combine_atomics(kernel: Kernel, context: PassContext) -> Kernel:
@@ -36,7 +34,7 @@ def _identity(operation: str, dtype: DType) -> Constant:
 class _Combiner(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.users, self.has_products = kernel.users(), bool(kernel.find("mma"))
+        self.users = kernel.users()
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         # Sixteen bits would round the block's own sums.
@@ -49,36 +47,16 @@ class _Combiner(Rewriter):
             if size > 1 and all(_is_repeated(index, axis) for index in update.indices):
                 update = self.reduced(update, op["operation"], axis)
         facts = op.attributes if update.values[0].shape == values.shape else self.plain(op, update)
-        if not self.suits_tally(op, update):
-            self.send(update, facts)
-            return []
-        bins = min(math.prod(update.values[0].shape), MOST_BINS)
-        extents = {
-            axis: self.builder.value("dim", [array], TileType(i64), axis=axis)
-            for axis, index in enumerate(update.indices)
-            if index.is_tile
-        }
-        count = functools.reduce(
-            functools.partial(self.builder.elementwise, "mul"), extents.values()
-        )
-        with self.builder.region() as tallying:
-            tallied = self.tallied(update, op["operation"], extents, bins)
-            self.send(tallied, self.plain(op, tallied))
-        with self.builder.region() as directly:
-            self.send(update, facts)
-        fits = self.builder.elementwise("le", count, bins)
-        self.builder.op("if", [fits], regions=[tallying, directly])
+        if is_worth_tallying(update.values[0], bins := op.attributes.get("bins", 0)):
+            update = self.tallied(update, op["operation"], bins)
+            facts = self.plain(op, update)
+        array, mask, indices, (values,) = update
+        self.builder.op("atomic", [array, mask, *indices, values], [values.type], (), None, **facts)
         return []
 
     def plain(self, op: Op, update: Indexing) -> dict[str, object]:
         long = [axis for axis, size in enumerate(update.values[0].shape) if size > 1]
         return {"operation": op["operation"], "contiguous": max(long, default=None), "vector": 1}
-
-    def send(self, update: Indexing, attributes: dict[str, object]) -> None:
-        array, mask, indices, (values,) = update
-        self.builder.op(
-            "atomic", [array, mask, *indices, values], [values.type], (), None, **attributes
-        )
 
     def reduced(self, update: Indexing, operation: str, axis: int) -> Indexing:
         build, (array, mask, indices, (values,)) = self.builder, update
@@ -95,21 +73,14 @@ class _Combiner(Rewriter):
         ]
         return Indexing(array, mask, indices, [total])
 
-    def suits_tally(self, op: Op, update: Indexing) -> bool:
-        (values,), tiles = update.values, [index for index in update.indices if index.is_tile]
-        is_native = values.dtype.bits == 32 and (
-            values.dtype.is_integer or op["operation"] == "add"
-        )
-        is_scattered = any(v.is_tile and v.made_by(*READS) for v in slice_of(tiles))
-        is_large = math.prod(values.shape) >= LEAST_TALLIED
-        return is_native and is_scattered and is_large and not self.has_products
-
-    def tallied(
-        self, update: Indexing, operation: str, extents: dict[int, Value], bins: int
-    ) -> Indexing:
+    def tallied(self, update: Indexing, operation: str, bins: int) -> Indexing:
         build, calculate = self.builder, self.builder.elementwise
         array, mask, indices, (values,) = update
-        sizes = {axis: build.cast(extent, i32) for axis, extent in extents.items()}
+        sizes = {
+            axis: build.cast(build.value("dim", [array], TileType(i64), axis=axis), i32)
+            for axis, index in enumerate(indices)
+            if index.is_tile
+        }
         flat: Value = Constant(0, i32)
         for axis, size in sizes.items():  # An axis of extent 1 repeats.
             index = calculate("select", calculate("eq", size, 1), 0, build.cast(indices[axis], i32))

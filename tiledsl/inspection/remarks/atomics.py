@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from ...codegen.advice import Cause, Miss, Remark, Remedy
-from ...codegen.schedule.atomics import LEAST_TALLIED
+from ...codegen.tallies import LEAST_TALLIED, has_shared_atomic
 from ...ir.core import Op, Value, slice_of
 from ...ir.ops.arrays import array_name
 from ...ir.ops.indexed import Indexing
@@ -16,7 +16,6 @@ from ..estimates import Estimates
 
 
 def atomics(code: Code, estimates: Estimates) -> Iterator[Remark]:
-    # A tally's branch sends the updates one by one only for an array that is too large for it.
     tallied = {op.location for op in code.kernel.find("tally")}
     for op in code.kernel.find("atomic"):
         share, operation = estimates.share(op, estimates.issue(op)), op["operation"]
@@ -49,6 +48,8 @@ def _why_many(op: Op, code: Code) -> Cause | None:
     if code.kernel.find("mma"):
         reason = "one by one, since a kernel with a product tallies nothing in shared memory"
         return reason, (Remedy.PRODUCT_APART,)
+    if has_shared_atomic(op):  # The array is too large to tally, so few updates meet.
+        return None
     reason = f"one by one, since a block cannot tally this {op['operation']} of {array.dtype}"
     return reason, (Remedy.NATIVE_DTYPE,)
 

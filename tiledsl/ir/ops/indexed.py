@@ -125,6 +125,7 @@ def _scatter(_: Machine, op: Op, array: Any, mask: Any, *operands: Any) -> Any:
     writes("array"),
     operation=one_of(*ATOMIC_OPERATIONS),
     **ACCESS_FACTS,
+    bins=optional(int),
 )
 def _atomic(_: Machine, op: Op, array: Any, mask: Any, *operands: Any) -> Any:
     """Gives the old values. Updates of one element happen here in row-major order."""
