@@ -76,6 +76,15 @@ def test_topk(device):
     assert_equal(both, [np.take_along_axis(x, order, 1), order])
 
 
+@pytest.mark.parametrize("dtype", [tile.f32, tile.f64, tile.i32, tile.u64], ids=str)
+def test_topk_takes_the_least_values_once_each_and_no_missing_one(device, dtype):
+    least = -np.inf if dtype.is_float else dtype.limits[0]
+    x, expected = np.array([[least, 3, least, least]], dtype.numpy), poison((1, 6), tile.i64)
+    expected[0, :4] = 1, 0, 2, 3
+    order = apply(lambda t: tile.topk(t, 6)[1], x, shape=(1, 6), dtype=tile.i64, tiles=[(1, 64)])
+    assert_equal(order, expected)
+
+
 def test_a_run_time_index_into_a_tile(device):
     @tile.entry
     def row(out: tile.Out, x: tile.Tensor, i: int):

@@ -153,9 +153,12 @@ def _bitonic(words: Words, axis: int, count: int) -> Words:
     return tuple(shapes.take(word, axis, range(count)) for word in words)
 
 
-def _by_selection(words: Words, axis: int, count: int) -> Words:
-    """The `count` least, in order, found one at a time. The last word tells positions apart."""
-    shape = resized(words[0].shape, axis, count)
+def _by_selection(words: Words, axis: int, count: int, of_floats: bool) -> Words:
+    """The `count` least, in order, found one at a time. The last word tells positions apart.
+
+    One that is taken becomes all ones. No float has such a key, so its index can stay.
+    """
+    shape, marked = resized(words[0].shape, axis, count), 1 if of_floats else len(words)
     found = tuple(shapes.full(shape, 0, word.dtype) for word in words)
     for turn in range(count):
         least = [reductions.min(words[0], axis, keepdims=True)]
@@ -164,8 +167,12 @@ def _by_selection(words: Words, axis: int, count: int) -> Words:
             least.append(reductions.min(tied, axis, keepdims=True))
         found = _choose(positions(found[0], axis) == turn, tuple(least), found)
         is_taken = words[-1] == least[-1]
-        words = tuple(functions.where(is_taken, word.dtype.limits[1], word) for word in words)
-    return found
+        words = _all_ones(is_taken, words[:marked]) + words[marked:]
+    return found[:marked] + _all_ones(found[0] == found[0].dtype.limits[1], found[marked:])
+
+
+def _all_ones(condition: Tile, words: Words) -> Words:
+    return tuple(functions.where(condition, word.dtype.limits[1], word) for word in words)
 
 
 def _sorted_gaps(t: Tile, axis: int) -> gaps.Gaps:
@@ -217,7 +224,10 @@ def _sort_stably(t: Tile, axis: int, descending: bool, count: int) -> tuple[Tile
     keys = _keys(t, descending=descending, merges_zeros=True)
     is_few = count <= MOST_SELECTED and 4 * count <= t.shape[axis]
     words = _ranked(t, keys, positions(t, axis), widest=32 if is_few else 64)
-    words = (_by_selection if is_few else _bitonic)(words, axis, count)
+    if is_few:
+        words = _by_selection(words, axis, count, t.dtype.is_float)
+    else:
+        words = _bitonic(words, axis, count)
     keys, order = _unranked(words, keys.dtype)
     missing = _sorted_gaps(t, axis)
     if count < t.shape[axis]:
