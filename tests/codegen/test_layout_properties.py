@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tiledsl.codegen import exchange, layouts
+from tiledsl.codegen import exchange, layouts, warp_layouts
 from tiledsl.ir.core import Op, Value
 from tiledsl.ir.dtypes import f16, f32, f64, i8
 from tiledsl.ir.types import Digit, TileType
@@ -184,7 +184,7 @@ def through_shared_memory(plan, registers):
     sides = [(side, *side.tables()) for side in (*plan.sources, plan.result)]
     result = np.full(sides[-1][1].shape, PADDING)
     for first in range(0, plan.size, plan.round_size):
-        memory = np.full(plan.nbytes, PADDING)
+        memory = np.full(plan.part_bytes, PADDING)
         for (side, indices, inside), table in zip(sides, [*registers, None]):
             now = inside & (indices >= first) & (indices < first + plan.round_size)
             addresses = plan.offset(indices[now] - first)
@@ -211,6 +211,25 @@ def test_a_plan_brings_every_register_its_element(drawn):
         columns = [registers[at[0]][:, at[1]] if at else [PADDING] * threads for at in plan]
         actual = np.array(columns).T
     assert np.array_equal(actual[wanted != PADDING], wanted[wanted != PADDING])
+
+
+@settings(seeded, max_examples=200)
+@given(st.data())
+def test_each_warp_alone_can_put_its_part_in_lines(data):
+    shape = data.draw(st.sampled_from([16, 48, 100, 128])), data.draw(st.sampled_from([64, 192]))
+    threads, tile = data.draw(thread_counts), numbered(shape)
+    source = data.draw(layouts_of(shape, threads))
+    lines = warp_layouts.in_lines(source, 1, 8)
+    if lines is None or not warp_layouts.stays_in_warps(source, lines, 2):
+        return
+    start, end = (TileType(f16, shape, each) for each in (source, lines))
+    plan = exchange.plan(Op("relayout", [Value(start)], [end], {"in_warps": True}), threads)
+    for before, after in zip(*(np.split(held(x, tile), threads // 32) for x in (source, lines))):
+        if isinstance(plan, exchange.ThroughShared):
+            assert plan.nbytes <= exchange.ROUND_BYTES
+            assert np.array_equal(through_shared_memory(plan, [before]), after)
+        else:
+            assert np.array_equal(before[:, [register for _, register in plan]], after)
 
 
 @seeded

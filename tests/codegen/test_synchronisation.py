@@ -105,6 +105,13 @@ def routed(z: tile.Out, x: tile.Tensor, y: tile.Tensor, rows: tile.Tensor):
 
 
 @tile.entry
+def scatters(z: tile.Mut, x: tile.Tensor, y: tile.Tensor, rows: tile.Tensor):
+    product = x.partition((128, 16)).load((tile.block_id(0), 0)) @ y[:16, :256].load()
+    at = rows.partition((128,)).load((tile.block_id(0),))
+    z.scatter((at[:, None], tile.iota(256)), product)
+
+
+@tile.entry
 def counts(bins: tile.Mut, x: tile.Tensor):
     for i in range(x.shape[0] // 512):
         bins.atomic_add((x.partition((512,)).load((i,)),), 1)
@@ -151,6 +158,11 @@ def added_gemm():
 def routed_gemm():
     rows = np.arange(512)[::-1].copy()
     own(routed, stages=3)(out((512, 64), (128, 64)), halves(512, 128), halves(128, 64), rows)
+
+
+def scattered_gemm():
+    z, rows = poison((512, 256), tile.f16), np.arange(512)[::-1].copy()
+    own(scatters, stages=1)[4](z, halves(512, 16), halves(16, 256), rows)
 
 
 def own(kernel, **options):
@@ -237,6 +249,7 @@ CASES = {
     "cp.async": ("sm_80", gemm(64, 256, 64, (64, 64))),
     "cp.async and wgmma": ("sm_90a", gemm(128, 316, 132, (128, 128))),
     "gathered and paged": ("sm_90a", routed_gemm),
+    "scattered by warps": ("sm_90a", scattered_gemm),
     "added by TMA": ("sm_90a", added_gemm),
     "scales in the ring": ("sm_90a", rescaled_gemm("C")),
     "scales by cp.async": ("sm_80", rescaled_gemm("C")),
@@ -301,6 +314,8 @@ SPARE = {
     "strided scales": _INIT
     | _EXIT
     | {f"fence.proxy {n}": "only threads write and read this ring's vector" for n in (1, 2)},
+    "scattered by warps": _INIT,
+    "cast by cp.async": {"bar.warp.sync 1": _WARP_BUFFER["bar.warp.sync 1"]},
     "added by TMA": _INIT,
     "scales in the ring": _INIT,
     "pairs": _INIT,

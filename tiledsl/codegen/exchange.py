@@ -3,6 +3,7 @@
 A relayout, reshape, slice or cat is a set of sides: tiles whose positions map linearly to one
 numbering of the elements. If every thread already holds what it needs, registers are only renamed.
 Otherwise the sources write to shared memory and the result reads it, in rounds if it is large.
+If no element leaves its warp, each warp does that alone, in a part of the memory of its own.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import numpy as np
 
 from ..ir.core import Op, Value
 from ..ir.types import Layout, Shape, dense_strides
-from . import layouts
+from . import layouts, warp_layouts
 from .access_facts import VECTOR_BYTES
 from .layouts import Table
 from .targets import KIB, WARP
@@ -63,16 +64,22 @@ class ThroughShared:
     result: Side
     itemsize: int
     size: int
+    parts: int = 1
+    """With more than one, the sides are those of a warp."""
     swizzle: tuple[int, int] = (0, 0)
     """A shift and a mask: a byte offset is XORed with itself, shifted down and masked."""
 
     @property
     def round_size(self) -> int:
-        return min(self.size, ROUND_BYTES // self.itemsize)
+        return min(self.size, (ROUND_BYTES >> (self.parts - 1).bit_length()) // self.itemsize)
+
+    @property
+    def part_bytes(self) -> int:
+        return layouts.round_up(self.round_size * self.itemsize, _LINE_BYTES)
 
     @property
     def nbytes(self) -> int:
-        return layouts.round_up(self.round_size * self.itemsize, _LINE_BYTES)
+        return self.parts * self.part_bytes
 
     def offset(self, index: Any) -> Any:
         """The byte offset of an element, counted from the first one of its round."""
@@ -105,12 +112,16 @@ Renaming = tuple[tuple[int, int] | None, ...]
 
 
 def plan(op: Op, threads: int) -> Renaming | ThroughShared:
+    parts = threads // WARP if "in_warps" in op.attributes else 1
+
     def form(value: Value) -> tuple[Layout, Shape]:
+        if parts > 1:
+            return warp_layouts.of_one_warp(value.layout, value.rank)
         return (value.layout if value.shape else layouts.single(threads)), value.shape
 
     attributes = tuple(op.attributes.get(name, 0) for name in ("axis", "start", "step"))
     sources = tuple(map(form, op.operands))
-    return _plan(op.kind, sources, form(op.result), attributes, op.result.dtype.itemsize)
+    return _plan(op.kind, sources, form(op.result), attributes, op.result.dtype.itemsize, parts)
 
 
 @functools.lru_cache(maxsize=256)
@@ -120,6 +131,7 @@ def _plan(
     result: tuple[Layout, Shape],
     attributes: Shape,
     itemsize: int,
+    parts: int,
 ) -> Renaming | ThroughShared:
     axis, start, step = attributes
     whole = result[1] if kind == "cat" else sources[0][1]
@@ -135,7 +147,8 @@ def _plan(
         elif kind == "slice":
             wanted = tuple(w * step if a == axis else w for a, w in enumerate(weights))
         first = start * weights[axis] if kind == "slice" else 0
-        return ThroughShared(tuple(sides), Side(*result, wanted, first), itemsize, math.prod(whole))
+        ends = tuple(sides), Side(*result, wanted, first)
+        return ThroughShared(*ends, itemsize, math.prod(whole), parts)
 
     if (renaming := _renaming(staged(None))) is not None:
         return renaming
@@ -156,7 +169,7 @@ def _best_swizzle(plain: ThroughShared) -> tuple[int, ThroughShared]:
         (shift, _LINE_BYTES - piece)
         for piece in (4, 8, 16, 32, 64)
         for shift in range(1, 14)
-        if piece >= grain and _LINE_BYTES <= piece << shift < plain.nbytes
+        if piece >= grain and _LINE_BYTES <= piece << shift < plain.part_bytes
     ]
     costs = np.sum([plain.wavefronts(side, swizzles) for side in sides], axis=0)
     return int(costs.min()), replace(plain, swizzle=swizzles[costs.argmin()])

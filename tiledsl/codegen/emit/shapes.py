@@ -11,6 +11,7 @@ from ...ir.dtypes import i32, i64
 from ...ir.types import Layout
 from .. import exchange, layouts
 from ..exchange import Side, ThroughShared
+from ..targets import WARP
 from . import transfers
 from .casts import cast
 from .state import Emitter, Registers, llvm_type, lowers
@@ -86,13 +87,16 @@ def _exchange(emitter: Emitter, op: Op) -> Registers:
         return [emitter[op.operands[held[0]]][held[1]] if held else padding for held in plan]
 
     writer, base = emitter.writer, emitter.shared + op["scratch"]
+    meet = emitter.barrier
+    if plan.parts > 1:
+        base, meet = base + emitter.thread // WARP * plan.part_bytes, emitter.sync_warp
     results = [padding] * plan.result.layout.register_count
     for first in range(0, plan.size, plan.round_size):
-        if first:
-            emitter.barrier()
+        if first or plan.parts > 1:  # No pass puts a barrier between a warp's own uses.
+            meet()
         for side, source in zip(plan.sources, op.operands):
             _write(emitter, _visits(emitter, plan, side, base, first), source)
-        emitter.barrier()
+        meet()
         for address, run, *tests in _visits(emitter, plan, plan.result, base, first):
             when = writer.both(*tests)
             loaded = transfers.load(writer, "shared", address, dtype, len(run), when)

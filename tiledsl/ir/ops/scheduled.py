@@ -72,10 +72,11 @@ def _relayout_rule(op: Op) -> None:
 
 declare_scheduled(
     "relayout",
-    "The same tile, in another layout.",
+    "The same tile, in another layout. If it stays `in_warps`, they need no barrier.",
     "source: tile",
     _relayout_rule,
     Effect.PURE,
+    in_warps=optional(bool),
     scratch=optional(int),
 )
 

@@ -10,7 +10,7 @@ from ....ir.ops.memory import ACCESSES, READS, accessed_tile
 from ....ir.ops.scheduled import is_produced
 from ....ir.ops.tiles import Product, scales_of
 from ....ir.types import Digit, Layout, Shape, TileType, unit_reshape_axes
-from ... import exchange, layouts, partials
+from ... import exchange, layouts, partials, warp_layouts
 from ...access_facts import VECTOR_BYTES, widest_run
 from ...dense import dense_run
 from ...engines import engine_of
@@ -113,6 +113,10 @@ class Needs:
             return self.best_for(op)
         if run >= min(enough // itemsize, tile.shape[axis]):
             return layout
+        # If each warp keeps its part, none has to wait for another.
+        is_wide = op.kind not in READS and widest_run(op) * itemsize == VECTOR_BYTES
+        if is_wide and (rows := warp_layouts.in_lines(layout, axis, widest_run(op))):
+            return rows
         # A warp that spans both axes can cross shared memory without bank conflicts.
         return self.best_for(op, second=lanes[0].axis if lanes[0].axis != axis else None)
 

@@ -14,10 +14,11 @@ from ....ir.ops.memory import ACCESSES, accessed_tile
 from ....ir.types import RingType, SharedType
 from ... import buffers, partials, program
 from ...buffers import alloc_behind
-from ...layouts import round_up
+from ...layouts import is_renaming, round_up
 from ...realignment import warp_buffer_bytes
 from ...scratch import bytes_needed
 from ...targets import KIB, WARP, Target
+from ...warp_layouts import stays_in_warps
 from ..context import PassContext
 
 UNSHARED_SCRATCH_BYTES = 4 * KIB
@@ -83,9 +84,19 @@ def _contemporaries(lifetimes: list[_Lifetime]) -> dict[_Lifetime, list[_Lifetim
 
 def allocate_shared_memory(kernel: Kernel, context: PassContext) -> Kernel:
     """Gives every op that needs shared memory its offset, in place."""
+    _keep_in_warps(kernel)
     size = _place_warp_buffers(kernel, _place_in_arena(kernel), context.target)
     kernel.attributes["shared_bytes"] = _place_cluster_slots(kernel, size)
     return kernel
+
+
+def _keep_in_warps(kernel: Kernel) -> None:
+    """Marks the relayouts in which each warp needs only memory of its own."""
+    for op in kernel.find("relayout"):
+        (source,), result = op.operands, op.result
+        moves = not is_renaming(source.layout, result.layout)
+        if moves and stays_in_warps(source.layout, result.layout, result.rank):
+            op.attributes["in_warps"] = True
 
 
 def _place_in_arena(kernel: Kernel) -> int:

@@ -34,7 +34,7 @@ class _Touch(NamedTuple):
     writes: bool
     owners: Hashable = None
     """Equal for accesses that give every address to the same one thread, or, if they are
-    realigned, to the same warp, which meets at the start of each."""
+    realigned or `in_warps`, to the same warp, which meets at the start of each."""
 
     def races(self, other: _Touch) -> bool:
         overlaps = self.array is other.array and self.start < other.stop and other.start < self.stop
@@ -78,13 +78,13 @@ class _Inserter:
         self.in_rings = ring_allocations(kernel)
         self.refills = {op for loop in kernel.find("for") for op in _refills(loop)}
         # Blocks never share what they write, so a persistent kernel's outer loop does not count.
-        outer = [
+        self.outer = [
             op for outer in kernel.find("warp_specialise") for r in outer.regions for op in r.ops
         ]
         self.varying = {
             value
             for loop in kernel.find("for")
-            if loop not in outer
+            if loop not in self.outer
             for op in loop.regions[0].walk()
             for value in (*op.results, *loop.regions[0].arguments)
         }
@@ -105,15 +105,19 @@ class _Inserter:
 
     def nested(self, op: Op, pending: Pending) -> Pending:
         if op.kind == "for":
-            while (after := _joined(pending, self.region(op.regions[0], pending))) != pending:
+            while (after := _joined(pending, self.trip(op, pending))) != pending:
                 pending = after
         elif op.kind in ("if", "warp_specialise"):
             return _joined(*(self.region(inner, pending) for inner in op.regions))
         return pending
 
+    def trip(self, loop: Op, pending: Pending) -> Iterable[_Touch]:
+        left = self.region(loop.regions[0], pending)
+        return (touch for touch in left if touch.array is None or loop not in self.outer)
+
     def has_scratch(self, op: Op) -> bool:
         """Such an op writes its scratch, passes a barrier of its own, and reads."""
-        return "scratch" in op.attributes
+        return "scratch" in op.attributes and "in_warps" not in op.attributes
 
     def shared(self, op: Op, writes: bool) -> _Touch:
         start = op["offset" if op.kind == "alloc" else "scratch"]
@@ -123,6 +127,10 @@ class _Inserter:
         """The accesses that must not race with earlier ones, and those that later ones must not."""
         if self.has_scratch(op):
             return [self.shared(op, writes=True)], [self.shared(op, writes=False)]
+        if "in_warps" in op.attributes:
+            whole = self.shared(op, writes=True)
+            own = [whole._replace(owners=(whole.start, whole.stop))]
+            return own, own
         if op.kind == "wait_copies":  # Others may look at what was copied only from now.
             return [], [self.shared(alloc_behind(each), writes=True) for each in op.operands]
         if op.kind == "wait_mma":  # A product reads until now, through any barrier since its issue.

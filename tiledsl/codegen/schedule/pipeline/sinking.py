@@ -19,8 +19,8 @@ from ..memory.effects import ring_allocations, shared_effects
 from ..pressure import registers
 
 MOST_HOISTED_REGISTERS = 32
-_STRAIGHT = {*ELEMENTWISE, "iota", "broadcast", "permute", "slot", "acquire", "mma"} - {"div"}
-"""These do not branch. At a branch, ptxas would wait for every product."""
+_STRAIGHT = {*ELEMENTWISE, "iota", "broadcast", "permute", "alloc", "slot", "mma"} - {"div"}
+"""A division may call a subroutine, at which ptxas would wait for every product."""
 
 
 def sink_waits(kernel: Kernel, context: PassContext) -> Kernel:
@@ -55,8 +55,7 @@ class _Sinker:
                 self.held.append(op)
                 continue
             waits = [each for each in self.held if each.kind == "wait_mma"]
-            if self.can_pass(op, waits):
-                waits = [each for each in waits if each.result in op.operands]
+            waits = [w for w in waits if w.result in op.operands or not self.can_pass(op, w)]
             if waits:
                 self.hoist_loads([op, *ahead[::-1]], ahead)
                 self.place_through(waits[-1])
@@ -65,14 +64,14 @@ class _Sinker:
             self.place_through(self.held[-1])
         region.ops = self.placed
 
-    def can_pass(self, op: Op, waits: list[Op]) -> bool:
+    def can_pass(self, op: Op, wait: Op) -> bool:
         if op.kind == "acquire":  # The producer may be waiting for a slot.
             return all(each.kind != "release" for each in self.held)
-        if op.kind == "shared_store":  # Only a ring's bytes are sure not to be this buffer's.
-            products = (wait.operands[0].op for wait in waits)
-            return all(
-                buffer in self.rings for p in products if p for buffer, _ in shared_effects(p)
-            )
+        if op.kind in ("shared_store", "tma_store"):
+            # Only a ring's bytes are sure not to be this buffer's.
+            product = wait.operands[0].op
+            assert product is not None
+            return all(buffer in self.rings for buffer, _ in shared_effects(product))
         if op.kind in EXCHANGES:
             return not bytes_needed(op, self.threads)
         return op.kind in _STRAIGHT or _is_small_load(op)
