@@ -365,12 +365,12 @@ def attention(causal, *sizes):
     return alike(K.attention, sdpa, *heads_of(*sizes), causal)
 
 
-def attention_backward(causal, *sizes):
+def attention_backward(causal, *sizes, **options):
     inputs = heads_of(*sizes)
     y, lse = K.attention(*inputs, causal, return_lse=True)
     dy = normal(*y.shape)
     theirs = by_autograd(partial(sdpa, causal=causal), dy, *inputs)
-    return Case(partial(K.attention_backward, dy, *inputs, y, lse, causal), theirs)
+    return Case(partial(K.attention_backward, dy, *inputs, y, lse, causal, **options), theirs)
 
 
 DEPTHS = {depth: (2, 16, 16, 4096, depth) for depth in (64, 80, 96, 128, 256)}
@@ -378,6 +378,9 @@ GROUPED = 2, 32, 8, 4000, 128
 case("attention bf16", *DEPTHS.values())(partial(attention, False))
 case("attention bf16, causal", DEPTHS[64], DEPTHS[128], GROUPED)(partial(attention, True))
 case("attention_backward bf16", DEPTHS[64], DEPTHS[128])(partial(attention_backward, False))
+case("attention_backward bf16, unordered", DEPTHS[64], DEPTHS[128])(
+    partial(attention_backward, False, ordered=False)
+)
 case("attention_backward bf16, causal", DEPTHS[64], DEPTHS[128])(partial(attention_backward, True))
 
 

@@ -1,4 +1,4 @@
-"""Host functions for the kernels of `flash`, `_flash_backward` and `_paged`."""
+"""Host functions for the kernels of `flash`, `_flash_backward`, `_flash_unordered` and `_paged`."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tiledsl as tile
 
 from .. import _flash_backward as backward
+from .. import _flash_unordered as unordered
 from .. import _paged as paged
 from .. import flash as kernels
 from .. import movement
@@ -33,6 +34,7 @@ _DEEPEST_HEAD = 256
 _LEAST_SCALE = 1e-37
 _FEW_PARTS = 8
 _CLEARING_BLOCKS = 128
+_QUERIES_TO_PREPARE = 32
 _varlen_bias_backward = backward.varlen_query_backward.options(ordered=False)
 """In order, each ragged piece would need a copy of the whole gradient."""
 
@@ -200,11 +202,13 @@ def attention_backward(
     out: tuple[Array, Array, Array] | None = None,
     dbias: Array | None = None,
     dsinks: Array | None = None,
+    ordered: bool = True,
     **options: Any,
 ) -> tuple[Array, Array, Array]:
     """`(dq, dk, dv)`, where `y, lse = attention(q, k, v, ..., return_lse=True)`.
 
-    `dbias` and `dsinks` receive the gradients of those options.
+    `dbias` and `dsinks` receive the gradients of those options. Unless `ordered`, `dq` may be
+    added up by atomics, which is faster for long sequences and does not repeat its bits.
     """
     dtype, start, causal = _check_batches(q, k, v), _as_start(start), as_flag("causal", causal)
     _check_results(dy, y, lse, q, v, dtype)
@@ -216,7 +220,10 @@ def attention_backward(
     dbias = like_scores("dbias", dbias, _scores_shape(q, k))
     k, v, *of_keys = _seen(q, causal, start, k, v, dk, dv)
 
-    if is_plain(checked) and start >= 0:
+    may_reorder = not as_flag("ordered", ordered) and is_plain(checked) and not causal
+    if may_reorder and (tiles := configs.for_unordered_gradients(k.shape[2], depth, dtype)):
+        _add_gradients((dq, dk, dv), (dy, q, k, v), y, lse, scale, tiles)
+    elif is_plain(checked) and start >= 0:
         config = configs.for_gradients(q.shape[2], depth, dtype, checked)
         delta = empty(dy, lse.shape, tile.f32)
         partitions = _in_heads(dq, config), _in_heads(delta, config)
@@ -238,6 +245,23 @@ def attention_backward(
     if sign != 1:
         transformer.scale(dq, sign, out=dq)
     return dq, dk, dv
+
+
+def _add_gradients(
+    gradients: tuple[Array, ...],
+    inputs: tuple[Array, ...],
+    y: Array,
+    lse: Array,
+    scale: float,
+    config: configs.Config,
+) -> None:
+    (dq, dk, dv), dy, piece = gradients, inputs[0], (1, 1, _QUERIES_TO_PREPARE, config.piece[1])
+    padded = *lse.shape[:2], tile.cdiv(lse.shape[2], config.step) * config.step
+    sums, notes = empty(dy, (*padded, piece[3]), tile.f32), empty(dy, (2, *padded), tile.f32)
+    unordered.prepare_queries(tile.partition(sums, piece), notes, dy, y, lse)
+    partitions = _in_heads(dk, config), _in_heads(dv, config)
+    unordered.attention_backward(*partitions, sums, *inputs, notes, scale, config.step)
+    unordered.finish_queries(tile.partition(dq, piece), sums[:, :, : dq.shape[2]], scale)
 
 
 @planned

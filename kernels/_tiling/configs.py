@@ -197,6 +197,19 @@ def for_gradients(
     return _for_gradients(length, depth, dtype, accumulators, current_target())
 
 
+def for_unordered_gradients(keys: int, depth: int, dtype: tile.DType) -> Config | None:
+    """None unless five products are faster than seven.
+
+    Few keys would not repay two more passes, and an edge among them would be masked in each trip.
+    """
+    is_tuned = "wgmma" in current_target().engines and dtype.bits == 16 and depth in (64, 128)
+    return (
+        Config((128, depth), 8192 // depth)
+        if is_tuned and keys >= 2048 and keys % 128 == 0
+        else None
+    )
+
+
 def for_packed_keys(keys: int, depth: int, dtype: tile.DType, options: Options) -> Config:
     """Of their gradients. Trips cost more where sequences end anywhere, so they are longer."""
     config, target = for_gradients(keys, depth, dtype, options, accumulators=2), current_target()

@@ -1,5 +1,6 @@
 """Attention in all its forms against float64, and its gradients against PyTorch's autograd."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -43,7 +44,9 @@ def check_attention(queries, keys, depth, dtype, groups=1, **options):
     return *arrays, y, lse
 
 
-def check_gradients(queries, keys, depth, dtype, groups=1, causal=False, scale=None, start=0):
+def check_gradients(
+    queries, keys, depth, dtype, groups=1, causal=False, scale=None, start=0, ordered=True
+):
     torch, options = pytest.importorskip("torch"), {"causal": causal, "scale": scale}
     q, k, v, y, lse = check_attention(queries, keys, depth, dtype, groups, start=start, **options)
     dy, mask = normal(q.shape, dtype, 2), torch.tensor(hidden(q, k, causal, start))
@@ -52,7 +55,7 @@ def check_gradients(queries, keys, depth, dtype, groups=1, causal=False, scale=N
         k, v = (x.repeat_interleave(2 // groups, dim=1) for x in (k, v))
         return torch.softmax(q @ k.mT * (depth**-0.5 if scale is None else scale) + mask, -1) @ v
 
-    gradients = K.attention_backward(dy, q, k, v, y, lse, start=start, **options)
+    gradients = K.attention_backward(dy, q, k, v, y, lse, start=start, ordered=ordered, **options)
     for actual, expected in zip(gradients, autograd(formula, dy, q, k, v)):
         # `y` and the gradient of the scores are rounded too.
         assert_close(actual, expected, 2 * SLACK[dtype])
@@ -79,6 +82,45 @@ def test_causal_attention_and_its_gradients(device, queries, keys, depth, dtype,
 )
 def test_unequal_lengths(cpu, queries, keys, start, causal):
     check_gradients(queries, keys, 16, tile.f32, groups=2, causal=causal, start=start)
+
+
+@pytest.mark.devices("sim-sm_90a", "cuda")
+@pytest.mark.parametrize(
+    ("queries", "depth", "dtype", "scale"),
+    [(70, 64, tile.bf16, None), (33, 128, tile.f16, -0.1)],
+    ids=str,
+)
+def test_gradients_in_no_order(device, queries, depth, dtype, scale):
+    check_gradients(queries, 2048, depth, dtype, scale=scale, ordered=False)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("depth", [64, 128])
+def test_gradients_in_no_order_under_load(device, depth):
+    q, dy = map(tile.device.asarray, normal((2, 3, 12, 1000, depth), tile.f16))
+    k, v = map(tile.device.asarray, normal((2, 3, 6, 4096, depth), tile.f16, 1))
+    arguments = dy, q, k, v, *K.attention(q, k, v, return_lse=True)
+    expected = [wide(x.numpy()) for x in K.attention_backward(*arguments)]
+    for _ in range(10):
+        for actual, right in zip(K.attention_backward(*arguments, ordered=False), expected):
+            assert_close(actual.numpy(), right, 2 * SLACK[tile.f16])
+
+
+@pytest.mark.parametrize(
+    ("keys", "depth", "causal", "target", "adds"),
+    [
+        (2048, 64, False, "sm_90a", True),
+        (4096, 128, False, "sm_90a", True),
+        (2048, 64, True, "sm_90a", False),
+        (2050, 64, False, "sm_90a", False),
+        (2048, 64, False, "sm_80", False),
+    ],
+)
+def test_the_order_is_given_up_only_where_that_is_faster(keys, depth, causal, target, adds):
+    q, k = (tile.spec((1, 2, length, depth), tile.bf16) for length in (100, keys))
+    call = q, q, k, k, q, tile.spec((1, 2, 100), tile.f32), causal
+    variants = tile.precompile(partial(K.attention_backward, ordered=False), [call], target=target)
+    assert any("cp.reduce.async.bulk" in each.ptx for each in variants) == adds
 
 
 @pytest.mark.parametrize("scale", [0.7, -0.4, 0])

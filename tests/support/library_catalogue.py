@@ -6,7 +6,7 @@ from tiledsl.kernels._device.scores import Options
 
 import tiledsl as tile
 from tiledsl import kernels as K
-from tiledsl.kernels import _flash_backward, _paged
+from tiledsl.kernels import _flash_backward, _flash_unordered, _paged
 
 activations, objective = K._device.activations, K._device.objective
 X = tile.spec(1024, tile.f32)
@@ -19,6 +19,7 @@ BATCH = tile.spec((8, 768), tile.f32)
 SQUARES, HEADS = tile.spec((8, 64, 64), tile.f16), tile.spec((2, 2, 64, 16), tile.f16)
 SQUARE, SUMS = tile.spec((64, 64), tile.f32), tile.spec((2, 2, 64), tile.f32)
 HEAD, PER_QUERY = HEADS.partition((1, 1, 16, 16)), SUMS.partition((1, 1, 16))
+SUMMED, NOTES = tile.spec(HEADS.shape, tile.f32), tile.spec((2, *SUMS.shape), tile.f32)
 HALVES, SCALES = tile.spec((64, 64), tile.f16), tile.spec((64, 4), tile.f16)
 INDICES, WORDS = tile.spec(9, tile.i32), tile.spec((64, 8), tile.i32)
 TOKENS, PARTS = tile.spec((64, 32, 16), tile.f16), tile.spec((2, 64, 32, 16), tile.f32)
@@ -115,6 +116,19 @@ CASES = {
     **each(
         _flash_backward, "attention_key_backward", HEAD, HEAD, *[HEADS] * 4, SUMS, SUMS, *CAUSAL
     ),
+    **each(
+        _flash_unordered,
+        "prepare_queries",
+        SUMMED.partition((1, 1, 16, 16)),
+        NOTES,
+        HEADS,
+        HEADS,
+        SUMS,
+    ),
+    **each(
+        _flash_unordered, "attention_backward", HEAD, HEAD, SUMMED, *[HEADS] * 4, NOTES, 0.25, 16
+    ),
+    **each(_flash_unordered, "finish_queries", HEAD, SUMMED, 0.25),
     **each(K.normalization, "fused_residual_rmsnorm rms_norm", ROW, ROWS, ROWS, VECTOR),
     **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
     **each(K.normalization, "long_layer_norm_backward", ROW, (CELL,) * 3, ROWS, ROWS, VECTOR),

@@ -17,6 +17,8 @@ from ..targets import REGISTER_FILE, registers_per_consumer
 MOST_REGISTERS = 255
 BESIDE_TILES = 40
 """For addresses, counters and what is worked out on the way."""
+LEAST_BESIDE_TILES = 16
+"""With these, ptxas gets by if it works addresses out again."""
 VIEWS = "iota", "broadcast", "reshape", "permute"
 """They take no registers of their own."""
 
@@ -35,6 +37,10 @@ def spare_registers(kernel: Kernel, loop: Op) -> int:
     if produced:
         limit = registers_per_consumer(threads, any(map(is_copied_by_producer, produced)))
     return min(limit, MOST_REGISTERS) - BESIDE_TILES - _Liveness(kernel, registers).peaks[loop]
+
+
+def would_spill(kernel: Kernel, loop: Op) -> bool:
+    return spare_registers(kernel, loop) + BESIDE_TILES < LEAST_BESIDE_TILES
 
 
 def live_registers(kernel: Kernel) -> dict[Op, int]:

@@ -119,13 +119,14 @@ declare_scheduled(
 declare_scheduled(
     "shared_load",
     "Reads a tile from a buffer, whose rows and columns lie along `axes`, from the column `start`."
-    " A vector has one axis, and its buffer one row.",
+    " A vector has one axis, and its buffer one row. One that is `late` stays by its first use.",
     "buffer: buffer",
     gives(TileType),
     Effect.READS,
     reads("buffer"),
     axes=tuple,
     start=optional(int),
+    late=optional(bool),
 )
 
 # Copies

@@ -171,8 +171,12 @@ class _Prefetcher(Rewriter):
                     free -= footprint(op, plan[0])
         if free >= 0 or not self.plans:
             self.narrowed = {}
+        self.late: set[Op] = set()
+        """Vectors that are read only as each is needed, since registers are short."""
         for loop in kernel.find("for"):
-            self.plans |= _vectors(kernel, loop)
+            self.plans |= (vectors := _vectors(kernel, loop))
+            if len(vectors) > 1 and pressure.would_spill(kernel, loop):
+                self.late.update(vectors)
         self.twins, self.parents = _fetched_too(kernel), kernel.parents()
         self.unread: dict[Op, tuple[Value, Shape]] = {}
         """Vectors and factors stay in their buffers until one of them is needed."""
@@ -183,7 +187,8 @@ class _Prefetcher(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if self.unread and op.reads({load.result for load in self.unread}):
             for load in [each for each in self.unread if self.parents[each] is self.parents[op]]:
-                self.keep(load, [self.read(load, *self.unread.pop(load))])
+                if load not in self.late or op.reads({load.result}):
+                    self.keep(load, [self.read(load, *self.unread.pop(load))])
         self.builder.location = op.location
         if op.kind == "relayout" and (read := self[op.operands[0]].made_by("shared_load")):
             # A buffer can be read in any layout.
@@ -210,4 +215,5 @@ class _Prefetcher(Rewriter):
 
     def read(self, load: Op, fetch: Value, axes: Shape) -> Value:
         self.builder.location = load.location
-        return self.builder.value("shared_load", [fetch], load.result.type, axes=axes)
+        details = {"late": True} if load in self.late else {}
+        return self.builder.value("shared_load", [fetch], load.result.type, axes=axes, **details)

@@ -85,7 +85,8 @@ class _Sinker:
             if op.regions or is_asynchronous(op) or is_guarded:
                 break
             is_steady = op.kind != "shared_load" or alloc_behind(op.operands[0]) in self.rings
-            if _is_small_load(op) and is_steady and unmade.isdisjoint(op.operands):
+            is_ready = is_steady and "late" not in op.attributes and unmade.isdisjoint(op.operands)
+            if _is_small_load(op) and is_ready:
                 ahead.remove(op)
                 self.placed.append(op)
 
