@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_equal, poison, whole
+from support import apply, assert_equal, poison, whole
 
 import tiledsl as tile
 
@@ -109,3 +109,28 @@ def test_a_division_is_unsigned_only_in_launches_where_nothing_is_negative(devic
         assert_equal(wraps_rows(z, x, shift).numpy(), expected)
         (remainder,) = tile.ir.parse(wraps_rows.compile(z, x, shift).scheduled_ir).find("mod")
         assert remainder.result.dtype is dtype
+
+
+@tile.entry
+def twice_indexed(z: tile.Out, x: tile.Tensor, at: tile.Tensor, marks: tile.Mut):
+    one, other = (x.gather((at[:64].load() // 4,)) for _ in range(2))
+    before = marks[0]
+    marks[0] = before + 5
+    z.store(one + other + (marks[0] - before))
+
+
+def test_indices_are_read_once_unless_the_kernel_writes_them(device):
+    x, at, marks = whole(32), np.arange(64, dtype=np.int32)[::-1] * 2, np.ones(1, np.int32)
+    arguments = tile.partition(poison(64), (64,)), x, at, marks
+    assert_equal(twice_indexed(*arguments), 2 * x[at // 4] + 5)
+    text = twice_indexed.compile(*arguments).scheduled_ir
+    assert (text.count("load(%at"), text.count("load(%marks")) == (1, 2)
+
+
+@pytest.mark.parametrize("dtype", [tile.i8, tile.u8, tile.i32, tile.u32, tile.i64], ids=str)
+@pytest.mark.parametrize("divisor", [2, 64])
+def test_a_power_of_two_divides_as_in_numpy(device, dtype, divisor):
+    least, most = dtype.limits
+    x = np.array([least, least + 1, least // 3, 0, 1, 63, 64, most], dtype.numpy)
+    both = apply(lambda t: tile.stack((t // divisor, t % divisor)), x, shape=(2, 8))
+    assert_equal(both, np.divmod(x, dtype.numpy.type(divisor)))

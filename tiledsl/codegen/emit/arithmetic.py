@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable
 
-from ...ir.core import Constant, Op
+from ...ir.core import Constant, Op, number_of
 from ...ir.dtypes import DType, bf16, f32
 from ...ir.ops.elementwise import ARITHMETIC
 from . import division
@@ -47,8 +47,19 @@ def _arithmetic(emitter: Emitter, op: Op) -> Registers:
         return narrowed(emitter.writer, sums, dtype)
     if dtype.bits == 16 and len(rows) % 2 == 0 and (paired := _in_pairs(emitter, op, rows)):
         return paired
+    if op.kind in ("floordiv", "mod") and op.result.is_tile and (shift := _shift_for(op)):
+        # LLVM finds this too, but takes long over each element.
+        kind, operand = ("shr", shift) if op.kind == "floordiv" else ("and", (1 << shift) - 1)
+        rows = [(dividend, literal(operand, dividend.type)) for dividend, _ in rows]
+        return compute(emitter.writer, kind, dtype, rows, precise)
     counted = emitter.offsets.compute(op.kind, rows) if dtype.kind == "signed" else None
     return counted or compute(emitter.writer, op.kind, dtype, rows, precise)
+
+
+def _shift_for(op: Op) -> int:
+    """The logarithm of an integer divisor that is a literal power of two, or else 0."""
+    divisor = int(number_of(op.operands[1]) or 0) if op.result.dtype.is_integer else 0
+    return divisor.bit_length() - 1 if divisor > 0 and divisor.bit_count() == 1 else 0
 
 
 def _in_pairs(emitter: Emitter, op: Op, rows: list[tuple[Register, ...]]) -> Registers | None:

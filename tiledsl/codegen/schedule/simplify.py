@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ...ir.core import Constant, Kernel, Op, Value, number_of, slice_of
 from ...ir.dtypes import i32, u32, u64
 from ...ir.folding import is_true, repeated_scalar
 from ...ir.ops.control import Loop, ends_early
-from ...ir.ops.memory import Access
+from ...ir.ops.memory import READS, Access
 from ...ir.ops.tiles import is_any_or_all
 from ...ir.rewrite import Rewriter
 from .context import PassContext
@@ -16,6 +17,8 @@ from .powers import cheaper_power
 from .products import Products
 from .quotients import Quotients
 from .unpacking import Unpacker
+
+MOST_SHARED_INDICES = 256
 
 
 def simplify(kernel: Kernel, context: PassContext) -> Kernel:
@@ -28,6 +31,7 @@ class _Simplifier(Rewriter):
         super().__init__(kernel)
         self.precise, self.quotients = precise, Quotients(self, precise)
         self.products, self.unpacker = Products(self, precise), Unpacker(self)
+        self.indices: dict[tuple[object, ...], Value] = {}
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.kind == "for" and (_is_stepped_product(op) or _strides_over_rows(op)):
@@ -45,6 +49,10 @@ class _Simplifier(Rewriter):
             simpler = self.unpacker.convert(op)
         elif is_any_or_all(op) and (same := repeated_scalar(self[op.operands[0]])):
             simpler = self.builder.broadcast(same, op.result.shape)
+        elif _reads_indices(op):
+            region, details = self.builder.scopes[-1].region, op.attributes.items()
+            key = region, op.kind, op.result.type, *self.operands(op), *details
+            simpler = self.indices[key] = self.indices.get(key) or self.copy(op)[0]
         elif op.kind == "cat":
             first, *others = {repeated_scalar(part) for part in self.operands(op)}
             simpler = (
@@ -77,6 +85,12 @@ class _Simplifier(Rewriter):
         bounds = Constant(0, start.dtype), trips, Constant(1, start.dtype)
         types = [result.type for result in op.results]
         return build.op("for", [*bounds, *initial], types, [body], **op.attributes).results
+
+
+def _reads_indices(op: Op) -> bool:
+    """A few integers that cannot change. If they are read once, what follows is worked out once."""
+    is_steady = op.kind in READS and op.attributes.get("read_only") and op.result.dtype.is_integer
+    return bool(is_steady) and math.prod(op.result.shape) <= MOST_SHARED_INDICES
 
 
 def _is_stepped_product(op: Op) -> bool:
