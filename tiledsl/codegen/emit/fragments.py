@@ -37,8 +37,8 @@ def is_in_squares(tile: Value) -> bool:
     lanes = tuple(digit for place, digit in layouts.lanes_and_warps(layout.threads) if place < WARP)
     is_exact = tile.shape == (layout.extent(ROW), layout.extent(COLUMN))
     is_exact = is_exact and not layouts.is_replicated(layout)
-    corners = {(row % STEP, column % STEP) for row, column in places}
-    has_squares = len(corners) == 8 and layout.register_count == 8 * len(squares(layout))
+    own = [(row, column) for row in (0, 8) for column in (0, 1, 8, 9)]
+    has_squares = set(places) == {(i + r, j + c) for i, j in squares(layout) for r, c in own}
     return tile.dtype.bits == 16 and lanes == FRAGMENT_LANES and is_exact and has_squares
 
 

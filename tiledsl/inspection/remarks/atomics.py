@@ -48,7 +48,7 @@ def _why_many(op: Op, code: Code) -> Cause | None:
     if code.kernel.find("mma"):
         reason = "one by one, since a kernel with a product tallies nothing in shared memory"
         return reason, (Remedy.PRODUCT_APART,)
-    if has_shared_atomic(op):  # The array is too large to tally, so few updates meet.
+    if has_shared_atomic(op):  # The array is too large to tally.
         return None
     reason = f"one by one, since a block cannot tally this {op['operation']} of {array.dtype}"
     return reason, (Remedy.NATIVE_DTYPE,)
