@@ -55,8 +55,6 @@ class Target:
     """Whether one instruction adds 16 bytes of floats to global memory."""
     has_fp8_mma: bool = False
     """Whether `mma.sync` is given fp8 as it is."""
-    has_matrix_stores: bool = False
-    """Whether it has `stmatrix`."""
     has_clusters: bool = False
     has_multicast: bool = False
     """Whether two blocks may share a TMA load. It is on only where it has been timed."""
@@ -103,7 +101,6 @@ TARGETS = {
             227 * KIB,
             has_narrow_floats=True,
             has_vector_atomics=True,
-            has_matrix_stores=True,
             has_clusters=True,
             has_multicast=True,
             has_dependent_launch=True,
@@ -118,7 +115,6 @@ TARGETS = {
             227 * KIB,
             has_narrow_floats=True,
             has_vector_atomics=True,
-            has_matrix_stores=True,
             has_clusters=True,
             has_wide_f64_mma=True,
             engines=("mma_sync", "mma_f64", "fma"),
@@ -129,7 +125,6 @@ TARGETS = {
             99 * KIB,
             has_narrow_floats=True,
             has_vector_atomics=True,
-            has_matrix_stores=True,
             has_clusters=True,
         ),
     )

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from ...ir.core import Constant, Value
 from ...ir.dtypes import f8e4m3
-from ...ir.types import Digit, Layout, Shape
+from ...ir.types import Layout, Shape
 from .. import layouts
-from ..layouts import COLUMN, ROW
-from ..targets import WARP
+from ..layouts import COLUMN
 from . import shapes
 from .state import Emitter, Registers, constant
-from .transfers import Address, listed, packed, to_words
+from .transfers import to_words
 from .writer import Register, Writer
 
 STEP = 16
 """The rows of one warp's part of a tensor-core instruction, and its depth in 16-bit elements."""
-FRAGMENT_LANES = Digit(4, COLUMN, 2), Digit(8, ROW, 1)
-SQUARE_LANES = Digit(STEP, ROW, 1), Digit(2, COLUMN, 8)
-"""`stmatrix` takes the address of half a row from each lane."""
 
 
 def row_steps(accumulator: Layout) -> list[int]:
@@ -29,32 +25,6 @@ def strip(layout: Layout, row: int, columns: range) -> list[int]:
     """The registers of 16 rows of a fragment, in the order that the instructions list them."""
     places = layouts.register_places(layout, 2)
     return [places[row + r, column + c] for column in columns[::8] for r in (0, 8) for c in (0, 1)]
-
-
-def is_in_squares(tile: Value) -> bool:
-    """Whether each warp holds whole 16x16 fragments of 16-bit elements, for `stmatrix`."""
-    layout, places = tile.layout, layouts.register_places(tile.layout, 2)
-    lanes = tuple(digit for place, digit in layouts.lanes_and_warps(layout.threads) if place < WARP)
-    is_exact = tile.shape == (layout.extent(ROW), layout.extent(COLUMN))
-    is_exact = is_exact and not layouts.is_replicated(layout)
-    own = [(row, column) for row in (0, 8) for column in (0, 1, 8, 9)]
-    has_squares = set(places) == {(i + r, j + c) for i, j in squares(layout) for r, c in own}
-    return tile.dtype.bits == 16 and lanes == FRAGMENT_LANES and is_exact and has_squares
-
-
-def squares(layout: Layout) -> list[Shape]:
-    """The offsets of a warp's 16x16 fragments."""
-    return [
-        at for at in layouts.register_places(layout, 2) if at[ROW] % STEP == at[COLUMN] % STEP == 0
-    ]
-
-
-def store_square(emitter: Emitter, target: Address, elements: Registers) -> None:
-    """`target` is this lane's place among `SQUARE_LANES`."""
-    text = (
-        f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {target.operand(0)}, {listed('#', range(1, 5))};"
-    )
-    emitter.writer.asm(text, target.base.register, *packed(emitter, elements))
 
 
 def left_fragments(emitter: Emitter, tile: Value, k: int) -> dict[Shape, Registers]:

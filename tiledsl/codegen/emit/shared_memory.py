@@ -10,10 +10,8 @@ from ...ir.core import Constant, Op, Value
 from ...ir.types import Digit
 from .. import buffers
 from ..access_facts import VECTOR_BYTES
-from ..layouts import COLUMN, lanes_and_warps
-from ..targets import WARP
+from ..layouts import COLUMN
 from . import transfers
-from .fragments import SQUARE_LANES, STEP, is_in_squares, squares, store_square, strip
 from .state import Emitter, Registers, constant, lowers
 from .writer import Index, Register
 
@@ -59,8 +57,6 @@ def _proxy_fence(emitter: Emitter, op: Op) -> None:
 def _shared_store(emitter: Emitter, op: Op) -> None:
     writer, (buffer, tile) = emitter.writer, op.operands
     layout, registers = tile.layout, emitter[tile]
-    if emitter.target.has_matrix_stores and buffer.shape == tile.shape and is_in_squares(tile):
-        return _store_squares(emitter, buffer, tile)
     length = transfers.run_length(
         layout, COLUMN, VECTOR_BYTES // tile.dtype.itemsize, tile.shape[COLUMN]
     )
@@ -74,15 +70,6 @@ def _shared_store(emitter: Emitter, op: Op) -> None:
         transfers.store(writer, "shared", targets[offsets], [registers[r] for r in run], when)
     if buffer.shape != tile.shape:
         _clear_padding(emitter, buffer, tile)
-
-
-def _store_squares(emitter: Emitter, buffer: Value, tile: Value) -> None:
-    layout, registers = tile.layout, emitter[tile]
-    warps = (digit for place, digit in lanes_and_warps(layout.threads) if place >= WARP)
-    targets = addresses(emitter, buffer, (*SQUARE_LANES, *warps))
-    for row, column in squares(layout):
-        places = strip(layout, row, range(column, column + STEP))
-        store_square(emitter, targets[row, column], [registers[place] for place in places])
 
 
 @lowers("shared_load")

@@ -7,16 +7,19 @@ from collections.abc import Sequence
 
 from ...ir.core import Op, Value
 from ...ir.ops.memory import Access
+from ...ir.types import Digit
 from .. import buffers, layouts, program
 from ..layouts import COLUMN, ROW
 from ..targets import WARP
 from . import transfers
-from .fragments import FRAGMENT_LANES, SQUARE_LANES, STEP, store_square, strip
+from .fragments import STEP, strip
 from .state import Emitter, Registers, lowers
-from .transfers import listed
+from .transfers import listed, packed
 from .writer import TRUE, Index, Register, literal
 
+_STORE_MATRICES = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
 _EVICT_FIRST = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
+_FRAGMENT_LANES = Digit(4, COLUMN, 2), Digit(8, ROW, 1)
 
 
 def map_address(emitter: Emitter, number: int) -> Register:
@@ -181,7 +184,8 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
     top, left = layouts.coordinates(layout.threads, warp, 2)
     own = emitter[allocation] + warp // WARP * (2 * STEP * type.swizzle)
     is_narrow = tile.dtype.itemsize == 2
-    lanes = SQUARE_LANES if is_narrow else FRAGMENT_LANES
+    # stmatrix takes a row's address from each lane. Wider elements go as each lane holds them.
+    lanes = (Digit(STEP, ROW, 1), Digit(2, COLUMN, 8)) if is_narrow else _FRAGMENT_LANES
     targets = transfers.SharedAddresses(
         emitter, own, lanes, 2, lambda *at: buffers.offset(type, *at)
     )
@@ -203,7 +207,9 @@ def _tma_store(emitter: Emitter, op: Op) -> None:
             places = strip(layout, row, range(column + step, column + step + STEP))
             elements = [registers[place] for place in places]
             if is_narrow:
-                store_square(emitter, targets[half, step], elements)
+                target = targets[half, step]
+                text = f"{_STORE_MATRICES} {target.operand(0)}, {listed('#', range(1, 5))};"
+                writer.asm(text, target.base.register, *packed(emitter, elements))
             else:
                 for n in range(4):
                     target = targets[half + n % 2 * 8, step + n // 2 * 8]

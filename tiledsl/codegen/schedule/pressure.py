@@ -17,8 +17,8 @@ from ..targets import REGISTER_FILE, registers_per_consumer
 MOST_REGISTERS = 255
 BESIDE_TILES = 40
 """For addresses, counters and what is worked out on the way."""
-LEAST_BESIDE_TILES = 16
-"""With these, ptxas gets by if it works addresses out again."""
+LEAST_BESIDE_TILES = 20
+"""With fewer, ptxas spills even though it works addresses out again."""
 VIEWS = "iota", "broadcast", "reshape", "permute"
 """They take no registers of their own."""
 
