@@ -17,6 +17,8 @@ UPDATES = ["adamw", "count_steps", "exponentials_backward"]
 """They write only `Mut`s, which have no gradient."""
 BLOCK_SCALED = ["quantize", "scaled_gemm"]
 """Nor have such numbers."""
+WORKSPACES = ["prepare_queries", "attention_backward"]
+"""Some of their results go to a `Mut`, so a gradient is refused."""
 
 
 def filled(argument, seed):
@@ -32,13 +34,21 @@ def filled(argument, seed):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if name not in READ_BITS + UPDATES + BLOCK_SCALED]
+    "name", [name for name in CASES if name not in READ_BITS + UPDATES + BLOCK_SCALED + WORKSPACES]
 )
 def test_a_kernels_gradient(name):
     kernel, *arguments = CASES[name]
     values = kernel._definition.bind(list(map(filled, arguments, range(99))), {})
     for input, (derived, measured) in slopes(kernel, values).items():
         assert derived == pytest.approx(measured, rel=1e-5, abs=1e-6), input
+
+
+@pytest.mark.parametrize("name", WORKSPACES)
+def test_a_result_in_a_workspace_has_no_gradient(name):
+    kernel, *arguments = CASES[name]
+    values = kernel._definition.bind(list(map(filled, arguments, range(99))), {})
+    with pytest.raises(tile.CompileError, match="cannot differentiate"):
+        slopes(kernel, values)
 
 
 @pytest.mark.parametrize("name", READ_BITS)
