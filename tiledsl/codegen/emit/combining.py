@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,8 @@ from .state import Emitter, Registers
 from .transfers import Address
 from .writer import TRUE, Index, Register, literal
 
+LEAST_UNDER_ONE_BRANCH = 8
+"""Of the items that only some lanes write. ptxas may give each of them a branch of its own."""
 Item = tuple[Register, ...]
 """One element of each of the tiles that are combined together."""
 Items = dict[Shape, Item]
@@ -97,8 +100,10 @@ class Combiner:
         for result in self.op.results:
             areas.append(emitter.shared + self.scratch)
             self.scratch += trade.nbytes(result.dtype)
-        for place, item in enumerate(items.values()):
-            self.write(areas, first, place * step, item, speaks)
+        is_branch = speaks != TRUE and len(items) >= LEAST_UNDER_ONE_BRANCH
+        with self.writer.when(speaks) if is_branch else contextlib.nullcontext():
+            for place, item in enumerate(items.values()):
+                self.write(areas, first, place * step, item, TRUE if is_branch else speaks)
         emitter.barrier()
         return areas
 

@@ -22,6 +22,7 @@ from .occupancy import limit_registers
 from .orientation import orient_products
 from .partial_sums import keep_partial_sums
 from .pipeline.hoisting import hoist_loads
+from .pipeline.interleaving import interleave_products
 from .pipeline.loads import pipeline_loads
 from .pipeline.multicast import multicast_loads
 from .pipeline.operands import share_operands
@@ -92,7 +93,8 @@ PASSES: list[Pass] = [
     # These two reorder the producer's loop, and then the consumers'.
     stagger_late_loads,
     rotate_products,
-    # Rotation looks for each wait right behind its product.
+    # Rotation looks for each wait right behind its product, and so does the first of these.
+    interleave_products,
     sink_waits,
     # Only now is it known whether the kernel is persistent.
     find_pieces,

@@ -12,7 +12,7 @@ from ...ir.ops.scheduled import is_copied_by_producer, is_produced
 from ...ir.types import TileType
 from .. import program
 from ..layouts import ceil_div
-from ..targets import REGISTER_FILE, registers_per_consumer
+from ..targets import REGISTER_FILE, WARP, registers_per_consumer
 
 MOST_REGISTERS = 255
 BESIDE_TILES = 40
@@ -31,11 +31,12 @@ def registers(value: Value) -> int:
 
 def spare_registers(kernel: Kernel, loop: Op) -> int:
     """How many more a thread could hold all through a loop, and not spill."""
-    threads = program.block_threads(kernel)
-    produced = list(filter(is_produced, kernel.body.walk()))
+    threads = WARP * kernel.attributes["warps"] // program.blocks_per_tile(kernel)
+    fetches = list(filter(is_produced, kernel.body.walk()))
     limit = REGISTER_FILE // threads
-    if produced:
-        limit = registers_per_consumer(threads, any(map(is_copied_by_producer, produced)))
+    if fetches or kernel.find("warp_specialise"):
+        copies = kernel.find("produce_copy", "produce_gathered")
+        limit = registers_per_consumer(threads, any([*copies, *map(is_copied_by_producer, fetches)]))
     return min(limit, MOST_REGISTERS) - BESIDE_TILES - _Liveness(kernel, registers).peaks[loop]
 
 

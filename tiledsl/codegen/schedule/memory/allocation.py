@@ -50,9 +50,12 @@ def _lifetimes(kernel: Kernel) -> list[_Lifetime]:
             start = clock = clock + 1
             if nbytes := bytes_needed(op, threads):
                 lifetimes[op] = _Lifetime(op, nbytes, start, start)
+            # A product reads its buffers until it is waited for.
+            products = (each.made_by("mma") for each in op.operands if op.kind == "wait_mma")
             used = [
                 lifetimes[alloc_behind(operand)]
-                for operand in op.operands
+                for user in (op, *filter(None, products))
+                for operand in user.operands
                 if isinstance(operand.type, SharedType | RingType)
             ]
             # What comes from outside a loop has to last through all its trips.

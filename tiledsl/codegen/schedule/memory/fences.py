@@ -10,6 +10,9 @@ from ....ir.ops.effects import Proxy
 from ...buffers import alloc_behind
 from .effects import ring_allocations, shared_effects
 
+_BETWEEN_RELEASES = "release", "wait_mma"
+"""One fence serves all the releases that only these separate."""
+
 
 def insert_fences(kernel: Kernel) -> None:
     effects = [each for op in kernel.body.walk() for each in shared_effects(op)]
@@ -26,8 +29,10 @@ def insert_fences(kernel: Kernel) -> None:
                 place = len(ops)
                 while place and ops[place - 1].kind == "wait_mma":  # The product hides these.
                     place -= 1
-                kinds = "proxy_fence", "warp_barrier"
-                ops[place:place] = [Op(kind, location=op.location) for kind in kinds]
+                others = (each.kind for each in ops[::-1] if each.kind not in _BETWEEN_RELEASES)
+                if next(others, None) != "warp_barrier":
+                    kinds = "proxy_fence", "warp_barrier"
+                    ops[place:place] = [Op(kind, location=op.location) for kind in kinds]
             ops.append(op)
             if not crossing.isdisjoint(_written_by(op)):
                 ops.append(Op("proxy_fence", location=op.location))

@@ -16,6 +16,7 @@ from ....ir.dtypes import DType, f32, tf32
 from ....ir.ops.elementwise import ELEMENTWISE
 from ....ir.ops.memory import READS, Access
 from ....ir.ops.scheduled import is_copied_by_producer
+from ....ir.ops.tiles import Product
 from ....ir.rewrite import Rewriter
 from ....ir.types import Shape, SharedType, regrouping, without_units
 from ... import buffers
@@ -111,6 +112,14 @@ def _lies_otherwise(operand: Value) -> bool:
         if op := tile.made_by(*ELEMENTWISE, "fill_edge"):
             pending += [each for each in op.operands if each.is_tile and each not in pending]
     return any(tile.made_by("mma") for tile in pending)
+
+
+def _is_traded(product: Op) -> bool:
+    """Whether several warpgroups need all of a left factor that they could share the making of.
+    In registers, each would either read it back from shared memory or repeat all that work."""
+    behind = slice_of([Product.of(product).left], until=READS)
+    is_needed_twice = engine_of(product).converts_left_cheaply and product["warps"][1] > 1
+    return is_needed_twice and any(tile.made_by("mma", "scan") for tile in behind)
 
 
 def _fills_slabs(origin: Origin) -> bool:
@@ -226,7 +235,7 @@ class _Sharer(Rewriter):
         if origin and not origin.suits(engine, operand.dtype, side):
             origin = None
         may_stay = side == 0 and engine.takes_left_in_registers(operand.dtype, op in self.invariant)
-        if origin is None and may_stay and not _lies_otherwise(operand):
+        if origin is None and may_stay and not (_lies_otherwise(operand) or _is_traded(op)):
             return None
         axes, flips = None, False
         if origin is not None:

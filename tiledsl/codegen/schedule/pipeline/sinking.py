@@ -30,14 +30,20 @@ def sink_waits(kernel: Kernel, context: PassContext) -> Kernel:
         for region in kernel.regions():
             waits = [op for op in region.ops if op.kind == "wait_mma"]
             # A pipelined loop's are where they should be.
-            if waits and all(_follows_product(wait, region) for wait in waits):
+            if waits and all(follows_product(wait, region.ops) for wait in waits):
                 sinker.sink(region)
     return kernel
 
 
-def _follows_product(wait: Op, region: Region) -> bool:
+def follows_product(wait: Op, ops: list[Op]) -> bool:
     product = wait.operands[0].made_by("mma") if len(wait.operands) == 1 else None
-    return product in region.ops and not wait["pending"]
+    return product in ops and not wait["pending"]
+
+
+def count_pending(wait: Op, earlier: list[Op]) -> None:
+    """Lets the products that were issued after its own run on."""
+    issued = [op.result for op in earlier if is_asynchronous(op)]
+    wait.attributes["pending"] = len(issued) - 1 - issued.index(wait.operands[0])
 
 
 class _Sinker:
@@ -95,8 +101,7 @@ class _Sinker:
         while last in self.held or (self.held and self.held[0].kind == "release"):
             op = self.held.pop(0)
             if op.kind == "wait_mma":
-                issued = [each.result for each in self.placed if is_asynchronous(each)]
-                op.attributes["pending"] = len(issued) - 1 - issued.index(op.operands[0])
+                count_pending(op, self.placed)
             self.placed.append(op)
 
 
