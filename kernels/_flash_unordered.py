@@ -56,8 +56,3 @@ def attention_backward(
             sums[b, h].atomic_add(((i * BM + tile.iota(BM))[:, None], tile.iota(D)), part)
     dk.store(sum_dk * scale)
     dv.store(sum_dv)
-
-
-@tile.entry
-def finish_queries(dq: tile.Out, sums: tile.Tensor, scale: float) -> None:
-    dq.store(sums.load_like(dq) * scale)

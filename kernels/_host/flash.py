@@ -13,6 +13,7 @@ from .. import movement
 from .._device.scores import Options
 from .._private import maximum, planned, run_backward
 from .._tiling import configs, pieces
+from ..transformer import scale as scale_kernel
 from . import transformer
 from .arguments import (
     INDICES,
@@ -261,7 +262,7 @@ def _add_gradients(
     unordered.prepare_queries(tile.partition(sums, piece), notes, dy, y, lse)
     partitions = _in_heads(dk, config), _in_heads(dv, config)
     unordered.attention_backward(*partitions, sums, *inputs, notes, scale, config.step)
-    unordered.finish_queries(tile.partition(dq, piece), sums[:, :, : dq.shape[2]], scale)
+    scale_kernel(tile.partition(dq, piece), sums[:, :, : dq.shape[2]], scale)
 
 
 @planned

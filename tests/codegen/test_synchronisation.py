@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import normal, poison, whole
+from support import normal, poison, recurrences, whole
 from support.blackwell import IS_WIDE, block_scaled
 
 import tiledsl as tile
@@ -199,6 +199,11 @@ def attention():
     own(products.flash_attention, stages=2)(out(q.shape, (1, 1, 64, 32)), q, k, k, 0.2, 32)
 
 
+def recurrence():
+    o, how = out((1, 192, 128), (1, None, 128)), (64, recurrences.PARTS, "values")
+    own(recurrences.recurrence, stages=2)(o, *recurrences.inputs(1, 192, 64, 128), how)
+
+
 def softmax(length, piece):
     return lambda: own(normalization.softmax)(
         out((2, length), (1, piece), tile.f32), normal((2, length))
@@ -265,6 +270,7 @@ CASES = {
     "residual": ("sm_90a", fused_gemm(64, has_residual=True)),
     "cast by cp.async": ("sm_80", fused_gemm(128, 64, tile.i8)),
     "attention": ("sm_90a", attention),
+    "interleaved": ("sm_90a", recurrence),
     "issuer": ("sm_100a", gemm(320, 128, 16, (64, 16), stages=1)),
 }
 if IS_WIDE:
@@ -325,7 +331,7 @@ SPARE = {
     "prologue in pairs": _INIT,
     "prologue and cast": _INIT
     | dict.fromkeys(
-        ["fence.proxy 2", "bar.warp.sync 1", "fence.proxy 3", "bar.warp.sync 2"],
+        ["fence.proxy 2", "bar.warp.sync 1"],
         "the fence and barrier for the converted factor already follow these loads",
     ),
     "residual": _INIT
@@ -337,6 +343,17 @@ SPARE = {
         ["wgmma.fence 3", "wgmma.fence 5"], "the first product's fence covers these registers"
     )
     | {"wgmma.fence 4": "the loop for the edge has one trip, so these registers are new"},
+    "interleaved": _INIT
+    | dict.fromkeys(["wgmma.fence 2", "wgmma.fence 3"], "these sums start in new registers")
+    | dict.fromkeys(
+        ["fence.proxy 4", "bar.warp.sync 1"],
+        "the fence and barrier for the computed factor already follow these loads",
+    )
+    | {
+        "wgmma.wait_group 1": "it only tells ptxas that no product is running",
+        "bar.sync 9": "each warpgroup overwrites only the half that its own product read",
+        "bar.warp.sync 2": "a barrier has followed the buffer's last use",
+    },
     "issuer": _with_issuer((4, 5), 5),
     "issuer and ragged": _with_issuer((4, 5), 5),
     "issuer and attention": _with_issuer((9, 10), 14)

@@ -5,6 +5,7 @@ pipeline has several times more blocks than the card holds, and is launched 20 t
 TILEDSL_FUZZ_RACES=N runs N of them, and TILEDSL_FUZZ_SEED picks others.
 """
 
+import itertools
 import math
 import os
 import random
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import whole
+from support import recurrences, whole
 
 import tiledsl as tile
 
@@ -208,6 +209,34 @@ def check(pick, is_loaded):
 
     launches = [is_wrong() for _ in range(20 if is_loaded else 1)]
     assert not any(launches), f"{sum(launches)} of {len(launches)} are wrong: {recipe}, {piece}"
+
+
+def check_recurrence(pick, is_loaded):
+    """Its products are reordered, and its buffers stay in use under other work."""
+    how = pick([64, 64, 128]), pick(list(itertools.permutations(recurrences.PARTS)))
+    how += (pick(["keys", "values"]),)
+    DK, DV, length = pick([64, 128]), pick([32, 64, 128]), 3 * how[0] - pick([0, 0, 8])
+    arrays = recurrences.inputs(400 if is_loaded else 1, length, DK, DV)
+    dtype, kernel = pick([tile.bf16, tile.f32]), recurrences.recurrence
+    expected = recurrences.expected(arrays, how).astype(dtype.numpy)
+    o, arrays = tile.device.empty(expected.shape, dtype), list(map(upload, arrays))
+    kernel = kernel.options(stages=pick([None, None, 1, 2]))
+    for _ in range(20 if is_loaded else 1):
+        o[...] = np.nan
+        kernel(o.partition((1, None, DV)), *arrays, how)
+        assert np.array_equal(o.numpy(), expected), (how, DK, DV)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("number", range(COUNT // 2 or 16))
+def test_a_random_recurrence_under_load(device, number):
+    check_recurrence(random.Random(f"{SEED} {number}").choice, is_loaded=True)
+
+
+@pytest.mark.devices("sim")
+@pytest.mark.parametrize("number", range(COUNT // 2 or 2))
+def test_the_simulator_finds_no_race_in_a_random_recurrence(device, number):
+    check_recurrence(random.Random(f"{SEED} {number}").choice, is_loaded=False)
 
 
 @pytest.mark.devices("cuda")

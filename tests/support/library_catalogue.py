@@ -128,7 +128,6 @@ CASES = {
     **each(
         _flash_unordered, "attention_backward", HEAD, HEAD, SUMMED, *[HEADS] * 4, NOTES, 0.25, 16
     ),
-    **each(_flash_unordered, "finish_queries", HEAD, SUMMED, 0.25),
     **each(K.normalization, "fused_residual_rmsnorm rms_norm", ROW, ROWS, ROWS, VECTOR),
     **each(K.normalization, "layer_norm", ROW, ROWS, VECTOR, VECTOR),
     **each(K.normalization, "long_layer_norm_backward", ROW, (CELL,) * 3, ROWS, ROWS, VECTOR),

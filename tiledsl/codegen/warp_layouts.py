@@ -10,7 +10,7 @@ from .access_facts import LINE_BYTES, VECTOR_BYTES
 from .targets import WARP
 
 
-def _lanes(source: Layout) -> list[Digit]:
+def lanes_of(source: Layout) -> list[Digit]:
     return [digit for place, digit in layouts.lanes_and_warps(source.threads) if place < WARP]
 
 
@@ -46,7 +46,7 @@ def of_one_warp(source: Layout, rank: int) -> tuple[Layout, Shape]:
         between = (w.size for w in warps if w.axis == digit.axis and w.stride < digit.stride)
         return digit._replace(stride=digit.stride // math.prod(between))
 
-    part = layouts.layout(map(closed_up, _lanes(source)), map(closed_up, source.registers))
+    part = layouts.layout(map(closed_up, lanes_of(source)), map(closed_up, source.registers))
     return part, tuple(map(part.extent, range(rank)))
 
 
@@ -55,7 +55,7 @@ def in_lines(source: Layout, axis: int, vector: int) -> Layout | None:
     if not _nests(source) or layouts.is_replicated(source):
         return None
     lanes = LINE_BYTES // VECTOR_BYTES
-    own = sorted((*_lanes(source), *source.registers), key=lambda d: (d.axis != axis, d[1:]))
+    own = sorted((*lanes_of(source), *source.registers), key=lambda d: (d.axis != axis, d[1:]))
 
     def take(count: int, is_along: bool) -> list[Digit]:
         taken = []

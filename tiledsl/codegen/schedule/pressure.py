@@ -36,7 +36,9 @@ def spare_registers(kernel: Kernel, loop: Op) -> int:
     limit = REGISTER_FILE // threads
     if fetches or kernel.find("warp_specialise"):
         copies = kernel.find("produce_copy", "produce_gathered")
-        limit = registers_per_consumer(threads, any([*copies, *map(is_copied_by_producer, fetches)]))
+        limit = registers_per_consumer(
+            threads, any([*copies, *map(is_copied_by_producer, fetches)])
+        )
     return min(limit, MOST_REGISTERS) - BESIDE_TILES - _Liveness(kernel, registers).peaks[loop]
 
 

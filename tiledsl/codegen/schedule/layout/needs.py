@@ -100,7 +100,7 @@ class Needs:
         if axis is None or layouts.is_replicated(layout):
             return layout
         run = thread_run = layouts.run_length(layout, axis)
-        lanes = [d for place, d in layouts.lanes_and_warps(layout.threads) if place < WARP]
+        lanes = warp_layouts.lanes_of(layout)
         for digit in sorted(lanes, key=lambda digit: digit.stride):
             if digit.axis == axis and digit.stride == run:
                 run *= digit.size
