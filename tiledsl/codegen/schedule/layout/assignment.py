@@ -149,6 +149,10 @@ def _candidates(needs: Needs, seed: Seed) -> list[Layout]:
         if needs.own(source) == layouts.projected(needs.own(source), source.shape)
     ]
     others = layouts.alternatives(seed.tile.shape, seed.layout, seed.fastest)
+    # A thread's neighbours along a scan pass on one total, where strewn positions pass on one each.
+    scans = (op for op in classes.ops if op.kind == "scan" and classes.root(op.results[0]) is root)
+    for axis in {op["axis"] for op in scans} - {seed.fastest}:
+        others += [layouts.in_one_run(each, axis) for each in (seed.layout, *others)]
     return [each for each in dict.fromkeys(inherited + others) if each != seed.layout]
 
 

@@ -21,7 +21,6 @@ from .sinking import count_pending, follows_product
 
 _KNOWN = {*ACCESSES, "alloc", "slot", "shared_load", "shared_store", "acquire", "release"}
 _KNOWN |= {"mma", "wait_mma"}
-ALL = SLACK = 0
 Needs = dict[Op, set[Op]]
 """For each op of a trip, those that have to come before it."""
 
@@ -33,19 +32,15 @@ def interleave_products(kernel: Kernel, context: PassContext) -> Kernel:
     threads = WARP * kernel.attributes["warps"]
     for loop in kernel.find("for"):
         (body,) = loop.regions
-        if not _is_chain(body.ops) or not (
-            ALL or any(bytes_needed(op, threads) for op in body.ops)
-        ):
+        if not _is_chain(body.ops) or not any(bytes_needed(op, threads) for op in body.ops):
             continue
         # Buffers that took turns may now be alive together, which is worth the deepest stages.
         unshared = sum(bytes_needed(op, threads) for op in kernel.body.walk())
         if unshared > context.target.shared_bytes and context.stages.in_loops <= LEAST_STAGES:
             continue
-        written, before = body.ops, pressure.spare_registers(kernel, loop)
+        written = body.ops
         body.ops = [*_order(_needs(written[:-1], ring_allocations(kernel))), written[-1]]
-        if pressure.would_spill(kernel, loop) and not (
-            ALL and pressure.spare_registers(kernel, loop) >= before - SLACK
-        ):
+        if pressure.would_spill(kernel, loop):
             body.ops = written
             continue
         for place, op in enumerate(body.ops):
