@@ -13,6 +13,16 @@ HOPPER = pytest.mark.devices("sim-sm_90a", "cuda")
 ORDERS = list(itertools.permutations(PARTS))
 
 
+@tile.entry
+def masked(o: tile.Out, x: tile.Tensor):
+    rows, state = o.origin[0] + tile.iota(64)[:, None], tile.zeros(o.shape)
+    for c in range(x.shape[0] // 64):
+        t = x.partition(o.shape).load((c, 0), pad=0)
+        scores = tile.where(rows >= c * 64 + tile.iota(64), t @ t.T, 0)
+        state = scores + t @ state.astype(tile.f16)
+    o.store(state)
+
+
 def check(sizes, how, **options):
     arrays = inputs(*sizes)
     o = tile.partition(poison(arrays[2].shape), (1, None, sizes[3]))
@@ -47,6 +57,12 @@ def test_a_scan_and_the_store_of_a_factor_run_under_products(order):
         covered |= {kind} if running else set()
     assert {"scan", "reduce", "shared_store"} <= covered
     assert not code._compilation.assembly.serialises_wgmma
+
+
+def test_an_interleaved_loop_still_has_its_masks_peeled():
+    x = tile.spec((4096, 64), tile.f16)
+    text = masked.compile(x.partition((64, 64)), x, target="sm_90a").scheduled_ir
+    assert text.count("wait_mma(pending=0)") > 1
 
 
 def test_scores_that_two_warpgroups_need_are_not_read_back():

@@ -11,6 +11,7 @@ from ....ir.ops.effects import Effect
 from ....ir.ops.kinds import KINDS
 from ....ir.ops.memory import ACCESSES, READS
 from ....ir.ops.tiles import is_asynchronous
+from ...engines import engine_of
 from ...scratch import bytes_needed
 from ...targets import WARP
 from .. import pressure
@@ -27,7 +28,8 @@ Needs = dict[Op, set[Op]]
 
 def interleave_products(kernel: Kernel, context: PassContext) -> Kernel:
     """Issues, in place, each product of a loop as soon as it can be, if there is room for that."""
-    if not kernel.find("warp_specialise"):
+    in_registers = not any(engine_of(op).uses_tensor_memory for op in kernel.find("mma"))
+    if not (kernel.find("warp_specialise") and in_registers):
         return kernel
     threads = WARP * kernel.attributes["warps"]
     for loop in kernel.find("for"):
@@ -46,8 +48,10 @@ def interleave_products(kernel: Kernel, context: PassContext) -> Kernel:
         for place, op in enumerate(body.ops):
             if op.kind == "wait_mma":
                 count_pending(op, body.ops[:place])
-        # None is running. Unless it is told so, ptxas waits again where carried sums are read.
-        body.ops.insert(0, Op("wait_mma", attributes={"pending": 0}, location=loop.location))
+        # None is running yet. Unless it is told so, ptxas waits again where carried sums are read.
+        carried = {value for value in body.arguments if value.rank > 1}
+        if any(op.reads(carried) for op in body.ops if op.kind != "mma"):
+            body.ops.insert(0, Op("wait_mma", attributes={"pending": 0}, location=loop.location))
     return kernel
 
 

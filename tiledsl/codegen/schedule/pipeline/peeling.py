@@ -40,8 +40,8 @@ class _Outcome(NamedTuple):
 
 def _can_split(loop: Op) -> bool:
     (body,) = loop.regions
-    # A wait with no operands leaves accumulators in flight from trip to trip.
-    is_settled = all(op.operands for op in body.ops if op.kind == "wait_mma")
+    # A wait with no operands may leave accumulators in flight from trip to trip.
+    is_settled = all(op.operands or not op["pending"] for op in body.ops if op.kind == "wait_mma")
     has_product = any(map(uses_tensor_cores, body.ops))
     return (
         has_product and is_settled and not ends_early(loop) and number_of(Loop.of(loop).step) == 1
