@@ -124,3 +124,17 @@ def test_small_dense_matrices_move_in_vectors(device, count):
     assert symmetrises.compile(*arguments).explain().count("across its short rows") == 2
     apart = whole((count, 4, 3), tile.f32)[:, :3]
     assert_equal(symmetrises(arguments[0], apart), apart + apart.mT)
+
+
+@tile.entry
+def sums_down(out: tile.Out, x: tile.Tensor):
+    out.store(tile.cumsum(x.load_like(out), axis=0))
+
+
+@pytest.mark.parametrize("rows", [64, 50])
+@pytest.mark.parametrize("width", [16, 128])
+def test_a_thread_passes_on_one_total_for_each_column_of_a_scan(device, rows, width):
+    x = whole((rows, 256), tile.f32)
+    arguments = tile.partition(poison(x.shape), (64, width)), x
+    assert_equal(sums_down(*arguments), x.cumsum(axis=0))
+    assert sums_down.compile(*arguments).ptx.count("st.shared") <= 4
