@@ -131,12 +131,16 @@ def _statements(lines: Lines) -> list[tuple[ast.stmt, str]]:
 
 @functools.lru_cache(maxsize=1024)
 def _functions(lines: Lines, flags: int, level: int, name: str) -> list[_Candidate]:
-    """Those of one name, inner ones first. Only imports and what may hold them are compiled."""
+    """Those of one name, inner ones first. Only they and global imports are compiled."""
     start = "lambda" if name == "<lambda>" else rf"def[\s\\]+{re.escape(name)}"
-    needed = re.compile(f"import|{start}")
+    holds = re.compile(start).search
     try:
         with _MUTING, warnings.catch_warnings(action="ignore"):  # The import has given them.
-            body = [each for each, text in _statements(lines) if needed.search(text)]
+            body = [
+                each
+                for each, text in _statements(lines)
+                if holds(text) or ("import" in text and not isinstance(each, ast.FunctionDef))
+            ]
             tree, flags = ast.Module(body, []), flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             module = compile(tree, "", "exec", flags, dont_inherit=True, optimize=level)
     except (SyntaxError, ValueError):
