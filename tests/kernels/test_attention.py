@@ -123,6 +123,16 @@ def test_the_order_is_given_up_only_where_that_is_faster(keys, depth, causal, ta
     assert any("cp.reduce.async.bulk" in each.ptx for each in variants) == adds
 
 
+@pytest.mark.parametrize(("depth", "most"), [(64, 16), (128, 0)])
+def test_five_products_in_a_loop_hardly_spill(depth, most):
+    q = tile.spec((2, 16, 4096, depth), tile.bf16)
+    call = q, q, q, q, q, tile.spec(q.shape[:3], tile.f32)
+    variants = tile.precompile(
+        partial(K.attention_backward, ordered=False), [call], target="sm_90a"
+    )
+    assert max(each._compilation.assembly.spilled_bytes for each in variants) <= most
+
+
 @pytest.mark.parametrize("scale", [0.7, -0.4, 0])
 def test_any_scale(cpu, scale):
     check_gradients(40, 40, 16, tile.f32, causal=True, scale=scale)
